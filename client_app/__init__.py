@@ -1,0 +1,1 @@
+"""Everything that runs at a site. All that leaves it is built in `gate`."""

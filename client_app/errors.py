@@ -1,0 +1,25 @@
+"""Maps whatever went wrong to the fixed code that may leave the site."""
+
+import sqlite3
+
+from fedloom.errors import InputError
+from fedloom.messages import Failure
+
+
+class SiteError(Exception):
+    def __init__(self, failure: Failure, detail: str = "") -> None:
+        super().__init__(detail)
+        self.failure = failure
+
+
+def classify(error: Exception) -> Failure:
+    if isinstance(error, SiteError):
+        return error.failure
+    if isinstance(error, InputError):
+        return Failure.INPUT
+    # torch reports a failed allocation on the CPU as a plain RuntimeError.
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return Failure.MEMORY
+    if isinstance(error, OSError | sqlite3.Error):
+        return Failure.STORAGE
+    return Failure.INTERNAL

@@ -1,0 +1,18 @@
+"""The site's half of each method: a module whose `ACTIONS` name all that it can be asked to do."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+from client_app.errors import SiteError
+from client_app.site import Answer, Site
+from fedloom.messages import Failure, Request
+from fedloom.recipe import MethodSettings
+
+Action = Callable[[Site, Request], Answer]
+
+
+def find_action(method: MethodSettings, name: str) -> Action:
+    actions: dict[str, Action] = import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
+    if name not in actions:
+        raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
+    return actions[name]

@@ -1,0 +1,54 @@
+"""Training alone, the yardstick for every federated method.
+
+The site does what it would do without a federation: it trains both factors, keeps its
+optimiser's state from round to round, stops when its validation loss does not improve, and
+ends with the weights of its best check. No weights leave the site.
+"""
+
+from client_app.methods import steps
+from client_app.site import Answer, Site
+from fedloom.messages import Request
+from fedloom.tensors import Tensors
+
+
+def train(site: Site, request: Request) -> Answer:
+    if not site.can_train:
+        return Answer("abstained")
+    asked, kept = request.instructions, site.state.tensors
+    weights = _latest(site, request)
+    if asked.options["check"]:
+        patience = steps.check_with_patience(site, weights, asked.round - 1)
+        if patience.best_round == asked.round - 1:
+            kept["best"] = weights
+        if patience.exhausted:
+            return Answer("paused", best_round=patience.best_round)
+    fit = site.fit(weights, weights, steps=int(asked.options["steps"]), moments=kept.get("moments"))
+    kept |= {"latest": fit.weights, "moments": fit.moments}
+    return Answer()
+
+
+def check(site: Site, request: Request) -> Answer:
+    patience = steps.check_with_patience(site, _latest(site, request), request.instructions.round)
+    return Answer(best_round=patience.best_round)
+
+
+def keep(site: Site, request: Request) -> Answer:
+    weights = result(site, request)
+    site.keep(weights)
+    site.score(weights)
+    return Answer()
+
+
+def result(site: Site, request: Request) -> Tensors:
+    """The site forgets its closing check, so the option `latest` repeats that check's verdict."""
+    latest = _latest(site, request)
+    if request.instructions.options["latest"]:
+        return latest
+    return site.state.tensors.get("best", latest)
+
+
+def _latest(site: Site, request: Request) -> Tensors:
+    return site.state.tensors.get("latest") or request.tensors
+
+
+ACTIONS = {"train": train, "check": check, "keep": keep, "score": steps.score}

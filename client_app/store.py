@@ -1,0 +1,86 @@
+"""The site store: the state that each request left, and the reply that it got.
+
+Both are filed under the request's digest and commit together. A repeated request therefore gets
+the stored reply without new work, and a crash leaves either both or neither.
+"""
+
+from pathlib import Path
+
+from client_app.errors import SiteError
+from fedloom.database import Database
+from fedloom.messages import Failure, Reply, Report, Request
+from fedloom.tensors import Snapshot
+
+FORMAT = 1
+
+_SCHEMA = (
+    """CREATE TABLE requests (
+        number INTEGER PRIMARY KEY,
+        digest TEXT NOT NULL UNIQUE,
+        job TEXT NOT NULL,
+        stage TEXT NOT NULL,
+        round INTEGER NOT NULL,
+        live INTEGER NOT NULL DEFAULT 1  -- 0 once the job has moved on and its state is dropped
+    )""",
+    "CREATE INDEX live_requests ON requests (job, number) WHERE live",
+)
+
+
+class SiteStore:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA, FORMAT)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def stored_reply(self, request: Request) -> Reply | None:
+        with self._database.transaction():
+            return self._stored_reply(request)
+
+    def state_before(self, request: Request) -> Snapshot:
+        basis = request.instructions.basis
+        if basis is None:
+            return Snapshot()
+        with self._database.transaction():
+            state = self._database.get(f"state/{basis}")
+        if state is None:
+            raise SiteError(Failure.STATE_LOST)
+        return state
+
+    def commit(self, request: Request, state: Snapshot, reply: Reply) -> Reply:
+        """Returns the reply to send: the earlier one, if another process got there first."""
+        database, asked = self._database, request.instructions
+        with database.transaction():
+            if earlier := self._stored_reply(request):
+                return earlier
+            database.query(
+                "INSERT INTO requests (digest, job, stage, round) VALUES (?, ?, ?, ?)",
+                *(request.digest, asked.job, asked.stage, asked.round),
+            )
+            database.put(f"state/{request.digest}", state)
+            report = reply.report.model_dump(exclude_none=True)
+            database.put(f"reply/{request.digest}", Snapshot(report, {"upload": reply.tensors}))
+            if asked.basis is not None:
+                self._drop_before(asked.job, asked.basis)
+        return reply
+
+    def _stored_reply(self, request: Request) -> Reply | None:
+        if not self._database.query("SELECT 1 FROM requests WHERE digest = ?", request.digest):
+            return None
+        stored = self._database.get(f"reply/{request.digest}")
+        if stored is None:
+            raise SiteError(Failure.STATE_LOST, "the job has already moved past this request")
+        return Reply(Report.model_validate(stored.values), stored.tensors["upload"])
+
+    def _drop_before(self, job: str, basis: str) -> None:
+        """The coordinator has saved the reply to `basis`, so it will never ask for less."""
+        self._database.drop(f"reply/{basis}")
+        passed = self._database.query(
+            """UPDATE requests SET live = 0
+            WHERE live AND job = ? AND number < (SELECT number FROM requests WHERE digest = ?)
+            RETURNING digest""",
+            *(job, basis),
+        )
+        for (digest,) in passed:
+            self._database.drop(f"state/{digest}")
+            self._database.drop(f"reply/{digest}")

@@ -1,0 +1,43 @@
+"""Writes that a crash cannot leave half done, and safe folder names for sites."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `path` once it is filled.
+
+    After a crash `path` is the old folder, the new one or absent, but never a mixture.
+    """
+    draft, retired = (path.with_name(f".{path.name}.{role}") for role in ("draft", "old"))
+    for leftover in (draft, retired):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir(parents=True)
+    yield draft
+    for file in filter(Path.is_file, draft.rglob("*")):
+        with file.open("rb") as handle:
+            os.fsync(handle.fileno())
+    if path.exists():
+        path.rename(retired)
+    draft.rename(path)
+    shutil.rmtree(retired, ignore_errors=True)
+
+
+def folder_name(site: str) -> str:
+    """Site names can come from a column of the data, so none may act as a path."""
+    name = "".join(char if char.isalnum() or char == " " else quote(char, safe="") for char in site)
+    return "%2E" + name[1:] if name.startswith(".") else name

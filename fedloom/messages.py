@@ -1,0 +1,98 @@
+"""What travels: a request down to a site and its reply back up, each a header and tensors."""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt
+
+from fedloom import __version__
+from fedloom.recipe import SiteRecipe
+from fedloom.tensors import Tensors, digest_of
+
+Options = dict[str, bool | int | float | str]
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Instructions(Header):
+    version: str = __version__
+    job: str
+    site: str
+    stage: str
+    round: int
+    action: str
+    options: Options = {}
+    recipe: SiteRecipe
+    # The digest of this site's last request whose reply the coordinator used. The site starts
+    # from the state which that request left, so a late or rejected reply leaves no trace.
+    basis: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    instructions: Instructions
+    tensors: Tensors = field(default_factory=dict)
+
+    @cached_property
+    def digest(self) -> str:
+        """The request's identity, which survives a resume with more rounds."""
+        header = self.instructions.model_dump_json(exclude={"recipe": {"method": {"rounds"}}})
+        return hashlib.sha256((header + digest_of(self.tensors)).encode()).hexdigest()
+
+
+class Failure(StrEnum):
+    """All that a site says about an error, since an exception's text may quote a record."""
+
+    BAD_REQUEST = "it could not understand the request"
+    VERSION = "it runs another version of Fedloom"
+    POLICY = "its policy does not allow the request"
+    INPUT = "it could not use its model or data"
+    STATE_LOST = "its store no longer holds this job's state"
+    STORAGE = "it could not use its disk"
+    MEMORY = "it ran out of memory"
+    DIVERGED = "its loss is no longer finite; lower train.learning_rate"
+    INTERNAL = "it raised an error"
+
+
+class Scores(Header):
+    """Means over `rows` test rows."""
+
+    rows: NonNegativeInt
+    means: dict[str, float]
+
+
+class SplitCount(Header):
+    rows: NonNegativeInt
+    truncated: NonNegativeInt
+
+
+class Report(Header):
+    """Every value besides tensors that can leave a site."""
+
+    state: Literal["done", "paused", "abstained", "failed"] = "done"
+    failure: str | None = None  # the name of a `Failure`
+    detail: str | None = None  # simulation only
+
+    train_rows: NonNegativeInt | None = None
+    steps: NonNegativeInt | None = None
+    tokens: NonNegativeInt | None = None
+    train_seconds: NonNegativeFloat | None = None
+    train_loss: float | None = None
+
+    validation_loss: float | None = None
+    best_round: NonNegativeInt | None = None
+
+    splits: dict[str, SplitCount] | None = None
+    scores: Scores | None = None
+    languages: dict[str, Scores] | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    report: Report
+    tensors: Tensors = field(default_factory=dict)

@@ -1,0 +1,200 @@
+"""The recipe: every setting of a job, validated before anything starts."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting
+from fedloom.errors import suggestion
+
+Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Metric = Literal["rouge1", "rougeL", "bertscore"]
+
+
+def _as_list(value: Any) -> Any:
+    """Lets `--set key=a,b` stand for a list, which would otherwise need shell quoting."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class PromptTemplate(Section):
+    """The text before the response, for a model that has no chat template."""
+
+    without_input: str
+    with_input: str
+
+    @model_validator(mode="after")
+    def _has_its_slots(self) -> Self:
+        if "{instruction}" not in self.without_input:
+            raise ValueError("without_input must contain {instruction}")
+        if "{instruction}" not in self.with_input or "{input}" not in self.with_input:
+            raise ValueError("with_input must contain {instruction} and {input}")
+        return self
+
+
+class TaskSettings(Section):
+    kind: Literal["instruction"] = "instruction"
+    model: Text
+    revision: Text | None = None
+    max_tokens: int = Field(512, ge=8)
+    templates: dict[str, PromptTemplate] = {}
+
+
+class DataSettings(Section):
+    path: Text
+    test_path: Text | None = None
+    validation_share: Share = 0.1
+    test_share: Share = 0.1
+    max_train_rows: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _leaves_training_rows(self) -> Self:
+        if self.validation_share + (0 if self.test_path else self.test_share) >= 1:
+            raise ValueError("validation_share and test_share leave no rows to train on")
+        return self
+
+
+class PartitionSettings(Section):
+    kind: Literal["iid", "language", "column"] = "iid"
+    sites: PositiveInt = 8
+    own_share: Share = 1.0
+    column: Text | None = None
+
+    @model_validator(mode="after")
+    def _names_its_column(self) -> Self:
+        if self.kind == "column" and self.column is None:
+            raise ValueError('kind "column" needs partition.column, the column that names the site')
+        return self
+
+
+class MethodSettings(Section):
+    """One flat table for all methods, so that changing `name` alone runs a baseline."""
+
+    name: str = "fedavg"
+    rounds: PositiveInt = 3
+    weights: Weighting | None = None
+    check_every: PositiveInt = 1
+    patience: PositiveInt = 1
+    min_delta: NonNegativeFloat = 0.0
+    best: Literal["global", "local"] = "global"
+    mu: NonNegativeFloat = 0.01
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in METHODS:
+            raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
+        return name
+
+    @property
+    def traits(self) -> Method:
+        return METHODS[self.name]
+
+
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32.0
+    dropout: float = Field(0.0, ge=0, lt=1)
+    targets: Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)] = ["all-linear"]
+    merge: str = "average"
+    site_ranks: dict[str, PositiveInt] = {}
+
+    @field_validator("merge")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in MERGE_RULES:
+            raise ValueError(f"there is no merging rule {name!r}. {suggestion(name, MERGE_RULES)}")
+        return name
+
+    @model_validator(mode="after")
+    def _sites_fit_the_global_rank(self) -> Self:
+        for site, rank in self.site_ranks.items():
+            if rank > self.rank:
+                raise ValueError(
+                    f"site_ranks gives {site} rank {rank}, above lora.rank ({self.rank}), "
+                    "the rank of the global adapter. Raise lora.rank."
+                )
+        return self
+
+    @property
+    def rule(self) -> MergeRule:
+        return MERGE_RULES[self.merge]
+
+
+class TrainSettings(Section):
+    steps: PositiveInt = 10
+    batch_size: PositiveInt = 4
+    learning_rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat = 1.0
+    micro_batch_tokens: PositiveInt = 320
+
+
+class EvalSettings(Section):
+    max_rows: PositiveInt = 64
+    test_rows: PositiveInt = 512
+    metrics: Annotated[list[Metric], BeforeValidator(_as_list)] = []
+    max_new_tokens: PositiveInt = 64
+    bertscore_model: Text = "FacebookAI/xlm-roberta-base"
+    bertscore_layer: PositiveInt = 9
+
+
+class FederationSettings(Section):
+    deadline_seconds: float = Field(3600.0, gt=0, le=30 * 24 * 3600)
+    quorum: float = Field(1.0, gt=0, le=1)
+
+
+class SimulationSettings(Section):
+    site_root: Text | None = None
+    workers: PositiveInt | None = None
+    threads: PositiveInt | None = None
+
+
+class SiteRecipe(Section):
+    """The part of a recipe that sites are sent."""
+
+    seed: int = 0
+    task: TaskSettings
+    method: MethodSettings = MethodSettings()
+    lora: LoraSettings = LoraSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+
+    @model_validator(mode="after")
+    def _rule_suits_method(self) -> Self:
+        if self.lora.rule.private_b and self.method.traits.returns_to_best_global:
+            raise ValueError(
+                f'lora.merge = "{self.lora.merge}" cannot be used with method.name = '
+                f'"{self.method.name}": the method returns to its best global adapter, and with '
+                "a private B there is none. Choose another rule, or fedavg or fedprox."
+            )
+        return self
+
+
+class Recipe(SiteRecipe):
+    data: DataSettings
+    partition: PartitionSettings = PartitionSettings()
+    federation: FederationSettings = FederationSettings()
+    simulation: SimulationSettings = SimulationSettings()
+    versions: dict[str, str] = {}  # a record in an output folder's copy; never acted on
+
+    def for_sites(self) -> SiteRecipe:
+        return SiteRecipe(**{name: getattr(self, name) for name in SiteRecipe.model_fields})
+
+    def at_revision(self, revision: str | None) -> Self:
+        task = self.task.model_copy(update={"revision": revision})
+        return self.model_copy(update={"task": task})

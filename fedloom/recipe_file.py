@@ -1,0 +1,168 @@
+"""Reads a recipe from a file or a built-in name, with overrides and plain error messages."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+import recipes
+from fedloom.errors import InputError, suggestion
+from fedloom.recipe import Recipe, Section
+
+BUILT_IN_DATA = "builtin:"
+
+Table = dict[str, Any]
+Key = tuple[str, ...]
+
+_PATHS = {("simulation", "site_root")}
+_PATHS_OR_HUB_NAMES = {
+    ("data", "path"),
+    ("data", "test_path"),
+    ("task", "model"),
+    ("eval", "bertscore_model"),
+}
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Validates the recipe at `source` after applying `key=value` overrides."""
+    path = find_recipe(source)
+    table = _read_toml(path)
+    for key, value in list(leaves(table)):
+        _assign(table, key, _anchored(key, value, path.parent))
+    for override in overrides:
+        for key, value in _parse_override(override):
+            _assign(table, key, _anchored(key, value, Path.cwd()))
+    try:
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        problems = "\n".join(f"  {_explain(problem)}" for problem in error.errors())
+        raise InputError(f"The recipe {source} is not valid:\n{problems}") from None
+
+
+def find_recipe(source: str | Path) -> Path:
+    built_in = recipes.built_in()
+    if str(source) in built_in:
+        return built_in[str(source)]
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"There is no recipe file or built-in recipe {str(source)!r}. "
+            f"{suggestion(str(source), built_in)}"
+        )
+    return path.absolute()
+
+
+def leaves(table: Table, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Every value of a nested table, with the key that leads to it."""
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value
+
+
+def _read_toml(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse_override(override: str) -> list[tuple[Key, Any]]:
+    name, equals, text = (part.strip() for part in override.partition("="))
+    key = tuple(name.split("."))
+    if not equals or not all(key):
+        raise InputError(f"The override {override!r} must look like method.rounds=5.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    if key in _text_keys() and not isinstance(value, str):
+        value = text  # a folder called 2024 is a name, not a number
+    return list(leaves(value, key)) if isinstance(value, dict) and value else [(key, value)]
+
+
+def _assign(table: Table, key: Key, value: Any) -> None:
+    for depth, name in enumerate(key[:-1], start=1):
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise InputError(f"Cannot set {'.'.join(key)}: {'.'.join(key[:depth])} is not a table.")
+    table[key[-1]] = value
+
+
+def _anchored(key: Key, value: Any, base: Path) -> Any:
+    """Makes a path absolute, since workers run in another folder. Hub names stay as they are."""
+    if key not in _PATHS | _PATHS_OR_HUB_NAMES or not isinstance(value, str) or not value:
+        return value
+    if value.startswith(BUILT_IN_DATA):
+        return value
+    path = base / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for an unknown user)
+    if key in _PATHS or path.exists() or not _could_be_hub_name(value):
+        return str(path.resolve())
+    return value
+
+
+def _could_be_hub_name(value: str) -> bool:
+    file_endings = {".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv", ".txt", ".xlsx"}
+    return (
+        not value.startswith(("/", ".", "~"))
+        and not value.endswith("/")
+        and value.count("/") <= 1
+        and Path(value).suffix.lower() not in file_endings
+    )
+
+
+def _fields(section: type[Section] = Recipe, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, field in section.model_fields.items():
+        yield (*prefix, name), field.annotation
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _fields(field.annotation, (*prefix, name))
+
+
+def _text_keys() -> set[Key]:
+    def is_text(annotation: Any) -> bool:
+        # Optional text is Annotated[str, ...] | None.
+        return annotation is str or any(get_args(a)[:1] == (str,) for a in get_args(annotation))
+
+    return {key for key, annotation in _fields() if is_text(annotation)}
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"{key}: unknown key. {_nearest_key(tuple(map(str, problem['loc'])))}"
+        case "missing":
+            return f"{key}: this key is required."
+        case "model_type":
+            return f"{key}: must be a table, as in [{key}]."
+        case "value_error":
+            reason = problem["msg"].removeprefix("Value error, ")
+            return f"{key}: {reason}" if key else reason
+        case _:
+            return f"{key}: {problem['msg']}, not {problem['input']!r}."
+
+
+def _nearest_key(key: Key) -> str:
+    known = [candidate for candidate, _ in _fields()]
+    siblings = [candidate[-1] for candidate in known if candidate[:-1] == key[:-1]]
+    misplaced = [candidate for candidate in known if candidate[-1] == key[-1]]
+    abbreviated = [name for name in siblings if _initials(name) == key[-1]]
+    if misplaced:
+        return f"Did you mean {'.'.join(misplaced[0])}?"
+    if nearest := abbreviated or get_close_matches(key[-1], siblings, n=1):
+        return f"Did you mean {'.'.join((*key[:-1], nearest[0]))}?"
+    return f"The keys here are: {', '.join(siblings)}." if siblings else ""
+
+
+def _initials(name: str) -> str:
+    return "".join(word[0] for word in name.split("_"))

@@ -1,0 +1,28 @@
+"""Where a site keeps its things. In simulation the coordinator's process lays this folder out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SPLITS = ("train", "validation", "test")
+POOL = "all-sites"  # the simulated site that holds every row, for central training
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    root: Path
+
+    @property
+    def store(self) -> Path:
+        return self.root / "site.sqlite"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "site.log"
+
+    def rows(self, job: str) -> Path:
+        """A simulated site's rows: one Parquet file for each split that has any."""
+        return self.root / "jobs" / job / "rows"
+
+    def adapter(self, job: str) -> Path:
+        """The site's own predictor, for methods whose result stays at the site."""
+        return self.root / "jobs" / job / "adapter"

@@ -1,0 +1,51 @@
+"""Named tensors: the form in which weights are trained, sent, merged and stored."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Tensors = dict[str, torch.Tensor]
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+@dataclass
+class Snapshot:
+    """State that outlives a process: JSON values and labelled sets of tensors."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensors] = field(default_factory=dict)
+
+
+def layout_of(tensors: Tensors) -> Layout:
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def byte_size(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def digest_of(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def find_defect(tensors: Tensors, expected: Layout) -> str | None:
+    """Why `tensors` cannot be used as an update, or None if they can."""
+    if missing := sorted(expected.keys() - tensors.keys()):
+        return f"{missing[0]} is missing"
+    if unexpected := sorted(tensors.keys() - expected.keys()):
+        return f"{unexpected[0]!r} was not asked for"
+    for name, (shape, dtype) in expected.items():
+        tensor = tensors[name]
+        if tuple(tensor.shape) != shape:
+            return f"{name} has shape {tuple(tensor.shape)}, not {shape}"
+        if tensor.dtype != dtype:
+            return f"{name} has type {tensor.dtype}, not {dtype}"
+        if not tensor.isfinite().all():
+            return f"{name} holds NaN or infinite values"
+    return None

@@ -1,0 +1,127 @@
+"""The parent's side: starts the engine, relays its events, and leaves no process behind."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from fedloom.code_identity import SOURCE_ROOT
+from fedloom.errors import FedloomError, InputError, JobError
+from fedloom.recipe import Recipe
+from fedloom_cli.launcher.environment import isolated_environment
+from fedloom_cli.launcher.processes import end_session
+from server_app.outputs import OutputFolder
+from server_app.progress import Event, Watcher
+
+_LOG_LINES_SHOWN = 15
+_MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds about 100 bytes
+
+
+def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: bool) -> None:
+    """Returns when the job has completed, and raises otherwise."""
+    order = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
+    claimed = False
+    try:
+        with _scratch_folder() as scratch, _engine(scratch, order, debug) as events:
+            for line in events:
+                if not line.endswith("\n"):
+                    break
+                match json.loads(line):
+                    case {"claimed": True}:
+                        claimed = True
+                    case {"exit": 0}:
+                        return
+                    case {"exit": status, "error": text}:
+                        raise (InputError if status == InputError.exit_status else JobError)(text)
+                    case event:
+                        watcher(Event(**event))
+            raise JobError(_sudden_end(scratch / "engine.log"))
+    except BaseException as error:
+        if claimed:
+            _record_end(OutputFolder(out), error)
+        raise
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    parent = tempfile.gettempdir()
+    path = tempfile.mkdtemp(prefix="fl-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
+    try:
+        yield Path(path)
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def _engine(scratch: Path, order: dict[str, object], debug: bool) -> Iterator[IO[str]]:
+    """Yields the engine's events, one JSON object a line."""
+    environment = isolated_environment(scratch)
+    inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    search_path = [SOURCE_ROOT, *(Path(entry).absolute() for entry in inherited)]
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, search_path))
+    reading, writing = os.pipe()
+    with (scratch / "engine.log").open("w") as log, _signals(signal.default_int_handler):
+        engine = subprocess.Popen(
+            [sys.executable, "-m", "fedloom_cli.launcher.engine", str(writing)],
+            cwd=scratch,  # Ray's workers import from here first, so it must hold no code
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=sys.stderr if debug else log,
+            stderr=subprocess.STDOUT,
+            pass_fds=[writing],
+            start_new_session=True,
+        )
+        os.close(writing)
+        assert engine.stdin is not None
+        try:
+            engine.stdin.write(json.dumps(order).encode() + b"\n")
+            engine.stdin.flush()
+            with os.fdopen(reading, encoding="utf-8") as events:
+                yield events
+        finally:
+            with _signals(signal.SIG_IGN):  # a second Ctrl-C must not cut the clean-up short
+                end_session(engine.pid)
+                engine.wait()
+                with suppress(BrokenPipeError):
+                    engine.stdin.close()
+
+
+@contextmanager
+def _signals(handler: "signal._HANDLER") -> Iterator[None]:
+    """Handles every polite request to stop in one way. Under nohup, a hang-up stays ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def _record_end(output: OutputFolder, error: BaseException) -> None:
+    """Corrects a summary that the engine had no chance to move on from "running"."""
+    with suppress(OSError, FedloomError):
+        summary = output.read_summary()
+        if summary["status"] == "running":
+            stopped = isinstance(error, KeyboardInterrupt)
+            end = (
+                {"status": "interrupted"} if stopped else {"status": "failed", "error": str(error)}
+            )
+            output.write_summary(summary | end)
+
+
+def _sudden_end(log: Path) -> str:
+    last = log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
+    return (
+        "The simulation engine ended suddenly, perhaps for lack of memory. Finished rounds are "
+        "saved; continue with --resume."
+    ) + ("\nIts last words:\n  " + "\n  ".join(last) if last else "")

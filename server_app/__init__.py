@@ -1,0 +1,1 @@
+"""Everything that runs at the coordinator: the round loop, its checkpoints and the outputs."""

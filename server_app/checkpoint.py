@@ -1,0 +1,60 @@
+"""The coordinator's checkpoint: the job's identity, each stage's state, and what was measured."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedloom.database import Database
+from fedloom.tensors import Snapshot
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+_SCHEMA = (
+    "CREATE TABLE stages (position INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE)",
+    "CREATE TABLE records (number INTEGER PRIMARY KEY, stage TEXT NOT NULL, json TEXT NOT NULL)",
+)
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA, FORMAT)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def identity(self) -> dict[str, Any] | None:
+        saved = self._database.get("job")
+        return saved.values if saved else None
+
+    def save_identity(self, values: dict[str, Any]) -> None:
+        with self._database.transaction():
+            self._database.put("job", Snapshot(values))
+
+    def stage(self, name: str) -> Snapshot | None:
+        return self._database.get(f"stage/{name}")
+
+    def save_stage(self, name: str, state: Snapshot, records: Sequence[Record]) -> None:
+        """Saves a round atomically. Later stages, done before more rounds were added, are void."""
+        database = self._database
+        with database.transaction():
+            database.query("INSERT OR IGNORE INTO stages (name) VALUES (?)", name)
+            void = database.query(
+                """DELETE FROM stages WHERE position > (SELECT position FROM stages WHERE name = ?)
+                RETURNING name""",
+                name,
+            )
+            for (later,) in void:
+                database.drop(f"stage/{later}")
+                database.query("DELETE FROM records WHERE stage = ?", later)
+            database.put(f"stage/{name}", state)
+            for record in records:
+                database.query(
+                    "INSERT INTO records (stage, json) VALUES (?, ?)", name, json.dumps(record)
+                )
+
+    def records(self) -> list[Record]:
+        rows = self._database.query("SELECT json FROM records ORDER BY number")
+        return [json.loads(text) for (text,) in rows]

@@ -1,0 +1,131 @@
+"""Carries requests to sites over a Flower grid, and waits for each until its deadline."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from flwr.app import ConfigRecord, Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedloom.code_identity import code_digest
+from fedloom.errors import JobError, first_line
+from fedloom.messages import Reply, Request
+from fedloom.wire import MESSAGE_TYPE, pack_request, unpack_reply
+
+_POLL_SECONDS = 0.02
+_NODE_WAIT_SECONDS = 120
+_TTL_MARGIN_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Absence:
+    """Why a site has no usable reply."""
+
+    state: Literal["late", "failed", "rejected"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Delivery:
+    site: str
+    outcome: Reply | Absence
+    seconds: float
+
+
+class Courier(Protocol):
+    def capacity(self) -> int:
+        """How many requests can be under way at once."""
+
+    def exchange(
+        self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
+    ) -> Iterator[Delivery]:
+        """Yields exactly one delivery per request, each within `deadline` seconds of its sending."""
+
+
+@dataclass(frozen=True)
+class _UnderWay:
+    site: str
+    node: int
+    sent_at: float
+
+
+class SimulationCourier:
+    """Treats nodes as workers, so any number of sites runs on any number of nodes.
+
+    A request is sent only when a node is free, so a site's deadline does not run while it waits
+    for its turn.
+    """
+
+    def __init__(self, grid: Grid, site_folders: Mapping[str, Path]) -> None:
+        self._grid = grid
+        self._folders = site_folders
+        self._given_up: set[str] = set()
+
+    def capacity(self) -> int:
+        return len(self._nodes())
+
+    def exchange(
+        self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
+    ) -> Iterator[Delivery]:
+        waiting, free = deque(requests), self._nodes()
+        under_way: dict[str, _UnderWay] = {}
+        while waiting or under_way:
+            while waiting and free:
+                site, node = waiting.popleft(), free.pop()
+                message_id = self._send(site, requests[site], node, deadline)
+                under_way[message_id] = _UnderWay(site, node, time.monotonic())
+                on_send(site)
+            # Given-up requests are still collected, or Flower would hold their replies for ever.
+            pulled = self._grid.pull_messages([*under_way, *self._given_up])
+            replies = {message.metadata.reply_to_message_id: message for message in pulled}
+            self._given_up -= replies.keys()
+            now = time.monotonic()
+            for message_id, request in list(under_way.items()):
+                if message_id in replies:
+                    outcome = _open(replies[message_id], request.site)
+                elif now - request.sent_at > deadline:
+                    self._given_up.add(message_id)
+                    outcome = Absence("late", f"it did not answer within {deadline:g} s")
+                else:
+                    continue
+                free.append(under_way.pop(message_id).node)
+                yield Delivery(request.site, outcome, now - request.sent_at)
+            if not replies:
+                time.sleep(_POLL_SECONDS)
+
+    def _nodes(self) -> list[int]:
+        give_up_at = time.monotonic() + _NODE_WAIT_SECONDS
+        while not (nodes := sorted(self._grid.get_node_ids())):  # empty just after the start
+            if time.monotonic() > give_up_at:
+                raise JobError(f"No Flower node came up within {_NODE_WAIT_SECONDS} s.")
+            time.sleep(_POLL_SECONDS)
+        return nodes
+
+    def _send(self, site: str, request: Request, node: int, deadline: float) -> str:
+        content = pack_request(request)
+        route = {"folder": str(self._folders[site]), "code": code_digest()}
+        content["simulation"] = ConfigRecord({**route})
+        message = Message(content, node, MESSAGE_TYPE, ttl=deadline + _TTL_MARGIN_SECONDS)
+        for message_id in self._grid.push_messages([message]):
+            if message_id:
+                return message_id
+        raise JobError(f"Flower did not accept the request for {site}.")
+
+
+def _open(message: Message, site: str) -> Reply | Absence:
+    if message.has_error():
+        if message.error.code == ErrorCode.UNKNOWN:
+            # Flower keeps handing requests to a dead Ray actor, so going on would fail every site.
+            raise JobError(
+                f"The worker that served {site} died, perhaps for lack of memory. Resume the job, "
+                "if need be with fewer simulation.workers or a lower train.micro_batch_tokens."
+            )
+        return Absence("failed", f"Flower reported: {message.error.reason.strip()[-300:]}")
+    try:
+        return unpack_reply(message.content)
+    except (KeyError, TypeError, ValueError, EOFError) as error:
+        return Absence("rejected", f"its reply is malformed ({first_line(error)})")

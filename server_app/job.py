@@ -1,0 +1,223 @@
+"""The one round loop. A method is a script of named stages, each a call to `ask` or `run_rounds`.
+
+After a crash the script starts from the top. Finished stages return what they saved, and the
+open one sends the same requests again, which sites answer from their stores.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fedloom.errors import JobError
+from fedloom.messages import Failure, Instructions, Reply, Report, Request
+from fedloom.recipe import Recipe
+from fedloom.tensors import Snapshot, byte_size
+from server_app.checkpoint import Checkpoint, Record
+from server_app.courier import Absence, Courier
+from server_app.outputs import FORMAT
+from server_app.progress import Progress, SiteState
+from strategies.base import Order, RoundResult, RoundStrategy
+
+
+@dataclass(frozen=True)
+class _Round:
+    """One exchange with the sites, after validation."""
+
+    stage: str
+    number: int
+    requests: dict[str, Request]
+    replies: dict[str, Reply]
+    absences: dict[str, Absence]
+
+    def record(self, site: str) -> Record:
+        line: Record = {"format": FORMAT, "stage": self.stage, "round": self.number, "site": site}
+        if site not in self.requests:
+            return line | {"state": "paused"}
+        line["bytes_down"] = byte_size(self.requests[site].tensors)
+        if absence := self.absences.get(site):
+            return line | {"state": absence.state, "reason": absence.reason}
+        reply = self.replies[site]
+        line["bytes_up"] = byte_size(reply.tensors)
+        return line | reply.report.model_dump(exclude_none=True)
+
+
+class Job:
+    def __init__(
+        self,
+        name: str,
+        recipe: Recipe,
+        sites: Sequence[str],
+        checkpoint: Checkpoint,
+        courier: Courier,
+        progress: Progress,
+        on_saved: Callable[[list[Record]], None],
+    ) -> None:
+        self.name = name
+        self.recipe = recipe
+        self.sites = list(sites)
+        self._checkpoint = checkpoint
+        self._courier = courier
+        self._progress = progress
+        self._on_saved = on_saved
+        self._basis: dict[str, str] = {}
+
+    def expect(self, requests: int) -> None:
+        """Says how many requests the whole script may send, for the estimate of the time left."""
+        self._progress.requests_left = requests
+
+    def ask(
+        self,
+        stage: str,
+        title: str,
+        orders: Mapping[str, Order],
+        *,
+        round_number: int = 0,
+        keep_state: bool = False,
+    ) -> dict[str, Reply]:
+        """A stage of one exchange.
+
+        Sites forget it afterwards unless `keep_state` is set. That is what lets a finished job
+        take more rounds and still equal one that was given them from the start.
+        """
+        saved = self._checkpoint.stage(stage)
+        if saved is None:
+            done = self._exchange(stage, title, round_number, orders, list(orders), "scoring")
+            reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
+            saved = Snapshot(
+                {"reports": reports, "basis": self._basis_after(done) if keep_state else None},
+                {site: reply.tensors for site, reply in done.replies.items()},
+            )
+            self._save(stage, saved, [done.record(site) for site in orders])
+        else:
+            self._progress.requests_left -= len(orders)
+        self._basis = saved.values["basis"] or self._basis
+        return {
+            site: Reply(Report.model_validate(report), saved.tensors[site])
+            for site, report in saved.values["reports"].items()
+        }
+
+    def run_rounds(
+        self, stage: str, strategy: RoundStrategy, sites: Sequence[str] | None = None
+    ) -> int:
+        """Drives `strategy` until it finishes or reaches the cap. Returns the rounds trained."""
+        sites, cap = sites or self.sites, self.recipe.method.rounds
+        asked = trained = 0
+        if saved := self._checkpoint.stage(stage):
+            strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
+            asked, trained, self._basis = (saved.values[k] for k in ("asked", "trained", "basis"))
+            self._progress.requests_left -= len(sites) * asked
+
+        while asked < cap and not strategy.finished:
+            asked += 1
+            orders = strategy.plan(asked, sites)
+            title = f"Round {asked} of {cap}"
+            done = self._exchange(stage, title, asked, orders, sites, "training")
+            result = strategy.apply(asked, done.replies)
+            if result.warning:
+                self._progress.warn(f"{title}: {result.warning}.")
+            trained += result.trained
+            self._basis = self._basis_after(done)
+            state = strategy.save()
+            values = {"asked": asked, "trained": trained, "basis": self._basis}
+            self._save(
+                stage,
+                Snapshot(values | {"strategy": state.values}, state.tensors),
+                [done.record(site) | _outcome(result, site) for site in sites],
+            )
+            self._progress.requests_left -= len(sites) - len(orders)
+        self._progress.requests_left -= len(sites) * (cap - asked)
+        return trained
+
+    def _exchange(
+        self,
+        stage: str,
+        title: str,
+        number: int,
+        orders: Mapping[str, Order],
+        members: Sequence[str],
+        activity: SiteState,
+    ) -> _Round:
+        """Sends the orders and validates the replies, which are returned in site order."""
+        federation, progress = self.recipe.federation, self._progress
+        progress.at_once = min(self._courier.capacity(), len(members))
+        progress.stage(title)
+        for site in members:
+            progress.site(site, "waiting" if site in orders else "paused")
+
+        requests = {site: self._request(site, stage, number, orders[site]) for site in orders}
+        # The tolerance keeps 0.7 * 10 from rounding up to 8.
+        needed = max(1, math.ceil(federation.quorum * len(members) - 1e-9))
+        replies: dict[str, Reply] = {}
+        absences: dict[str, Absence] = {}
+        for delivery in self._courier.exchange(
+            requests, federation.deadline_seconds, lambda site: progress.site(site, activity)
+        ):
+            site, outcome = delivery.site, _vetted(delivery.outcome, orders[delivery.site])
+            progress.request_took(delivery.seconds)
+            if isinstance(outcome, Reply):
+                replies[site] = outcome
+                progress.site(site, outcome.report.state, _headline_loss(outcome.report))
+                continue
+            absences[site] = outcome
+            progress.site(site, outcome.state)
+            if len(members) - len(absences) < needed:
+                raise JobError(_no_quorum(title, absences, needed, len(members)))
+            progress.warn(f"{title}: {site} is left out, as {outcome.reason}.")
+        return _Round(stage, number, requests, dict(sorted(replies.items())), absences)
+
+    def _request(self, site: str, stage: str, number: int, order: Order) -> Request:
+        instructions = Instructions(
+            job=self.name,
+            site=site,
+            stage=stage,
+            round=number,
+            action=order.action,
+            options=order.options,
+            recipe=self.recipe.for_sites(),
+            basis=self._basis.get(site),
+        )
+        return Request(instructions, order.tensors)
+
+    def _basis_after(self, done: _Round) -> dict[str, str]:
+        return self._basis | {site: done.requests[site].digest for site in done.replies}
+
+    def _save(self, stage: str, state: Snapshot, records: list[Record]) -> None:
+        self._checkpoint.save_stage(stage, state, records)
+        self._on_saved(records)
+
+
+def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
+    if isinstance(outcome, Absence):
+        return outcome
+    report = outcome.report
+    if report.state == "failed":
+        failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
+        return Absence("failed", failure + (f" ({report.detail})" if report.detail else ""))
+    if defect := order.defect_in(outcome):
+        return Absence("rejected", f"its update was rejected: {defect}")
+    return outcome
+
+
+def _outcome(result: RoundResult, site: str) -> Record:
+    values = {
+        "counted": result.trained,
+        "weight": result.weights.get(site),
+        "merge_error": result.merge_error,
+        "warning": result.warning,
+    }
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _headline_loss(report: Report) -> float | None:
+    return report.scores.means.get("loss") if report.scores else report.validation_loss
+
+
+def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:
+    causes = "".join(f"\n  {site}: {absence.reason}" for site, absence in sorted(absences.items()))
+    remedy = "raise federation.deadline_seconds or " * any(
+        absence.state == "late" for absence in absences.values()
+    )
+    return (
+        f"{title}: the job needs {needed} of its {members} sites, and has lost too many.{causes}\n"
+        f"Finished rounds are saved. Fix the cause, or {remedy}lower federation.quorum, and resume."
+    )

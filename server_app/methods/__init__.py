@@ -1,0 +1,23 @@
+"""Each method as a script of named stages: a module with `run(job, start) -> Result`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+
+from fedloom.recipe import MethodSettings
+from fedloom.tensors import Tensors
+from server_app.job import Job
+
+
+@dataclass(frozen=True)
+class Result:
+    rounds: int
+    stopped_early: bool = False
+    adapters: dict[str, Tensors] = field(default_factory=dict)  # by output folder
+    kept_at_sites: list[str] = field(default_factory=list)  # sites with a predictor of their own
+
+
+def find_script(method: MethodSettings) -> Callable[[Job, Tensors], Result]:
+    script: Callable[[Job, Tensors], Result]
+    script = import_module(f"{__name__}.{method.traits.script}").run
+    return script

@@ -1,0 +1,1 @@
+"""The report, built from an output folder's plain files alone."""

@@ -1,0 +1,69 @@
+"""Decides whether a saved job may go on under the recipe, data and model now given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.recipe import Recipe
+from fedloom.recipe_file import leaves
+
+# These say how long to wait and how to use the machine, not what to compute.
+_FREE_TO_CHANGE = (
+    "federation.deadline_seconds",
+    "federation.quorum",
+    "simulation.threads",
+    "simulation.workers",
+)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What makes a job the same job."""
+
+    name: str
+    recipe: Recipe  # as given
+    revision: str | None  # the hub commit that the recipe's model meant when the job began
+    data: str  # fingerprints
+    model: str
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> "Identity":
+        return cls(**values | {"recipe": Recipe.model_validate(values["recipe"])})
+
+    def to_values(self) -> dict[str, Any]:
+        return vars(self) | {"recipe": self.recipe.model_dump()}
+
+
+def require_same_recipe(identity: Identity, given: Recipe) -> None:
+    saved = identity.recipe
+    if given.task.revision == identity.revision:  # as in the output folder's own recipe.toml
+        given = given.at_revision(saved.task.revision)
+    old, new = _flat(saved), _flat(given)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    refused = [key for key in changed if key not in _FREE_TO_CHANGE]
+    if given.method.rounds > saved.method.rounds:
+        refused.remove("method.rounds")
+    if refused:
+        changes = "".join(f"\n  {k}: was {old.get(k)!r}, is now {new.get(k)!r}" for k in refused)
+        raise InputError(
+            f"Cannot resume with a changed recipe:{changes}\nRestore it, or choose a new output "
+            f"folder. method.rounds may be raised, and these may change: "
+            f"{', '.join(_FREE_TO_CHANGE)}."
+        )
+
+
+def require_same_inputs(saved: Identity, now: Identity) -> None:
+    for key, what, changed in (
+        ("data.path", "rows", saved.data != now.data),
+        ("task.model", "model's files", saved.model != now.model),
+    ):
+        if changed:
+            raise InputError(
+                f"Cannot resume: the {what} ({key}) have changed since the job began. Restore "
+                "them, or choose a new output folder."
+            )
+
+
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    table = recipe.model_dump(exclude={"versions"})
+    return {".".join(key): value for key, value in leaves(table)}

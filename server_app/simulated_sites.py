@@ -1,0 +1,68 @@
+"""Stands in for the sites' owners: checks the partition and gives each site a folder of rows.
+
+This is the only place where the coordinator's process touches rows, and only in simulation.
+"""
+
+from pathlib import Path
+
+from fedloom.errors import InputError, suggestion
+from fedloom.files import folder_name, replacing_folder
+from fedloom.recipe import Recipe
+from fedloom.site_folder import POOL, SiteFolder
+from tasks.data.dealing import Deal
+
+_NAMES_SHOWN = 5
+
+
+def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
+    """Refuses a partition that cannot be trained on, and returns warnings about a thin one."""
+
+    def without(split: str) -> list[str]:
+        return [site for site, splits in deal.sites.items() if not splits[split]]
+
+    if empty := without("train"):
+        raise InputError(
+            f"No training rows for {_listed(empty)}: {len(deal.rows)} rows were split and dealt "
+            f"to {len(deal.sites)} sites. Add rows, or use fewer sites."
+        )
+    for site in recipe.lora.site_ranks:
+        if site not in deal.sites:
+            raise InputError(
+                f"lora.site_ranks: there is no site {site!r}. {suggestion(site, deal.sites)}"
+            )
+    if recipe.method.traits.pools_rows and POOL in deal.sites:
+        raise InputError(f"Central training needs the site name {POOL!r}. Rename that site.")
+    if recipe.method.traits.needs_validation and len(without("validation")) == len(deal.sites):
+        raise InputError(
+            f"{recipe.method.name} stops by validation loss, but no site has validation rows. "
+            "Add rows, or raise data.validation_share."
+        )
+    consequences = {"validation": "cannot tell when to stop", "test": "will have no scores"}
+    return [
+        f"No {split} rows for {_listed(without(split))}, which {consequence}."
+        for split, consequence in consequences.items()
+        if without(split)
+    ]
+
+
+def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, SiteFolder]:
+    rows_by_site = dict(deal.sites)
+    if recipe.method.traits.pools_rows:
+        rows_by_site[POOL] = {
+            split: [row for splits in deal.sites.values() for row in splits[split]]
+            for split in ("train", "validation")
+        }
+    folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
+    for site, splits in rows_by_site.items():
+        if folders[site].rows(job).is_dir():
+            continue
+        with replacing_folder(folders[site].rows(job)) as folder:
+            for split, rows in splits.items():
+                if rows:
+                    deal.rows.select(rows).to_parquet(folder / f"{split}.parquet")
+    return folders
+
+
+def _listed(sites: list[str]) -> str:
+    more = len(sites) - _NAMES_SHOWN
+    return ", ".join(sites[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,111 @@
+"""Boils a job's records down to summary.json."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from fedloom.recipe import Recipe
+from server_app.outputs import FORMAT
+
+Record = dict[str, Any]
+
+MOMENTS = ("before", "after")
+_COSTS = ("steps", "tokens", "train_seconds", "bytes_up", "bytes_down")
+
+
+def summarise(
+    recipe: Recipe,
+    sites: Sequence[str],
+    records: Sequence[Record],
+    status: str,
+    warnings: Sequence[str] = (),
+) -> dict[str, Any]:
+    scored = {m: {r["site"]: r for r in records if r["stage"] == m} for m in MOMENTS}
+    counted = [record for record in records if record.get("counted")]
+    cost = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
+    cost["steps_saved"] = recipe.train.steps * sum(r["state"] == "paused" for r in counted)
+    steps: dict[str, int] = defaultdict(int)
+    for record in records:
+        steps[record["site"]] += record.get("steps", 0)
+    languages = _by_language(scored)
+    return {
+        "format": FORMAT,
+        "status": status,
+        "method": recipe.method.name,
+        "rounds": len({(record["stage"], record["round"]) for record in counted}),
+        "cost": cost,
+        "sites": {site: _site(site, scored) | {"steps": steps[site]} for site in sites},
+        "languages": languages,
+        "across_languages": {moment: _across(languages, moment) for moment in MOMENTS},
+        "warnings": [*warnings, *truncation_warnings(records), *_incidents(records)],
+    }
+
+
+def truncation_warnings(records: Sequence[Record]) -> list[str]:
+    counts = [c for r in records if r["stage"] == "before" for c in r.get("splits", {}).values()]
+    rows, cut = (sum(count[key] for count in counts) for key in ("rows", "truncated"))
+    if not cut:
+        return []
+    return [
+        f"{cut} of {rows} rows are longer than task.max_tokens or the model allows, and are cut."
+    ]
+
+
+def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
+    mine = {moment: scored[moment].get(site, {}) for moment in MOMENTS}
+    splits = mine["before"].get("splits") or mine["after"].get("splits", {})
+    return {
+        **{m: record.get("scores", {}).get("means", {"loss": None}) for m, record in mine.items()},
+        "epsilon": None,
+        "rows": {split: count["rows"] for split, count in splits.items()},
+        "truncated": {split: count["truncated"] for split, count in splits.items()},
+    }
+
+
+def _by_language(scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
+    """Pools the sites' test rows by language, on the same rows before and after."""
+    moments = [moment for moment in MOMENTS if scored[moment]]
+    parts: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for site in scored["before"]:
+        if all("languages" in scored[moment].get(site, {}) for moment in moments):
+            for moment in moments:
+                for language, scores in scored[moment][site]["languages"].items():
+                    parts[language][moment].append(scores)
+    return {
+        language: {
+            "rows": sum(scores["rows"] for scores in parts[language]["before"]),
+            **{moment: _pooled(parts[language][moment]) for moment in MOMENTS},
+        }
+        for language in sorted(parts)
+    }
+
+
+def _pooled(parts: Sequence[Record]) -> dict[str, float]:
+    rows = [part["rows"] for part in parts]
+    metrics = parts[0]["means"] if parts else ()
+    return {metric: fmean([part["means"][metric] for part in parts], rows) for metric in metrics}
+
+
+def _across(languages: dict[str, Any], moment: str) -> dict[str, dict[str, float]]:
+    """Each language counts once. The spread is the population standard deviation."""
+    values = defaultdict(list)
+    for scores in languages.values():
+        for metric, value in scores[moment].items():
+            values[metric].append(value)
+    return {metric: {"mean": fmean(v), "spread": pstdev(v)} for metric, v in values.items()}
+
+
+def _incidents(records: Sequence[Record]) -> list[str]:
+    found: dict[str, list[str]] = defaultdict(list)
+    for record in records:
+        when = f"round {record['round']}" if "counted" in record else f"stage {record['stage']}"
+        if "reason" in record:
+            found[f"{record['site']} was left out, as {record['reason']}"].append(when)
+        if "warning" in record:
+            found[record["warning"].capitalize()].append(when)
+    lines = []
+    for what, whens in found.items():
+        first, *others = dict.fromkeys(whens)
+        lines.append(f"{what} ({first}{f' and {len(others)} more' if others else ''}).")
+    return lines

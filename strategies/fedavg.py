@@ -1,0 +1,51 @@
+"""FedAvg (McMahan et al., 2017) for LoRA adapters, under any merging rule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from fedloom.messages import Reply
+from fedloom.tensors import Snapshot, Tensors
+from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
+from strategies.merger import Merger
+
+
+def training_order(merger: Merger, model: Tensors, site: str, check: bool) -> Order:
+    return Order(
+        "train", merger.offer(model, site), {"check": check}, merger.expected_upload(model, site)
+    )
+
+
+class LoraFedAvg(RoundStrategy):
+    """Every site trains from the global adapter, and their uploads are merged into the next."""
+
+    def __init__(
+        self, merger: Merger | None = None, model: Tensors | None = None, check_every: int = 1
+    ) -> None:
+        super().__init__(model)
+        self.merger = merger or Merger()
+        self._check_every = check_every
+
+    def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
+        check = check_is_due(round_number, self._check_every)
+        return {site: training_order(self.merger, self.model, site, check) for site in sites}
+
+    def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
+        self.merger.note(replies)
+        adapters = {
+            site: self.merger.complete(self.model, site, reply.tensors)
+            for site, reply in replies.items()
+            if reply.tensors
+        }
+        weights = self.merger.weights(list(adapters))
+        if not weights:
+            return NO_UPDATE
+        merged = self.merger.merge(self.model, adapters, weights)
+        self.model = merged.adapter
+        return RoundResult(weights=weights, merge_error=merged.error)
+
+    def save(self) -> Snapshot:
+        return Snapshot({"merger": asdict(self.merger)}, {"model": self.model})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.merger = Merger(**snapshot.values["merger"])
+        self.model = snapshot.tensors["model"]

@@ -1,0 +1,110 @@
+"""LDES, local dynamic early stopping (arXiv 2603.24242): the coordinator's half.
+
+Each site checks the new global adapter on its own validation rows, and pauses or resumes by
+itself. A paused site keeps its weight in the average, and stands in it with the adapter of its
+best check. The job ends when all sites are paused, and its result is the mean of their bests.
+
+Departure: a paused site sends the round of its best check instead of the adapter, which the
+coordinator has kept, and between checks it is not contacted at all.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Literal
+
+from fedloom.messages import Reply
+from fedloom.tensors import Snapshot, Tensors
+from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
+from strategies.fedavg import training_order
+from strategies.merger import Merger
+
+_BEST, _LATEST = "best/", "latest/"
+
+
+class Ldes(RoundStrategy):
+    """With `best="local"`, a site's best is what it contributed to the best global adapter."""
+
+    def __init__(
+        self,
+        merger: Merger | None = None,
+        model: Tensors | None = None,
+        check_every: int = 1,
+        best: Literal["global", "local"] = "global",
+    ) -> None:
+        super().__init__(model)
+        self.merger = merger or Merger(weighting="equal")
+        self._check_every = check_every
+        self._keeps_uploads = best == "local"
+        self._paused: set[str] = set()
+        self._best: dict[str, Tensors] = {}
+        self._latest: dict[str, Tensors] = {}  # each site's last contribution, if kept
+
+    def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
+        check = check_is_due(round_number, self._check_every)
+        asked = [site for site in sites if check or site not in self._paused]
+        return {site: training_order(self.merger, self.model, site, check) for site in asked}
+
+    def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
+        self.merger.note(replies)
+        self._best = self._bests_after(replies, checked_round=round_number - 1)
+        pausing = {site for site, reply in replies.items() if reply.report.state == "paused"}
+        self._paused = (self._paused - replies.keys()) | (pausing & self._best.keys())
+        uploads = {
+            site: self.merger.complete(self.model, site, reply.tensors)
+            for site, reply in replies.items()
+            if reply.tensors
+        }
+        if not uploads:
+            self.finished = bool(pausing)
+            return RoundResult(trained=False) if self.finished else NO_UPDATE
+
+        adapters = uploads | {site: self._best[site] for site in self._paused}
+        weights = self.merger.weights(list(adapters))
+        if not weights:
+            return NO_UPDATE
+        merged = self.merger.merge(self.model, adapters, weights)
+        self.model = merged.adapter
+        if self._keeps_uploads:
+            self._latest |= adapters
+        return RoundResult(weights=weights, merge_error=merged.error)
+
+    def result(self, last_round: int, last_checks: Mapping[str, Reply]) -> Tensors:
+        """The mean of the sites' best adapters. Changes no state, so more rounds may follow."""
+        merger = deepcopy(self.merger)
+        merger.note(last_checks)
+        bests = self._bests_after(last_checks, last_round)
+        weights = merger.weights(list(bests))
+        return merger.merge(self.model, bests, weights).adapter if weights else self.model
+
+    def _bests_after(self, replies: Mapping[str, Reply], checked_round: int) -> dict[str, Tensors]:
+        improved = [s for s, reply in replies.items() if reply.report.best_round == checked_round]
+        return self._best | {site: self._latest.get(site, self.model) for site in improved}
+
+    def save(self) -> Snapshot:
+        return Snapshot(
+            {
+                "merger": asdict(self.merger),
+                "paused": sorted(self._paused),
+                "finished": self.finished,
+            },
+            {"model": self.model}
+            | {_BEST + site: adapter for site, adapter in self._best.items()}
+            | {_LATEST + site: adapter for site, adapter in self._latest.items()},
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.merger = Merger(**snapshot.values["merger"])
+        self._paused = set(snapshot.values["paused"])
+        self.finished = snapshot.values["finished"]
+        self.model = snapshot.tensors["model"]
+        self._best = _labelled(snapshot, _BEST)
+        self._latest = _labelled(snapshot, _LATEST)
+
+
+def _labelled(snapshot: Snapshot, prefix: str) -> dict[str, Tensors]:
+    return {
+        label.removeprefix(prefix): tensors
+        for label, tensors in snapshot.tensors.items()
+        if label.startswith(prefix)
+    }

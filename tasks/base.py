@@ -1,0 +1,58 @@
+"""What a task offers to sites and to the coordinator."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from fedloom.tensors import Tensors
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Columns:
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    content: tuple[str, ...]  # what makes two rows the same row
+
+
+class Example(Protocol):
+    """One row, ready for the model."""
+
+    @property
+    def length(self) -> int:
+        """Real tokens, without padding."""
+
+    @property
+    def truncated(self) -> bool: ...
+
+    @property
+    def language(self) -> str | None: ...
+
+
+class Task(Protocol):
+    """Cheap to create: the base model is loaded on first use, and then only once."""
+
+    def check(self, languages: Collection[str]) -> None:
+        """Raises an `InputError` now for whatever would fail at a site later."""
+
+    def initial_weights(self, seed: int) -> Tensors:
+        """The trainable weights, set so that the model predicts as it did without them."""
+
+    def parameter_count(self) -> int: ...
+
+    def encode(self, rows: Sequence[Row]) -> Sequence[Example]: ...
+
+    def load(self, weights: Tensors, training: bool) -> dict[str, torch.nn.Parameter]:
+        """Overwrites every trainable weight, so that nothing of the last turn remains."""
+
+    def losses(self, examples: Sequence[Any]) -> torch.Tensor:
+        """One loss per example, each independent of the others."""
+
+    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[float]]:
+        """Per example, the scores besides loss that the recipe asks for."""
+
+    def export(self, weights: Tensors, folder: Path) -> None: ...

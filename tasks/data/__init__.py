@@ -1,0 +1,1 @@
+"""Reading rows, splitting them, and dealing them to simulated sites."""

@@ -1,0 +1,142 @@
+"""From a recipe's [data] and [partition] to each simulated site's three splits."""
+
+import hashlib
+import json
+import random
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from datasets import Dataset, concatenate_datasets
+
+from fedloom.errors import InputError, suggestion
+from fedloom.recipe import Recipe
+from fedloom.seeds import derive_seed
+from fedloom.site_folder import SPLITS
+from tasks.base import Columns
+from tasks.data import partitions
+from tasks.data.partitions import Partition
+from tasks.data.reading import read_rows, site_files
+from tasks.data.splits import split_keys, split_of
+
+_FILE_COLUMN = "__file__"
+_MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
+
+
+@dataclass
+class Deal:
+    rows: Dataset
+    sites: dict[str, dict[str, list[int]]]  # site, split, row numbers
+    warnings: list[str] = field(default_factory=list)
+
+    def languages(self) -> dict[str, dict[str, int]]:
+        """Training rows by site and language."""
+        tags = self.rows["lang"][:]
+        return {
+            site: dict(sorted(Counter(tags[row] for row in splits["train"] if tags[row]).items()))
+            for site, splits in self.sites.items()
+        }
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.sites).encode())
+        for batch in self.rows.iter(batch_size=1000):
+            digest.update(json.dumps(batch).encode())
+        return digest.hexdigest()
+
+
+def deal(recipe: Recipe, columns: Columns) -> Deal:
+    """Splits first and partitions second, so every split of a site is mixed alike."""
+    data = recipe.data
+    site_column = _site_column(recipe)
+    rows = _read(data.path, columns, site_column, "train")
+    given = len(rows)
+    if data.test_path:
+        rows = concatenate_datasets([rows, _read(data.test_path, columns, site_column, "test")])
+
+    keys = split_keys(rows, columns)
+    reserved = set(keys[given:])
+    test_share = 0.0 if data.test_path else data.test_share
+    by_split: dict[str, list[int]] = {split: [] for split in SPLITS}
+    by_split["test"] += range(given, len(rows))
+    for row, key in enumerate(keys[:given]):
+        if key not in reserved:
+            by_split[split_of(key, recipe.seed, data.validation_share, test_share)].append(row)
+
+    if site_column:
+        values = [value.strip() for value in rows[site_column][:]]
+        sites = _named_sites(values[:given], values[given:])
+        dealt = {split: partitions.deal_by_value(by_split[split], values) for split in SPLITS}
+    else:
+        sites = partitions.numbered_sites(recipe.partition.sites)
+        dealt = {split: _spread(recipe, rows, by_split[split], sites, split) for split in SPLITS}
+
+    result = Deal(rows, {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites})
+    for site, splits in result.sites.items():
+        if data.max_train_rows and len(splits["train"]) > data.max_train_rows:
+            generator = random.Random(derive_seed(recipe.seed, "keep", site))
+            splits["train"] = generator.sample(splits["train"], data.max_train_rows)
+    if leaking := sum(key in reserved for key in keys[:given]):
+        result.warnings.append(
+            f"{leaking} rows of data.path share a group or their text with a row of "
+            "data.test_path, and are left out of training."
+        )
+    return result
+
+
+def _site_column(recipe: Recipe) -> str | None:
+    """The column that names each row's site, if the data decides that and not the recipe."""
+    data = recipe.data
+    if data.test_path and _is_folder(data.path) != _is_folder(data.test_path):
+        raise InputError(
+            "data.path and data.test_path must both be folders of per-site files, or neither."
+        )
+    if _is_folder(data.path):
+        return _FILE_COLUMN
+    return recipe.partition.column if recipe.partition.kind == "column" else None
+
+
+def _is_folder(source: str) -> bool:
+    return Path(source).is_absolute() and Path(source).is_dir()
+
+
+def _read(source: str, columns: Columns, site_column: str | None, hub_split: str) -> Dataset:
+    if site_column == _FILE_COLUMN:
+        parts = {site: read_rows(str(p), columns) for site, p in site_files(Path(source)).items()}
+        return concatenate_datasets(
+            [rows.add_column(_FILE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]
+        )
+    if site_column and site_column not in columns.required:
+        optional = tuple(name for name in columns.optional if name != site_column)
+        columns = replace(columns, required=(*columns.required, site_column), optional=optional)
+    return read_rows(source, columns, hub_split)
+
+
+def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
+    sites = sorted(set(names))
+    for site in sites:
+        if not site or not site.isprintable() or len(site.encode()) > _MAX_SITE_NAME_BYTES:
+            raise InputError(
+                f"{site[:40]!r} cannot name a site: a name is one line of at most "
+                f"{_MAX_SITE_NAME_BYTES} bytes."
+            )
+    if strangers := sorted(set(names_in_test_rows) - set(sites)):
+        raise InputError(
+            f"data.test_path has rows for the site {strangers[0]!r}, and data.path has none. "
+            f"{suggestion(strangers[0], sites)}"
+        )
+    return sites
+
+
+def _spread(
+    recipe: Recipe, rows: Dataset, chosen: list[int], sites: list[str], split: str
+) -> Partition:
+    seed = derive_seed(recipe.seed, "deal", split)
+    if recipe.partition.kind == "iid":
+        return partitions.deal_iid(chosen, sites, seed)
+    languages = rows["lang"][:]
+    if "" in languages:
+        raise InputError(
+            f'partition.kind = "language" needs a lang in every row, and {languages.count("")} of '
+            f"{len(languages)} rows have none. Add it, or set partition.kind=iid."
+        )
+    return partitions.deal_by_language(chosen, languages, sites, recipe.partition.own_share, seed)

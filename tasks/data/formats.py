@@ -1,0 +1,131 @@
+"""Reads the records of a file or a hub data set, each with the place that it came from.
+
+Text formats are parsed here and not by the loaders of `datasets`, which guess types (007 becomes
+7, a date becomes a timestamp), name no line in their errors, and leave a copy of the rows in a
+cache folder.
+"""
+
+import csv
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any
+
+from datasets import Dataset, disable_progress_bars, load_dataset
+
+from fedloom.errors import InputError, first_line
+
+Records = Iterator[tuple[str, Any]]
+
+disable_progress_bars()
+
+
+def file_format(path: Path) -> str | None:
+    """The ending that decides how `path` is read, or None if it is no data file."""
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    return ending if ending in _TEXT_READERS or path.suffix.lower() == ".parquet" else None
+
+
+def file_records(path: Path) -> Records:
+    if not path.is_file():
+        raise InputError(f"There is no data file {path}.")
+    ending = file_format(path)
+    if ending is None:
+        raise InputError(
+            f"Cannot tell the format of {path}. Use .jsonl, .json, .csv or .tsv (plain or .gz), "
+            "or .parquet."
+        )
+    if ending == ".parquet":
+        yield from _numbered(read_parquet(path))
+        return
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as raw:
+            encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            # Undecodable bytes are kept as surrogates, so that the row's check can name the line.
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="")
+            yield from _TEXT_READERS[ending](text, path)
+    except (OSError, EOFError, zlib.error, UnicodeError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def hub_records(name: str, split: str) -> Records:
+    try:
+        dataset = load_dataset(name, split=split)
+    except Exception as error:  # the hub client raises many unrelated types
+        raise InputError(
+            f"{name!r} is no file or folder here, and the hub has no such data set with a "
+            f"{split} split ({first_line(error)})."
+        ) from error
+    return _numbered(dataset)
+
+
+def read_parquet(path: Path) -> Dataset:
+    try:
+        with TemporaryDirectory() as cache:
+            return Dataset.from_parquet(str(path), cache_dir=cache, keep_in_memory=True)
+    except Exception as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
+
+
+def _numbered(dataset: Dataset) -> Records:
+    return ((f"row {number}", record) for number, record in enumerate(dataset, start=1))
+
+
+def _json_lines(file: IO[str], path: Path) -> Records:
+    for number, line in enumerate(file, start=1):
+        if line.strip():
+            yield f"line {number}", _parse_json(line.rstrip(), path, first_line_number=number)
+
+
+def _json(file: IO[str], path: Path) -> Records:
+    text = file.read()
+    if not text.lstrip().startswith("["):  # JSON Lines is often saved as .json
+        return _json_lines(io.StringIO(text, newline=""), path)
+    return _numbered(_parse_json(text, path, first_line_number=1))
+
+
+def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
+    try:
+        # Numbers stay as they were written: 1.50 is an answer, not 1.5.
+        return json.loads(text, parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        line = first_line_number + error.lineno - 1
+        raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+
+
+def _delimited(file: IO[str], path: Path) -> Records:
+    csv.field_size_limit(2**31 - 1)
+    heading = file.readline()
+    delimiter = max(",;\t", key=heading.count)
+    header = next(csv.reader([heading], delimiter=delimiter), [])
+    names = [name.strip().lower() for name in header if name.strip()]
+    if len(set(names)) < len(names):
+        raise InputError(f"{path}, line 1: two columns have the same name.")
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    line = 2
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if len(cells) != len(header):
+                    raise InputError(
+                        f"{path}, line {line}: {len(cells)} cells, but the header on line 1 has "
+                        f"{len(header)}. Put text that contains {delimiter!r} in double quotes."
+                    )
+                yield f"line {line}", dict(zip(header, cells, strict=True))
+            line = reader.line_num + 2
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: not valid CSV ({error}).") from None
+
+
+_TEXT_READERS: dict[str, Callable[[IO[str], Path], Records]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _delimited,
+    ".tsv": _delimited,
+}

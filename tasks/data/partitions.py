@@ -1,0 +1,48 @@
+"""Deals rows to simulated sites. Each function returns row numbers by site, every row once."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+
+Partition = dict[str, list[int]]
+
+
+def numbered_sites(count: int) -> list[str]:
+    return [f"site-{number}" for number in range(count)]
+
+
+def deal_iid(rows: Sequence[int], sites: Sequence[str], seed: int) -> Partition:
+    shuffled = random.Random(seed).sample(list(rows), len(rows))
+    return {site: shuffled[turn :: len(sites)] for turn, site in enumerate(sites)}
+
+
+def deal_by_value(rows: Sequence[int], values: Sequence[str]) -> Partition:
+    partition: Partition = defaultdict(list)
+    for row in rows:
+        partition[values[row]].append(row)
+    return dict(partition)
+
+
+def deal_by_language(
+    rows: Sequence[int], languages: Sequence[str], sites: Sequence[str], own_share: float, seed: int
+) -> Partition:
+    """Each language keeps `own_share` of its rows at home and spreads the rest evenly.
+
+    Homes go round the sites in the languages' alphabetical order. With spare sites a language
+    has several homes; with too few, the last languages have none and are spread over all.
+    """
+    known = sorted(set(languages))
+    generator = random.Random(seed)
+    partition: Partition = {site: [] for site in sites}
+    for language, own_rows in sorted(deal_by_value(rows, languages).items()):
+        position = known.index(language)
+        homes = list(sites[position :: len(known)])
+        # Starting after its own home, so that each language's remainder lands somewhere else.
+        turn = position % len(sites) + 1
+        guests = [site for site in (*sites[turn:], *sites[:turn]) if site not in homes]
+        generator.shuffle(own_rows)
+        kept = round(own_share * len(own_rows)) if homes and guests else len(own_rows) * bool(homes)
+        for receivers, share in ((homes, own_rows[:kept]), (guests, own_rows[kept:])):
+            for place, site in enumerate(receivers):
+                partition[site] += share[place :: len(receivers)]
+    return partition

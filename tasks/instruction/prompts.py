@@ -1,0 +1,139 @@
+"""Turns a row into tokens: the prompt as the model expects it, then the response."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedloom.errors import InputError
+from fedloom.recipe import PromptTemplate
+from tasks.base import Row
+from tasks.data.languages import normalise_language
+from tasks.instruction.templates import BUILT_IN_TEMPLATES
+
+_SLOTS = re.compile(r"\{(instruction|input)\}")
+# Noncharacters, which Unicode reserves for a program's internal use.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_QUOTED = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompted:
+    tokens: NDArray[np.int32]
+    prompt_length: int
+    truncated: bool
+    language: str | None
+    reference: str
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+class Prompter:
+    """Uses the tokenizer's chat template if it has one, else a template in the row's language."""
+
+    def __init__(
+        self, tokenizer: Any, templates: dict[str, PromptTemplate], max_tokens: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+        own = {normalise_language(language): text for language, text in templates.items()}
+        self._templates = BUILT_IN_TEMPLATES | own
+        added = tokenizer.added_tokens_decoder
+        self._special_ids = {number for number, token in added.items() if token.special}
+        spellings = [_OPEN, *(added[number].content for number in self._special_ids)]
+        self._reserved = sorted(spellings, key=len, reverse=True)
+        self._reserved_text = re.compile("|".join(map(re.escape, self._reserved)))
+        # A base model often expects a start token, which a chat template writes out itself.
+        start = [] if tokenizer.chat_template else tokenizer.encode("a")[:1]
+        self._opening = start if start == [tokenizer.bos_token_id] else []
+
+    def prompt(self, row: Row) -> list[int]:
+        """The tokens from which a response is generated."""
+        tokens = self._tokens(self._render(row)[0])
+        return _cut_middle(tokens, self._max_tokens)
+
+    def encode(self, row: Row) -> Prompted:
+        prompt_text, full_text = self._render(row)
+        prompt, full = self._tokens(prompt_text), self._tokens(full_text)
+        if full[: len(prompt)] == prompt:
+            response = full[len(prompt) :]
+        else:  # a token spans the boundary, which generation could never produce
+            response = self._tokens(full_text[len(prompt_text) :])[len(self._opening) :]
+        response = self._through_end_of_turn(response)
+
+        truncated = len(prompt) + len(response) > self._max_tokens
+        # Each half may use what the other leaves, so a long prompt never crowds out the labels.
+        response = response[: max(self._max_tokens - len(prompt), self._max_tokens // 2)]
+        prompt = _cut_middle(prompt, self._max_tokens - len(response))
+        tokens = np.array(prompt + response, dtype=np.int32)
+        return Prompted(tokens, len(prompt), truncated, row.get("lang") or None, row["output"])
+
+    def stop_tokens(self) -> set[int]:
+        """What a trained response ends with, which may not be the model's declared end token."""
+        sample = self.encode({"instruction": "a", "output": "b"})
+        return {int(sample.tokens[-1]), self._tokenizer.eos_token_id} - {None}
+
+    def template_for(self, language: str | None) -> PromptTemplate | None:
+        """None if the chat template applies. Rows without a language get the English one."""
+        if self._tokenizer.chat_template:
+            return None
+        language = language or "en"
+        for candidate in (language, language.split("-")[0]):
+            if candidate in self._templates:
+                return self._templates[candidate]
+        raise InputError(
+            f"The model has no chat template, and there is no prompt template for the language "
+            f"{language!r}. Add [task.templates.{language}] with without_input and with_input."
+        )
+
+    def _render(self, row: Row) -> tuple[str, str]:
+        """The prompt's text, and that text continued by the response."""
+        instruction, context, output = (
+            self._quote(row.get(column) or "") for column in ("instruction", "input", "output")
+        )
+        end = self._tokenizer.eos_token or ""
+        if template := self.template_for(row.get("lang")):
+            values = {"instruction": instruction, "input": context}
+            text = template.with_input if context else template.without_input
+            prompt = _SLOTS.sub(lambda slot: values[slot[1]], text)
+            return prompt, prompt + output + end
+
+        ask = {"role": "user", "content": f"{instruction}\n\n{context}" if context else instruction}
+        chat = self._tokenizer.apply_chat_template
+        prompt = chat([ask], tokenize=False, add_generation_prompt=True)
+        full = chat([ask, {"role": "assistant", "content": output}], tokenize=False)
+        return prompt, full if full.startswith(prompt) else prompt + output + end
+
+    def _quote(self, text: str) -> str:
+        """Marks control tokens that a row spells out, so that they are read as plain text."""
+        number = self._reserved.index
+        return self._reserved_text.sub(lambda hit: f"{_OPEN}{number(hit[0])}{_CLOSE}", text)
+
+    def _tokens(self, text: str) -> list[int]:
+        tokens = list(self._opening)
+        for position, piece in enumerate(_QUOTED.split(text)):
+            quoted = position % 2 == 1
+            tokens += self._tokenizer.encode(
+                self._reserved[int(piece)] if quoted else piece,
+                add_special_tokens=False,
+                split_special_tokens=quoted,
+                verbose=False,
+            )
+        return tokens
+
+    def _through_end_of_turn(self, response: list[int]) -> list[int]:
+        """Drops what a chat template writes after the turn's end, such as a line break."""
+        ends = [i for i, token in enumerate(response) if token in self._special_ids]
+        return response[: ends[-1] + 1] if ends else response
+
+
+def _cut_middle(tokens: list[int], limit: int) -> list[int]:
+    """Keeps both ends: the instruction opens a prompt, and the cue to answer closes it."""
+    if len(tokens) <= limit:
+        return tokens
+    head = limit // 2
+    return tokens[:head] + tokens[head - limit :]
