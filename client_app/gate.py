@@ -48,9 +48,9 @@ class Gate:
 
     def _log(self, error: Exception) -> None:
         entry = f"{datetime.now(UTC).isoformat()}\n{''.join(traceback.format_exception(error))}\n"
-        with suppress(OSError):  # the error may well be a full disk
-            with self._folder.log.open("a", encoding="utf-8", errors="replace") as log:
-                log.write(entry)
+        # The error may well be a full disk.
+        with suppress(OSError), self._folder.log.open("ab") as log:
+            log.write(entry.encode(errors="replace"))
 
 
 def refusal(failure: Failure, detail: str | None = None) -> RecordDict:

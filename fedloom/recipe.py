@@ -50,7 +50,7 @@ class TaskSettings(Section):
     kind: Literal["instruction"] = "instruction"
     model: Text
     revision: Text | None = None
-    max_tokens: int = Field(512, ge=8)
+    max_tokens: int = Field(default=512, ge=8)
     templates: dict[str, PromptTemplate] = {}
 
 
@@ -108,7 +108,7 @@ class MethodSettings(Section):
 class LoraSettings(Section):
     rank: PositiveInt = 16
     alpha: PositiveFloat = 32.0
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     targets: Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)] = ["all-linear"]
     merge: str = "average"
     site_ranks: dict[str, PositiveInt] = {}
@@ -154,8 +154,8 @@ class EvalSettings(Section):
 
 
 class FederationSettings(Section):
-    deadline_seconds: float = Field(3600.0, gt=0, le=30 * 24 * 3600)
-    quorum: float = Field(1.0, gt=0, le=1)
+    deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
+    quorum: float = Field(default=1.0, gt=0, le=1)
 
 
 class SimulationSettings(Section):

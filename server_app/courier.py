@@ -43,7 +43,7 @@ class Courier(Protocol):
     def exchange(
         self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
     ) -> Iterator[Delivery]:
-        """Yields exactly one delivery per request, each within `deadline` seconds of its sending."""
+        """Yields one delivery per request, each within `deadline` seconds of its sending."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _open(message: Message, site: str) -> Reply | Absence:
                 f"The worker that served {site} died, perhaps for lack of memory. Resume the job, "
                 "if need be with fewer simulation.workers or a lower train.micro_batch_tokens."
             )
-        return Absence("failed", f"Flower reported: {message.error.reason.strip()[-300:]}")
+        return Absence("failed", f"Flower reported: {str(message.error.reason).strip()[-300:]}")
     try:
         return unpack_reply(message.content)
     except (KeyError, TypeError, ValueError, EOFError) as error:

@@ -1,7 +1,8 @@
 """Decides whether a saved job may go on under the recipe, data and model now given."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from pydantic import BaseModel
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
@@ -16,8 +17,7 @@ _FREE_TO_CHANGE = (
 )
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(BaseModel, frozen=True):
     """What makes a job the same job."""
 
     name: str
@@ -25,13 +25,6 @@ class Identity:
     revision: str | None  # the hub commit that the recipe's model meant when the job began
     data: str  # fingerprints
     model: str
-
-    @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Identity":
-        return cls(**values | {"recipe": Recipe.model_validate(values["recipe"])})
-
-    def to_values(self) -> dict[str, Any]:
-        return vars(self) | {"recipe": self.recipe.model_dump()}
 
 
 def require_same_recipe(identity: Identity, given: Recipe) -> None:

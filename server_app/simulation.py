@@ -105,7 +105,7 @@ def open_simulation(
 
         checkpoint = claim() if output.checkpoint.exists() else None
         values = checkpoint.identity() if checkpoint else None
-        saved = Identity.from_values(values) if values else None
+        saved = Identity.model_validate(values) if values else None
         if saved:
             require_same_recipe(saved, given)
 
@@ -117,13 +117,19 @@ def open_simulation(
         task.check(set(dealt.rows.unique("lang")))
         start = task.initial_weights(derive_seed(recipe.seed, "start"))
         name = saved.name if saved else f"job-{secrets.token_hex(8)}"
-        identity = Identity(name, given, model.revision, dealt.fingerprint(), model.fingerprint())
+        identity = Identity(
+            name=name,
+            recipe=given,
+            revision=model.revision,
+            data=dealt.fingerprint(),
+            model=model.fingerprint(),
+        )
         if saved:
             require_same_inputs(saved, identity)
 
         with _disk_errors(out):
             checkpoint = checkpoint or claim()
-            checkpoint.save_identity(identity.to_values())
+            checkpoint.save_identity(identity.model_dump())
             root = Path(recipe.simulation.site_root or out / "sites")
             folders = set_up_sites(recipe, dealt, root, name)
             output.write_recipe(recipe)

@@ -18,6 +18,6 @@ class Result:
 
 
 def find_script(method: MethodSettings) -> Callable[[Job, Tensors], Result]:
-    script: Callable[[Job, Tensors], Result]
-    script = import_module(f"{__name__}.{method.traits.script}").run
+    module = import_module(f"{__name__}.{method.traits.script}")
+    script: Callable[[Job, Tensors], Result] = module.run
     return script

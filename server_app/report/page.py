@@ -1,2 +1,66 @@
-def write_report(output):
-    pass
+"""Writes report.html: one page that needs no network and no other file."""
+
+from statistics import fmean
+
+import jinja2
+
+from fedloom.files import write_atomically
+from fedloom.recipe_file import load_recipe
+from server_app.outputs import OutputFolder
+from server_app.report import sections
+from server_app.report.sections import Json
+from server_app.report.template import PAGE
+
+
+def write_report(output: OutputFolder) -> None:
+    summary, records = output.read_summary(), output.read_metrics()
+    recipe = load_recipe(output.recipe)
+    template = jinja2.Template(PAGE, autoescape=True, undefined=jinja2.StrictUndefined)
+    page = template.render(
+        subject=f"{recipe.method.name} on {recipe.task.model}, {len(summary['sites'])} sites",
+        headline=_headline(summary),
+        figures=_figures(summary),
+        warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
+        sections=[
+            *sections.language_scores(summary),
+            *sections.site_scores(summary),
+            *sections.activity(summary, records),
+            *sections.validation(records),
+            *sections.composition(output.read_partition()),
+            *sections.merging(recipe.lora.merge, records),
+        ],
+        recipe=output.recipe.read_text(encoding="utf-8"),
+    )
+    write_atomically(output.report, page)
+
+
+def _headline(summary: Json) -> str:
+    if summary["status"] != "completed":
+        return f"This job has not finished. Its status is: {summary['status']}."
+    noun = "languages" if summary["languages"] else "sites"
+    pairs = [(s["before"].get("loss"), s["after"].get("loss")) for s in summary[noun].values()]
+    pairs = [(before, after) for before, after in pairs if before and after is not None]
+    if not pairs:
+        return "The job finished without test scores."
+    before, after = (fmean(losses) for losses in zip(*pairs, strict=True))
+    return (
+        f"Mean test loss {'fell' if after <= before else 'rose'} by {abs(after / before - 1):.1%}, "
+        f"and {sum(a < b for b, a in pairs)} of {len(pairs)} {noun} improved."
+    )
+
+
+def _figures(summary: Json) -> dict[str, str]:
+    cost = summary["cost"]
+    seconds = cost["train_seconds"]
+    return {
+        "Rounds to stop" if summary.get("stopped_early") else "Rounds": f"{summary['rounds']:,}",
+        "Steps": f"{cost['steps']:,}",
+        "Steps saved": f"{cost['steps_saved']:,}",
+        "Tokens": f"{cost['tokens']:,}",
+        "Training time": f"{seconds:,.0f} s" if seconds < 600 else f"{seconds / 60:,.0f} min",
+        "Traffic": _size(cost["bytes_up"] + cost["bytes_down"]),
+    }
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

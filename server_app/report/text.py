@@ -27,11 +27,12 @@ def closing_text(output: OutputFolder) -> str:
         lines.append(f"{name:<{width}}" + "".join(f"{cell:>9}" for cell in cells))
     cost = summary["cost"]
     saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
+    work = f"{cost['steps']:,} steps{saved}, {cost['tokens']:,} tokens"
     return "\n".join(
         [
             *lines,
             "",
-            f"{summary['rounds']} rounds, {cost['steps']:,} steps{saved}, {cost['tokens']:,} tokens.",
+            f"{summary['rounds']} rounds, {work}.",
             f"Adapter: {output.path / 'adapter'}",
             f"Report:  {output.report}",
         ]

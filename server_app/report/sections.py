@@ -1,0 +1,139 @@
+"""The report's sections. Each function yields none if the job has nothing to show for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from server_app.report import plots
+from server_app.report.text import change, number
+
+Json = dict[str, Any]
+
+_METRICS = {
+    "loss": ("Test loss", "Cross-entropy per response token, averaged over rows. Lower is better."),
+    "rouge1": ("ROUGE-1", "Words shared with the reference, as F1. Higher is better."),
+    "rougeL": ("ROUGE-L", "The longest common word sequence, as F1. Higher is better."),
+    "bertscore": ("BERTScore", "Likeness in meaning to the reference, as F1. Higher is better."),
+}
+_ACTIVITY = {"done": "training", "paused": "paused", "abstained": "no rows"}
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    footer: Sequence[Sequence[str]] = ()
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    image: str | None = None
+    table: Table | None = None
+
+
+def language_scores(summary: Json) -> Iterator[Section]:
+    across = summary["across_languages"]
+    for metric in across["before"]:
+        name, meaning = _METRICS[metric]
+        pairs = {lang: _pair(scores, metric) for lang, scores in summary["languages"].items()}
+        rows = [
+            [lang, f"{summary['languages'][lang]['rows']:,}", *_cells(*pair)]
+            for lang, pair in pairs.items()
+        ]
+        footer = [
+            [label, "", *_cells(*(across[m].get(metric, {}).get(key) for m in ("before", "after")))]
+            for key, label in (("mean", "Mean"), ("spread", "Spread (standard deviation)"))
+        ]
+        complete = {k: (b, a) for k, (b, a) in pairs.items() if b is not None and a is not None}
+        yield Section(
+            f"{name} by language",
+            f"{meaning} Each language pools its test rows from all sites.",
+            plots.gains(complete, name) if complete else None,
+            Table(["Language", "Test rows", "Before", "After", "Change"], rows, footer),
+        )
+
+
+def site_scores(summary: Json) -> Iterator[Section]:
+    rows = [
+        [
+            name,
+            f"{site['rows']['train']:,}" if site["rows"] else "n/a",
+            f"{sum(site['truncated'].values()):,}",
+            f"{site['steps']:,}",
+            *_cells(*_pair(site, "loss")),
+        ]
+        for name, site in summary["sites"].items()
+    ]
+    yield Section(
+        "Sites",
+        "Each site's test loss with the starting model and with its final predictor.",
+        table=Table(
+            ["Site", "Training rows", "Rows cut", "Steps", "Before", "After", "Change"], rows
+        ),
+    )
+
+
+def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
+    states: dict[str, list[str]] = defaultdict(list)
+    for record in records:
+        if "counted" in record:
+            states[record["site"]].append(_ACTIVITY.get(record["state"], "missing"))
+    if not states:
+        return
+    steps, saved = summary["cost"]["steps"], summary["cost"]["steps_saved"]
+    moves = [pair for row in states.values() for pair in pairwise(row)]
+    pauses, resumes = moves.count(("training", "paused")), moves.count(("paused", "training"))
+    text = f"Pauses: {pauses}. Resumptions: {resumes}."
+    if saved:
+        text += (
+            f" Pausing saved {saved:,} of the {steps + saved:,} steps that these rounds would "
+            f"otherwise have taken ({saved / (steps + saved):.0%})."
+        )
+    yield Section("Who trained when", text if pauses else "No site paused.", plots.activity(states))
+
+
+def validation(records: Sequence[Json]) -> Iterator[Section]:
+    losses: dict[str, dict[int, float]] = defaultdict(dict)
+    for record in records:
+        if "validation_loss" in record:
+            # A check that rides with a round's training measures the round before.
+            checked = record["round"] - ("counted" in record)
+            losses[record["site"]][checked] = record["validation_loss"]
+    if losses:
+        yield Section(
+            "Validation loss",
+            "Each site's checks on its own validation rows, which decide when to pause or stop.",
+            plots.curves(losses, "validation loss"),
+        )
+
+
+def composition(partition: Json) -> Iterator[Section]:
+    if any(partition["sites"].values()):
+        yield Section(
+            "Who holds which language",
+            "Training rows by site and language.",
+            plots.composition(partition["sites"]),
+        )
+
+
+def merging(rule: str, records: Sequence[Json]) -> Iterator[Section]:
+    errors = {r["round"]: r["merge_error"] for r in records if "merge_error" in r}
+    if errors:
+        yield Section(
+            "Merging",
+            f'Under the rule "{rule}", the merged adapter differed from the exact mean of the '
+            f"sites' updates by {errors[max(errors)]:.1%} of that mean's norm in the last round, "
+            f"and by {max(errors.values()):.1%} at most.",
+        )
+
+
+def _pair(scores: Json, metric: str) -> tuple[float | None, float | None]:
+    return scores["before"].get(metric), scores["after"].get(metric)
+
+
+def _cells(before: float | None, after: float | None) -> list[str]:
+    return [number(before), number(after), change(before, after)]

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+
+os.environ.update(NO_OUTSIDE_CONNECTIONS)  # before Flower is imported, which reads them once
+
+from flwr.supercore.task_identity import TaskIdentity  # noqa: E402
+
+from fedloom.recipe_file import load_recipe  # noqa: E402
+from tests.support import tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+# Flower refuses to build a Message outside a run.
+TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def recipe_file(tmp_path_factory, model):
+    return tiny.save_recipe(tmp_path_factory.mktemp("recipe"), model)
+
+
+@pytest.fixture(scope="session")
+def recipe(recipe_file):
+    """Builds the tiny recipe with overrides, as in recipe("method.rounds=2")."""
+    return lambda *overrides: load_recipe(recipe_file, overrides)
