@@ -29,7 +29,8 @@ class Database:
         self._connection = sqlite3.connect(
             path, timeout=120, isolation_level=None, check_same_thread=False
         )
-        self.query("PRAGMA auto_vacuum = FULL")
+        if self.query("PRAGMA page_count") == [(0,)]:
+            self.query("PRAGMA auto_vacuum = FULL")  # dropped adapters give their disk space back
         self.query("PRAGMA synchronous = FULL")
         with self.transaction():
             [(found,)] = self.query("PRAGMA user_version")

@@ -62,7 +62,7 @@ class Job:
         self._basis: dict[str, str] = {}
 
     def expect(self, requests: int) -> None:
-        """Says how many requests the whole script may send, for the estimate of the time left."""
+        """Says how many requests may still follow, for the estimate of the time left."""
         self._progress.requests_left = requests
 
     def ask(
@@ -88,8 +88,6 @@ class Job:
                 {site: reply.tensors for site, reply in done.replies.items()},
             )
             self._save(stage, saved, [done.record(site) for site in orders])
-        else:
-            self._progress.requests_left -= len(orders)
         self._basis = saved.values["basis"] or self._basis
         return {
             site: Reply(Report.model_validate(report), saved.tensors[site])
@@ -125,7 +123,6 @@ class Job:
                 [done.record(site) | _outcome(result, site) for site in sites],
             )
             self._progress.requests_left -= len(sites) - len(orders)
-        self._progress.requests_left -= len(sites) * (cap - asked)
         return trained
 
     def _exchange(

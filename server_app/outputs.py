@@ -39,6 +39,7 @@ class OutputFolder:
         self._summary = path / "summary.json"
         self._metrics = path / "metrics.jsonl"
         self._partition = path / "partition.json"
+        self._metrics_written: list[dict[str, Any]] = []
 
     def require_usable(self, resume: bool) -> None:
         """Refuses a folder whose contents the job would overwrite."""
@@ -90,11 +91,14 @@ class OutputFolder:
         write_atomically(self._summary, _as_json(summary))
 
     def write_metrics(self, records: Sequence[dict[str, Any]]) -> None:
-        write_atomically(self._metrics, _as_lines(records))
-
-    def append_metrics(self, records: Sequence[dict[str, Any]]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_as_lines(records))
+        """Appends where it can, so that `tail -f` keeps working."""
+        written, self._metrics_written = self._metrics_written, []
+        if written and written == records[: len(written)]:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(_as_lines(records[len(written) :]))
+        else:
+            write_atomically(self._metrics, _as_lines(records))
+        self._metrics_written = list(records)
 
     def read_summary(self) -> dict[str, Any]:
         return self._read_json(self._summary)

@@ -71,7 +71,7 @@ class Simulation:
         self.output.write_summary(summary | {"job": self.name} | facts)
 
     def _saved(self, records: list[Record]) -> None:
-        self.output.append_metrics(records)
+        self.publish("running")
         for warning in truncation_warnings(records):
             self.progress.warn(warning)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Flower refuses to build a Message outside a run.
 TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a worker collects garbage between jobs; this spares it the imported libraries
 
 
 @pytest.fixture(scope="session")

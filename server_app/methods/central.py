@@ -13,10 +13,10 @@ from strategies.base import Order
 
 def run(job: Job, start: Tensors) -> Result:
     recipe = job.recipe
-    stages.expect_rounds(job, training_sites=1)
     stages.score_before(job, start)
 
     strategy = Alone(start, recipe.train.steps * len(job.sites), recipe.method.check_every, {})
+    job.expect(recipe.method.rounds + 1)
     rounds = job.run_rounds("train", strategy, [POOL])
     checks = stages.closing_check(job, rounds, strategy.closing_checks([POOL]))
     order = strategy.keep_best([POOL], rounds, checks)[POOL]

@@ -9,7 +9,6 @@ from strategies.merger import Merger
 
 
 def run(job: Job, start: Tensors) -> Result:
-    stages.expect_rounds(job)
     stages.score_before(job, start)
 
     strategy = LoraFedAvg(Merger.from_recipe(job.recipe), start, job.recipe.method.check_every)

@@ -8,7 +8,6 @@ from strategies.alone import Alone
 
 def run(job: Job, start: Tensors) -> Result:
     recipe = job.recipe
-    stages.expect_rounds(job)
     stages.score_before(job, start)
 
     strategy = Alone(start, recipe.train.steps, recipe.method.check_every, recipe.lora.site_ranks)

@@ -2,8 +2,10 @@
 
 import json
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 from flwr.app import Context, RecordDict
@@ -83,8 +85,12 @@ class Outputs:
         return adapters, [record | {"train_seconds": None} for record in self.records]
 
 
-def run_job(recipe, out, grid=None, resume=False):
+def run_job(recipe, out, grid=None, resume=False, report=False):
+    """The report is left out unless asked for: plotting takes longer than a tiny job."""
     events = []
-    with open_simulation(recipe, out, resume, events.append) as simulation:
+    with (
+        nullcontext() if report else mock.patch("server_app.simulation.write_report"),
+        open_simulation(recipe, out, resume, events.append) as simulation,
+    ):
         simulation.run(grid or MemoryGrid())
     return Outputs(out, events)

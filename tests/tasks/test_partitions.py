@@ -73,7 +73,9 @@ def test_duplicates_without_a_group_stay_together_and_more_rows_move_none(recipe
 
 def test_training_rows_that_share_a_group_with_the_test_file_are_left_out_aloud(recipe, tmp_path):
     test_rows = [row | {"input": "other"} for row in tiny.rows(5)]
-    dealt = deal(recipe(f"data.test_path={tiny.save_rows(tmp_path / 't.jsonl', test_rows)}"), COLUMNS)
+    dealt = deal(
+        recipe(f"data.test_path={tiny.save_rows(tmp_path / 't.jsonl', test_rows)}"), COLUMNS
+    )
     assert everywhere(dealt, "test") == {f"number-{n}" for n in range(5)}
     assert len(everywhere(dealt, "train") | everywhere(dealt, "validation")) == 55
     assert "15 rows of data.path share a group" in dealt.warnings[0]
@@ -81,7 +83,9 @@ def test_training_rows_that_share_a_group_with_the_test_file_are_left_out_aloud(
 
 def test_a_folder_is_one_site_per_file(recipe, tmp_path):
     for site, language in (("St. Anna", "de"), ("north", "en")):
-        tiny.save_rows(tmp_path / f"{site}.jsonl", [r for r in tiny.rows() if r["lang"] == language])
+        tiny.save_rows(
+            tmp_path / f"{site}.jsonl", [r for r in tiny.rows() if r["lang"] == language]
+        )
     (tmp_path / "README.md").write_text("not data")
     dealt = deal(recipe(f"data.path={tmp_path}"), COLUMNS)
     assert held(dealt, "train", "lang") == {"St. Anna": {"de"}, "north": {"en"}}
@@ -102,7 +106,11 @@ def test_max_train_rows_caps_each_site(recipe):
     [
         ({"lang": None}, [], "set partition.kind=iid"),
         ({}, ["partition.kind=column", "partition.column=ward"], "there is no column 'ward'"),
-        ({"ward": "a\nb"}, ["partition.kind=column", "partition.column=ward"], "cannot name a site"),
+        (
+            {"ward": "a\nb"},
+            ["partition.kind=column", "partition.column=ward"],
+            "cannot name a site",
+        ),
     ],
 )
 def test_a_partition_that_the_rows_cannot_support(recipe, tmp_path, change, overrides, message):

@@ -32,7 +32,9 @@ def test_a_template_whose_cue_differs_from_its_history_is_trained_on_the_cue():
 @pytest.mark.parametrize(
     ("language", "cue"),
     [
-        *zip(["en", "es", "de", "ca"], ["Response", "Respuesta", "Antwort", "Resposta"], strict=True),
+        *zip(
+            ["en", "es", "de", "ca"], ["Response", "Respuesta", "Antwort", "Resposta"], strict=True
+        ),
         *zip(["da", "sr", "hr", "eu"], ["Svar", "Odgovor", "Odgovor", "Erantzuna"], strict=True),
         ("sr-Latn", "Odgovor"),
         ("", "Response"),

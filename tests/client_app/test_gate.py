@@ -1,0 +1,157 @@
+import sqlite3
+
+import pytest
+import torch
+from flwr.app import ConfigRecord, Message, RecordDict
+from torch.testing import assert_close
+
+from client_app import site as site_module
+from client_app.gate import Gate
+from client_app.methods.fedavg import ACTIONS
+from client_app.policy import Policy
+from client_app.store import SiteStore
+from fedloom.code_identity import code_digest
+from fedloom.database import Database
+from fedloom.messages import Instructions, Reply, Report, Request
+from fedloom.tensors import Snapshot
+from fedloom.wire import MESSAGE_TYPE, pack_request, unpack_reply
+from server_app.simulation import open_simulation
+from tests.support.in_process import SIMULATED_NODE, serve
+
+
+class OneSite:
+    def __init__(self, simulation):
+        self.simulation = simulation
+        self.folder = simulation.folders["site-0"]
+
+    def request(self, method="fedavg", **fields):
+        recipe = self.simulation.recipe.for_sites()
+        named = recipe.method.model_copy(update={"name": method})
+        usual = {"site": "site-0", "stage": "train", "round": 1, "action": "train"}
+        usual |= {
+            "options": {"check": False},
+            "recipe": recipe.model_copy(update={"method": named}),
+        }
+        return Request(
+            Instructions(job=self.simulation.name, **usual | fields), self.simulation.start
+        )
+
+    def ask(self, request, **policy):
+        return unpack_reply(Gate(self.folder, Policy(**policy)).answer(pack_request(request)))
+
+
+@pytest.fixture
+def site(recipe, tmp_path):
+    with open_simulation(recipe(), tmp_path, False, lambda event: None) as simulation:
+        yield OneSite(simulation)
+
+
+def test_a_repeated_request_gets_the_stored_reply_without_training(site, monkeypatch):
+    first = site.ask(site.request())
+    monkeypatch.delattr(site_module, "train")
+    again = site.ask(site.request())
+    assert again.report == first.report
+    assert first.report.steps == 2
+    assert_close(again.tensors, first.tensors, rtol=0, atol=0)
+    assert site.ask(site.request(round=2)).report.state == "failed"  # a new one would train
+
+
+def test_the_ldes_worked_example_through_the_store(site, monkeypatch):
+    losses = iter([2.0, 1.8, 1.9, 1.85, 1.7])
+    monkeypatch.setattr(site_module.Site, "check", lambda self, weights: next(losses))
+    basis, seen = None, []
+    for number in range(2, 7):
+        request = site.request("ldes", round=number, options={"check": True}, basis=basis)
+        reply, basis = site.ask(request), request.digest
+        seen.append((reply.report.state, reply.report.best_round, reply.report.steps))
+        assert bool(reply.tensors) == (reply.report.state == "done")
+    paused = ("paused", 2, None)
+    assert seen == [("done", 1, 2), ("done", 2, 2), paused, paused, ("done", 5, 2)]
+
+
+def test_an_error_leaves_as_a_code_and_its_text_stays_in_the_sites_log(site, monkeypatch):
+    def leak(site, request):
+        raise ValueError("record 4711 is malformed")
+
+    monkeypatch.setitem(ACTIONS, "train", leak)
+    assert site.ask(site.request()) == Reply(Report(state="failed", failure="INTERNAL"))
+    assert "record 4711" in site.folder.log.read_text()
+    assert "record 4711" in site.ask(site.request(), simulated=True).report.detail
+
+
+@pytest.mark.parametrize(
+    ("fields", "policy", "failure"),
+    [
+        ({}, {"methods": frozenset({"ldes"})}, "POLICY"),
+        ({}, {"models": frozenset({"org/other"})}, "POLICY"),
+        ({}, {"max_reply_bytes": 100}, "POLICY"),
+        ({"method": "central", "action": "hand_over"}, {}, "POLICY"),
+        ({"method": "local", "action": "hand_over"}, {}, "BAD_REQUEST"),
+        ({"version": "9.0.0"}, {}, "VERSION"),
+        ({"basis": "unknown"}, {}, "STATE_LOST"),
+    ],
+)
+def test_a_refusal_carries_nothing_but_its_code(site, fields, policy, failure):
+    assert site.ask(site.request(**fields), **policy) == Reply(
+        Report(state="failed", failure=failure)
+    )
+
+
+def test_a_policy_tightened_later_also_binds_stored_replies(site):
+    assert site.ask(site.request()).tensors
+    assert site.ask(site.request(), max_reply_bytes=100).report.failure == "POLICY"
+
+
+def test_a_message_that_is_no_request_is_refused(site):
+    answer = Gate(site.folder, Policy()).answer(RecordDict())
+    assert unpack_reply(answer).report.failure == "BAD_REQUEST"
+
+
+def test_state_and_reply_commit_together_or_not_at_all(site, monkeypatch):
+    put = Database.put
+
+    def disk_full_at_the_reply(self, name, snapshot):
+        if name.startswith("reply/"):
+            raise sqlite3.OperationalError("database or disk is full")
+        put(self, name, snapshot)
+
+    request = site.request()
+    with monkeypatch.context() as patch:
+        patch.setattr(Database, "put", disk_full_at_the_reply)
+        assert site.ask(request).report.failure == "STORAGE"
+    assert site.ask(site.request(round=2, basis=request.digest)).report.failure == "STATE_LOST"
+    assert site.ask(request).report.state == "done"
+
+
+def test_the_store_stays_small_and_jobs_do_not_disturb_each_other(site, tmp_path):
+    store, reply = SiteStore(tmp_path / "store"), Reply(Report())
+    other = Request(site.request().instructions.model_copy(update={"job": "other"}))
+    store.commit(other, Snapshot({"kept": True}), reply)
+    basis = None
+    for number in range(1, 9):
+        request = site.request(round=number, basis=basis)
+        store.commit(
+            request, Snapshot({}, {"mb": {"x": torch.full((250_000,), 1.0 * number)}}), reply
+        )
+        basis = request.digest
+    assert (tmp_path / "store").stat().st_size < 2.2e6
+    follow_up = Request(other.instructions.model_copy(update={"basis": other.digest}))
+    assert store.state_before(follow_up).values == {"kept": True}
+
+
+@pytest.mark.parametrize(
+    ("node_config", "code", "failure"),
+    [
+        (SIMULATED_NODE, code_digest(), None),
+        (SIMULATED_NODE, "another checkout", "VERSION"),
+        ({"site": "real"}, code_digest(), "POLICY"),
+    ],
+    ids=["simulated", "stale worker", "real node"],
+)
+def test_only_a_simulated_node_with_our_code_serves_a_named_folder(
+    site, node_config, code, failure
+):
+    content = pack_request(site.request())
+    content["simulation"] = ConfigRecord({"folder": str(site.folder.root), "code": code})
+    answer = serve(Message(content, 2, MESSAGE_TYPE), node_config)
+    assert unpack_reply(answer.content).report.failure == failure

@@ -1,0 +1,79 @@
+"""Flower's own commands on this project."""
+
+import io
+import json
+import shutil
+import socket
+import subprocess
+import zipfile
+
+import pytest
+from flwr.cli.build import build_fab_from_disk
+from torch.testing import assert_close
+
+import recipes
+from tests.support.in_process import Outputs, run_job
+from tests.support.processes import ROOT
+
+PACKAGES = ("client_app", "fedloom", "recipes", "server_app", "strategies", "tasks")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "fedloom"
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def test_the_bundle_holds_all_the_code_and_no_data_or_outputs(checkout, recipe):
+    code = {path.relative_to(checkout).as_posix() for path in checkout.rglob("*.py")}
+    built_in = {f"recipes/{name}.toml" for name in recipes.built_in()}
+    for folder in (".", "data", "recipes", "recipes/paper", "tasks/data"):
+        (checkout / folder).mkdir(exist_ok=True)
+        for ending in ("jsonl", "json", "csv", "toml", "md", "yaml"):
+            (checkout / folder / f"patients.{ending}").write_text("private")
+    run_job(recipe("method.rounds=1"), checkout / "server_app" / "out")
+
+    packed = set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(checkout))).namelist())
+    assert packed == code | built_in | {"pyproject.toml", "LICENSE", ".info/CONTENT"}
+
+
+@pytest.mark.end_to_end
+def test_the_readmes_line_runs_three_sites_on_flowers_two_nodes(
+    start, checkout, recipe, recipe_file, tmp_path
+):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    [settings] = [line for line in readme if line.startswith("export FLWR_")]
+    config = f'recipe="{recipe_file}" out="runs/tiny" set="method.rounds=2"'
+    (tmp_path / "home").mkdir()
+    command = start(
+        *("bash", "-c", f'{settings}\nflwr run . --stream --run-config "$0"', config),
+        cwd=checkout,
+        HOME=str(tmp_path / "home"),
+        FLWR_HOME=str(tmp_path / "home" / "flwr"),
+        FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=free_port(),
+        FLWR_LOCAL_CONTROL_API_PORT=free_port(),
+    )
+    assert command.wait() == 0
+    assert "2 simulated SuperNodes" in command.output
+    assert "Report:" in command.output, command.output
+
+    def status():
+        listing = ["bash", "-c", f"{settings}\nflwr ls --format json"]
+        [run] = json.loads(subprocess.check_output(listing, env=command.environment))["runs"]
+        return run["status"]
+
+    command.until(lambda: status().startswith("finished"))
+    assert status() == "finished:completed"
+    in_process = run_job(recipe("method.rounds=2"), tmp_path / "in-process")
+    adapter = Outputs(checkout / "runs" / "tiny").adapter()
+    assert_close(adapter, in_process.adapter(), atol=1e-4, rtol=0)

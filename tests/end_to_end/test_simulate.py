@@ -1,0 +1,135 @@
+"""`fedloom simulate` on real Ray processes."""
+
+import signal
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+from tests.support.in_process import Outputs, run_job
+from tests.support.processes import Command
+
+pytestmark = pytest.mark.end_to_end
+
+
+@pytest.fixture
+def simulate(start, recipe_file, tmp_path):
+    def simulate_command(*overrides, resume=False, **options):
+        settings = [
+            f"--set={o}" for o in ("simulation.workers=2", "simulation.threads=1", *overrides)
+        ]
+        arguments = [f"--out={tmp_path / 'out'}", *settings, *["--resume"] * resume]
+        return start("fedloom", "simulate", recipe_file, *arguments, **options)
+
+    return simulate_command
+
+
+def test_a_job_stays_on_loopback_and_leaves_nothing_behind(simulate, recipe, tmp_path):
+    (tmp_path / "tasks.py").write_text("raise SystemExit('imported from the current folder')")
+    command = simulate(cwd=tmp_path)
+    command.until_printed("site-0: done")
+    processes = command.alive()
+    listening = {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for process in processes
+        for connection in process.net_connections("tcp")
+        if connection.status == "LISTEN"
+    }
+    scratch = Path(command.alive("launcher.engine")[0].cwd())
+
+    assert command.wait() == 0, command.output
+    assert listening <= {"127.0.0.1", "::1"}
+    assert len(processes) > 4
+    assert not command.alive()
+    assert not scratch.exists()
+    assert "Round 3 of 3" in command.output
+    assert (tmp_path / "out" / "report.html").exists()
+    in_process = run_job(recipe(), tmp_path / "in-process")
+    assert_close(Outputs(tmp_path / "out").adapter(), in_process.adapter(), atol=1e-4, rtol=0)
+
+
+def test_a_job_killed_in_every_way_and_resumed_equals_an_unbroken_one(simulate, tmp_path):
+    job = ("method.rounds=14", "method.patience=14", "lora.merge=svd", "lora.dropout=0.1")
+    assert simulate(*job).wait() == 0
+    unbroken = Outputs((tmp_path / "out").rename(tmp_path / "unbroken"))
+    broken = Outputs(tmp_path / "out")
+
+    def under_way():
+        command = simulate(*job, resume=True)
+        command.until_printed("Round")
+        seen = command.output.count("Round")
+        command.until(lambda: command.output.count("Round") > seen)
+        return command
+
+    command = under_way()
+    command.process.kill()
+    command.until(lambda: not command.alive())
+
+    command = under_way()
+    command.alive("launcher.engine")[0].kill()
+    assert command.wait() == 1
+    assert "ended suddenly" in command.output
+    assert broken.summary["status"] == "failed"
+    assert not command.alive()
+
+    command = under_way()
+    command.alive("ray::ClientAppActor")[0].kill()
+    assert command.wait() == 1
+    assert "died" in command.output
+    assert not command.alive()
+
+    command = under_way()
+    command.process.send_signal(signal.SIGINT)
+    assert command.wait() == 130
+    assert "--resume" in command.output
+    assert "Traceback" not in command.output
+    assert broken.summary["status"] == "interrupted"
+    assert not command.alive()
+
+    assert simulate(*job, resume=True).wait() == 0
+    assert broken.outcome() == unbroken.outcome()
+
+
+def test_a_raising_site_and_a_stuck_one_fail_the_job_without_a_hang(simulate, tmp_path):
+    store = tmp_path / "sites" / "site-1" / "site.sqlite"
+    store.mkdir(parents=True)
+    site_root = f"simulation.site_root={tmp_path / 'sites'}"
+    command = simulate(site_root)
+    assert command.wait() == 1
+    assert "site-1: it could not use its disk" in command.output
+    assert "Traceback" not in command.output
+
+    store.rmdir()
+    with closing(sqlite3.connect(store)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")
+        command = simulate(site_root, "federation.deadline_seconds=15", resume=True)
+        assert command.wait() == 1
+    assert "did not answer within 15 s" in command.output
+    assert not command.alive()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=missing.jsonl", "There is no data file"),
+        ("task.model=org/no-such-model", "task.model: 'org/no-such-model'"),
+        ("partition.sites=500", "No training rows for"),
+    ],
+)
+def test_bad_input_exits_with_2_and_makes_no_folder(simulate, tmp_path, override, message):
+    command = simulate(override, HF_HUB_OFFLINE="1")
+    assert command.wait() == 2
+    assert message in command.output
+    assert "Traceback" not in command.output
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_network_guard_notices(tmp_path):
+    """Raises only the event that a look-up would raise; nothing is looked up."""
+    pretend = "import sys; sys.audit('socket.getaddrinfo', 'host.invalid', 80, 0, 0, 0)"
+    command = Command([sys.executable, "-c", pretend], tmp_path / "command")
+    assert command.wait() == 1
+    assert command.outside_connections == ["-c: socket.getaddrinfo host.invalid"]

@@ -1,0 +1,32 @@
+import pytest
+
+from fedloom.recipe import SimulationSettings
+from fedloom_cli.launcher import pool
+from fedloom_cli.launcher.pool import Machine, Pool, size_pool
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(
+    ("machine", "parameters", "wish", "expected"),
+    [
+        (Machine(2, 24 * GB), 135e6, {}, Pool(2, 1)),
+        (Machine(128, 512 * GB), 135e6, {}, Pool(8, 16)),  # no more workers than sites
+        (Machine(8, 8 * GB), 135e6, {}, Pool(2, 4)),
+        (Machine(16, 16 * GB), 7e9, {}, Pool(1, 16)),
+        (Machine(8, 64 * GB), 135e6, {"workers": 2}, Pool(2, 4)),
+        (Machine(8, 64 * GB), 135e6, {"threads": 4}, Pool(2, 4)),
+    ],
+)
+def test_the_pool_fits_cores_memory_and_eight_sites(machine, parameters, wish, expected):
+    assert size_pool(machine, 8, int(parameters), SimulationSettings(**wish)) == expected
+
+
+def test_a_containers_limits_are_honoured(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000")
+    (tmp_path / "memory.max").write_text("max")
+    assert Machine.detect().memory > GB
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    (tmp_path / "memory.max").write_text(str(GB))
+    assert Machine.detect() == Machine(1, GB)
