@@ -9,10 +9,10 @@ from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
 
 os.environ.update(NO_OUTSIDE_CONNECTIONS)  # before Flower is imported, which reads them once
 
-from flwr.supercore.task_identity import TaskIdentity  # noqa: E402
+from flwr.supercore.task_identity import TaskIdentity
 
-from fedloom.recipe_file import load_recipe  # noqa: E402
-from tests.support import tiny  # noqa: E402
+from fedloom.recipe_file import load_recipe
+from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
