@@ -76,17 +76,15 @@ def _numbered(dataset: Dataset) -> Records:
     return ((f"row {number}", record) for number, record in enumerate(dataset, start=1))
 
 
-def _json_lines(file: IO[str], path: Path) -> Records:
-    for number, line in enumerate(file, start=1):
-        if line.strip():
-            yield f"line {number}", _parse_json(line.rstrip(), path, first_line_number=number)
-
-
 def _json(file: IO[str], path: Path) -> Records:
-    text = file.read()
-    if not text.lstrip().startswith("["):  # JSON Lines is often saved as .json
-        return _json_lines(io.StringIO(text, newline=""), path)
-    return _numbered(_parse_json(text, path, first_line_number=1))
+    """JSON Lines or one array, whatever the file's ending says."""
+    is_first = True
+    for number, line in enumerate(file, start=1):
+        if is_first and line.lstrip().startswith("["):
+            yield from _numbered(_parse_json(line + file.read(), path, first_line_number=number))
+        elif line.strip():
+            is_first = False
+            yield f"line {number}", _parse_json(line.rstrip(), path, first_line_number=number)
 
 
 def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
@@ -102,11 +100,12 @@ def _delimited(file: IO[str], path: Path) -> Records:
     csv.field_size_limit(2**31 - 1)
     heading = file.readline()
     delimiter = max(",;\t", key=heading.count)
-    header = next(csv.reader([heading], delimiter=delimiter), [])
+    spaced = f"{delimiter} " in heading  # then a space follows the delimiter in the rows too
+    header = next(csv.reader([heading], delimiter=delimiter, skipinitialspace=spaced), [])
     names = [name.strip().lower() for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise InputError(f"{path}, line 1: two columns have the same name.")
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 2
     try:
         for cells in reader:
@@ -114,7 +113,8 @@ def _delimited(file: IO[str], path: Path) -> Records:
                 if len(cells) != len(header):
                     raise InputError(
                         f"{path}, line {line}: {len(cells)} cells, but the header on line 1 has "
-                        f"{len(header)}. Put text that contains {delimiter!r} in double quotes."
+                        f"{len(header)}. Remove any title above the column names, and put text "
+                        f"that contains {delimiter!r} in double quotes."
                     )
                 yield f"line {line}", dict(zip(header, cells, strict=True))
             line = reader.line_num + 2
@@ -123,8 +123,8 @@ def _delimited(file: IO[str], path: Path) -> Records:
 
 
 _TEXT_READERS: dict[str, Callable[[IO[str], Path], Records]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _json,
+    ".ndjson": _json,
     ".json": _json,
     ".csv": _delimited,
     ".tsv": _delimited,

@@ -42,6 +42,7 @@ FILES = {
     "windows.jsonl": lambda rows: as_lines(rows).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "wide.jsonl": lambda rows: as_lines(rows).encode("utf-16"),
     "array.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "array.jsonl": lambda rows: json.dumps(rows).encode(),
     "lines.json": lambda rows: as_lines(rows).encode(),
     "rows.csv": lambda rows: as_csv(rows).encode(),
     "semicolons.csv": lambda rows: as_csv(rows, ";").encode("utf-8-sig"),
@@ -71,6 +72,11 @@ def test_parquet_and_hub_data_sets(tmp_path, monkeypatch):
     assert read("org/rows") == ROWS
     with pytest.raises(InputError, match="'org/other' is no file or folder here"):
         read("org/other")
+
+
+def test_a_space_after_each_comma_is_not_part_of_the_text(tmp_path):
+    (tmp_path / "rows.csv").write_text('instruction, output\nGreet, "Hello, you"\n')
+    assert read(tmp_path / "rows.csv")[0]["output"] == "Hello, you"
 
 
 def test_headers_tags_nulls_and_numbers(tmp_path):
