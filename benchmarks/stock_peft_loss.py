@@ -43,7 +43,7 @@ def main() -> None:
         by_language[row["lang"]].append(row)
 
     config = PeftConfig.from_pretrained(arguments.adapter)
-    name, revision = config.base_model_name_or_path, config.revision
+    name, revision = str(config.base_model_name_or_path), config.revision
     tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     base = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
     model = PeftModel.from_pretrained(base, arguments.adapter).eval()

@@ -73,9 +73,9 @@ class Site:
         }
         return fit
 
-    def check(self, weights: Tensors) -> float | None:
+    def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
         """The validation loss, on the same rows at every check. None if the site has none."""
-        examples = self._sample("validation", self.recipe.eval.max_rows)
+        examples = self._sample("validation", max_rows or self.recipe.eval.max_rows)
         if not examples:
             return None
         loss = self.measured["validation_loss"] = fmean(self._losses(weights, examples))

@@ -55,7 +55,7 @@ class Failure(StrEnum):
     STATE_LOST = "its store no longer holds this job's state"
     STORAGE = "it could not use its disk"
     MEMORY = "it ran out of memory"
-    DIVERGED = "its loss is no longer finite; lower train.learning_rate"
+    DIVERGED = "its loss is no longer finite; start a new job with a lower train.learning_rate"
     INTERNAL = "it raised an error"
 
 

@@ -86,7 +86,7 @@ def _parse_override(override: str) -> list[tuple[Key, Any]]:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if key in _text_keys() and not isinstance(value, str):
+    if key in _text_keys() and not isinstance(value, str | list | dict):
         value = text  # a folder called 2024 is a name, not a number
     return list(leaves(value, key)) if isinstance(value, dict) and value else [(key, value)]
 

@@ -16,7 +16,7 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
         import_module(f"fedloom_cli.commands.{arguments.command}").run(arguments)
@@ -33,6 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def unexpected(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}\nRun again with --debug for details."
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse loses an optional positional that comes after an option.
+    if rest and getattr(arguments, "instruction", "") is None and not rest[0].startswith("--"):
+        arguments.instruction = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,9 +82,8 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "generate text with a job's result")
     predict.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
-    source = predict.add_mutually_exclusive_group(required=True)
-    source.add_argument("instruction", nargs="?", help="what to ask the model")
-    source.add_argument("--file", type=_path, help="rows to answer; prints JSON Lines")
+    predict.add_argument("instruction", nargs="?", help="what to ask the model")
+    predict.add_argument("--file", type=_path, help="rows to answer; prints JSON Lines")
     predict.add_argument("--input", default="", help="the text that the instruction is about")
     predict.add_argument("--lang", default="", help="picks the prompt if there is no chat template")
     predict.add_argument("--site", help="whose adapter to use, if each site has its own")

@@ -47,14 +47,25 @@ class Checkpoint:
                 name,
             )
             for (later,) in void:
-                database.drop(f"stage/{later}")
-                database.query("DELETE FROM records WHERE stage = ?", later)
+                self._forget(later)
             database.put(f"stage/{name}", state)
             for record in records:
                 database.query(
                     "INSERT INTO records (stage, json) VALUES (?, ?)", name, json.dumps(record)
                 )
 
+    def reopen_if_last(self, name: str) -> bool:
+        with self._database.transaction():
+            last = self._database.query("SELECT name FROM stages ORDER BY position DESC LIMIT 1")
+            if last != [(name,)]:
+                return False
+            self._forget(name)
+            return True
+
     def records(self) -> list[Record]:
         rows = self._database.query("SELECT json FROM records ORDER BY number")
         return [json.loads(text) for (text,) in rows]
+
+    def _forget(self, name: str) -> None:
+        self._database.drop(f"stage/{name}")
+        self._database.query("DELETE FROM records WHERE stage = ?", name)

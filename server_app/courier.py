@@ -18,7 +18,7 @@ from fedloom.wire import MESSAGE_TYPE, pack_request, unpack_reply
 
 _POLL_SECONDS = 0.02
 _NODE_WAIT_SECONDS = 120
-_TTL_MARGIN_SECONDS = 60
+_TTL_MARGIN_SECONDS = 12 * 3600  # an expired message would free a node that is still busy
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class SimulationCourier:
     def __init__(self, grid: Grid, site_folders: Mapping[str, Path]) -> None:
         self._grid = grid
         self._folders = site_folders
-        self._given_up: set[str] = set()
+        # Late requests. Each keeps its node busy until its reply arrives, and is then dropped.
+        self._given_up: dict[str, _UnderWay] = {}
 
     def capacity(self) -> int:
         return len(self._nodes())
@@ -71,28 +72,40 @@ class SimulationCourier:
     def exchange(
         self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
     ) -> Iterator[Delivery]:
-        waiting, free = deque(requests), self._nodes()
+        waiting, nodes = deque(requests), set(self._nodes())
         under_way: dict[str, _UnderWay] = {}
+        last_activity = time.monotonic()
         while waiting or under_way:
+            free = nodes - {r.node for r in (*under_way.values(), *self._given_up.values())}
             while waiting and free:
                 site, node = waiting.popleft(), free.pop()
                 message_id = self._send(site, requests[site], node, deadline)
                 under_way[message_id] = _UnderWay(site, node, time.monotonic())
                 on_send(site)
-            # Given-up requests are still collected, or Flower would hold their replies for ever.
+
             pulled = self._grid.pull_messages([*under_way, *self._given_up])
             replies = {message.metadata.reply_to_message_id: message for message in pulled}
-            self._given_up -= replies.keys()
             now = time.monotonic()
+            if under_way or replies:
+                last_activity = now
+            elif now - last_activity > deadline:
+                stuck = ", ".join(sorted({request.site for request in self._given_up.values()}))
+                raise JobError(
+                    f"Every worker is stuck on a late request, for {stuck}. Finished rounds are "
+                    "saved. Fix the cause or raise federation.deadline_seconds, and resume."
+                )
+            for message_id in replies:
+                self._given_up.pop(message_id, None)
+
             for message_id, request in list(under_way.items()):
                 if message_id in replies:
                     outcome = _open(replies[message_id], request.site)
                 elif now - request.sent_at > deadline:
-                    self._given_up.add(message_id)
+                    self._given_up[message_id] = request
                     outcome = Absence("late", f"it did not answer within {deadline:g} s")
                 else:
                     continue
-                free.append(under_way.pop(message_id).node)
+                del under_way[message_id]
                 yield Delivery(request.site, outcome, now - request.sent_at)
             if not replies:
                 time.sleep(_POLL_SECONDS)
@@ -122,7 +135,7 @@ def _open(message: Message, site: str) -> Reply | Absence:
             # Flower keeps handing requests to a dead Ray actor, so going on would fail every site.
             raise JobError(
                 f"The worker that served {site} died, perhaps for lack of memory. Resume the job, "
-                "if need be with fewer simulation.workers or a lower train.micro_batch_tokens."
+                "if need be with fewer simulation.workers."
             )
         return Absence("failed", f"Flower reported: {str(message.error.reason).strip()[-300:]}")
     try:

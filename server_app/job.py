@@ -80,7 +80,9 @@ class Job:
         take more rounds and still equal one that was given them from the start.
         """
         saved = self._checkpoint.stage(stage)
-        if saved is None:
+        missed = saved is not None and orders.keys() - saved.values["reports"].keys()
+        # While no later stage builds on it, the sites that missed it get another chance.
+        if saved is None or (missed and self._checkpoint.reopen_if_last(stage)):
             done = self._exchange(stage, title, round_number, orders, list(orders), "scoring")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
             saved = Snapshot(
@@ -104,6 +106,8 @@ class Job:
             strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
             asked, trained, self._basis = (saved.values[k] for k in ("asked", "trained", "basis"))
             self._progress.requests_left -= len(sites) * asked
+            if strategy.finished:
+                self._progress.note(f"The method stopped by itself after round {trained}.")
 
         while asked < cap and not strategy.finished:
             asked += 1
@@ -211,10 +215,10 @@ def _headline_loss(report: Report) -> float | None:
 
 def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:
     causes = "".join(f"\n  {site}: {absence.reason}" for site, absence in sorted(absences.items()))
-    remedy = "raise federation.deadline_seconds or " * any(
-        absence.state == "late" for absence in absences.values()
-    )
-    return (
-        f"{title}: the job needs {needed} of its {members} sites, and has lost too many.{causes}\n"
-        f"Finished rounds are saved. Fix the cause, or {remedy}lower federation.quorum, and resume."
-    )
+    remedy = "Finished rounds are saved. Fix the cause or lower federation.quorum, and resume."
+    if any(absence.state == "late" for absence in absences.values()):
+        remedy += " For slow sites, raise federation.deadline_seconds."
+    elif all(absence.reason.startswith(Failure.DIVERGED) for absence in absences.values()):
+        remedy = "A resumed job would diverge again."
+    need = f"the job needs {needed} of its {members} sites, and has lost too many"
+    return f"{title}: {need}.{causes}\n{remedy}"

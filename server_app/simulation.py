@@ -128,10 +128,14 @@ def open_simulation(
             require_same_inputs(saved, identity)
 
         with _disk_errors(out):
-            checkpoint = checkpoint or claim()
+            if checkpoint is None:
+                checkpoint = claim()
+                if checkpoint.identity():
+                    raise InputError(f"Another process has just started a job in {out}.")
             checkpoint.save_identity(identity.model_dump())
             root = Path(recipe.simulation.site_root or out / "sites")
             folders = set_up_sites(recipe, dealt, root, name)
+            output.report.unlink(missing_ok=True)  # it would outlive the result that it shows
             output.write_recipe(recipe)
             output.write_partition({"fingerprint": identity.data, "sites": dealt.languages()})
             sites = list(dealt.sites)

@@ -25,6 +25,7 @@ def summarise(
     counted = [record for record in records if record.get("counted")]
     cost = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
     cost["steps_saved"] = recipe.train.steps * sum(r["state"] == "paused" for r in counted)
+    cost["steps_discarded"] = cost["steps"] - sum(record.get("steps", 0) for record in counted)
     steps: dict[str, int] = defaultdict(int)
     for record in records:
         steps[record["site"]] += record.get("steps", 0)

@@ -9,13 +9,16 @@ from strategies.base import Order, RoundResult, RoundStrategy, check_is_due
 
 
 class Alone(RoundStrategy):
-    """Each site trains its own model until its patience runs out. No weights come back."""
+    """Each site trains its own model until its patience runs out. No weights come back.
+
+    A site that `stands_for` several takes that many times the steps and validation rows.
+    """
 
     def __init__(
-        self, start: Tensors, steps: int, check_every: int, site_ranks: Mapping[str, int]
+        self, start: Tensors, check_every: int, site_ranks: Mapping[str, int], stands_for: int = 1
     ) -> None:
         super().__init__(start)
-        self._steps = steps
+        self._size = {"stands_for": stands_for}
         self._check_every = check_every
         self._site_ranks = site_ranks
         self._started: set[str] = set()
@@ -24,7 +27,7 @@ class Alone(RoundStrategy):
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = check_is_due(round_number, self._check_every)
         return {
-            site: Order("train", self._start_for(site), {"check": check, "steps": self._steps})
+            site: Order("train", self._start_for(site), {"check": check, **self._size})
             for site in sites
             if site not in self._stopped
         }
@@ -38,7 +41,7 @@ class Alone(RoundStrategy):
 
     def closing_checks(self, sites: Sequence[str]) -> dict[str, Order]:
         running = [site for site in sites if site not in self._stopped]
-        return {site: Order("check", self._start_for(site)) for site in running}
+        return {site: Order("check", self._start_for(site), {**self._size}) for site in running}
 
     def keep_best(
         self, sites: Sequence[str], last_round: int, last_checks: Mapping[str, Reply]

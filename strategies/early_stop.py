@@ -18,13 +18,16 @@ class EarlyStop(RoundStrategy):
         self._inner = inner
         self._patience = patience
         self._best: Tensors = {}
+        self._best_losses: dict[str, float] = {}  # by site, at the best check
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         self._inner.model = self.model
         return self._inner.plan(round_number, sites)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
-        self._patience, self._best = self._judge(replies, checked_round=round_number - 1)
+        self._patience = self._patience_after(_losses(replies), checked_round=round_number - 1)
+        if self._patience.best_round == round_number - 1:
+            self._best, self._best_losses = self.model, _losses(replies)
         if self._patience.exhausted:
             self.finished = True
             return RoundResult(trained=False)
@@ -34,20 +37,25 @@ class EarlyStop(RoundStrategy):
 
     def result(self, last_round: int, last_checks: Mapping[str, Reply]) -> Tensors:
         """The best global model. Changes no state, so more rounds may follow."""
-        _, best = self._judge(last_checks, last_round)
-        return best or self.model
+        best_round = self._patience_after(_losses(last_checks), last_round).best_round
+        return self.model if best_round in (None, last_round) else self._best
 
-    def _judge(self, replies: Mapping[str, Reply], checked_round: int) -> tuple[Patience, Tensors]:
-        reported = (reply.report.validation_loss for reply in replies.values())
-        losses = [loss for loss in reported if loss is not None]
-        if not losses:
-            return self._patience, self._best
-        patience = self._patience.after(fmean(losses), checked_round)
-        return patience, self.model if patience.best_round == checked_round else self._best
+    def _patience_after(self, losses: dict[str, float], checked_round: int) -> Patience:
+        patience = self._patience
+        if patience.best_loss is None:
+            return patience.after(fmean(losses.values()), checked_round) if losses else patience
+        # Only sites in both checks count, or a hard site's absence would pass for progress.
+        changes = [
+            losses[site] - best for site, best in self._best_losses.items() if site in losses
+        ]
+        if not changes:
+            return patience
+        return patience.after(patience.best_loss + fmean(changes), checked_round)
 
     def save(self) -> Snapshot:
         inner = self._inner.save()
         values = {"inner": inner.values, "patience": asdict(self._patience)}
+        values["best_losses"] = self._best_losses
         return Snapshot(values, inner.tensors | {"early-stop/best": self._best})
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -55,4 +63,10 @@ class EarlyStop(RoundStrategy):
         self.model = self._inner.model
         self._patience = Patience(**snapshot.values["patience"])
         self._best = snapshot.tensors["early-stop/best"]
+        self._best_losses = snapshot.values["best_losses"]
         self.finished = self._patience.exhausted
+
+
+def _losses(replies: Mapping[str, Reply]) -> dict[str, float]:
+    reported = {site: reply.report.validation_loss for site, reply in replies.items()}
+    return {site: loss for site, loss in reported.items() if loss is not None}

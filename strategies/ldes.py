@@ -36,7 +36,9 @@ class Ldes(RoundStrategy):
         self.merger = merger or Merger(weighting="equal")
         self._check_every = check_every
         self._keeps_uploads = best == "local"
+        self._active: set[str] = set()  # as last heard, so a missed round is not a pause
         self._paused: set[str] = set()
+        self._unjudged: set[str] = set()  # without validation rows: they go on while others do
         self._best: dict[str, Tensors] = {}
         self._latest: dict[str, Tensors] = {}  # each site's last contribution, if kept
 
@@ -47,7 +49,9 @@ class Ldes(RoundStrategy):
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self.merger.note(replies)
-        self._best = self._bests_after(replies, checked_round=round_number - 1)
+        if check_is_due(round_number, self._check_every):
+            self._best = self._bests_after(replies, checked_round=round_number - 1)
+            self._unjudged |= {s for s, r in replies.items() if r.report.best_round is None}
         pausing = {site for site, reply in replies.items() if reply.report.state == "paused"}
         self._paused = (self._paused - replies.keys()) | (pausing & self._best.keys())
         uploads = {
@@ -55,13 +59,14 @@ class Ldes(RoundStrategy):
             for site, reply in replies.items()
             if reply.tensors
         }
-        if not uploads:
-            self.finished = bool(pausing)
-            return RoundResult(trained=False) if self.finished else NO_UPDATE
+        self._active = (self._active - replies.keys()) | uploads.keys()
+        self.finished = bool(self._paused) and self._active <= self._unjudged
+        if self.finished:
+            return RoundResult(trained=False)
 
         adapters = uploads | {site: self._best[site] for site in self._paused}
         weights = self.merger.weights(list(adapters))
-        if not weights:
+        if not uploads or not weights:
             return NO_UPDATE
         merged = self.merger.merge(self.model, adapters, weights)
         self.model = merged.adapter
@@ -73,7 +78,8 @@ class Ldes(RoundStrategy):
         """The mean of the sites' best adapters. Changes no state, so more rounds may follow."""
         merger = deepcopy(self.merger)
         merger.note(last_checks)
-        bests = self._bests_after(last_checks, last_round)
+        bests = dict.fromkeys(self._unjudged & self._active, self.model)
+        bests |= self._bests_after(last_checks, last_round)
         weights = merger.weights(list(bests))
         return merger.merge(self.model, bests, weights).adapter if weights else self.model
 
@@ -85,7 +91,9 @@ class Ldes(RoundStrategy):
         return Snapshot(
             {
                 "merger": asdict(self.merger),
+                "active": sorted(self._active),
                 "paused": sorted(self._paused),
+                "unjudged": sorted(self._unjudged),
                 "finished": self.finished,
             },
             {"model": self.model}
@@ -95,7 +103,9 @@ class Ldes(RoundStrategy):
 
     def restore(self, snapshot: Snapshot) -> None:
         self.merger = Merger(**snapshot.values["merger"])
+        self._active = set(snapshot.values["active"])
         self._paused = set(snapshot.values["paused"])
+        self._unjudged = set(snapshot.values["unjudged"])
         self.finished = snapshot.values["finished"]
         self.model = snapshot.tensors["model"]
         self._best = _labelled(snapshot, _BEST)

@@ -81,7 +81,10 @@ class Merger:
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             merged = None
         if merged is None or find_defect(merged.adapter, layout_of(model)):
-            raise JobError("The updates are too large to merge. Lower train.learning_rate.")
+            raise JobError(
+                "The updates are too large to merge. Start a new job with a lower "
+                "train.learning_rate."
+            )
         return Merged(_keep_unheld_rows(merged.adapter, model), merged.error)
 
     def _at_site_rank(self, model: Tensors, site: str) -> Tensors:

@@ -8,6 +8,7 @@ ends with the weights of its best check. No weights leave the site.
 from client_app.methods import steps
 from client_app.site import Answer, Site
 from fedloom.messages import Request
+from fedloom.patience import Patience
 from fedloom.tensors import Tensors
 
 
@@ -17,19 +18,19 @@ def train(site: Site, request: Request) -> Answer:
     asked, kept = request.instructions, site.state.tensors
     weights = _latest(site, request)
     if asked.options["check"]:
-        patience = steps.check_with_patience(site, weights, asked.round - 1)
+        patience = _check_latest(site, request, asked.round - 1)
         if patience.best_round == asked.round - 1:
             kept["best"] = weights
         if patience.exhausted:
             return Answer("paused", best_round=patience.best_round)
-    fit = site.fit(weights, weights, steps=int(asked.options["steps"]), moments=kept.get("moments"))
+    count = site.recipe.train.steps * int(asked.options["stands_for"])
+    fit = site.fit(weights, weights, steps=count, moments=kept.get("moments"))
     kept |= {"latest": fit.weights, "moments": fit.moments}
     return Answer()
 
 
 def check(site: Site, request: Request) -> Answer:
-    patience = steps.check_with_patience(site, _latest(site, request), request.instructions.round)
-    return Answer(best_round=patience.best_round)
+    return Answer(best_round=_check_latest(site, request, request.instructions.round).best_round)
 
 
 def keep(site: Site, request: Request) -> Answer:
@@ -45,6 +46,11 @@ def result(site: Site, request: Request) -> Tensors:
     if request.instructions.options["latest"]:
         return latest
     return site.state.tensors.get("best", latest)
+
+
+def _check_latest(site: Site, request: Request, checked_round: int) -> Patience:
+    max_rows = site.recipe.eval.max_rows * int(request.instructions.options["stands_for"])
+    return steps.check_with_patience(site, _latest(site, request), checked_round, max_rows)
 
 
 def _latest(site: Site, request: Request) -> Tensors:

@@ -43,10 +43,12 @@ def stored_patience(site: Site) -> Patience:
     return Patience(**site.state.values.get("patience", fresh))
 
 
-def check_with_patience(site: Site, adapter: Tensors, checked_round: int) -> Patience:
+def check_with_patience(
+    site: Site, adapter: Tensors, checked_round: int, max_rows: int | None = None
+) -> Patience:
     """A site without validation rows has nothing to judge by, and so never stops."""
     patience = stored_patience(site)
-    if (loss := site.check(adapter)) is not None:
+    if (loss := site.check(adapter, max_rows)) is not None:
         patience = patience.after(loss, checked_round)
     site.state.values["patience"] = asdict(patience)
     return patience

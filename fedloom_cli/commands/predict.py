@@ -24,10 +24,14 @@ _COLUMNS = Columns(required=("instruction",), optional=("input", "lang"), conten
 
 
 def run(arguments: Namespace) -> None:
+    if (arguments.instruction is None) == (arguments.file is None):
+        raise InputError("Give either an instruction or --file.")
     output = OutputFolder(arguments.folder)
     status = output.read_summary()["status"]
     if not (output.path / "adapter").is_dir():
         raise InputError(f"{output.path} has no adapter yet: its job is {status}. Resume it first.")
+    if status != "completed":
+        print(f"Warning: the job is {status}; this is its earlier result.", file=sys.stderr)
     weights = safetensors.torch.load_file(_adapter_folder(output, arguments.site) / WEIGHTS_FILE)
     if arguments.base:
         weights |= {name: torch.zeros_like(b) for name, b in weights.items() if is_b(name)}

@@ -15,7 +15,7 @@ def run(job: Job, start: Tensors) -> Result:
     recipe = job.recipe
     stages.score_before(job, start)
 
-    strategy = Alone(start, recipe.train.steps * len(job.sites), recipe.method.check_every, {})
+    strategy = Alone(start, recipe.method.check_every, {}, stands_for=len(job.sites))
     job.expect(recipe.method.rounds + 1)
     rounds = job.run_rounds("train", strategy, [POOL])
     checks = stages.closing_check(job, rounds, strategy.closing_checks([POOL]))

@@ -10,7 +10,7 @@ def run(job: Job, start: Tensors) -> Result:
     recipe = job.recipe
     stages.score_before(job, start)
 
-    strategy = Alone(start, recipe.train.steps, recipe.method.check_every, recipe.lora.site_ranks)
+    strategy = Alone(start, recipe.method.check_every, recipe.lora.site_ranks)
     rounds = job.run_rounds("train", strategy)
     checks = stages.closing_check(job, rounds, strategy.closing_checks(job.sites))
     scored = stages.score_after(job, rounds, strategy.keep_best(job.sites, rounds, checks))

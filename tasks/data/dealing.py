@@ -17,7 +17,7 @@ from tasks.base import Columns
 from tasks.data import partitions
 from tasks.data.partitions import Partition
 from tasks.data.reading import read_rows, site_files
-from tasks.data.splits import split_keys, split_of
+from tasks.data.splits import reserved_keys, split_keys, split_of
 
 _FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -54,7 +54,7 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
         rows = concatenate_datasets([rows, _read(data.test_path, columns, site_column, "test")])
 
     keys = split_keys(rows, columns)
-    reserved = set(keys[given:])
+    reserved = reserved_keys(rows, columns, first_test_row=given)
     test_share = 0.0 if data.test_path else data.test_share
     by_split: dict[str, list[int]] = {split: [] for split in SPLITS}
     by_split["test"] += range(given, len(rows))
@@ -79,6 +79,10 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
         result.warnings.append(
             f"{leaking} rows of data.path share a group or their text with a row of "
             "data.test_path, and are left out of training."
+        )
+    if recipe.partition.column and site_column != recipe.partition.column:
+        result.warnings.append(
+            'partition.column is not used: it needs partition.kind = "column" and one data file.'
         )
     return result
 

@@ -41,7 +41,9 @@ def deal_by_language(
         turn = position % len(sites) + 1
         guests = [site for site in (*sites[turn:], *sites[:turn]) if site not in homes]
         generator.shuffle(own_rows)
-        kept = round(own_share * len(own_rows)) if homes and guests else len(own_rows) * bool(homes)
+        kept = round(own_share * len(own_rows))
+        if not homes or not guests:
+            kept = len(own_rows) if homes else 0
         for receivers, share in ((homes, own_rows[:kept]), (guests, own_rows[kept:])):
             for place, site in enumerate(receivers):
                 partition[site] += share[place :: len(receivers)]

@@ -14,12 +14,20 @@ SplitKey = tuple[str, ...]
 
 
 def split_keys(rows: Dataset, columns: Columns) -> list[SplitKey]:
-    table = rows.to_dict()
-    contents = zip(*(table[name] for name in columns.content), strict=True)
     return [
         ("group", group) if group else ("content", *content)
-        for group, content in zip(table["group"], contents, strict=True)
+        for group, content in zip(rows["group"][:], _contents(rows, columns), strict=True)
     ]
+
+
+def reserved_keys(rows: Dataset, columns: Columns, first_test_row: int) -> set[SplitKey]:
+    """The keys of given test rows and of their copies, which may carry another group or none."""
+    if first_test_row == len(rows):
+        return set()
+    contents = _contents(rows, columns)
+    tested = set(contents[first_test_row:])
+    keyed = zip(split_keys(rows, columns), contents, strict=True)
+    return {key for key, content in keyed if content in tested}
 
 
 def split_of(key: SplitKey, seed: int, validation_share: float, test_share: float) -> str:
@@ -27,3 +35,7 @@ def split_of(key: SplitKey, seed: int, validation_share: float, test_share: floa
     if position < validation_share:
         return "validation"
     return "test" if position >= 1 - test_share else "train"
+
+
+def _contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
+    return list(zip(*(rows[name][:] for name in columns.content), strict=True))

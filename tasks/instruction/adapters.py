@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from fedloom.errors import InputError, first_line
+from fedloom.errors import InputError, first_line, suggestion
 from fedloom.lora import is_a, is_b, rank_of
 from fedloom.recipe import LoraSettings
 from fedloom.tensors import Tensors
@@ -23,6 +23,7 @@ class AdaptedModel:
     def __init__(self, base: Any, settings: LoraSettings) -> None:
         self._settings = settings
         self._rank = settings.rank
+        _require_targets(base, settings.targets)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PEFT narrates choices that it makes correctly
             try:
@@ -101,6 +102,17 @@ class AdaptedModel:
                 )
             found[name] = parameter
         return dict(sorted(found.items()))
+
+
+def _require_targets(base: torch.nn.Module, targets: list[str]) -> None:
+    """PEFT is content if any one target matches, and would skip a misspelt one."""
+    layers = [name for name, module in base.named_modules() if list(module.parameters(False))]
+    for target in targets:
+        if targets != ["all-linear"] and not any(f".{n}".endswith(f".{target}") for n in layers):
+            known = sorted({name.split(".")[-1] for name in layers})
+            raise InputError(
+                f"lora.targets: the model has no layer {target!r}. {suggestion(target, known)}"
+            )
 
 
 def _slot(rank: int) -> str:

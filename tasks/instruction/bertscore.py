@@ -60,5 +60,5 @@ class BertScorer:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        model = AutoModel.from_pretrained(self._folder, dtype=torch.float32)
+        model = AutoModel.from_pretrained(self._folder, dtype=torch.float32, use_kernels=False)
         return AutoTokenizer.from_pretrained(self._folder), model.eval()

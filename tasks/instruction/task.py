@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
@@ -36,6 +42,7 @@ class InstructionTask:
         for language in sorted(languages):
             self._prompter.template_for(language)
         self._prompter.stop_tokens()  # a first use of the template and the tokenizer
+        self._open_weights(device_map="meta")  # reads the files' headers, not the weights
         metrics = set(self._recipe.eval.metrics)
         if metrics & {"rouge1", "rougeL"} and not find_spec("rouge_score"):
             raise InputError('eval.metrics: ROUGE needs an extra. Run: pip install ".[rouge]"')
@@ -94,25 +101,27 @@ class InstructionTask:
     @cached_property
     def _model(self) -> AdaptedModel:
         # float32 whatever the checkpoint says: on most CPUs bfloat16 is many times slower.
-        base = self._open(AutoModelForCausalLM, "weights", dtype=torch.float32)
-        return AdaptedModel(base, self._recipe.lora)
+        return AdaptedModel(self._open_weights(dtype=torch.float32), self._recipe.lora)
 
     @cached_property
     def _outline(self) -> AdaptedModel:
         """The model's shapes without its weights, which is all that the coordinator needs."""
         with torch.device("meta"):
-            try:
-                base = AutoModelForCausalLM.from_config(self._config)
-            except ValueError as error:
-                raise InputError(
-                    f"task.model: {self._recipe.task.model} is a {self._config.model_type} "
-                    "model, not a causal language model."
-                ) from error
-            return AdaptedModel(base, self._recipe.lora)
+            return AdaptedModel(AutoModelForCausalLM.from_config(self._config), self._recipe.lora)
 
     @cached_property
     def _config(self) -> Any:
-        return self._open(AutoConfig, "configuration")
+        config = self._open(AutoConfig, "configuration")
+        # transformers gives an encoder such as BERT a causal head, but lets it see its labels.
+        sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", False
+        )
+        if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"task.model: {self._recipe.task.model} is a {config.model_type} model, not a "
+                "causal language model."
+            )
+        return config
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -136,6 +145,18 @@ class InstructionTask:
     @cached_property
     def _bert_scorer(self) -> BertScorer:
         return BertScorer(self._recipe.eval.bertscore_model, self._recipe.eval.bertscore_layer)
+
+    def _open_weights(self, **options: Any) -> Any:
+        # Left on, use_kernels may fetch and run code from the hub.
+        model, loading = self._open(
+            AutoModelForCausalLM, "weights", output_loading_info=True, use_kernels=False, **options
+        )
+        if missing := sorted(loading["missing_keys"]):  # each worker would draw its own at random
+            raise InputError(
+                f"task.model: {self._recipe.task.model} has no weights for {missing[0]}, so it is "
+                "not a whole causal language model."
+            )
+        return model
 
     def _open(self, auto_class: Any, part: str, **options: Any) -> Any:
         try:

@@ -58,7 +58,7 @@ def test_a_repeated_request_gets_the_stored_reply_without_training(site, monkeyp
 
 def test_the_ldes_worked_example_through_the_store(site, monkeypatch):
     losses = iter([2.0, 1.8, 1.9, 1.85, 1.7])
-    monkeypatch.setattr(site_module.Site, "check", lambda self, weights: next(losses))
+    monkeypatch.setattr(site_module.Site, "check", lambda *_: next(losses))
     basis, seen = None, []
     for number in range(2, 7):
         request = site.request("ldes", round=number, options={"check": True}, basis=basis)

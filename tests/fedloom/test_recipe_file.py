@@ -70,6 +70,10 @@ def test_overrides_are_toml_or_bare_text():
     assert recipe.partition.column == "a=b"
 
 
+def test_a_list_may_be_written_as_toml():
+    assert load_recipe("multilingual", ['lora.targets=["a", "b"]']).lora.targets == ["a", "b"]
+
+
 def test_paths_start_at_the_recipe_file_and_overrides_at_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "project" / "model").mkdir(parents=True)
     path = tmp_path / "project" / "job.toml"

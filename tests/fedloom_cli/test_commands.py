@@ -54,7 +54,7 @@ def test_init_writes_the_commented_recipe_once(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_predict_answers_as_stock_peft_does(jobs, model, capsys, job, options, adapter):
-    assert fedloom("predict", jobs / job, "de?", "--input=7", "--max-new-tokens=9", *options) == 0
+    assert fedloom("predict", jobs / job, *options, "de?", "--input=7", "--max-new-tokens=9") == 0
     stock = reference.load(model, adapter and jobs / job / adapter)
     assert capsys.readouterr().out == reference.respond(*stock, ROW, 9) + "\n"
 
@@ -87,6 +87,7 @@ def test_report_rebuilds_the_page(jobs):
         ("init nothing", "Choose from: multilingual"),
         ("report .", "is not a job's output folder"),
         ("predict . hello", "is not a job's output folder"),
+        ("predict ldes", "Give either an instruction or --file"),
         ("predict local hello", "Add --site, one of: site-0, site-1, site-2"),
         ("predict ldes hello --site site-7", "no adapter for the site 'site-7'"),
         ("predict ldes --file none.jsonl", "There is no data file"),

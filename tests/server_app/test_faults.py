@@ -111,6 +111,32 @@ def test_without_a_quorum_the_job_fails_by_site_name_and_can_be_resumed(recipe, 
     assert resumed.outcome() == run_job(recipe(), tmp_path / "unbroken").outcome()
 
 
+def test_a_stuck_worker_gets_no_more_requests_and_no_other_site_is_blamed(recipe, tmp_path):
+    nodes = []
+
+    def intercept(asked, message):
+        nodes.append(message.metadata.dst_node_id)
+        return None if len(nodes) == 1 else serve(message)
+
+    outputs = run_job(recipe(*TOLERANT), tmp_path / "two", MemoryGrid(2, intercept))
+    assert outputs.summary["status"] == "completed"
+    assert nodes.count(nodes[0]) == 1
+    nodes.clear()
+    with pytest.raises(JobError, match=r"Every worker is stuck on a late request, for site-0\."):
+        run_job(recipe(*TOLERANT), tmp_path / "one", MemoryGrid(1, intercept))
+
+
+def test_a_site_that_missed_the_last_stage_gets_its_adapter_on_resume(recipe, tmp_path):
+    def intercept(asked, message):
+        return None if (asked.site, asked.stage) == ("site-1", "after") else serve(message)
+
+    settings = recipe(*TOLERANT, "method.name=local")
+    run_job(settings, tmp_path / "out", MemoryGrid(intercept=intercept))
+    assert not (tmp_path / "out" / "adapter" / "site-1").exists()
+    resumed = run_job(settings, tmp_path / "out", resume=True)
+    assert resumed.outcome() == run_job(settings, tmp_path / "unbroken").outcome()
+
+
 def test_a_site_that_raises_is_named_with_its_error(recipe, tmp_path, monkeypatch):
     monkeypatch.setitem(ACTIONS, "train", lambda site, request: 1 / 0)
     with pytest.raises(JobError, match=r"site-0: it raised an error \(ZeroDivisionError"):
@@ -118,7 +144,7 @@ def test_a_site_that_raises_is_named_with_its_error(recipe, tmp_path, monkeypatc
 
 
 def test_a_diverging_site_says_so(recipe, tmp_path):
-    with pytest.raises(JobError, match=r"lower train\.learning_rate"):
+    with pytest.raises(JobError, match=r"new job with a lower train\.learning_rate"):
         run_job(recipe("train.learning_rate=1e30"), tmp_path)
 
 

@@ -142,6 +142,8 @@ def test_early_stopping_returns_the_global_adapter_with_the_lowest_mean_loss(rec
     ]
     assert outputs.summary["stopped_early"]
     assert means.index(min(means)) == rounds - 2
+    cost = outputs.summary["cost"]
+    assert (cost["steps"], cost["steps_discarded"]) == (6 * rounds + 6, 6)
     assert_close(outputs.adapter(), global_adapters(grid)[rounds - 1], rtol=0, atol=0)
 
 

@@ -153,6 +153,19 @@ def test_two_processes_cannot_run_one_job(recipe, tmp_path, monkeypatch):
         run_job(recipe(), tmp_path, resume=True)
 
 
+def test_a_job_that_appears_while_the_input_is_checked_is_not_adopted(
+    recipe, tmp_path, monkeypatch
+):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        run_job(recipe("seed=5", "method.rounds=1"), tmp_path)
+        return []
+
+    monkeypatch.setattr("server_app.simulation.check_sites", overtaken)
+    with pytest.raises(InputError, match="Another process has just started"):
+        run_job(recipe(), tmp_path, resume=True)
+
+
 def test_jobs_that_share_a_site_root_do_not_share_state(recipe, tmp_path):
     shared = recipe("method.name=local", f"simulation.site_root={tmp_path / 'sites'}")
     first, second = (run_job(shared, tmp_path / name) for name in ("first", "second"))

@@ -110,6 +110,21 @@ def test_ldes_ends_when_all_pause_and_yields_the_mean_of_the_bests():
     assert strategy.result(3, {})[B].item() == pytest.approx((8 + 8 + 6) / 3)
 
 
+def test_ldes_does_not_end_because_its_last_active_site_missed_a_round():
+    strategy = three_sites_one_pausing("global")
+    assert strategy.apply(4, {"b": paused(2), "c": paused(1)}).warning
+    assert not strategy.finished
+
+
+def test_a_site_without_validation_rows_ends_with_the_others_and_counts_in_the_result():
+    strategy = Ldes(model=scalar(0))
+    strategy.apply(1, {"a": upload(1), "blind": upload(3)})
+    strategy.apply(2, {"a": upload(5, best_round=1), "blind": upload(7)})
+    strategy.apply(3, {"a": paused(1), "blind": upload(9)})
+    assert strategy.finished
+    assert strategy.result(2, {})[B].item() == pytest.approx((2 + 6) / 2)
+
+
 def test_the_closing_check_counts_towards_the_result_but_changes_no_state():
     strategy = three_sites_one_pausing("global")
     checks = {"a": Reply(Report(best_round=3)), "b": Reply(Report(best_round=2))}
@@ -145,6 +160,15 @@ def test_early_stopping_goes_by_the_mean_loss_and_returns_the_best_global():
         strategy.apply(number, replies)
     assert strategy.finished
     assert strategy.result(4, {})[B].item() == 2
+
+
+def test_a_hard_site_missing_one_check_does_not_stop_an_improving_job():
+    strategy = EarlyStop(LoraFedAvg(model=scalar(0)), Patience())
+    checks = [{"easy": 1.0, "hard": 9.0}, {"easy": 0.9}, {"easy": 0.8, "hard": 8.0}]
+    for number, losses in enumerate([*checks, {"easy": 0.7, "hard": 8.5}], start=2):
+        assert not strategy.finished
+        strategy.apply(number, {s: upload(1, validation_loss=v) for s, v in losses.items()})
+    assert strategy.finished
 
 
 class StockGrid:

@@ -90,7 +90,7 @@ def save_recipe(folder, model):
         data = {{ path = "rows.jsonl", validation_share = 0.2, test_share = 0.2 }}
         partition = {{ kind = "language", sites = 3, own_share = 0.85 }}
         method = {{ name = "ldes", rounds = 3 }}
-        lora = {{ rank = 4, alpha = 8 }}
+        lora = {{ rank = 4, alpha = 8, merge = "average" }}
         train = {{ steps = 2, batch_size = 4, learning_rate = 0.02 }}
         eval = {{ max_rows = 6, test_rows = 100 }}
         """

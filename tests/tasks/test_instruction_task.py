@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from transformers import BertConfig
 
 from fedloom.errors import InputError
 from fedloom.lora import at_rank
@@ -104,7 +105,8 @@ def test_rows_of_like_length_share_a_micro_batch():
 
 
 @pytest.mark.parametrize(
-    ("targets", "message"), [("nope", "lora.targets: .*nope"), ("embed_tokens", "plain linear")]
+    ("targets", "message"),
+    [("q_proj,vproj", "Did you mean v_proj"), ("embed_tokens", "plain linear")],
 )
 def test_bad_targets_are_refused(recipe, targets, message):
     with pytest.raises(InputError, match=message):
@@ -119,6 +121,21 @@ def test_an_incomplete_model_folder_is_refused(recipe, tmp_path, remove, message
         path.unlink()
     with pytest.raises(InputError, match=message):
         build_task(recipe(f"task.model={tmp_path}")).check([])
+
+
+def test_a_model_that_would_train_on_nonsense_is_refused(recipe, tmp_path):
+    def refusal():
+        with pytest.raises(InputError) as caught:
+            build_task(recipe(f"task.model={tmp_path}")).check([])
+        return str(caught.value)
+
+    weights = tiny.save_model(tmp_path) / "model.safetensors"
+    reference.load(tmp_path)[0].model.save_pretrained(tmp_path)
+    assert "no weights for lm_head.weight" in refusal()
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "cannot load the weights" in refusal()
+    BertConfig().save_pretrained(tmp_path)
+    assert "is a bert model, not a causal language model" in refusal()
 
 
 def test_the_hub_is_asked_only_for_a_model_that_is_not_cached_whole(tmp_path, monkeypatch):

@@ -81,6 +81,13 @@ def test_training_rows_that_share_a_group_with_the_test_file_are_left_out_aloud(
     assert "15 rows of data.path share a group" in dealt.warnings[0]
 
 
+def test_test_rows_without_a_group_still_keep_their_translations_out(recipe, tmp_path):
+    path = tiny.save_rows(tmp_path / "t.jsonl", [tiny.rows()[0] | {"group": None}])
+    dealt = deal(recipe(f"data.test_path={path}"), COLUMNS)
+    assert "number-0" not in everywhere(dealt, "train") | everywhere(dealt, "validation")
+    assert dealt.warnings[0].startswith("3 rows")
+
+
 def test_a_folder_is_one_site_per_file(recipe, tmp_path):
     for site, language in (("St. Anna", "de"), ("north", "en")):
         tiny.save_rows(
