@@ -110,7 +110,7 @@ class LoraSettings(Section):
     alpha: PositiveFloat = 32.0
     dropout: float = Field(default=0.0, ge=0, lt=1)
     targets: Annotated[list[Text], BeforeValidator(_as_list), Field(min_length=1)] = ["all-linear"]
-    merge: str = "average"
+    merge: str = "fedsvd"
     site_ranks: dict[str, PositiveInt] = {}
 
     @field_validator("merge")

@@ -9,6 +9,7 @@ from fedloom.recipe_file import load_recipe
 from server_app import outputs as outputs_module
 from server_app.checkpoint import Checkpoint
 from server_app.simulation import open_simulation
+from strategies.base import Order
 from tests.support import tiny
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 
@@ -172,3 +173,24 @@ def test_jobs_that_share_a_site_root_do_not_share_state(recipe, tmp_path):
     assert first.summary["job"] != second.summary["job"]
     assert first.outcome() == second.outcome()
     assert len(list(tmp_path.glob("sites/site-0/jobs/*"))) == 2
+
+
+@pytest.mark.parametrize("keep_state", [False, True])
+def test_sites_build_on_a_stage_only_if_it_keeps_state(recipe, tmp_path, monkeypatch, keep_state):
+    """A script of two checks of one adapter, with a crash between them."""
+    crashes, best_rounds = [Crash], []
+
+    def script(job, start):
+        orders = {"site-0": Order("check", start)}
+        job.ask("first", "First", orders, round_number=1, keep_state=keep_state)
+        if crashes:
+            raise crashes.pop()
+        reply = job.ask("second", "Second", orders, round_number=2)["site-0"]
+        best_rounds.append(reply.report.best_round)
+        raise Crash
+
+    monkeypatch.setattr("server_app.simulation.find_script", lambda method: script)
+    for _ in range(2):
+        with pytest.raises(Crash):
+            run_job(recipe(), tmp_path, resume=True)
+    assert best_rounds == [1 if keep_state else 2]
