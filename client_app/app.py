@@ -1,6 +1,7 @@
-"""The Flower ClientApp.
+"""The Flower ClientApp, for the simulation engine and for a stock SuperNode.
 
 In simulation a Flower node is only a worker, and each message says which site's folder to serve.
+A real site runs `client_app.worker` instead, which never loads a bundle.
 """
 
 from pathlib import Path
@@ -10,6 +11,8 @@ from flwr.clientapp import ClientApp
 
 from client_app.gate import Gate, refusal
 from client_app.policy import Policy
+from client_app.premises import SimulatedPremises
+from client_app.site_file import load_site_file
 from fedloom.code_identity import SOURCE_ROOT, code_digest
 from fedloom.messages import Failure
 from fedloom.site_folder import SiteFolder
@@ -19,6 +22,10 @@ app = ClientApp()
 
 @app.query("fedloom")
 def answer(message: Message, context: Context) -> Message:
+    if "site-file" in context.node_config:
+        site = load_site_file(Path(str(context.node_config["site-file"])))
+        site.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Message(Gate.of_site(site).answer(message.content), reply_to=message)
     return Message(_answer_as_simulated_site(message.content, context), reply_to=message)
 
 
@@ -33,4 +40,5 @@ def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDi
             f"the worker imported other code, from {SOURCE_ROOT}. Under `flwr run`, stop the "
             "local SuperLink that an earlier run left, and run again.",
         )
-    return Gate(SiteFolder(Path(str(route["folder"]))), Policy(simulated=True)).answer(content)
+    premises = SimulatedPremises(SiteFolder(Path(str(route["folder"]))))
+    return Gate(premises, Policy(simulated=True)).answer(content)

@@ -2,6 +2,8 @@
 
 import sqlite3
 
+import torch
+
 from fedloom.errors import InputError
 from fedloom.messages import Failure
 
@@ -18,7 +20,8 @@ def classify(error: Exception) -> Failure:
     if isinstance(error, InputError):
         return Failure.INPUT
     # torch reports a failed allocation on the CPU as a plain RuntimeError.
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if is_memory or "can't allocate memory" in str(error):
         return Failure.MEMORY
     if isinstance(error, OSError | sqlite3.Error):
         return Failure.STORAGE

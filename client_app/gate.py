@@ -1,67 +1,130 @@
 """The site's single exit: every reply is built here, errors and metrics included."""
 
+import logging
 import traceback
 from contextlib import closing, suppress
 from datetime import UTC, datetime
+from typing import Any, Self
 
 from flwr.app import RecordDict
 
+from client_app import audit
 from client_app.errors import SiteError, classify
 from client_app.methods import find_action
 from client_app.policy import Policy
+from client_app.premises import OwnPremises, Premises
 from client_app.site import Site
+from client_app.site_file import SiteFile
 from client_app.store import SiteStore
+from fedloom import __version__, is_compatible, wire
 from fedloom.errors import first_line
-from fedloom.messages import Failure, Reply, Report, Request
-from fedloom.site_folder import SiteFolder
-from fedloom.wire import pack_reply, unpack_request
+from fedloom.keys import PrivateKey, read_private_key
+from fedloom.messages import Failure, Instructions, Reply, Report, Request
+from fedloom.tensors import byte_size
+
+_log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, folder: SiteFolder, policy: Policy) -> None:
-        self._folder = folder
+    def __init__(self, premises: Premises, policy: Policy, key: PrivateKey | None = None) -> None:
+        self._premises = premises
         self._policy = policy
+        self._key = key
+
+    @classmethod
+    def of_site(cls, site: SiteFile) -> Self:
+        return cls(OwnPremises(site), Policy.of_site(site), read_private_key(site.key))
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Never raises, because Flower would send the exception's text to the coordinator."""
+        if wire.is_probe(content):
+            with suppress(OSError):
+                audit.append(self._premises.folder.audit_log, "probe")
+            return wire.probe()
+        received = wire.content_digest(content)
         try:
-            return pack_reply(self._serve(_read(content)))
+            request = _read(content)
+            self._audit("request", request=received, **_subject(request.instructions))
+            reply, decision = self._serve(request)
+            packed = self._release(reply, received, decision)
         except Exception as error:
-            self._log(error)
+            self._note_locally(error)
             detail = _describe(error) if self._policy.simulated else None
-            return refusal(classify(error), detail)
+            refused = _failed(classify(error), detail)
+            packed = wire.pack_reply(refused)
+            with suppress(OSError):  # a fixed code may leave even when the disk is full
+                self._release(refused, received, "refused")
+        if self._key is not None:
+            wire.sign_reply(packed, content, self._key)
+        return packed
 
-    def _serve(self, request: Request) -> Reply:
+    def _serve(self, request: Request) -> tuple[Reply, str]:
         asked = request.instructions
         self._policy.admit(asked)
         action = find_action(asked.recipe.method, asked.action)
-        with closing(SiteStore(self._folder.store)) as store:
+        with closing(SiteStore(self._premises.folder.store)) as store:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)
-                return reply
-            site = Site(self._folder, asked, store.state_before(request))
+                return reply, "repeated"
+            site = Site(self._premises, asked, store.state_before(request))
             answer = action(site, request)
             report = Report(state=answer.state, best_round=answer.best_round, **site.measured)
             reply = Reply(report, answer.upload)
             self._policy.release(reply)
-            return store.commit(request, site.state, reply)
+            return store.commit(request, site.state, reply), "answered"
 
-    def _log(self, error: Exception) -> None:
+    def _release(self, reply: Reply, received: str, decision: str) -> RecordDict:
+        """The audit log holds a reply before it leaves."""
+        packed = wire.pack_reply(reply)
+        head = self._audit(
+            "reply",
+            request=received,
+            decision=decision,
+            reply=wire.content_digest(packed),
+            tensor_bytes=byte_size(reply.tensors),
+            report=reply.report.model_dump(exclude_none=True),
+        )
+        outcome = reply.report.failure or reply.report.state
+        _log.info("Request %s %s: %s. Audit head: %s", received[:12], decision, outcome, head)
+        return packed
+
+    def _audit(self, event: str, **facts: Any) -> str:
+        return str(audit.append(self._premises.folder.audit_log, event, **facts)["hash"])
+
+    def _note_locally(self, error: Exception) -> None:
+        log = self._premises.folder.log
+        _log.warning("Refusing a request, as %s. See %s", classify(error), log)
         entry = f"{datetime.now(UTC).isoformat()}\n{''.join(traceback.format_exception(error))}\n"
         # The error may well be a full disk.
-        with suppress(OSError), self._folder.log.open("ab") as log:
-            log.write(entry.encode(errors="replace"))
+        with suppress(OSError), log.open("ab") as file:
+            file.write(entry.encode(errors="replace"))
 
 
 def refusal(failure: Failure, detail: str | None = None) -> RecordDict:
-    return pack_reply(Reply(Report(state="failed", failure=failure.name, detail=detail or None)))
+    return wire.pack_reply(_failed(failure, detail))
+
+
+def _failed(failure: Failure, detail: str | None) -> Reply:
+    if failure is Failure.VERSION and not detail:
+        detail = __version__
+    return Reply(Report(state="failed", failure=failure.name, detail=detail or None))
 
 
 def _read(content: RecordDict) -> Request:
     try:
-        return unpack_request(content)
+        if not is_compatible(version := wire.stated_version(content)):
+            raise SiteError(Failure.VERSION, f"{__version__} here, {version[:40]} there")
+        return wire.unpack_request(content)
     except (KeyError, TypeError, ValueError) as error:
         raise SiteError(Failure.BAD_REQUEST, first_line(error)) from error
+
+
+def _subject(asked: Instructions) -> dict[str, Any]:
+    return asked.model_dump(include={"job", "site", "stage", "round", "action"}) | {
+        "method": asked.recipe.method.name,
+        "model": asked.recipe.task.model[:200],
+        "data": asked.recipe.data.name,
+    }
 
 
 def _describe(error: Exception) -> str:

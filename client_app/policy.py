@@ -1,9 +1,10 @@
 """What a site allows. It belongs to the site: no request can widen it."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from client_app.errors import SiteError
-from fedloom import __version__
+from client_app.site_file import SiteFile
 from fedloom.messages import Failure, Instructions, Reply
 from fedloom.tensors import byte_size
 
@@ -12,32 +13,42 @@ from fedloom.tensors import byte_size
 class Policy:
     """None allows anything."""
 
+    name: str | None = None
     methods: frozenset[str] | None = None
     models: frozenset[str] | None = None
+    data_sets: frozenset[str] | None = None
     max_reply_bytes: int | None = None
     # An error's text may quote a record, and pooled rows are other sites' records.
     simulated: bool = False
 
-    def admit(self, instructions: Instructions) -> None:
-        if _release(instructions.version) != _release(__version__):
-            raise SiteError(Failure.VERSION, f"{__version__} here, {instructions.version} there")
-        recipe = instructions.recipe
-        name = recipe.method.name
-        needs_simulation = recipe.method.traits.pools_rows and not self.simulated
-        if needs_simulation or (self.methods is not None and name not in self.methods):
-            raise SiteError(Failure.POLICY, f"the method {name} is not allowed")
-        models = [recipe.task.model]
+    @classmethod
+    def of_site(cls, site: SiteFile) -> Self:
+        return cls(
+            name=site.name,
+            methods=frozenset(site.allow.methods),
+            models=frozenset(site.allow.models),
+            data_sets=frozenset(site.data),
+            max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
+        )
+
+    def admit(self, asked: Instructions) -> None:
+        recipe = asked.recipe
+        if self.name not in (None, asked.site):
+            raise SiteError(Failure.OTHER_NAME, f"the coordinator knows this key as {asked.site!r}")
+        if recipe.method.traits.pools_rows and not self.simulated:
+            raise SiteError(Failure.METHOD_REFUSED, recipe.method.name)
+        _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
+        _require(recipe.data.name, self.data_sets, Failure.NO_DATA_SET)
+        _require(recipe.task.model, self.models, Failure.MODEL_REFUSED)
         if "bertscore" in recipe.eval.metrics:
-            models.append(recipe.eval.bertscore_model)
-        for model in models:
-            if self.models is not None and model not in self.models:
-                raise SiteError(Failure.POLICY, f"the model {model} is not allowed")
+            _require(recipe.eval.bertscore_model, self.models, Failure.MODEL_REFUSED)
 
     def release(self, reply: Reply) -> None:
-        size = byte_size(reply.tensors)
+        size = byte_size(reply.tensors) + len(reply.report.model_dump_json(exclude_none=True))
         if self.max_reply_bytes is not None and size > self.max_reply_bytes:
-            raise SiteError(Failure.POLICY, f"a reply of {size} bytes is not allowed")
+            raise SiteError(Failure.REPLY_TOO_LARGE, f"{size:,} bytes")
 
 
-def _release(version: str) -> list[str]:
-    return version.split(".")[:2]
+def _require(name: str, allowed: frozenset[str] | None, failure: Failure) -> None:
+    if allowed is not None and name not in allowed:
+        raise SiteError(failure, f"{name!r} was asked for")

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
+from client_app.premises import Premises
 from client_app.training import Fit, Penalty, draw_batches, measure_losses, train
-from client_app.worker_cache import CACHE
-from fedloom.errors import InputError
 from fedloom.files import replacing_folder
 from fedloom.messages import Instructions, Scores, SplitCount
 from fedloom.seeds import derive_seed
-from fedloom.site_folder import SPLITS, SiteFolder
+from fedloom.site_folder import SPLITS
 from fedloom.tensors import Snapshot, Tensors
 from tasks.base import Example
 
@@ -28,17 +27,18 @@ class Answer:
 
 
 class Site:
-    def __init__(self, folder: SiteFolder, instructions: Instructions, state: Snapshot) -> None:
+    def __init__(self, premises: Premises, instructions: Instructions, state: Snapshot) -> None:
         self.recipe = instructions.recipe
         self.state = state  # the method's to change; committed together with the reply
         self.measured: dict[str, Any] = {}  # fields of `Report`
-        self._folder = folder
+        self._premises = premises
         self._asked = instructions
-        self._task = CACHE.task(instructions.job, instructions.recipe)
+        self._task = premises.task(instructions)
+        self._splits = premises.examples(instructions, self._task)
 
     @property
     def can_train(self) -> bool:
-        return bool(self._examples("train"))
+        return bool(self._splits["train"])
 
     def fit(
         self,
@@ -50,7 +50,7 @@ class Site:
         moments: Tensors | None = None,
     ) -> Fit:
         """One round of training. Its rows and dropout follow from seed, site and round."""
-        examples, settings = self._examples("train"), self.recipe.train
+        examples, settings = self._splits["train"], self.recipe.train
         steps = steps or settings.steps
         first = (self._asked.round - 1) * steps
         drawn = draw_batches(len(examples), settings.batch_size, first, steps, self._seed("order"))
@@ -83,7 +83,7 @@ class Site:
 
     def score(self, weights: Tensors) -> None:
         """Measures the test scores, overall and by language, and counts the rows."""
-        self.measured["splits"] = {split: _count(self._examples(split)) for split in SPLITS}
+        self.measured["splits"] = {split: _count(self._splits[split]) for split in SPLITS}
         examples = self._sample("test", self.recipe.eval.test_rows)
         if not examples:
             return
@@ -91,7 +91,7 @@ class Site:
         by_language = defaultdict(list)
         for row, example in enumerate(examples):
             if example.language:
-                by_language[example.language].append(row)
+                by_language[self._premises.language_label(example.language)].append(row)
         self.measured["scores"] = _means(values, range(len(examples)))
         self.measured["languages"] = {
             language: _means(values, rows) for language, rows in sorted(by_language.items())
@@ -99,22 +99,15 @@ class Site:
 
     def keep(self, weights: Tensors) -> None:
         """Saves the site's own predictor in its own folder."""
-        with replacing_folder(self._folder.adapter(self._asked.job)) as folder:
+        with replacing_folder(self._premises.folder.adapter(self._asked.job)) as folder:
             self._task.export(weights, folder)
 
     def _losses(self, weights: Tensors, examples: Sequence[Example]) -> list[float]:
         return measure_losses(self._task, weights, examples, self.recipe.train.micro_batch_tokens)
 
     def _sample(self, split: str, limit: int) -> list[Example]:
-        examples = self._examples(split)
+        examples = self._splits[split]
         return random.Random(self._seed(split)).sample(examples, min(limit, len(examples)))
-
-    def _examples(self, split: str) -> Sequence[Example]:
-        folder = self._folder.rows(self._asked.job)
-        if not folder.is_dir():
-            raise InputError(f"The site's rows are missing from {folder}.")
-        path = folder / f"{split}.parquet"
-        return CACHE.examples(self._task, path) if path.exists() else []
 
     def _seed(self, *purpose: object) -> int:
         return derive_seed(self.recipe.seed, self._asked.site, *purpose)

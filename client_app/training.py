@@ -67,10 +67,11 @@ def train(
     )
     for label, value in (moments or {}).items():
         name, _, moment = label.rpartition("/")
-        optimiser.state[trained[name]][moment] = value.clone()
+        optimiser.state[trained[name]][moment] = value.to(trained[name].device, copy=True)
 
     total_loss = 0.0
-    with torch.random.fork_rng(devices=[]):
+    gpus = {parameter.device for parameter in parameters.values() if parameter.is_cuda}
+    with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)  # for dropout
         for batch in batches:
             loss = _backward(task, batch, settings.micro_batch_tokens)
@@ -84,9 +85,9 @@ def train(
             total_loss += loss
 
     return Fit(
-        weights={name: parameter.detach().clone() for name, parameter in parameters.items()},
+        weights={name: value.detach().to("cpu", copy=True) for name, value in parameters.items()},
         moments={
-            f"{name}/{moment}": value
+            f"{name}/{moment}": value.cpu()
             for name, parameter in trained.items()
             for moment, value in optimiser.state[parameter].items()
         },

@@ -2,38 +2,46 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from fedloom.recipe import SiteRecipe
-from tasks.base import Example, Task
-from tasks.data.formats import read_parquet
+from tasks.base import Example, Placement, Task
 from tasks.registry import build_task
 
 _MAX_CACHED_ROWS = 500_000
 
+Splits = Mapping[str, Sequence[Example]]
+
 
 class WorkerCache:
     def __init__(self) -> None:
-        self._job: str | None = None
+        self._built_for: object = None
         self._task: Task | None = None
-        self._examples: OrderedDict[Path, Sequence[Example]] = OrderedDict()
+        self._examples: OrderedDict[Hashable, Splits] = OrderedDict()
 
-    def task(self, job: str, recipe: SiteRecipe) -> Task:
-        if self._task is None or job != self._job:
+    def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
+        """`model` must change whenever the model's files may have."""
+        wanted = (model, recipe.task, recipe.lora, recipe.eval, placement)
+        if self._task is None or wanted != self._built_for:
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()
             gc.collect()
-            self._job, self._task = job, build_task(recipe)
+            self._built_for, self._task = wanted, build_task(recipe, placement)
         return self._task
 
-    def examples(self, task: Task, path: Path) -> Sequence[Example]:
-        if path not in self._examples:
-            self._examples[path] = task.encode(read_parquet(path).to_list())
-        self._examples.move_to_end(path)
-        while len(self._examples) > 1 and sum(map(len, self._examples.values())) > _MAX_CACHED_ROWS:
+    def examples(self, key: Hashable, encode: Callable[[], Splits], alone: bool = False) -> Splits:
+        """With `alone`, all others are dropped to make room."""
+        if key not in self._examples:
+            if alone:
+                self._examples.clear()
+            self._examples[key] = encode()
+        self._examples.move_to_end(key)
+        while len(self._examples) > 1 and self._row_count() > _MAX_CACHED_ROWS:
             self._examples.popitem(last=False)
-        return self._examples[path]
+        return self._examples[key]
+
+    def _row_count(self) -> int:
+        return sum(len(rows) for splits in self._examples.values() for rows in splits.values())
 
 
 CACHE = WorkerCache()

@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from fedloom.errors import InputError
-from fedloom.tensors import Snapshot, Tensors, digest_of
+from fedloom.tensors import Snapshot, Tensors, digest_of, from_bytes, to_bytes
 
 _CHUNK_BYTES = 64 * 2**20  # SQLite refuses a single value of more than 1 GB
 
@@ -78,14 +76,11 @@ class Database:
         self.query("DELETE FROM parts WHERE snapshot = ?", name)
 
     def _write(self, digest: str, tensors: Tensors) -> None:
-        packed = memoryview(safetensors.torch.save({n: t.contiguous() for n, t in tensors.items()}))
+        packed = memoryview(to_bytes(tensors))
         for start in range(0, len(packed), _CHUNK_BYTES):
             chunk = packed[start : start + _CHUNK_BYTES]
             self.query("INSERT INTO chunks VALUES (?, ?, ?)", digest, start, chunk)
 
     def _read(self, digest: str) -> Tensors:
         chunks = self.query("SELECT bytes FROM chunks WHERE digest = ? ORDER BY position", digest)
-        tensors = safetensors.torch.load(b"".join(chunk for (chunk,) in chunks))
-        # Copied so that they are aligned like freshly computed tensors: matrix routines round
-        # differently on unaligned memory, and a resumed job must repeat an unbroken one exactly.
-        return {name: tensor.clone() for name, tensor in sorted(tensors.items())}
+        return from_bytes(b"".join(chunk for (chunk,) in chunks))

@@ -6,9 +6,10 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
 from fedloom import __version__
+from fedloom.kit import Name
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors, digest_of
 
@@ -19,15 +20,23 @@ class Header(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class ModelDigests(Header):
+    """Of the files' contents, so that a copy in a folder equals the hub's."""
+
+    weights: str
+    tokenizer: str
+
+
 class Instructions(Header):
     version: str = __version__
-    job: str
-    site: str
-    stage: str
-    round: int
-    action: str
+    job: Name  # it names a folder at the site
+    site: str = Field(max_length=200)
+    stage: str = Field(max_length=200)
+    round: NonNegativeInt
+    action: str = Field(max_length=200)
     options: Options = {}
     recipe: SiteRecipe
+    model: ModelDigests | None = None  # the coordinator's copy; simulated sites share it
     # The digest of this site's last request whose reply the coordinator used. The site starts
     # from the state which that request left, so a late or rejected reply leaves no trace.
     basis: str | None = None
@@ -40,8 +49,10 @@ class Request:
 
     @cached_property
     def digest(self) -> str:
-        """The request's identity, which survives a resume with more rounds."""
-        header = self.instructions.model_dump_json(exclude={"recipe": {"method": {"rounds"}}})
+        """The request's identity, which survives a resume with more rounds or a patch release."""
+        header = self.instructions.model_dump_json(
+            exclude={"version": True, "recipe": {"method": {"rounds"}}}
+        )
         return hashlib.sha256((header + digest_of(self.tensors)).encode()).hexdigest()
 
 
@@ -51,6 +62,14 @@ class Failure(StrEnum):
     BAD_REQUEST = "it could not understand the request"
     VERSION = "it runs another version of Fedloom"
     POLICY = "its policy does not allow the request"
+    OTHER_NAME = "its site file gives another name than the one its key is registered under"
+    METHOD_REFUSED = "its policy does not allow the method"
+    MODEL_REFUSED = "its policy does not allow the model"
+    REPLY_TOO_LARGE = "its policy does not allow a reply of that size"
+    NO_DATA_SET = "it offers no data set of the name in data.name"
+    DATA_CHANGED = "its rows have changed since the job began"
+    OTHER_MODEL = "its copy of the model differs from the coordinator's"
+    OTHER_TOKENIZER = "its copy of the tokenizer differs from the coordinator's"
     INPUT = "it could not use its model or data"
     STATE_LOST = "its store no longer holds this job's state"
     STORAGE = "it could not use its disk"
@@ -76,7 +95,7 @@ class Report(Header):
 
     state: Literal["done", "paused", "abstained", "failed"] = "done"
     failure: str | None = None  # the name of a `Failure`
-    detail: str | None = None  # simulation only
+    detail: str | None = None  # an error's text in simulation; from a real site, only its version
 
     train_rows: NonNegativeInt | None = None
     steps: NonNegativeInt | None = None

@@ -16,6 +16,7 @@ from pydantic import (
 
 from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting
 from fedloom.errors import suggestion
+from fedloom.kit import Name
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -54,12 +55,18 @@ class TaskSettings(Section):
     templates: dict[str, PromptTemplate] = {}
 
 
-class DataSettings(Section):
-    path: Text
-    test_path: Text | None = None
+class SiteData(Section):
+    """What sites are told about data: a name that their own files explain, and never a path."""
+
+    name: Name = "default"
     validation_share: Share = 0.1
     test_share: Share = 0.1
     max_train_rows: PositiveInt | None = None
+
+
+class DataSettings(SiteData):
+    path: Text | None = None
+    test_path: Text | None = None
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
@@ -156,6 +163,8 @@ class EvalSettings(Section):
 class FederationSettings(Section):
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     quorum: float = Field(default=1.0, gt=0, le=1)
+    rejoin_seconds: NonNegativeFloat = 120.0
+    sites: Annotated[list[Name], BeforeValidator(_as_list)] = []
 
 
 class SimulationSettings(Section):
@@ -169,6 +178,7 @@ class SiteRecipe(Section):
 
     seed: int = 0
     task: TaskSettings
+    data: SiteData = SiteData()
     method: MethodSettings = MethodSettings()
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
@@ -186,14 +196,20 @@ class SiteRecipe(Section):
 
 
 class Recipe(SiteRecipe):
-    data: DataSettings
+    data: DataSettings = DataSettings()
     partition: PartitionSettings = PartitionSettings()
     federation: FederationSettings = FederationSettings()
     simulation: SimulationSettings = SimulationSettings()
     versions: dict[str, str] = {}  # a record in an output folder's copy; never acted on
 
     def for_sites(self) -> SiteRecipe:
-        return SiteRecipe(**{name: getattr(self, name) for name in SiteRecipe.model_fields})
+        parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}
+        data = SiteData(**self.data.model_dump(include=set(SiteData.model_fields)))
+        return SiteRecipe.model_validate(parts | {"data": data})
+
+    def without_simulation(self) -> "Recipe":
+        """For a real federation, where the sites hold the rows."""
+        return Recipe(**self.for_sites().model_dump(), federation=self.federation)
 
     def at_revision(self, revision: str | None) -> Self:
         task = self.task.model_copy(update={"revision": revision})

@@ -3,21 +3,15 @@
 import os
 import tomllib
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
-
 import recipes
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe import Recipe, Section
+from fedloom.recipe import Recipe
+from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
 BUILT_IN_DATA = "builtin:"
-
-Table = dict[str, Any]
-Key = tuple[str, ...]
 
 _PATHS = {("simulation", "site_root")}
 _PATHS_OR_HUB_NAMES = {
@@ -31,17 +25,13 @@ _PATHS_OR_HUB_NAMES = {
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Validates the recipe at `source` after applying `key=value` overrides."""
     path = find_recipe(source)
-    table = _read_toml(path)
+    table = read_toml(path)
     for key, value in list(leaves(table)):
         _assign(table, key, _anchored(key, value, path.parent))
     for override in overrides:
         for key, value in _parse_override(override):
             _assign(table, key, _anchored(key, value, Path.cwd()))
-    try:
-        return Recipe.model_validate(table)
-    except ValidationError as error:
-        problems = "\n".join(f"  {_explain(problem)}" for problem in error.errors())
-        raise InputError(f"The recipe {source} is not valid:\n{problems}") from None
+    return validated(Recipe, table, f"The recipe {source}")
 
 
 def find_recipe(source: str | Path) -> Path:
@@ -64,17 +54,6 @@ def leaves(table: Table, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from leaves(value, (*prefix, name))
         else:
             yield (*prefix, name), value
-
-
-def _read_toml(path: Path) -> Table:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _parse_override(override: str) -> list[tuple[Key, Any]]:
@@ -121,48 +100,9 @@ def _could_be_hub_name(value: str) -> bool:
     )
 
 
-def _fields(section: type[Section] = Recipe, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
-    for name, field in section.model_fields.items():
-        yield (*prefix, name), field.annotation
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _fields(field.annotation, (*prefix, name))
-
-
 def _text_keys() -> set[Key]:
     def is_text(annotation: Any) -> bool:
         # Optional text is Annotated[str, ...] | None.
         return annotation is str or any(get_args(a)[:1] == (str,) for a in get_args(annotation))
 
-    return {key for key, annotation in _fields() if is_text(annotation)}
-
-
-def _explain(problem: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
-    match problem["type"]:
-        case "extra_forbidden":
-            return f"{key}: unknown key. {_nearest_key(tuple(map(str, problem['loc'])))}"
-        case "missing":
-            return f"{key}: this key is required."
-        case "model_type":
-            return f"{key}: must be a table, as in [{key}]."
-        case "value_error":
-            reason = problem["msg"].removeprefix("Value error, ")
-            return f"{key}: {reason}" if key else reason
-        case _:
-            return f"{key}: {problem['msg']}, not {problem['input']!r}."
-
-
-def _nearest_key(key: Key) -> str:
-    known = [candidate for candidate, _ in _fields()]
-    siblings = [candidate[-1] for candidate in known if candidate[:-1] == key[:-1]]
-    misplaced = [candidate for candidate in known if candidate[-1] == key[-1]]
-    abbreviated = [name for name in siblings if _initials(name) == key[-1]]
-    if misplaced:
-        return f"Did you mean {'.'.join(misplaced[0])}?"
-    if nearest := abbreviated or get_close_matches(key[-1], siblings, n=1):
-        return f"Did you mean {'.'.join((*key[:-1], nearest[0]))}?"
-    return f"The keys here are: {', '.join(siblings)}." if siblings else ""
-
-
-def _initials(name: str) -> str:
-    return "".join(word[0] for word in name.split("_"))
+    return {key for key, annotation in fields(Recipe) if is_text(annotation)}

@@ -19,6 +19,14 @@ class SiteFolder:
     def log(self) -> Path:
         return self.root / "site.log"
 
+    @property
+    def audit_log(self) -> Path:
+        return self.root / "audit.jsonl"
+
+    def rows_digest(self, job: str) -> Path:
+        """What a real site's rows were when the job first read them."""
+        return self.root / "jobs" / job / "rows.sha256"
+
     def rows(self, job: str) -> Path:
         """A simulated site's rows: one Parquet file for each split that has any."""
         return self.root / "jobs" / job / "rows"

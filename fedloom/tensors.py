@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import safetensors.torch
 import torch
 
 Tensors = dict[str, torch.Tensor]
@@ -24,6 +25,23 @@ def layout_of(tensors: Tensors) -> Layout:
 
 def byte_size(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def to_bytes(tensors: Tensors) -> bytes:
+    # Copied, because safetensors refuses tensors that share memory or skip through it.
+    dense = torch.contiguous_format
+    return safetensors.torch.save({n: t.clone(memory_format=dense) for n, t in tensors.items()})
+
+
+def from_bytes(packed: bytes) -> Tensors:
+    try:
+        tensors = safetensors.torch.load(packed)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the tensors cannot be read: {error}") from error
+    # Copied so that they are aligned like freshly computed tensors: matrix routines round
+    # differently on unaligned memory, and a resumed job must repeat an unbroken one exactly.
+    # Sorted, so that nothing depends on the order in which a sender listed them.
+    return {name: tensor.clone() for name, tensor in sorted(tensors.items())}
 
 
 def digest_of(tensors: Tensors) -> str:

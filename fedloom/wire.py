@@ -1,18 +1,72 @@
 """Packs requests and replies into Flower's records, and back."""
 
+import hashlib
+import json
+
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel
 
+from fedloom import keys
 from fedloom.messages import Instructions, Reply, Report, Request
-from fedloom.tensors import Tensors
+from fedloom.tensors import Tensors, from_bytes, to_bytes
 
 MESSAGE_TYPE = "query.fedloom"
 
 _BFLOAT16 = "bfloat16"
 
 
+def pack_request(request: Request) -> RecordDict:
+    return _pack(request.instructions, request.tensors)
+
+
+def unpack_request(content: RecordDict) -> Request:
+    header, packed = _parts(content)
+    return Request(Instructions.model_validate_json(header), from_bytes(packed))
+
+
+def pack_reply(reply: Reply) -> RecordDict:
+    return _pack(reply.report, reply.tensors)
+
+
+def unpack_reply(content: RecordDict) -> Reply:
+    header, packed = _parts(content)
+    return Reply(Report.model_validate_json(header), from_bytes(packed))
+
+
+def probe() -> RecordDict:
+    """A message that asks for nothing and is answered with nothing."""
+    return RecordDict({"probe": ConfigRecord()})
+
+
+def is_probe(content: RecordDict) -> bool:
+    return "probe" in content
+
+
+def stated_version(content: RecordDict) -> str:
+    """Readable even where the rest of another version's request is not."""
+    return str(json.loads(_parts(content)[0])["version"])
+
+
+def content_digest(content: RecordDict) -> str:
+    header, packed = _parts(content)
+    return hashlib.sha256(hashlib.sha256(header.encode()).digest() + packed).hexdigest()
+
+
+def sign_reply(reply: RecordDict, request: RecordDict, key: keys.PrivateKey) -> None:
+    """Flower authenticates a node's connection, but takes its word for who sent a reply."""
+    reply["signature"] = ConfigRecord({"bytes": keys.sign(key, _statement(reply, request))})
+
+
+def is_signed_reply(reply: RecordDict, request: RecordDict, key: keys.PublicKey) -> bool:
+    signature = reply.config_records.get("signature", ConfigRecord()).get("bytes")
+    if not isinstance(signature, bytes):
+        return False
+    return keys.is_signed(key, _statement(reply, request), signature)
+
+
 def to_array_record(tensors: Tensors) -> ArrayRecord:
+    """An array for each tensor, as other Flower apps expect."""
     return ArrayRecord({name: _to_array(tensor) for name, tensor in tensors.items()})
 
 
@@ -21,33 +75,24 @@ def from_array_record(record: ArrayRecord) -> Tensors:
     return {name: _from_array(record[name]) for name in sorted(record)}
 
 
-def pack_request(request: Request) -> RecordDict:
-    return _pack(request.instructions, request.tensors)
-
-
-def unpack_request(content: RecordDict) -> Request:
-    header, tensors = _unpack(content)
-    return Request(Instructions.model_validate_json(header), tensors)
-
-
-def pack_reply(reply: Reply) -> RecordDict:
-    return _pack(reply.report, reply.tensors)
-
-
-def unpack_reply(content: RecordDict) -> Reply:
-    header, tensors = _unpack(content)
-    return Reply(Report.model_validate_json(header), tensors)
-
-
 def _pack(header: BaseModel, tensors: Tensors) -> RecordDict:
     # As JSON, because a ConfigRecord holds neither None nor nested tables.
     text = header.model_dump_json(exclude_none=True)
-    return RecordDict({"header": ConfigRecord({"json": text}), "arrays": to_array_record(tensors)})
+    # As one array: each costs two HTTP requests on every hop, and an adapter has hundreds.
+    packed = to_bytes(tensors)
+    arrays = ArrayRecord({"all": Array("uint8", (len(packed),), "safetensors", packed)})
+    return RecordDict({"header": ConfigRecord({"json": text}), "tensors": arrays})
 
 
-def _unpack(content: RecordDict) -> tuple[str, Tensors]:
-    header = str(content.config_records["header"]["json"])
-    return header, from_array_record(content.array_records["arrays"])
+def _parts(content: RecordDict) -> tuple[str, bytes]:
+    """Empty where the content has no such part."""
+    header = content.config_records.get("header", ConfigRecord()).get("json", "")
+    array = content.array_records.get("tensors", ArrayRecord()).get("all")
+    return str(header), b"" if array is None else array.data
+
+
+def _statement(reply: RecordDict, request: RecordDict) -> bytes:
+    return f"fedloom reply {content_digest(reply)} to {content_digest(request)}".encode()
 
 
 def _to_array(tensor: torch.Tensor) -> Array:

@@ -1,16 +1,34 @@
-"""The Flower ServerApp, as `flwr run` starts it."""
+"""The Flower ServerApp: a simulation under `flwr run`, or a job on a Fedloom coordinator."""
 
+import json
+import os
 import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedloom.errors import FedloomError, InputError
+from fedloom import __version__, is_compatible
+from fedloom.errors import FedloomError, InputError, first_line
+from fedloom.kit import require_name
+from fedloom.recipe import Recipe
 from fedloom.recipe_file import load_recipe
+from fedloom.toml_file import validated
+from server_app.coordinator_kit import (
+    KIT_VARIABLE,
+    STATE_VARIABLE,
+    CoordinatorState,
+    load_coordinator_kit,
+)
+from server_app.federation import open_federated_job
+from server_app.fleet_courier import RunEndedError
 from server_app.outputs import fresh_output_path
-from server_app.progress import print_event, printable
+from server_app.progress import Event, print_event, printable
 from server_app.report.text import closing_text
+from server_app.run_log import RunLog
 from server_app.simulation import open_simulation
 
 app = ServerApp()
@@ -21,20 +39,59 @@ _RUN_CONFIG = {"recipe": str, "out": str, "set": str, "resume": bool}
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     try:
-        _run(grid, context)
+        if KIT_VARIABLE in os.environ:
+            _coordinate(grid, context.run_id, context.run_config)
+        else:
+            _simulate(grid, context.run_config)
     except FedloomError as error:
         print(printable(f"Error: {error}"), flush=True)
         raise  # Flower marks the run as failed only if this function raises
 
 
-def _run(grid: Grid, context: Context) -> None:
-    config = context.run_config
+def _simulate(grid: Grid, config: Mapping[str, Any]) -> None:
     for key, kind in _RUN_CONFIG.items():
         if not isinstance(config[key], kind):  # Flower does not check types
             raise InputError(f"--run-config: {key} must be a {kind.__name__}, not {config[key]!r}.")
-    source = str(config["recipe"])
-    recipe = load_recipe(source, shlex.split(str(config["set"])))
-    out = Path(str(config["out"] or fresh_output_path(source))).expanduser().absolute()
-    with open_simulation(recipe, out, bool(config["resume"]), print_event) as simulation:
+    recipe = load_recipe(config["recipe"], shlex.split(config["set"]))
+    out = Path(config["out"] or fresh_output_path(config["recipe"])).expanduser().absolute()
+    with open_simulation(recipe, out, config["resume"], print_event) as simulation:
         simulation.run(grid)
         print(printable(closing_text(simulation.output)), flush=True)
+
+
+def _coordinate(grid: Grid, run: int, config: Mapping[str, Any]) -> None:
+    state = CoordinatorState(Path(os.environ[STATE_VARIABLE]))
+    with RunLog(state.runs, run).writing() as write:
+
+        def watcher(event: Event) -> None:
+            write(asdict(event))
+            print_event(event)
+
+        try:
+            name, recipe = _submitted(config)
+            kit = load_coordinator_kit(Path(os.environ[KIT_VARIABLE]))
+            out = state.jobs / name
+            with open_federated_job(recipe, kit, out, bool(config["resume"]), watcher) as job:
+                write({"claimed": True})
+                job.run(grid, on_saved=lambda: write({"saved": True}))
+        except RunEndedError:
+            raise  # the coordinator's supervisor finds out why, and ends the log
+        except FedloomError as error:
+            write({"exit": error.exit_status, "error": str(error)})
+            raise
+        except Exception as error:
+            write({"exit": 1, "error": f"{type(error).__name__}: {first_line(error)}"})
+            raise
+        write({"exit": 0})
+
+
+def _submitted(config: Mapping[str, Any]) -> tuple[str, Recipe]:
+    if "job" not in config:
+        raise InputError("This SuperLink serves real sites. Start jobs with `fedloom submit`.")
+    if not is_compatible(config["version"]):
+        raise InputError(
+            f"The coordinator runs Fedloom {__version__}, and this job was submitted with "
+            f"{config['version']}. Install the same release."
+        )
+    recipe = validated(Recipe, json.loads(config["recipe"]), "The recipe")
+    return require_name(config["job"]), recipe

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -41,9 +41,16 @@ class Courier(Protocol):
         """How many requests can be under way at once."""
 
     def exchange(
-        self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
     ) -> Iterator[Delivery]:
-        """Yields one delivery per request, each within `deadline` seconds of its sending."""
+        """Yields one delivery per request, each within `deadline` seconds of its sending.
+
+        `on_state` hears that a site has been sent its request (True), or is offline (False).
+        """
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,11 @@ class SimulationCourier:
         return len(self._nodes())
 
     def exchange(
-        self, requests: Mapping[str, Request], deadline: float, on_send: Callable[[str], None]
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
     ) -> Iterator[Delivery]:
         waiting, nodes = deque(requests), set(self._nodes())
         under_way: dict[str, _UnderWay] = {}
@@ -81,7 +92,7 @@ class SimulationCourier:
                 site, node = waiting.popleft(), free.pop()
                 message_id = self._send(site, requests[site], node, deadline)
                 under_way[message_id] = _UnderWay(site, node, time.monotonic())
-                on_send(site)
+                on_state(site, True)
 
             pulled = self._grid.pull_messages([*under_way, *self._given_up])
             replies = {message.metadata.reply_to_message_id: message for message in pulled}
@@ -138,7 +149,11 @@ def _open(message: Message, site: str) -> Reply | Absence:
                 "if need be with fewer simulation.workers."
             )
         return Absence("failed", f"Flower reported: {str(message.error.reason).strip()[-300:]}")
+    return read_reply(message.content)
+
+
+def read_reply(content: RecordDict) -> Reply | Absence:
     try:
-        return unpack_reply(message.content)
-    except (KeyError, TypeError, ValueError, EOFError) as error:
+        return unpack_reply(content)
+    except (KeyError, TypeError, ValueError) as error:
         return Absence("rejected", f"its reply is malformed ({first_line(error)})")

@@ -9,14 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedloom.errors import JobError
-from fedloom.messages import Failure, Instructions, Reply, Report, Request
-from fedloom.recipe import Recipe
+from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Report, Request
+from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.tensors import Snapshot, byte_size
 from server_app.checkpoint import Checkpoint, Record
 from server_app.courier import Absence, Courier
 from server_app.outputs import FORMAT
 from server_app.progress import Progress, SiteState
 from strategies.base import Order, RoundResult, RoundStrategy
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What every request of a job says."""
+
+    job: str
+    recipe: SiteRecipe
+    model: ModelDigests | None
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class _Round:
 class Job:
     def __init__(
         self,
-        name: str,
+        briefing: Briefing,
         recipe: Recipe,
         sites: Sequence[str],
         checkpoint: Checkpoint,
@@ -52,7 +61,7 @@ class Job:
         progress: Progress,
         on_saved: Callable[[list[Record]], None],
     ) -> None:
-        self.name = name
+        self._briefing = briefing
         self.recipe = recipe
         self.sites = list(sites)
         self._checkpoint = checkpoint
@@ -151,7 +160,10 @@ class Job:
         replies: dict[str, Reply] = {}
         absences: dict[str, Absence] = {}
         for delivery in self._courier.exchange(
-            requests, federation.deadline_seconds, lambda site: progress.site(site, activity)
+            requests,
+            federation.deadline_seconds,
+            on_state=lambda site, is_up: progress.site(site, activity if is_up else "offline"),
+            has_quorum=lambda: len(members) - len(requests) + len(replies) >= needed,
         ):
             site, outcome = delivery.site, _vetted(delivery.outcome, orders[delivery.site])
             progress.request_took(delivery.seconds)
@@ -168,13 +180,14 @@ class Job:
 
     def _request(self, site: str, stage: str, number: int, order: Order) -> Request:
         instructions = Instructions(
-            job=self.name,
+            job=self._briefing.job,
             site=site,
             stage=stage,
             round=number,
             action=order.action,
             options=order.options,
-            recipe=self.recipe.for_sites(),
+            recipe=self._briefing.recipe,
+            model=self._briefing.model,
             basis=self._basis.get(site),
         )
         return Request(instructions, order.tensors)

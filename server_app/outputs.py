@@ -90,6 +90,11 @@ class OutputFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self._summary, _as_json(summary))
 
+    def note_end(self, status: str, error: str | None = None) -> None:
+        """For a job that had no chance to say so itself."""
+        summary = {k: v for k, v in self.read_summary().items() if k != "error"}
+        self.write_summary(summary | {"status": status} | ({"error": error} if error else {}))
+
     def write_metrics(self, records: Sequence[dict[str, Any]]) -> None:
         """Appends where it can, so that `tail -f` keeps working."""
         written, self._metrics_written = self._metrics_written, []

@@ -8,7 +8,16 @@ from statistics import median
 from typing import Literal
 
 SiteState = Literal[
-    "waiting", "training", "scoring", "done", "paused", "abstained", "late", "failed", "rejected"
+    "waiting",
+    "offline",
+    "training",
+    "scoring",
+    "done",
+    "paused",
+    "abstained",
+    "late",
+    "failed",
+    "rejected",
 ]
 
 

@@ -12,6 +12,7 @@ from fedloom.recipe_file import leaves
 _FREE_TO_CHANGE = (
     "federation.deadline_seconds",
     "federation.quorum",
+    "federation.rejoin_seconds",
     "simulation.threads",
     "simulation.workers",
 )
@@ -23,6 +24,7 @@ class Identity(BaseModel, frozen=True):
     name: str
     recipe: Recipe  # as given
     revision: str | None  # the hub commit that the recipe's model meant when the job began
+    sites: list[str]
     data: str  # fingerprints
     model: str
 

@@ -1,7 +1,7 @@
 """What a task offers to sites and to the coordinator."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +17,14 @@ class Columns:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     content: tuple[str, ...]  # what makes two rows the same row
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a machine's owner decides, and no recipe can."""
+
+    device: str = "cpu"
+    model_folders: Mapping[str, Path] = field(default_factory=dict)  # in place of the hub's copy
 
 
 class Example(Protocol):

@@ -2,16 +2,29 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 from fedloom.errors import InputError, first_line
+from fedloom.messages import ModelDigests
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*.model",
+    "*.tiktoken",
+)
 
 
 @dataclass(frozen=True)
@@ -19,21 +32,26 @@ class ModelFiles:
     folder: Path
     revision: str | None  # the hub's commit; None for a user's own folder
 
+    def digests(self) -> ModelDigests:
+        """Of the files that are loaded; a copy may hold others, such as a README."""
+        weights = [self.folder / "config.json", *_weight_files(self.folder)]
+        tokenizer = {path for pattern in _TOKENIZER_FILES for path in self.folder.glob(pattern)}
+        return ModelDigests(weights=_digest(weights), tokenizer=_digest(tokenizer))
+
     def fingerprint(self) -> str:
         """Changes whenever the model or its tokenizer does."""
-        if self.revision:
-            return self.revision
-        digest = hashlib.sha256()
-        for pattern in (*_SMALL_FILES, "*.safetensors", "pytorch_model*.bin"):
-            for path in sorted(self.folder.glob(pattern)):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        return self.revision or self.digests().model_dump_json()
 
 
-def find_model(name: str, revision: str | None = None, key: str = "task.model") -> ModelFiles:
+def find_model(
+    name: str,
+    revision: str | None = None,
+    key: str = "task.model",
+    folders: Mapping[str, Path] | None = None,
+) -> ModelFiles:
     """`key` is the recipe key to blame if there is no such model."""
     transformers.logging.disable_progress_bar()
+    name = str((folders or {}).get(name, name))
     if Path(name).is_absolute():
         folder = Path(name)
         if not folder.is_dir():
@@ -74,11 +92,30 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _is_complete(folder: Path) -> bool:
-    def has_weights(name: str) -> bool:
-        index = folder / f"{name}.index.json"
-        if not index.is_file():
-            return (folder / name).is_file()
-        shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
-        return all((folder / shard).is_file() for shard in set(shards))
+    return (folder / "config.json").is_file() and bool(_weight_files(folder))
 
-    return (folder / "config.json").is_file() and any(map(has_weights, _WEIGHT_FILES))
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those of the first format that is all there."""
+    for name in _WEIGHT_FILES:
+        files, index = [folder / name], folder / f"{name}.index.json"
+        if not files[0].is_file() and index.is_file():
+            shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            files = [folder / shard for shard in set(shards)]
+        if all(file.is_file() for file in files):
+            return files
+    return []
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, paths)):
+        status = path.stat()
+        digest.update(path.name.encode() + _file_digest(path, status.st_size, status.st_ctime_ns))
+    return digest.hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def _file_digest(path: Path, *_version: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

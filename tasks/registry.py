@@ -1,14 +1,14 @@
 """Builds the task that a recipe names."""
 
 from fedloom.recipe import SiteRecipe
-from tasks.base import Columns, Task
+from tasks.base import Columns, Placement, Task
 from tasks.instruction.task import InstructionTask
 
 _TASKS = {"instruction": InstructionTask}
 
 
-def build_task(recipe: SiteRecipe) -> Task:
-    return _TASKS[recipe.task.kind](recipe)
+def build_task(recipe: SiteRecipe, placement: Placement | None = None) -> Task:
+    return _TASKS[recipe.task.kind](recipe, placement)
 
 
 def columns_of(recipe: SiteRecipe) -> Columns:

@@ -20,7 +20,8 @@ def train(site: Site, request: Request) -> Answer:
     anchor = uploaded_part(adapter, site.recipe.lora.rule)
 
     def proximal_term(parameters: Parameters) -> torch.Tensor:
-        distances = [(parameters[name] - value).square().sum() for name, value in anchor.items()]
+        pairs = [(parameters[name], value) for name, value in anchor.items()]
+        distances = [(own - value.to(own.device)).square().sum() for own, value in pairs]
         return site.recipe.method.mu / 2 * torch.stack(distances).sum()
 
     return steps.train_and_upload(site, adapter, proximal_term)

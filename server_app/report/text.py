@@ -28,12 +28,15 @@ def closing_text(output: OutputFolder) -> str:
     cost = summary["cost"]
     saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
     work = f"{cost['steps']:,} steps{saved}, {cost['tokens']:,} tokens"
+    adapter: object = output.path / "adapter"
+    if not (output.path / "adapter").exists():
+        adapter = f"each site has its own, in jobs/{summary['job']}/adapter of its state folder"
     return "\n".join(
         [
             *lines,
             "",
             f"{summary['rounds']} rounds, {work}.",
-            f"Adapter: {output.path / 'adapter'}",
+            f"Adapter: {adapter}",
             f"Report:  {output.report}",
         ]
     )

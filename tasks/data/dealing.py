@@ -1,8 +1,5 @@
 """From a recipe's [data] and [partition] to each simulated site's three splits."""
 
-import hashlib
-import json
-import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +14,7 @@ from tasks.base import Columns
 from tasks.data import partitions
 from tasks.data.partitions import Partition
 from tasks.data.reading import read_rows, site_files
-from tasks.data.splits import reserved_keys, split_keys, split_of
+from tasks.data.splits import at_most, fingerprint, split_rows
 
 _FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -38,29 +35,20 @@ class Deal:
         }
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.sites).encode())
-        for batch in self.rows.iter(batch_size=1000):
-            digest.update(json.dumps(batch).encode())
-        return digest.hexdigest()
+        return fingerprint(self.rows, self.sites)
 
 
 def deal(recipe: Recipe, columns: Columns) -> Deal:
     """Splits first and partitions second, so every split of a site is mixed alike."""
     data = recipe.data
-    site_column = _site_column(recipe)
+    if data.path is None:
+        raise InputError("data.path: a simulation needs this key. It says where the rows are.")
+    site_column = _site_column(recipe, data.path)
     rows = _read(data.path, columns, site_column, "train")
     given = len(rows)
-    if data.test_path:
-        rows = concatenate_datasets([rows, _read(data.test_path, columns, site_column, "test")])
-
-    keys = split_keys(rows, columns)
-    reserved = reserved_keys(rows, columns, first_test_row=given)
-    test_share = 0.0 if data.test_path else data.test_share
-    by_split: dict[str, list[int]] = {split: [] for split in SPLITS}
-    by_split["test"] += range(given, len(rows))
-    for row, key in enumerate(keys[:given]):
-        if key not in reserved:
-            by_split[split_of(key, recipe.seed, data.validation_share, test_share)].append(row)
+    tests = _read(data.test_path, columns, site_column, "test") if data.test_path else None
+    divided = split_rows(rows, tests, columns, data, recipe.seed)
+    rows, by_split = divided.rows, divided.numbers
 
     if site_column:
         values = [value.strip() for value in rows[site_column][:]]
@@ -72,12 +60,10 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
 
     result = Deal(rows, {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites})
     for site, splits in result.sites.items():
-        if data.max_train_rows and len(splits["train"]) > data.max_train_rows:
-            generator = random.Random(derive_seed(recipe.seed, "keep", site))
-            splits["train"] = generator.sample(splits["train"], data.max_train_rows)
-    if leaking := sum(key in reserved for key in keys[:given]):
+        splits["train"] = at_most(splits["train"], data.max_train_rows, recipe.seed, site)
+    if divided.left_out:
         result.warnings.append(
-            f"{leaking} rows of data.path share a group or their text with a row of "
+            f"{divided.left_out} rows of data.path share a group or their text with a row of "
             "data.test_path, and are left out of training."
         )
     if recipe.partition.column and site_column != recipe.partition.column:
@@ -87,14 +73,14 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
     return result
 
 
-def _site_column(recipe: Recipe) -> str | None:
+def _site_column(recipe: Recipe, path: str) -> str | None:
     """The column that names each row's site, if the data decides that and not the recipe."""
     data = recipe.data
-    if data.test_path and _is_folder(data.path) != _is_folder(data.test_path):
+    if data.test_path and _is_folder(path) != _is_folder(data.test_path):
         raise InputError(
             "data.path and data.test_path must both be folders of per-site files, or neither."
         )
-    if _is_folder(data.path):
+    if _is_folder(path):
         return _FILE_COLUMN
     return recipe.partition.column if recipe.partition.kind == "column" else None
 

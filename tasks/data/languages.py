@@ -1,8 +1,25 @@
 """Language tags."""
 
+from functools import cache
+
+from babel import Locale
+
 
 def normalise_language(tag: str) -> str:
     """One spelling per language, as BCP 47 writes it: EN is en, and sr_latn is sr-Latn."""
     language, *subtags = tag.strip().replace("_", "-").split("-")
     cased = [{2: part.upper(), 4: part.title()}.get(len(part), part.lower()) for part in subtags]
     return "-".join([language.lower(), *cased])
+
+
+def is_registered_language(tag: str) -> bool:
+    """Whether Unicode CLDR knows the language, and its script and region if it has them."""
+    language, *subtags = tag.split("-")
+    names = _english()
+    known = (part in names.scripts or part in names.territories for part in subtags)
+    return language in names.languages and len(subtags) <= 2 and all(known)
+
+
+@cache
+def _english() -> Locale:
+    return Locale("en")

@@ -5,12 +5,57 @@ other rows. So translations and duplicates stay together even when different sit
 and adding rows to a file moves none of the old ones.
 """
 
-from datasets import Dataset
+import hashlib
+import json
+import random
+from dataclasses import dataclass
 
-from fedloom.seeds import unit_interval
+from datasets import Dataset, concatenate_datasets
+
+from fedloom.recipe import SiteData
+from fedloom.seeds import derive_seed, unit_interval
+from fedloom.site_folder import SPLITS
 from tasks.base import Columns
 
 SplitKey = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SplitRows:
+    rows: Dataset  # given test rows come last
+    numbers: dict[str, list[int]]  # by split
+    left_out: int  # rows that repeat a given test row, or share its group
+
+
+def split_rows(
+    rows: Dataset, test_rows: Dataset | None, columns: Columns, data: SiteData, seed: int
+) -> SplitRows:
+    """The same for a real site's file and for a simulation's."""
+    given = len(rows)
+    if test_rows is not None:
+        rows = concatenate_datasets([rows, test_rows])
+    reserved = reserved_keys(rows, columns, first_test_row=given)
+    test_share = data.test_share if test_rows is None else 0.0
+    numbers: dict[str, list[int]] = {split: [] for split in SPLITS}
+    numbers["test"] += range(given, len(rows))
+    for row, key in enumerate(split_keys(rows, columns)[:given]):
+        if key not in reserved:
+            numbers[split_of(key, seed, data.validation_share, test_share)].append(row)
+    return SplitRows(rows, numbers, len(rows) - sum(map(len, numbers.values())))
+
+
+def at_most(rows: list[int], limit: int | None, seed: int, site: str) -> list[int]:
+    if limit is None or len(rows) <= limit:
+        return rows
+    return random.Random(derive_seed(seed, "keep", site)).sample(rows, limit)
+
+
+def fingerprint(rows: Dataset, assignment: object) -> str:
+    """Changes when a row does, or where it went."""
+    digest = hashlib.sha256(json.dumps(assignment).encode())
+    for batch in rows.iter(batch_size=1000):
+        digest.update(json.dumps(batch).encode())
+    return digest.hexdigest()
 
 
 def split_keys(rows: Dataset, columns: Columns) -> list[SplitKey]:

@@ -22,9 +22,10 @@ def generate(
         width = len(prompts[batch[0]])
         gaps = [width - len(prompts[index]) for index in batch]
         tokens = [[padding] * gap + list(prompts[i]) for i, gap in zip(batch, gaps, strict=True)]
+        mask = [[0] * gap + [1] * (width - gap) for gap in gaps]
         output = model.generate(
-            input_ids=torch.tensor(tokens),
-            attention_mask=torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps]),
+            input_ids=torch.tensor(tokens, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
             generation_config=GenerationConfig(
                 do_sample=False,
                 max_new_tokens=max_new_tokens,

@@ -20,6 +20,7 @@ def response_losses(model: Any, examples: Sequence[Prompted]) -> torch.Tensor:
         real[row, : example.length] = 1
         is_label[row, example.prompt_length : example.length] = True
 
+    tokens, real, is_label = (tensor.to(model.device) for tensor in (tokens, real, is_label))
     predicts_label = is_label[:, 1:]
     logits = _logits_at(model, tokens[:, :-1], real[:, :-1], predicts_label)
     per_token = cross_entropy(logits.float(), tokens[is_label], reduction="none")

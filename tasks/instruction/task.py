@@ -18,7 +18,7 @@ from transformers import (
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
-from tasks.base import Columns, Row
+from tasks.base import Columns, Placement, Row
 from tasks.hub import find_model
 from tasks.instruction.adapters import AdaptedModel
 from tasks.instruction.bertscore import BertScorer
@@ -34,9 +34,11 @@ class InstructionTask:
         content=("instruction", "input", "output"),
     )
 
-    def __init__(self, recipe: SiteRecipe) -> None:
+    def __init__(self, recipe: SiteRecipe, placement: Placement | None = None) -> None:
         self._recipe = recipe
-        self._folder = find_model(recipe.task.model, recipe.task.revision).folder
+        self._placement = placement or Placement()
+        folders = self._placement.model_folders
+        self._folder = find_model(recipe.task.model, recipe.task.revision, folders=folders).folder
 
     def check(self, languages: Collection[str]) -> None:
         for language in sorted(languages):
@@ -101,7 +103,8 @@ class InstructionTask:
     @cached_property
     def _model(self) -> AdaptedModel:
         # float32 whatever the checkpoint says: on most CPUs bfloat16 is many times slower.
-        return AdaptedModel(self._open_weights(dtype=torch.float32), self._recipe.lora)
+        base = self._open_weights(dtype=torch.float32).to(self._placement.device)
+        return AdaptedModel(base, self._recipe.lora)
 
     @cached_property
     def _outline(self) -> AdaptedModel:
@@ -144,7 +147,11 @@ class InstructionTask:
 
     @cached_property
     def _bert_scorer(self) -> BertScorer:
-        return BertScorer(self._recipe.eval.bertscore_model, self._recipe.eval.bertscore_layer)
+        settings = self._recipe.eval
+        model = self._placement.model_folders.get(
+            settings.bertscore_model, settings.bertscore_model
+        )
+        return BertScorer(str(model), settings.bertscore_layer)
 
     def _open_weights(self, **options: Any) -> Any:
         # Left on, use_kernels may fetch and run code from the hub.

@@ -9,6 +9,7 @@ from client_app import site as site_module
 from client_app.gate import Gate
 from client_app.methods.fedavg import ACTIONS
 from client_app.policy import Policy
+from client_app.premises import SimulatedPremises
 from client_app.store import SiteStore
 from fedloom.code_identity import code_digest
 from fedloom.database import Database
@@ -22,7 +23,7 @@ from tests.support.in_process import SIMULATED_NODE, serve
 class OneSite:
     def __init__(self, simulation):
         self.simulation = simulation
-        self.folder = simulation.folders["site-0"]
+        self.folder = simulation.venue.folders["site-0"]
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
@@ -37,7 +38,8 @@ class OneSite:
         )
 
     def ask(self, request, **policy):
-        return unpack_reply(Gate(self.folder, Policy(**policy)).answer(pack_request(request)))
+        gate = Gate(SimulatedPremises(self.folder), Policy(**policy))
+        return unpack_reply(gate.answer(pack_request(request)))
 
 
 @pytest.fixture
@@ -82,12 +84,13 @@ def test_an_error_leaves_as_a_code_and_its_text_stays_in_the_sites_log(site, mon
 @pytest.mark.parametrize(
     ("fields", "policy", "failure"),
     [
-        ({}, {"methods": frozenset({"ldes"})}, "POLICY"),
-        ({}, {"models": frozenset({"org/other"})}, "POLICY"),
-        ({}, {"max_reply_bytes": 100}, "POLICY"),
-        ({"method": "central", "action": "hand_over"}, {}, "POLICY"),
+        ({}, {"methods": frozenset({"ldes"})}, "METHOD_REFUSED"),
+        ({}, {"models": frozenset({"org/other"})}, "MODEL_REFUSED"),
+        ({}, {"max_reply_bytes": 100}, "REPLY_TOO_LARGE"),
+        ({"method": "central", "action": "hand_over"}, {}, "METHOD_REFUSED"),
+        ({}, {"data_sets": frozenset({"notes"})}, "NO_DATA_SET"),
+        ({}, {"name": "site-1"}, "OTHER_NAME"),
         ({"method": "local", "action": "hand_over"}, {}, "BAD_REQUEST"),
-        ({"version": "9.0.0"}, {}, "VERSION"),
         ({"basis": "unknown"}, {}, "STATE_LOST"),
     ],
 )
@@ -99,11 +102,11 @@ def test_a_refusal_carries_nothing_but_its_code(site, fields, policy, failure):
 
 def test_a_policy_tightened_later_also_binds_stored_replies(site):
     assert site.ask(site.request()).tensors
-    assert site.ask(site.request(), max_reply_bytes=100).report.failure == "POLICY"
+    assert site.ask(site.request(), max_reply_bytes=100).report.failure == "REPLY_TOO_LARGE"
 
 
 def test_a_message_that_is_no_request_is_refused(site):
-    answer = Gate(site.folder, Policy()).answer(RecordDict())
+    answer = Gate(SimulatedPremises(site.folder), Policy()).answer(RecordDict())
     assert unpack_reply(answer).report.failure == "BAD_REQUEST"
 
 

@@ -89,7 +89,7 @@ def run_job(recipe, out, grid=None, resume=False, report=False):
     """The report is left out unless asked for: plotting takes longer than a tiny job."""
     events = []
     with (
-        nullcontext() if report else mock.patch("server_app.simulation.write_report"),
+        nullcontext() if report else mock.patch("server_app.lifecycle.write_report"),
         open_simulation(recipe, out, resume, events.append) as simulation,
     ):
         simulation.run(grid or MemoryGrid())

@@ -1,0 +1,107 @@
+"""Where a site's rows and model come from: its own files, or a simulation's folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from client_app.errors import SiteError
+from client_app.site_file import DataSet, SiteFile
+from client_app.worker_cache import CACHE, Splits
+from fedloom.errors import InputError
+from fedloom.files import write_atomically
+from fedloom.messages import Failure, Instructions
+from fedloom.site_folder import SPLITS, SiteFolder
+from tasks.base import Example, Placement, Task
+from tasks.data.formats import read_parquet
+from tasks.data.languages import is_registered_language
+from tasks.data.reading import read_rows
+from tasks.data.splits import at_most, fingerprint, split_rows
+from tasks.hub import find_model
+from tasks.registry import columns_of
+
+
+class Premises(Protocol):
+    @property
+    def folder(self) -> SiteFolder: ...
+
+    def task(self, asked: Instructions) -> Task: ...
+
+    def examples(self, asked: Instructions, task: Task) -> Splits: ...
+
+    def language_label(self, tag: str) -> str:
+        """The name under which scores for rows with this `lang` may leave the site."""
+
+
+@dataclass(frozen=True)
+class SimulatedPremises:
+    folder: SiteFolder
+
+    def task(self, asked: Instructions) -> Task:
+        return CACHE.task(asked.job, asked.recipe, Placement())
+
+    def examples(self, asked: Instructions, task: Task) -> Splits:
+        rows = self.folder.rows(asked.job)
+
+        def encode(split: str) -> Sequence[Example]:
+            path = rows / f"{split}.parquet"
+            return task.encode(read_parquet(path).to_list()) if path.exists() else []
+
+        if not rows.is_dir():
+            raise InputError(f"The site's rows are missing from {rows}.")
+        return CACHE.examples(rows, lambda: {split: encode(split) for split in SPLITS})
+
+    def language_label(self, tag: str) -> str:
+        return tag
+
+
+@dataclass(frozen=True)
+class OwnPremises:
+    """The coordinator gives names. Only the site's own file turns them into paths."""
+
+    site: SiteFile
+
+    @property
+    def folder(self) -> SiteFolder:
+        return self.site.folder
+
+    def task(self, asked: Instructions) -> Task:
+        placement, settings = (
+            Placement(self.site.device, self.site.model_folders),
+            asked.recipe.task,
+        )
+        here = find_model(settings.model, settings.revision, folders=placement.model_folders)
+        digests = here.digests()
+        if asked.model is None or digests.weights != asked.model.weights:
+            raise SiteError(Failure.OTHER_MODEL, f"its copy is in {here.folder}")
+        if digests.tokenizer != asked.model.tokenizer:
+            raise SiteError(Failure.OTHER_TOKENIZER, f"its copy is in {here.folder}")
+        return CACHE.task(digests, asked.recipe, placement)
+
+    def examples(self, asked: Instructions, task: Task) -> Splits:
+        data = asked.recipe.data
+        files = self.site.data[data.name]
+        key = (self.folder, asked.job, asked.recipe.seed, data, files)
+        return CACHE.examples(key, lambda: self._read(asked, task, files), alone=True)
+
+    def language_label(self, tag: str) -> str:
+        """In a file whose columns have slipped, `lang` holds a record's text."""
+        return tag if is_registered_language(tag) else "other"
+
+    def _read(self, asked: Instructions, task: Task, files: DataSet) -> Splits:
+        recipe, columns = asked.recipe, columns_of(asked.recipe)
+        rows = read_rows(str(files.path), columns)
+        tests = read_rows(str(files.test_path), columns) if files.test_path else None
+        split = split_rows(rows, tests, columns, recipe.data, recipe.seed)
+        self._require_same_rows(asked.job, fingerprint(split.rows, split.numbers))
+        kept = at_most(split.numbers["train"], recipe.data.max_train_rows, recipe.seed, asked.site)
+        chosen = split.numbers | {"train": kept}
+        return {name: task.encode(split.rows.select(n).to_list()) for name, n in chosen.items()}
+
+    def _require_same_rows(self, job: str, digest: str) -> None:
+        """A digest, since a copy for each job would outlive the deletion of a record."""
+        noted = self.folder.rows_digest(job)
+        if not noted.exists():
+            noted.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(noted, digest)
+        elif noted.read_text(encoding="utf-8") != digest:
+            raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")

@@ -1,0 +1,69 @@
+"""site.toml: the one file in which a site's owner says what it holds and allows. No torch."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from fedloom.catalog import METHODS
+from fedloom.errors import InputError, suggestion
+from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
+from fedloom.recipe import Section, Text
+from fedloom.site_folder import SiteFolder
+
+FILE_NAME = "site.toml"
+
+
+def _is_method(name: str) -> str:
+    if name not in METHODS:
+        raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
+    return name
+
+
+def _is_device(name: str) -> str:
+    kind, colon, number = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (not colon or number.isdecimal())):
+        raise ValueError(f'{name!r} is not "cpu", "cuda" or a numbered GPU such as "cuda:1".')
+    return name
+
+
+class DataSet(Section):
+    path: KitPath
+    test_path: KitPath | None = None
+
+
+class Allowed(Section):
+    methods: list[Annotated[str, AfterValidator(_is_method)]]
+    models: list[Text]
+    max_reply_mb: PositiveFloat = 1000.0
+
+
+class SiteFile(Section):
+    name: Name
+    coordinator: Address
+    ca: KitPath = beside("ca.crt")
+    key: KitPath = beside("site.key")
+    state: KitPath = beside("state")
+    device: Annotated[str, AfterValidator(_is_device)] = "cpu"
+    threads: PositiveInt | None = None
+    data: dict[Name, DataSet] = Field(min_length=1)
+    allow: Allowed
+    model_folders: dict[str, KitPath] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _folders_hold_allowed_models(self) -> Self:
+        for name in self.model_folders.keys() - self.allow.models:
+            raise ValueError(f"model_folders names {name!r}, which allow.models does not list.")
+        return self
+
+    @property
+    def folder(self) -> SiteFolder:
+        return SiteFolder(self.state)
+
+
+def load_site_file(kit: Path, state: Path | None = None) -> SiteFile:
+    """`kit` is the file or its folder. `state` takes the place of the file's own."""
+    site = load_kit_file(SiteFile, kit, FILE_NAME)
+    if (state or site.state).is_file():
+        raise InputError(f"{state or site.state} is a file. The site's state needs a folder.")
+    return site.model_copy(update={"state": state}) if state else site

@@ -1,0 +1,88 @@
+"""A job whose sites are real: the coordinator knows their names and keys, and nothing else."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedloom.errors import InputError, suggestion
+from fedloom.messages import ModelDigests
+from fedloom.recipe import Recipe, SiteRecipe
+from server_app.coordinator_kit import CoordinatorKit
+from server_app.fleet_courier import FleetCourier
+from server_app.lifecycle import OpenJob, open_job
+from server_app.progress import Watcher
+from tasks.base import Task
+from tasks.hub import ModelFiles
+
+
+def open_federated_job(
+    recipe: Recipe, kit: CoordinatorKit, out: Path, resume: bool, watcher: Watcher
+) -> AbstractContextManager[OpenJob]:
+    recipe = recipe.without_simulation()
+    return open_job(recipe, out, resume, watcher, lambda sites: RealVenue(recipe, kit, sites))
+
+
+class RealVenue:
+    """A job keeps the sites that it began with, whoever joins or leaves the federation."""
+
+    def __init__(self, recipe: Recipe, kit: CoordinatorKit, saved_sites: list[str] | None) -> None:
+        if recipe.method.traits.pools_rows:
+            raise InputError(
+                f"method.name: {recipe.method.name} pools the sites' rows, so it runs only in "
+                "simulation."
+            )
+        self._kit = kit
+        self._rejoin_seconds = recipe.federation.rejoin_seconds
+        self.sites = saved_sites or _chosen_sites(recipe, list(kit.roster().sites))
+        self.warnings: list[str] = []
+        self.model_folders: Mapping[str, Path] = {
+            name: kit.model_folders[_public_name(name)]
+            for name in (recipe.task.model, recipe.eval.bertscore_model)
+            if _public_name(name) in kit.model_folders
+        }
+
+    def describe(self) -> str:
+        return f"{len(self.sites)} sites"
+
+    def partition(self) -> dict[str, Any]:
+        return {"fingerprint": "held by the sites", "sites": {site: {} for site in self.sites}}
+
+    def check(self, task: Task) -> None:
+        task.check(languages=())
+
+    def set_up(self, job: str, out: Path) -> None:
+        """The sites' owners have done that."""
+
+    def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests]:
+        told = recipe.for_sites().model_dump()
+        told["task"]["model"] = _public_name(recipe.task.model)
+        told["eval"]["bertscore_model"] = _public_name(recipe.eval.bertscore_model)
+        return SiteRecipe.model_validate(told), model.digests()
+
+    def courier(self, grid: Grid) -> FleetCourier:
+        return FleetCourier(grid, lambda: self._kit.roster().site_keys(), self._rejoin_seconds)
+
+    def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
+        """They stay where they are."""
+
+
+def _public_name(model: str) -> str:
+    """A site opens no path of the coordinator's choosing, so a folder goes by its last part."""
+    return Path(model).name if Path(model).is_absolute() else model
+
+
+def _chosen_sites(recipe: Recipe, members: list[str]) -> list[str]:
+    if not members:
+        raise InputError("The federation has no sites. Add them and run `fedloom provision` again.")
+    sites = sorted(set(recipe.federation.sites or members))
+    for key, named, known in (
+        ("federation.sites", sites, members),
+        ("lora.site_ranks", recipe.lora.site_ranks, sites),
+    ):
+        for site in named:
+            if site not in known:
+                raise InputError(f"{key}: there is no site {site!r}. {suggestion(site, known)}")
+    return sites

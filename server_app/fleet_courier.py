@@ -1,0 +1,193 @@
+"""Carries requests to real sites, over links and daemons that may fail at any moment.
+
+A request is safe to send twice, since a site answers a repeat from its store. So whenever one may
+have been lost, it is sent again.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Thread
+
+import httpx
+from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedloom import wire
+from fedloom.errors import JobError
+from fedloom.flower_internals import RunNotRunning, online_nodes
+from fedloom.keys import PublicKey, public_text
+from fedloom.messages import Reply, Request
+from server_app.courier import Absence, Delivery, read_reply
+
+_POLL_SECONDS = 0.25
+_MAX_POLL_SECONDS = 3.0
+_FIRST_PROBE_SECONDS = 15.0
+_MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
+_LOST = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.CLIENT_APP_CRASHED,
+)
+
+
+class RunEndedError(JobError):
+    """Flower has ended the run, as it does when an operator stops it."""
+
+
+@dataclass(frozen=True)
+class _Errand:
+    site: str
+    request: Request
+    due: float
+    called_off: Event
+
+
+class FleetCourier:
+    """Each site has a thread, since Flower's calls wait without limit on a slow upload or an
+    absent SuperLink. The caller's thread only watches the clock."""
+
+    def __init__(
+        self, grid: Grid, site_keys: Callable[[], Mapping[str, PublicKey]], rejoin_seconds: float
+    ) -> None:
+        self._grid = grid
+        self._site_keys = site_keys
+        self._rejoin_seconds = rejoin_seconds
+        self._offline_since: dict[str, float] = {}
+        self._sending = Lock()
+
+    def capacity(self) -> int:
+        return max(1, len(self._site_keys()))
+
+    def exchange(
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
+    ) -> Iterator[Delivery]:
+        started = time.monotonic()
+        news: SimpleQueue[tuple[str, bool | Reply | Absence | Exception]] = SimpleQueue()
+        errands = {s: _Errand(s, r, started + deadline, Event()) for s, r in requests.items()}
+        online: dict[str, bool] = {}
+
+        def run(errand: _Errand) -> None:
+            try:
+                outcome = self._deliver(errand, lambda is_up: news.put((errand.site, is_up)))
+                news.put((errand.site, outcome))
+            except Exception as error:
+                news.put((errand.site, error))
+
+        def settle(site: str, outcome: Reply | Absence) -> Delivery:
+            errands.pop(site).called_off.set()
+            return Delivery(site, outcome, time.monotonic() - started)
+
+        for errand in errands.values():
+            Thread(target=run, args=[errand], daemon=True).start()
+        try:
+            while errands:
+                try:
+                    site, item = news.get(timeout=_POLL_SECONDS)
+                except Empty:
+                    for site in list(errands):
+                        if absence := self._overdue(errands[site], deadline, online, has_quorum()):
+                            yield settle(site, absence)
+                    continue
+                if site not in errands:
+                    continue
+                if isinstance(item, RunNotRunning):
+                    raise RunEndedError("Flower has ended the job's run.") from item
+                if isinstance(item, Exception):
+                    raise item
+                if isinstance(item, bool):
+                    online[site] = item
+                    on_state(site, item)
+                else:
+                    yield settle(site, item)
+        finally:
+            for errand in errands.values():
+                errand.called_off.set()
+
+    def _overdue(
+        self, errand: _Errand, deadline: float, online: Mapping[str, bool], has_quorum: bool
+    ) -> Absence | None:
+        now = time.monotonic()
+        is_offline = online.get(errand.site) is False
+        if now > errand.due:
+            verb = "connect" if is_offline else "answer"
+            return Absence("late", f"it did not {verb} within {deadline:g} s")
+        away = now - self._offline_since.get(errand.site, now)
+        if is_offline and has_quorum and away >= self._rejoin_seconds:
+            return Absence("late", "it is not connected")
+        return None
+
+    def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
+        content = wire.pack_request(errand.request)
+        losses, was_offline = 0, False
+        while losses < _MAX_LOSSES and not errand.called_off.is_set():
+            key = self._site_keys().get(errand.site)
+            if key is None:
+                return Absence("failed", "it has been revoked")
+            try:
+                node = online_nodes(self._grid).get(public_text(key))
+                if node is None:
+                    self._offline_since.setdefault(errand.site, time.monotonic())
+                    if not was_offline:
+                        on_state(False)
+                    was_offline = True
+                    errand.called_off.wait(4 * _POLL_SECONDS)
+                    continue
+                self._offline_since.pop(errand.site, None)
+                was_offline = False
+                on_state(True)
+                message = self._round_trip(errand, content, node)
+            except httpx.HTTPError:  # those that Flower does not retry, such as a busy database
+                errand.called_off.wait(4 * _POLL_SECONDS)
+                continue
+            if message is None or (message.has_error() and message.error.code in _LOST):
+                losses += 1
+            elif self._site_keys().get(errand.site) == key:  # else revoked while it worked
+                return _open(message, content, key)
+        return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
+
+    def _round_trip(self, errand: _Errand, content: RecordDict, node: int) -> Message | None:
+        """None if the request or its reply was lost.
+
+        Flower does not notice that when a node restarts between two polls. But a node works in
+        order, so a probe that is sent after a request and answered before it proves the loss.
+        """
+        sent_at, probes = time.monotonic(), list[str]()
+        asked = self._send(errand, content, node)
+        while asked:
+            waited = time.monotonic() - sent_at
+            if errand.called_off.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
+                break
+            if waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
+                probes.append(self._send(errand, wire.probe(), node))
+            pulled = self._grid.pull_messages([asked, *filter(None, probes)])
+            replies = {message.metadata.reply_to_message_id: message for message in pulled}
+            if asked in replies or replies.keys() & probes:
+                return replies.get(asked)
+        return None
+
+    def _send(self, errand: _Errand, content: RecordDict, node: int) -> str:
+        """Empty if Flower refuses it. It expires with the deadline, so no site starts it later."""
+        with self._sending:
+            ttl = errand.due - time.monotonic()
+            if ttl <= 0 or errand.called_off.is_set():
+                errand.called_off.wait()
+                return ""
+            message = Message(content, node, wire.MESSAGE_TYPE, ttl=ttl)
+            return next(iter(self._grid.push_messages([message])), "")
+
+
+def _open(message: Message, request: RecordDict, key: PublicKey) -> Reply | Absence:
+    if message.has_error():
+        # Its text is not ours to keep: a stock SuperNode quotes the exception.
+        return Absence("failed", f"its SuperNode reported Flower's error {message.error.code}")
+    if not wire.is_signed_reply(message.content, request, key):
+        return Absence("rejected", "its reply is not signed with its registered key")
+    return read_reply(message.content)

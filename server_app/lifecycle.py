@@ -1,0 +1,176 @@
+"""A job from end to end: check the input, run the method, write the outputs."""
+
+import secrets
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedloom.errors import InputError, JobError, first_line
+from fedloom.files import replacing_folder
+from fedloom.recipe import Recipe
+from fedloom.seeds import derive_seed
+from fedloom.tensors import Tensors
+from server_app.checkpoint import Checkpoint, Record
+from server_app.job import Briefing, Job
+from server_app.methods import Result, find_script
+from server_app.outputs import OutputFolder
+from server_app.progress import Progress, Watcher
+from server_app.report.page import write_report
+from server_app.resume import Identity, require_same_inputs, require_same_recipe
+from server_app.summary import summarise, truncation_warnings
+from server_app.venue import Venue
+from tasks.base import Placement, Task
+from tasks.hub import find_model
+from tasks.registry import build_task
+
+
+@dataclass(frozen=True)
+class OpenJob:
+    """A job whose input has been checked and whose output folder is claimed."""
+
+    briefing: Briefing
+    recipe: Recipe
+    task: Task
+    start: Tensors
+    venue: Venue
+    output: OutputFolder
+    checkpoint: Checkpoint
+    progress: Progress
+
+    @property
+    def name(self) -> str:
+        return self.briefing.job
+
+    @property
+    def sites(self) -> list[str]:
+        return self.venue.sites
+
+    def run(self, grid: Grid, on_saved: Callable[[], None] = lambda: None) -> None:
+        def saved(records: list[Record]) -> None:
+            self.publish("running")
+            for warning in truncation_warnings(records):
+                self.progress.warn(warning)
+            on_saved()
+
+        courier = self.venue.courier(grid)
+        job = Job(
+            self.briefing, self.recipe, self.sites, self.checkpoint, courier, self.progress, saved
+        )
+        try:
+            with _disk_errors(self.output.path):
+                result = find_script(self.recipe.method)(job, self.start)
+                self._export(result)
+                self.publish("completed", stopped_early=result.stopped_early)
+                write_report(self.output)
+        except Exception as error:
+            with suppress(OSError, sqlite3.Error):  # the first error is the one to report
+                self.publish("failed", error=str(error))
+            raise
+
+    def publish(self, status: str, **facts: Any) -> None:
+        records = self.checkpoint.records()
+        self.output.write_metrics(records)
+        summary = summarise(self.recipe, self.sites, records, status, self.venue.warnings)
+        self.output.write_summary(summary | {"job": self.name} | facts)
+
+    def _export(self, result: Result) -> None:
+        if not any(record.get("steps") for record in self.checkpoint.records()):
+            raise JobError("No site trained in any round, so there is no result.")
+        for name, adapter in result.adapters.items():
+            with replacing_folder(self.output.path / name) as folder:
+                self.task.export(adapter, folder)
+        if result.kept_at_sites:
+            self.venue.collect(self.name, result.kept_at_sites, self.output.path / "adapter")
+
+
+@contextmanager
+def open_job(
+    given: Recipe,
+    out: Path,
+    resume: bool,
+    watcher: Watcher,
+    find_venue: Callable[[list[str] | None], Venue],
+) -> Iterator[OpenJob]:
+    """Finds all bad input before a new output folder is made or an old one is changed.
+
+    `find_venue` is given the sites of the job that is being resumed, if any.
+    """
+    output, progress = OutputFolder(out), Progress(watcher)
+    output.require_usable(resume)
+    with ExitStack() as held:
+
+        def claim() -> Checkpoint:
+            held.enter_context(output.locked())
+            output.require_usable(resume)  # again: another process may have been faster
+            return held.enter_context(closing(_open_checkpoint(output)))
+
+        checkpoint = claim() if output.checkpoint.exists() else None
+        values = checkpoint.identity() if checkpoint else None
+        saved = Identity.model_validate(values) if values else None
+        if saved:
+            require_same_recipe(saved, given)
+
+        venue = find_venue(saved.sites if saved else None)
+        revision = saved.revision if saved else given.task.revision
+        model = find_model(given.task.model, revision, folders=venue.model_folders)
+        recipe = given.at_revision(model.revision)
+        task = build_task(recipe, Placement(model_folders=venue.model_folders))
+        venue.check(task)
+        start = task.initial_weights(derive_seed(recipe.seed, "start"))
+        name = saved.name if saved else f"job-{secrets.token_hex(8)}"
+        partition = venue.partition()
+        identity = Identity(
+            name=name,
+            recipe=given,
+            revision=model.revision,
+            sites=venue.sites,
+            data=partition["fingerprint"],
+            model=model.fingerprint(),
+        )
+        if saved:
+            require_same_inputs(saved, identity)
+
+        with _disk_errors(out):
+            if checkpoint is None:
+                checkpoint = claim()
+                if checkpoint.identity():
+                    raise InputError(f"Another process has just started a job in {out}.")
+            checkpoint.save_identity(identity.model_dump())
+            venue.set_up(name, out)
+            output.report.unlink(missing_ok=True)  # it would outlive the result that it shows
+            output.write_recipe(recipe)
+            output.write_partition(partition)
+            briefing = Briefing(name, *venue.briefing(recipe, model))
+            job = OpenJob(briefing, recipe, task, start, venue, output, checkpoint, progress)
+            job.publish("running")
+
+        progress.note(
+            f"{'Resuming' if saved else 'Starting'} {recipe.method.name} on {recipe.task.model}: "
+            f"{venue.describe()}."
+        )
+        for warning in venue.warnings:
+            progress.warn(warning)
+        yield job
+
+
+def _open_checkpoint(output: OutputFolder) -> Checkpoint:
+    try:
+        return Checkpoint(output.checkpoint)
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"Cannot open the checkpoint {output.checkpoint}: {error}.") from error
+
+
+@contextmanager
+def _disk_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise JobError(
+            f"Cannot write the job's files for {out}: {first_line(error)}. Finished rounds are "
+            "saved; fix the cause and resume."
+        ) from error

@@ -1,0 +1,37 @@
+"""Where a job's sites are: simulated on this machine, or real. All else is the same for both."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from flwr.serverapp import Grid
+
+from fedloom.messages import ModelDigests
+from fedloom.recipe import Recipe, SiteRecipe
+from server_app.courier import Courier
+from tasks.base import Task
+from tasks.hub import ModelFiles
+
+
+class Venue(Protocol):
+    sites: list[str]
+    warnings: list[str]
+    model_folders: Mapping[str, Path]
+
+    def describe(self) -> str:
+        """The sites in a few words."""
+
+    def partition(self) -> dict[str, Any]:
+        """The content of partition.json, with a `fingerprint` that a resumed job must match."""
+
+    def check(self, task: Task) -> None: ...
+
+    def set_up(self, job: str, out: Path) -> None: ...
+
+    def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests | None]:
+        """What every request tells a site about the job."""
+
+    def courier(self, grid: Grid) -> Courier: ...
+
+    def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
+        """Copies the predictors that sites kept for themselves, if they are within reach."""
