@@ -17,6 +17,7 @@ _STYLES = {
     "late": "bold red",
     "failed": "bold red",
     "rejected": "bold red",
+    "offline": "red",
     "training": "bold green",
     "scoring": "green",
     "paused": "yellow",

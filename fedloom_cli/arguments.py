@@ -1,0 +1,139 @@
+"""The command line. Each command's code is in `commands`, and is imported only when it runs."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fedloom import __version__
+
+AddCommand = Callable[[str, str], argparse.ArgumentParser]
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse loses an optional positional that comes after an option.
+    if rest and getattr(arguments, "instruction", "") is None and not rest[0].startswith("--"):
+        arguments.instruction = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedloom",
+        description="Federated training for organisations that cannot pool their data.",
+        epilog="Exit status: 0 done, 1 the job failed, 2 bad input, 130 interrupted.",
+    )
+    parser.add_argument("--version", action="version", version=f"fedloom {__version__}")
+    debug_help = "show tracebacks and the libraries' own logs"
+    parser.add_argument("--debug", action="store_true", help=debug_help)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        sub = commands.add_parser(name, help=summary, description=description)
+        sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=debug_help)
+        return sub
+
+    for add_commands in (_for_researchers, _for_operators, _for_servers):
+        add_commands(command)
+    return parser
+
+
+def _for_researchers(command: AddCommand) -> None:
+    _add_job_options(command("simulate", "run a recipe with all its sites on this machine"))
+
+    init = command("init", "write a built-in recipe as a commented file")
+    init.add_argument("name", metavar="NAME", help="a built-in recipe, such as multilingual")
+    init.add_argument("--out", type=_path, metavar="FILE", help="where (default: NAME.toml)")
+
+    predict = command("predict", "generate text with a job's result")
+    predict.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
+    predict.add_argument("instruction", nargs="?", help="what to ask the model")
+    predict.add_argument("--file", type=_path, help="rows to answer; prints JSON Lines")
+    predict.add_argument("--input", default="", help="the text that the instruction is about")
+    predict.add_argument("--lang", default="", help="picks the prompt if there is no chat template")
+    predict.add_argument("--site", help="whose adapter to use, if each site has its own")
+    predict.add_argument("--base", action="store_true", help="use the model without the adapter")
+    predict.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
+
+    report = command("report", "rebuild a job's report.html")
+    report.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
+
+
+def _for_operators(command: AddCommand) -> None:
+    provision = command("provision", "write or update a federation's CA and kits")
+    provision.add_argument("federation", type=_path, metavar="FEDERATION.toml")
+    provision.add_argument("--out", type=_path, metavar="DIR", required=True, help="the kits")
+    provision.add_argument("--renew", action="store_true", help="sign the certificates afresh")
+
+    def remote(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, summary)
+        sub.add_argument(
+            "--kit", type=_path, metavar="DIR", help="your operator kit (default: $FEDLOOM_KIT)"
+        )
+        return sub
+
+    submit = remote("submit", "run a recipe on a real federation")
+    _add_job_options(submit)
+    submit.add_argument("--name", help="the job's name at the coordinator (default: that of DIR)")
+    submit.add_argument("--detach", action="store_true", help="return once the job has started")
+
+    status = remote("status", "show a federation's sites and jobs")
+    status.add_argument("job", nargs="?", metavar="JOB", help="only this job, with its warnings")
+    status.add_argument("--json", action="store_true")
+
+    fetch = remote("fetch", "wait for a submitted job, and download its outputs")
+    fetch.add_argument("job", metavar="JOB")
+    fetch.add_argument("--out", type=_path, metavar="DIR", help="where (default: runs/JOB)")
+
+    remote("stop", "stop a submitted job, keeping its rounds").add_argument("job", metavar="JOB")
+
+
+def _for_servers(command: AddCommand) -> None:
+    for name, summary in (
+        ("coordinator", "run a federation's coordinator"),
+        ("site", "run a site, joined to its coordinator"),
+        ("doctor", "check a site before it joins"),
+    ):
+        sub = command(name, summary)
+        sub.add_argument("kit", type=_path, nargs="?", default=".", metavar="KIT", help="its kit")
+        sub.add_argument("--state", type=_path, metavar="DIR", help="(default: KIT/state)")
+
+    keygen = command("keygen", "make a site's own key pair")
+    keygen.add_argument("folder", type=_path, metavar="DIR", help="the site's kit, or a new folder")
+
+    audit = command("audit", "verify a site's audit log")
+    audit.add_argument("state", type=_path, metavar="STATE", help="the site's state folder")
+    audit.add_argument("--head", metavar="HASH", help="an earlier head that the log must hold")
+
+    health = command("health", "tell whether a coordinator or site is running")
+    health.add_argument("state", type=_path, metavar="STATE", help="its state folder")
+    health.add_argument("--ready", action="store_true", help="all its processes must be up too")
+
+
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file or a built-in name")
+    parser.add_argument(
+        "--out", type=_path, metavar="DIR", help="the output folder (default: a new one in runs/)"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a recipe key, as in method.rounds=5; may be repeated",
+    )
+    parser.add_argument("--resume", action="store_true", help="continue the job in DIR")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

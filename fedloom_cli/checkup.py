@@ -1,0 +1,140 @@
+"""What `fedloom doctor` looks at. It changes nothing in the site's state."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from client_app import audit
+from client_app.site_file import DataSet, SiteFile
+from fedloom import __version__, is_compatible
+from fedloom.errors import FedloomError, JobError, first_line
+from fedloom.keys import read_private_key
+from fedloom_cli.provisioning.certificates import days_left, read_certificate
+from fedloom_cli.remote.joining import greet, present_key
+from fedloom_cli.remote.link import LinkError
+
+_RENEWAL_DAYS = 30
+_SPARE_BYTES = 10**9
+_LINK_CHECKS = {  # in the order in which a connection meets them
+    "dns": "The coordinator's name resolves.",
+    "tcp": "Its port can be reached.",
+    "tls": "It speaks TLS.",
+    "ca": "Its certificate is signed by this kit's CA.",
+    "name": "The certificate is for the name that this site dials.",
+    "expiry": "",
+    "clock": "The clocks agree.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Literal["ok", "warning", "failed"]
+    text: str
+
+
+def examine(site: SiteFile) -> Iterator[Finding]:
+    yield from _link(site)
+    yield from _exposure(site)
+    yield _attempt("disk", partial(_disk, site))
+    if site.folder.audit_log.exists():
+        yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
+    yield _attempt("device", partial(_device, site.device))
+    for name, files in site.data.items():
+        yield _attempt("data", partial(_data, name, files))
+    for model in site.allow.models:
+        yield _attempt("model", partial(_model, model, site))
+
+
+def _attempt(check: str, describe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", describe())
+    except FedloomError as error:
+        return Finding(check, "failed", str(error))
+
+
+def _link(site: SiteFile) -> Iterator[Finding]:
+    try:
+        greeting = greet(site)
+    except FedloomError as error:
+        failed = error.check if isinstance(error, LinkError) else "ca"
+        yield Finding(failed, "failed", str(error))
+        return
+    days = min(map(days_left, (greeting.certificate, read_certificate(site.ca))))
+    for check, text in _LINK_CHECKS.items():
+        is_near = check == "expiry" and days < _RENEWAL_DAYS
+        yield Finding(check, "warning" if is_near else "ok", text or f"Valid for {days:.0f} days.")
+    yield _attempt("version", partial(_version, greeting.version))
+    yield _attempt("key", partial(_key, site))
+
+
+def _version(theirs: str) -> str:
+    if not is_compatible(theirs):
+        raise JobError(f"The coordinator runs Fedloom {theirs}, and this site {__version__}.")
+    return f"Fedloom {__version__} here and {theirs} there."
+
+
+def _key(site: SiteFile) -> str:
+    read_private_key(site.key)
+    present_key(site, take_over=False)
+    return "It is registered."
+
+
+def _exposure(site: SiteFile) -> Iterator[Finding]:
+    if site.key.exists() and site.key.stat().st_mode & 0o007:
+        yield Finding("key", "warning", f"Every user can reach {site.key}. Run chmod 600 on it.")
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        is_node = any(Path(word).name == "flower-supernode" for word in words[:2])
+        if is_node and "process" not in words and "--isolation=process" not in words:
+            text = f"Process {process.pid} is a stock SuperNode, which runs the coordinator's code."
+            yield Finding("worker", "warning", text)
+
+
+def _disk(site: SiteFile) -> str:
+    folder = next(path for path in (site.state, *site.state.parents) if path.exists())
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as error:
+        raise JobError(f"Cannot write in {folder}: {error.strerror}.") from None
+    free = shutil.disk_usage(folder).free
+    if free < _SPARE_BYTES:
+        raise JobError(f"Only {free / 1e6:,.0f} MB are free in {folder}. Free 1 GB or more.")
+    return f"{free / 1e9:,.0f} GB are free for {site.state}."
+
+
+def _device(device: str) -> str:
+    import torch  # these imports take seconds, so the quick checks go first
+
+    try:
+        torch.ones(1, device=device).sum().item()
+    except (AssertionError, RuntimeError) as error:  # a CPU build of torch asserts
+        raise JobError(f"Cannot use {device}: {first_line(error)}") from None
+    return f"{device} works."
+
+
+def _data(name: str, files: DataSet) -> str:
+    from tasks.data.reading import read_rows
+    from tasks.instruction.task import InstructionTask
+
+    paths = filter(None, (files.path, files.test_path))
+    parts = [read_rows(str(path), InstructionTask.columns) for path in paths]
+    languages = Counter(tag for rows in parts for tag in rows["lang"][:] if tag)
+    named = ", ".join(tag for tag, _ in languages.most_common(8))
+    return f"{name}: {sum(map(len, parts)):,} rows" + (f" ({named})." if named else ".")
+
+
+def _model(name: str, site: SiteFile) -> str:
+    from tasks.hub import find_model
+
+    key = "model_folders" if name in site.model_folders else "allow.models"
+    digests = find_model(name, key=key, folders=site.model_folders).digests()
+    return f"{name}: weights {digests.weights[:12]}, tokenizer {digests.tokenizer[:12]}."

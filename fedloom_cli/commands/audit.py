@@ -1,0 +1,12 @@
+"""fedloom audit STATE"""
+
+from argparse import Namespace
+
+from client_app.audit import verify
+from fedloom.site_folder import SiteFolder
+
+
+def run(arguments: Namespace) -> None:
+    path = arguments.state
+    chain = verify(path if path.is_file() else SiteFolder(path).audit_log, arguments.head)
+    print(f"The chain of {chain.entries:,} entries is whole. Its head is {chain.head}")

@@ -1,0 +1,9 @@
+"""fedloom coordinator KIT"""
+
+from argparse import Namespace
+
+from fedloom_cli.daemons.coordinator import run_coordinator
+
+
+def run(arguments: Namespace) -> None:
+    run_coordinator(arguments.kit, arguments.state)

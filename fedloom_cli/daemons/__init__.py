@@ -1,0 +1,1 @@
+"""The supervisors behind `fedloom coordinator` and `fedloom site`."""

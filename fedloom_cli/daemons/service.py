@@ -1,0 +1,120 @@
+"""What both supervisors do as a service: hold their state folder, show signs of life, reload."""
+
+import fcntl
+import logging
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from fedloom.errors import InputError
+from fedloom.files import write_secret
+
+_TICK_SECONDS = 0.5
+_STALE_SECONDS = 120  # a tick can wait on the network for a while
+
+_log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, state: Path) -> None:
+        self.folder = state / "run"
+        self.secret_file = self.folder / "executor.secret"  # keeps other local users from tasks
+        self.stopping = False
+        self._alive, self._ready = self.folder / "alive", self.folder / "ready"
+        self._trouble: str | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+                lock = stack.enter_context(self._alive.open("a"))
+                if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX) for _ in _moments()):
+                    raise InputError(f"Another Fedloom is running on {self.folder.parent}.")
+                if not self.secret_file.exists():
+                    write_secret(self.secret_file, secrets.token_hex(32))
+            except OSError as error:
+                raise InputError(
+                    f"Cannot use {self.folder.parent} for state: {error.strerror}. Choose another "
+                    "folder with --state."
+                ) from None
+            self.show(ready=False)
+            _prepare_process()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: setattr(self, "stopping", True))
+            yield
+
+    def ticks(self, watched: Sequence[Path]) -> Iterator[None]:
+        """Ends when the service is stopped, or when the files have changed and come to rest."""
+        first = last = _contents(watched)
+        while not self.stopping:
+            yield
+            time.sleep(_TICK_SECONDS)
+            previous, last = last, _contents(watched)
+            if first != last == previous:
+                _log.info("The kit has changed. Restarting with it.")
+                return
+
+    def show(self, ready: bool) -> None:
+        with suppress(OSError):  # a full disk is no reason to leave the federation
+            self._alive.touch()
+            if ready:
+                self._ready.touch()
+            else:
+                self._ready.unlink(missing_ok=True)
+
+    def report(self, trouble: str | None) -> None:
+        """Says each trouble once, however long it lasts."""
+        if trouble and trouble != self._trouble:
+            _log.warning("%s Trying again.", trouble)
+        self._trouble = trouble
+
+    def is_alive(self) -> bool:
+        try:
+            with self._alive.open() as lock:
+                is_held = not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            return is_held and time.time() - self._alive.stat().st_mtime < _STALE_SECONDS
+        except FileNotFoundError:
+            return False
+
+    def is_ready(self) -> bool:
+        return self.is_alive() and self._ready.exists()
+
+
+def _prepare_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", stream=sys.stdout)
+    logging.getLogger("fedloom_cli").setLevel(logging.INFO)
+    # The daemons talk to each other on loopback, which a proxy could not reach.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
+
+
+def _moments() -> Iterator[None]:
+    """A health check holds the lock for an instant."""
+    for _ in range(10):
+        yield
+        time.sleep(0.1)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _contents(paths: Sequence[Path]) -> list[bytes | None]:
+    def read(path: Path) -> bytes | None:
+        try:
+            return path.read_bytes()
+        except OSError:
+            return None
+
+    return [read(path) for path in paths]

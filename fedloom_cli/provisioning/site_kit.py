@@ -1,0 +1,58 @@
+"""A site's key pair, and the first draft of the file that its owner then keeps."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedloom import keys
+from fedloom.catalog import METHODS
+from fedloom.files import write_atomically, write_secret
+
+KEY_NAME, PUBLIC_KEY_NAME = "site.key", "site.pub"
+
+_TEMPLATE = """\
+# This file belongs to the site, and no request can widen it. Relative paths start here.
+# Check it with `fedloom doctor`, then join with `fedloom site`.
+
+name = {name}
+coordinator = {address}
+device = "cpu"        # or "cuda", or "cuda:1"
+# threads = 8         # absent: one per core
+# state = "state"     # the site's store and audit log: keep it, and back it up
+
+# A job names a data set, "default" unless its recipe sets data.name. Add as many as you offer.
+[data.default]
+path = "rows.jsonl"
+# test_path = "test.jsonl"    # absent: test rows are split from path
+
+[allow]
+methods = {methods}
+models = {models}
+max_reply_mb = 1000
+
+# Without access to the model hub, keep a copy of each model in a folder.
+[model_folders]
+# {example} = "/models/copy"
+"""
+
+
+def site_file_text(name: str, address: str, models: Sequence[str]) -> str:
+    values = {
+        "name": name,
+        "address": address,
+        "methods": [method for method, traits in METHODS.items() if not traits.pools_rows],
+        "models": list(models),
+        "example": models[0] if models else "org/model",
+    }
+    # A JSON string or list of strings is also TOML.
+    return _TEMPLATE.format(**{k: json.dumps(v, ensure_ascii=False) for k, v in values.items()})
+
+
+def key_pair(folder: Path) -> keys.PublicKey:
+    """That of the private key in `folder`, which is made if there is none."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (folder / KEY_NAME).exists():
+        write_secret(folder / KEY_NAME, keys.private_text(keys.new_key()))
+    public = keys.read_private_key(folder / KEY_NAME).public_key()
+    write_atomically(folder / PUBLIC_KEY_NAME, keys.public_text(public) + "\n")
+    return public

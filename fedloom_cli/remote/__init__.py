@@ -1,0 +1,1 @@
+"""Talking to a coordinator, as an operator or as a site."""

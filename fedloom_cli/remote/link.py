@@ -1,0 +1,84 @@
+"""TLS to the coordinator, and what a failed connection means."""
+
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from fedloom.errors import InputError, JobError, first_line
+
+VERSION_HEADER = "X-Fedloom-Version"
+
+# OpenSSL's verdicts on a certificate.
+_NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_ADDRESS = 9, 10, 62, 64
+
+
+class LinkError(JobError):
+    """`check` names the step that failed: dns, tcp, tls, ca, name, expiry, clock or key."""
+
+    def __init__(self, check: str, message: str) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+def trusting(ca: Path) -> ssl.SSLContext:
+    """Trusts the federation's CA and no other."""
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except ssl.SSLError:
+        raise InputError(f"{ca} is not a PEM certificate. Copy the kit's ca.crt again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {ca}: {error.strerror}.") from None
+
+
+def explain(error: httpx.HTTPError, address: str) -> LinkError:
+    host = address.rpartition(":")[0]
+    if isinstance(error, httpx.HTTPStatusError):
+        status = error.response.status_code
+        if status in (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT):
+            return LinkError("key", f"{address} answers, but its SuperLink is not up. Try again.")
+        return LinkError("key", f"{address} refused the request (HTTP {status}).")
+    for cause in _causes(error):
+        if isinstance(cause, socket.gaierror):
+            return LinkError("dns", f"The name {host} does not resolve. Check it, and your DNS.")
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return _bad_certificate(cause.verify_code, host)
+        if isinstance(cause, ssl.SSLError):
+            return LinkError(
+                "tls", f"The TLS handshake with {address} failed ({cause.reason}). Check the port."
+            )
+    return LinkError(
+        "tcp",
+        f"Cannot connect to {address} ({first_line(error)}). Check that the coordinator runs, and "
+        "that firewalls and proxies let this port out.",
+    )
+
+
+def _bad_certificate(verdict: int, host: str) -> LinkError:
+    if verdict == _EXPIRED:
+        return LinkError(
+            "expiry",
+            "The coordinator's certificate or its CA's has expired, unless this machine's clock "
+            "is wrong. Its operators renew them with `fedloom provision --renew`.",
+        )
+    if verdict == _NOT_YET_VALID:
+        return LinkError("expiry", "The certificate is not valid yet. Check this machine's clock.")
+    if verdict in (_WRONG_HOST, _WRONG_ADDRESS):
+        return LinkError(
+            "name",
+            f"The coordinator's certificate is not for {host}. Use one of its names, or have this "
+            "one added to coordinator.names.",
+        )
+    return LinkError(
+        "ca",
+        f"The certificate of {host} is not signed by the CA in this kit. The kit is another "
+        "federation's, or a proxy is opening the connection.",
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
