@@ -81,7 +81,7 @@ class OwnPremises:
         data = asked.recipe.data
         files = self.site.data[data.name]
         key = (self.folder, asked.job, asked.recipe.seed, data, files)
-        return CACHE.examples(key, lambda: self._read(asked, task, files), alone=True)
+        return CACHE.examples(key, lambda: self._read(asked, task, files))
 
     def language_label(self, tag: str) -> str:
         """In a file whose columns have slipped, `lang` holds a record's text."""

@@ -29,11 +29,8 @@ class WorkerCache:
             self._built_for, self._task = wanted, build_task(recipe, placement)
         return self._task
 
-    def examples(self, key: Hashable, encode: Callable[[], Splits], alone: bool = False) -> Splits:
-        """With `alone`, all others are dropped to make room."""
+    def examples(self, key: Hashable, encode: Callable[[], Splits]) -> Splits:
         if key not in self._examples:
-            if alone:
-                self._examples.clear()
             self._examples[key] = encode()
         self._examples.move_to_end(key)
         while len(self._examples) > 1 and self._row_count() > _MAX_CACHED_ROWS:

@@ -13,7 +13,7 @@ from fedloom.recipe import Recipe, SiteRecipe
 from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
-from server_app.progress import Watcher
+from server_app.progress import Watcher, counted
 from tasks.base import Task
 from tasks.hub import ModelFiles
 
@@ -45,7 +45,7 @@ class RealVenue:
         }
 
     def describe(self) -> str:
-        return f"{len(self.sites)} sites"
+        return counted(len(self.sites), "site")
 
     def partition(self) -> dict[str, Any]:
         return {"fingerprint": "held by the sites", "sites": {site: {} for site in self.sites}}

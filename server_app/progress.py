@@ -75,6 +75,10 @@ def time_left(seconds: float | None) -> str:
     return f"about {f'{hours} h ' if hours else ''}{minutes} min left"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """Keeps a terminal from acting on control characters in users' text."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

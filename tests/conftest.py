@@ -13,12 +13,24 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedloom.recipe_file import load_recipe
 from tests.support import tiny
+from tests.support.kits import Kits
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Flower refuses to build a Message outside a run.
 TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thorough", action="store_true", help="also run the tests that CI leaves out"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("needs --thorough")
 
 
 def pytest_collection_finish():
@@ -28,6 +40,11 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def kits(tmp_path, model):
+    return Kits(tmp_path / "federation", model)
 
 
 @pytest.fixture(scope="session")

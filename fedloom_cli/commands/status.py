@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from fedloom_cli.remote.operator import Operator, connect
-from server_app.progress import printable
+from server_app.progress import counted, printable
 
 _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 _JOB_FACTS = ("status", "method", "rounds", "error", "warnings")
@@ -23,7 +23,9 @@ def run(arguments: Namespace) -> None:
     lines = ["Sites", *(f"  {name:<{width}}{state}" for name, state in status["sites"].items())]
     lines.append("Jobs" if status["jobs"] else "No jobs yet.")
     for name, job in status["jobs"].items():
-        work = f", {job['method']}, {job['rounds']} rounds done" if "method" in job else ""
+        work = (
+            f", {job['method']}, {counted(job['rounds'], 'round')} done" if "method" in job else ""
+        )
         lines.append(f"  {name:<{width}}{job['status']}{work}")
         if arguments.job:
             lines += filter(None, [job.get("error"), *job.get("warnings", [])])

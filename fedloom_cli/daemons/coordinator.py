@@ -29,6 +29,7 @@ from server_app.coordinator_kit import (
     Roster,
     load_coordinator_kit,
 )
+from server_app.progress import counted
 
 _log = logging.getLogger(__name__)
 
@@ -131,8 +132,8 @@ class _Coordinator:
         self._nginx.send(signal.SIGHUP)
         self._roster = roster
         _log.info(
-            "Serving %d sites on %s, and operators on port %d. The certificate has %d days left.",
-            *(len(roster.sites), address_of(self._kit.bind, self._kit.port)),
+            "Serving %s on %s, and operators on port %d. The certificate has %d days left.",
+            *(counted(len(roster.sites), "site"), address_of(self._kit.bind, self._kit.port)),
             *(self._kit.operator_port, days_left(read_certificate(self._kit.certificate))),
         )
 

@@ -26,11 +26,10 @@ class Greeting:
 
 def greet(site: SiteFile) -> Greeting:
     """Needs no key: the coordinator's refusal says all that is wanted."""
-    url = f"https://{site.coordinator}/v1/fleet/get-run"
     try:
         with (
             httpx.Client(verify=trusting(site.ca), timeout=15) as client,
-            client.stream("POST", url) as response,
+            client.stream("GET", f"https://{site.coordinator}/") as response,
         ):
             answered_at = time.time()
             tls = response.extensions["network_stream"].get_extra_info("ssl_object")

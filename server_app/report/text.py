@@ -3,6 +3,7 @@
 from typing import Any
 
 from server_app.outputs import OutputFolder
+from server_app.progress import counted
 
 
 def change(before: float | None, after: float | None) -> str:
@@ -35,7 +36,7 @@ def closing_text(output: OutputFolder) -> str:
         [
             *lines,
             "",
-            f"{summary['rounds']} rounds, {work}.",
+            f"{counted(summary['rounds'], 'round')}, {work}.",
             f"Adapter: {adapter}",
             f"Report:  {output.report}",
         ]

@@ -9,6 +9,7 @@ import sys
 
 _LOG = os.environ.get("NETWORK_GUARD_LOG")
 _OWN = {None, "", "localhost", "::1", "::", "0.0.0.0", socket.gethostname()}
+_OWN.add(os.environ.get("NETWORK_GUARD_ALLOW"))  # an address in the test's own namespaces
 
 
 def _guard(event, arguments):

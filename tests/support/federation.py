@@ -1,0 +1,111 @@
+"""A federation of real processes, started with the commands that its users would type."""
+
+import io
+import json
+import socket
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
+from itertools import count
+
+from fedloom_cli.main import main
+from tests.support.hosts import COORDINATOR, Hosts
+from tests.support.in_process import Outputs
+from tests.support.kits import LANGUAGES, Kits
+from tests.support.processes import Command
+
+
+def free_ports(number):
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+class Federation:
+    def __init__(self, folder, model, rows=None):
+        self.folder = folder
+        self.hosts = Hosts(LANGUAGES)
+        self.ports = dict(
+            zip(("port", "operator_port", "superlink_port"), free_ports(3), strict=True)
+        )
+        address = self.hosts.address
+        self.kits = Kits(folder, model, rows, names=[address], bind=address, **self.ports)
+        self.state = self.kits.coordinator / "state"
+        self.daemons, self.commands, self._numbers = {}, [], count()
+
+    def __enter__(self):
+        for host in (COORDINATOR, *LANGUAGES):
+            self.start(host)
+        return self
+
+    def __exit__(self, *error):
+        for command in self.commands:
+            command.end()
+        self.hosts.close()
+        assert [line for command in self.commands for line in command.outside_connections] == []
+
+    def spawn(self, host, *arguments, **settings):
+        folder = self.folder / f"{host}-{next(self._numbers)}"
+        settings |= {"NETWORK_GUARD_ALLOW": self.hosts.address, "OMP_NUM_THREADS": "1"}
+        with self.hosts.on(host):
+            self.commands.append(Command(arguments, folder, **settings))
+        return self.commands[-1]
+
+    def start(self, host):
+        role = ("coordinator", self.kits.coordinator)
+        role = role if host == COORDINATOR else ("site", self.kits.site(host))
+        self.daemons[host] = self.spawn(host, "fedloom", *role)
+
+    def run(self, host, *arguments):
+        """A short command, in this process. Returns its exit status and what it printed."""
+        printed = io.StringIO()
+        with self.hosts.on(host), redirect_stdout(printed), redirect_stderr(printed):
+            return main([str(argument) for argument in arguments]), printed.getvalue()
+
+    def operate(self, *arguments):
+        return self.run(COORDINATOR, *arguments, f"--kit={self.kits.operator}")
+
+    def status(self):
+        status, printed = self.operate("status", "--json")
+        return json.loads(printed) if status == 0 else {"sites": {}, "jobs": {}}
+
+    def until(self, condition):
+        self.daemons[COORDINATOR].until(condition)
+
+    def until_online(self, *sites):
+        for site in sites or LANGUAGES:
+            self.daemons[site].until_printed("The worker is ready")
+        self.until(
+            lambda: all(self.status()["sites"].get(s) == "online" for s in sites or LANGUAGES)
+        )
+
+    def submit(self, job, *overrides, resume=False):
+        """The main recipe, with this federation's model."""
+        settings = [f"--set={o}" for o in (f"task.model={self.kits.model}", *overrides)]
+        options = [f"--kit={self.kits.operator}", f"--out={self.folder / job}", *settings]
+        return self.spawn(
+            COORDINATOR, "fedloom", "submit", "multilingual", *options, *["--resume"] * resume
+        )
+
+    def outputs(self, job):
+        return Outputs(self.folder / job)
+
+    def process(self, host, name):
+        self.until(lambda: self.daemons[host].alive(name))
+        return self.daemons[host].alive(name)[0]
+
+    @contextmanager
+    def holding(self, site):
+        """Yields a function that waits until the site is in the middle of a request.
+
+        The site gets no further while the block lasts, since its store is locked.
+        """
+        store = self.kits.site(site) / "state" / "site.sqlite"
+        with closing(sqlite3.connect(store, timeout=60)) as lock:
+            lock.execute("BEGIN EXCLUSIVE")
+
+            def is_stuck():
+                seen.append(self.kits.audit(site)[-1:])
+                return seen[-3:] == [seen[-1]] * 3 and [e["event"] for e in seen[-1]] == ["request"]
+
+            seen = []
+            yield lambda: self.until(is_stuck)
