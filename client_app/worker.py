@@ -18,7 +18,7 @@ from client_app.gate import Gate
 from client_app.site_file import load_site_file
 from fedloom.flower_internals import NodeTasks
 
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS = 0.5
 
 _log = logging.getLogger("client_app.worker")
 

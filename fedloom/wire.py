@@ -22,7 +22,7 @@ def pack_request(request: Request) -> RecordDict:
 
 def unpack_request(content: RecordDict) -> Request:
     header, packed = _parts(content)
-    return Request(Instructions.model_validate_json(header), from_bytes(packed))
+    return Request(Instructions.model_validate_json(header), from_bytes(packed) if packed else {})
 
 
 def pack_reply(reply: Reply) -> RecordDict:
@@ -31,7 +31,7 @@ def pack_reply(reply: Reply) -> RecordDict:
 
 def unpack_reply(content: RecordDict) -> Reply:
     header, packed = _parts(content)
-    return Reply(Report.model_validate_json(header), from_bytes(packed))
+    return Reply(Report.model_validate_json(header), from_bytes(packed) if packed else {})
 
 
 def probe() -> RecordDict:
@@ -50,16 +50,18 @@ def stated_version(content: RecordDict) -> str:
 
 def content_digest(content: RecordDict) -> str:
     header, packed = _parts(content)
-    return hashlib.sha256(hashlib.sha256(header.encode()).digest() + packed).hexdigest()
+    digest = hashlib.sha256(hashlib.sha256(header.encode()).digest())
+    digest.update(packed)
+    return digest.hexdigest()
 
 
 def sign_reply(reply: RecordDict, request: RecordDict, key: keys.PrivateKey) -> None:
     """Flower authenticates a node's connection, but takes its word for who sent a reply."""
-    reply["signature"] = ConfigRecord({"bytes": keys.sign(key, _statement(reply, request))})
+    reply.config_records["header"]["signature"] = keys.sign(key, _statement(reply, request))
 
 
 def is_signed_reply(reply: RecordDict, request: RecordDict, key: keys.PublicKey) -> bool:
-    signature = reply.config_records.get("signature", ConfigRecord()).get("bytes")
+    signature = reply.config_records.get("header", ConfigRecord()).get("signature")
     if not isinstance(signature, bytes):
         return False
     return keys.is_signed(key, _statement(reply, request), signature)
@@ -78,10 +80,13 @@ def from_array_record(record: ArrayRecord) -> Tensors:
 def _pack(header: BaseModel, tensors: Tensors) -> RecordDict:
     # As JSON, because a ConfigRecord holds neither None nor nested tables.
     text = header.model_dump_json(exclude_none=True)
-    # As one array: each costs two HTTP requests on every hop, and an adapter has hundreds.
-    packed = to_bytes(tensors)
-    arrays = ArrayRecord({"all": Array("uint8", (len(packed),), "safetensors", packed)})
-    return RecordDict({"header": ConfigRecord({"json": text}), "tensors": arrays})
+    content = RecordDict({"header": ConfigRecord({"json": text})})
+    if tensors:
+        # As one array: each costs two HTTP requests on every hop, and an adapter has hundreds.
+        packed = to_bytes(tensors)
+        array = Array("uint8", (len(packed),), "safetensors", packed)
+        content["tensors"] = ArrayRecord({"all": array})
+    return content
 
 
 def _parts(content: RecordDict) -> tuple[str, bytes]:

@@ -22,7 +22,7 @@ from fedloom.keys import PublicKey, public_text
 from fedloom.messages import Reply, Request
 from server_app.courier import Absence, Delivery, read_reply
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _MAX_POLL_SECONDS = 3.0
 _FIRST_PROBE_SECONDS = 15.0
 _MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
@@ -138,14 +138,14 @@ class FleetCourier:
                     if not was_offline:
                         on_state(False)
                     was_offline = True
-                    errand.called_off.wait(4 * _POLL_SECONDS)
+                    errand.called_off.wait(2 * _POLL_SECONDS)
                     continue
                 self._offline_since.pop(errand.site, None)
                 was_offline = False
                 on_state(True)
                 message = self._round_trip(errand, content, node)
             except httpx.HTTPError:  # those that Flower does not retry, such as a busy database
-                errand.called_off.wait(4 * _POLL_SECONDS)
+                errand.called_off.wait(2 * _POLL_SECONDS)
                 continue
             if message is None or (message.has_error() and message.error.code in _LOST):
                 losses += 1

@@ -4,7 +4,9 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from flwr.app import Error, Message
 from client_app.worker_cache import CACHE
 from fedloom import wire
 from fedloom.errors import InputError, JobError
+from server_app import fleet_courier
 from tests.support import tiny
 from tests.support.fleet import HOLD, FleetGrid, run_federated
 from tests.support.in_process import run_job
@@ -102,15 +105,21 @@ def test_a_request_that_always_kills_its_worker_is_given_up(federated, kits):
         federated(*SHORT, grid=grid)
 
 
-def test_a_late_reply_counts_in_no_round(federated, recipe, kits, tmp_path):
-    def until_round_two(grid, message):
-        rounds = [m for m in grid.sent if not wire.is_probe(m.content)]
-        is_over = any(wire.unpack_request(m.content).instructions.round == 2 for m in rounds)
-        return grid.serve("south", message) if is_over else HOLD
+def test_a_late_reply_counts_in_no_round(federated, recipe, kits, tmp_path, monkeypatch):
+    skipped, polls = [0], count()
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped[0])
+    monkeypatch.setattr(fleet_courier, "time", clock)
 
-    grid = with_fault(kits, until_round_two, times=10**9)
-    late = federated(*LENIENT, "federation.deadline_seconds=6", grid=grid)
-    assert reasons(late) == {("train", 1, "south"): "it did not answer within 6 s"}
+    def until_round_two(grid, message):
+        asked = [wire.unpack_request(m.content) for m in grid.sent if not wire.is_probe(m.content)]
+        if any(request.instructions.round == 2 for request in asked):
+            return grid.serve("south", message)
+        if len(asked) == 6 and next(polls) == 50:  # by now the other two have long answered
+            skipped[0] = 3600
+        return HOLD
+
+    late = federated(*LENIENT, grid=with_fault(kits, until_round_two, times=10**9))
+    assert reasons(late) == {("train", 1, "south"): "it did not answer within 3600 s"}
     trained = [e["round"] for e in kits.audit("south") if e.get("action") == "train"]
     assert trained == [1, 2]
 

@@ -4,14 +4,20 @@ import io
 import json
 import socket
 import sqlite3
+import time
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
 from itertools import count
+
+import pytest
 
 from fedloom_cli.main import main
 from tests.support.hosts import COORDINATOR, Hosts
 from tests.support.in_process import Outputs
 from tests.support.kits import LANGUAGES, Kits
 from tests.support.processes import Command
+
+# In one group, so that parallel test processes do not each start a federation.
+MARKS = [pytest.mark.deployment, pytest.mark.end_to_end, pytest.mark.xdist_group("deployment")]
 
 
 def free_ports(number):
@@ -65,6 +71,7 @@ class Federation:
         return self.run(COORDINATOR, *arguments, f"--kit={self.kits.operator}")
 
     def status(self):
+        time.sleep(0.5)  # it is polled, and each call keeps the SuperLink busy
         status, printed = self.operate("status", "--json")
         return json.loads(printed) if status == 0 else {"sites": {}, "jobs": {}}
 

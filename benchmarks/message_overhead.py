@@ -1,0 +1,121 @@
+"""What one message costs a site, with the resident worker and with a stock SuperNode.
+
+    python benchmarks/message_overhead.py [--model NAME] [--rounds N]
+
+Runs the same one-site job through a real coordinator on loopback, with one step of one row a
+round. Overhead is the CPU time of all the site's processes over the rounds after the first, less
+the training loop's own time, per message. With one thread on an otherwise idle machine, the
+loop's wall time is its CPU time. Needs nginx.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import tomli_w
+
+from fedloom_cli.daemons.children import flower_program
+from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+from tasks.data.cldr import cldr_rows
+
+FEDLOOM = [sys.executable, "-m", "fedloom_cli"]
+JOB = (
+    *("method.name=fedavg", "method.check_every=1000", "train.steps=1", "train.batch_size=1"),
+    *("eval.max_rows=1", "eval.test_rows=1", "federation.deadline_seconds=600"),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=6)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ.update(NO_OUTSIDE_CONNECTIONS, OMP_NUM_THREADS="1", FLWR_HOME=scratch)
+        os.environ["PATH"] = f"{flower_program('')}{os.pathsep}{os.environ['PATH']}"
+        kit = provision(folder, arguments.model)
+        stock = [
+            str(flower_program("flower-supernode")),
+            *("--superlink", "127.0.0.1:8443", "--root-certificates", f"{kit}/ca.crt"),
+            *("--auth-supernode-private-key", f"{kit}/site.key"),
+            *("--node-config", f'site-file="{kit}/site.toml"'),
+        ]
+        with daemon([*FEDLOOM, "coordinator", f"{folder}/kits/coordinator"]):
+            health = [*FEDLOOM, "health", "--ready", f"{folder}/kits/coordinator/state"]
+            if not any(
+                subprocess.run(health, capture_output=True).returncode == 0 for _ in range(200)
+            ):
+                sys.exit("The coordinator did not come up. Are ports 8000, 8443 and 8444 free?")
+            for name, command in (("resident", [*FEDLOOM, "site", str(kit)]), ("stock", stock)):
+                with daemon(command) as site:
+                    measure(name, site, folder, arguments.model, arguments.rounds)
+
+
+def provision(folder: Path, model: str) -> Path:
+    coordinator = {"names": ["127.0.0.1"], "bind": "127.0.0.1"}
+    federation = {
+        "name": "bench",
+        "models": [model],
+        "coordinator": coordinator,
+        "sites": {"a": {}},
+    }
+    (folder / "federation.toml").write_text(tomli_w.dumps(federation))
+    command = [*FEDLOOM, "provision", f"{folder}/federation.toml", f"--out={folder}/kits"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    kit = folder / "kits" / "sites" / "a"
+    rows = [row for row in cldr_rows() if row["lang"] == "de"]
+    (kit / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return kit
+
+
+@contextmanager
+def daemon(command: list[str]) -> Iterator[psutil.Process]:
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def measure(name: str, site: psutil.Process, folder: Path, model: str, rounds: int) -> None:
+    settings = [f"--set={s}" for s in (*JOB, f"task.model={model}", f"method.rounds={rounds}")]
+    places = [f"--kit={folder}/kits/operators/operator", f"--out={folder}/{name}"]
+    marks = []
+    with subprocess.Popen(
+        [*FEDLOOM, "submit", "multilingual", *places, *settings], stdout=subprocess.PIPE, text=True
+    ) as job:
+        for line in job.stdout or ():
+            if line.startswith(("Round 2 ", "Checking")):
+                marks.append((cpu_seconds(site), time.monotonic()))
+    if job.returncode:
+        sys.exit(job.returncode)
+    records = map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines())
+    measured = [r for r in records if r["stage"] == "train" and r["round"] > 1]
+    cpu, wall = ((end - start) / len(measured) for start, end in zip(*marks, strict=True))
+    training = sum(record["train_seconds"] for record in measured) / len(measured)
+    print(
+        f"{name}: {cpu - training:.2f} CPU s of overhead a message ({cpu:.2f} in all, "
+        f"{training:.2f} training), {wall:.1f} s a round, {measured[0]['bytes_down'] / 1e6:.1f} MB "
+        f"down and {measured[0]['bytes_up'] / 1e6:.1f} MB up",
+        flush=True,
+    )
+
+
+def cpu_seconds(root: psutil.Process) -> float:
+    """Of a process and all below it, whether they still run or have ended."""
+    times = [process.cpu_times() for process in (root, *root.children(recursive=True))]
+    return float(sum(t.user + t.system + t.children_user + t.children_system for t in times))
+
+
+if __name__ == "__main__":
+    main()
