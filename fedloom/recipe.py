@@ -171,6 +171,7 @@ class SimulationSettings(Section):
     site_root: Text | None = None
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
+    ray_address: Text = "local"
 
 
 class SiteRecipe(Section):

@@ -13,6 +13,7 @@ _FREE_TO_CHANGE = (
     "federation.deadline_seconds",
     "federation.quorum",
     "federation.rejoin_seconds",
+    "simulation.ray_address",
     "simulation.threads",
     "simulation.workers",
 )

@@ -27,8 +27,11 @@ def isolated_environment(scratch: Path) -> dict[str, str]:
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # Hugging Face's models and token
         "XDG_CONFIG_HOME": str(Path.home() / ".config"),
     }
+    if (token := Path.home() / ".ray" / "auth_token").is_file():
+        under_real_home["RAY_AUTH_TOKEN_PATH"] = str(token)
     environment = under_real_home | dict(os.environ) | NO_OUTSIDE_CONNECTIONS
-    for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):  # the engine runs in another folder
+    # The engine runs in another folder.
+    for name in ("HF_HOME", "HF_HUB_CACHE", "RAY_AUTH_TOKEN_PATH", "XDG_CACHE_HOME"):
         if environment.get(name):
             environment[name] = str(Path(environment[name]).expanduser().absolute())
     environment.pop("RAY_ADDRESS", None)
