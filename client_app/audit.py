@@ -21,6 +21,7 @@ _BLOCK_BYTES = 8192
 class Chain:
     entries: int
     head: str
+    unfinished_bytes: int  # after the last whole line
 
 
 def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
@@ -41,10 +42,14 @@ def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
 
 def verify(path: Path, earlier_head: str | None = None) -> Chain:
     """Only a head that was noted elsewhere can show that the end was cut or all was rewritten."""
-    head, entries, found = _START, 0, earlier_head in (None, _START)
+    head, entries, unfinished, found = _START, 0, 0, earlier_head in (None, _START)
     try:
         with path.open("rb") as file:
-            for entries, line in enumerate((x for x in file if x.endswith(b"\n")), start=1):
+            for line in file:
+                if not line.endswith(b"\n"):
+                    unfinished = len(line)
+                    break
+                entries += 1
                 entry = _parse(line)
                 if entry.get("hash") != _hash_of(entry):
                     raise JobError(f"{path}, line {entries}: this entry has been changed.")
@@ -58,7 +63,7 @@ def verify(path: Path, earlier_head: str | None = None) -> Chain:
         raise InputError(f"Cannot read the audit log {path}: {error.strerror}.") from None
     if not found:
         raise JobError(f"{path} has no entry {earlier_head}: it was cut short or rewritten.")
-    return Chain(entries, head)
+    return Chain(entries, head, unfinished)
 
 
 def _hash_of(entry: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What a site allows. It belongs to the site: no request can widen it."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,8 @@ from client_app.errors import SiteError
 from client_app.site_file import SiteFile
 from fedloom.messages import Failure, Instructions, Reply
 from fedloom.tensors import byte_size
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Policy:
         _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
         _require(recipe.data.name, self.data_sets, Failure.NO_DATA_SET)
         _require(recipe.task.model, self.models, Failure.MODEL_REFUSED)
+        # The hub's client would open any other text as the path of a branch.
+        if not (self.simulated or _COMMIT.fullmatch(recipe.task.revision or "0" * 40)):
+            raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")
         if "bertscore" in recipe.eval.metrics:
             _require(recipe.eval.bertscore_model, self.models, Failure.MODEL_REFUSED)
 

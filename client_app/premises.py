@@ -16,7 +16,7 @@ from tasks.data.formats import read_parquet
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import read_rows
 from tasks.data.splits import at_most, fingerprint, split_rows
-from tasks.hub import find_model
+from tasks.hub import find_own_model
 from tasks.registry import columns_of
 
 
@@ -65,11 +65,9 @@ class OwnPremises:
         return self.site.folder
 
     def task(self, asked: Instructions) -> Task:
-        placement, settings = (
-            Placement(self.site.device, self.site.model_folders),
-            asked.recipe.task,
-        )
-        here = find_model(settings.model, settings.revision, folders=placement.model_folders)
+        settings, folders = asked.recipe.task, self.site.model_folders
+        here = find_own_model(settings.model, settings.revision, folders)
+        placement = Placement(self.site.device, folders | {settings.model: here.folder})
         digests = here.digests()
         if asked.model is None or digests.weights != asked.model.weights:
             raise SiteError(Failure.OTHER_MODEL, f"its copy is in {here.folder}")

@@ -3,6 +3,7 @@
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from threading import Event, Thread
@@ -20,6 +21,7 @@ from flwr.proto.node_pb2 import Node
 from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.error import FlowerError
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.run import RunNotRunningException
@@ -28,6 +30,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
+from fedloom.background import in_background
 from fedloom.keys import PrivateKey, PublicKey, public_text
 
 RunNotRunning = RunNotRunningException
@@ -49,17 +52,33 @@ class NodeTasks:
 
     def serve_one(self, answer: Callable[[RecordDict], RecordDict]) -> bool:
         """False if no message is waiting. Raises if the node goes away or the message expires."""
+        token = self._acquire()
+        was_waiting = bool(token)
+        while token:
+            token = self._serve(token, answer)
+        return was_waiting
+
+    def _acquire(self) -> str:
         # A node serves nothing else until each task is answered, so none may be left lying.
         kinds = [TaskType.CLIENT_APP, TaskType.AGENT_APP]
-        task = self._client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=kinds))
-        if not task.token:
-            return False
-        token = RuntimeTokenHttpInterceptor(task.token)
+        request = runtime_pb2.AcquireTaskRequest(supported_task_types=kinds)
+        return str(self._client.AcquireTask(request).token)
+
+    def _serve(self, token: str, answer: Callable[[RecordDict], RecordDict]) -> str:
+        """Returns the token of a task that has taken this one's place, if any."""
+        proof = RuntimeTokenHttpInterceptor(token)
         with (
-            RuntimeHttpClient(self._url, interceptors=[token], verify=False) as client,
+            RuntimeHttpClient(self._url, interceptors=[proof], verify=False) as client,
             _heartbeats(client),
         ):
-            message, context, _run, _bundle = pull_task_input(client)
+            # If a run ends while the node downloads its message, the node moves on and leaves a
+            # task whose input never comes. A newer task is the only sign of that.
+            arrival = in_background(lambda: pull_task_input(client))
+            while not wait([arrival], timeout=1).done:
+                if newer := self._acquire():
+                    push_task_output(client, None, SubStatus.FAILED, "Its input never came.")
+                    return newer
+            message, context, _run, _bundle = arrival.result()
             content = answer(message.content if message.has_content() else RecordDict())
             # The node waits for a reply even to an expired message, and takes none that has
             # expired itself. The SuperLink, which keeps the real limit, drops it.
@@ -67,7 +86,7 @@ class NodeTasks:
                 message.metadata.ttl = time.time() + _CALL_SECONDS - message.metadata.created_at
             push_message(client, Message(content, reply_to=message), context)
             push_task_output(client, None, SubStatus.COMPLETED, "")
-        return True
+        return ""
 
 
 @contextmanager
@@ -115,6 +134,11 @@ class Fleet:
         try:
             self._client.GetRun(run_pb2.GetRunRequest(node=Node(node_id=node), run_id=0))
         except httpx.HTTPStatusError as error:
+            if (
+                FlowerError.from_json(error.response.text) is None
+                and error.response.is_server_error
+            ):
+                raise  # no SuperLink has answered
             return error.response.status_code != httpx.codes.UNAUTHORIZED
         return True
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
@@ -14,6 +14,7 @@ from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors, digest_of
 
 Options = dict[str, bool | int | float | str]
+Count = Annotated[int, Field(ge=0, le=2**53)]  # a larger one would overflow a mean
 
 
 class Header(BaseModel):
@@ -81,13 +82,13 @@ class Failure(StrEnum):
 class Scores(Header):
     """Means over `rows` test rows."""
 
-    rows: NonNegativeInt
+    rows: Count
     means: dict[str, float]
 
 
 class SplitCount(Header):
-    rows: NonNegativeInt
-    truncated: NonNegativeInt
+    rows: Count
+    truncated: Count
 
 
 class Report(Header):
@@ -97,9 +98,9 @@ class Report(Header):
     failure: str | None = None  # the name of a `Failure`
     detail: str | None = None  # an error's text in simulation; from a real site, only its version
 
-    train_rows: NonNegativeInt | None = None
-    steps: NonNegativeInt | None = None
-    tokens: NonNegativeInt | None = None
+    train_rows: Count | None = None
+    steps: Count | None = None
+    tokens: Count | None = None
     train_seconds: NonNegativeFloat | None = None
     train_loss: float | None = None
 

@@ -57,15 +57,18 @@ def _attempt(check: str, describe: Callable[[], str]) -> Finding:
     try:
         return Finding(check, "ok", describe())
     except FedloomError as error:
-        return Finding(check, "failed", str(error))
+        return _failure(check, error)
+
+
+def _failure(check: str, error: FedloomError) -> Finding:
+    return Finding(error.check if isinstance(error, LinkError) else check, "failed", str(error))
 
 
 def _link(site: SiteFile) -> Iterator[Finding]:
     try:
         greeting = greet(site)
     except FedloomError as error:
-        failed = error.check if isinstance(error, LinkError) else "ca"
-        yield Finding(failed, "failed", str(error))
+        yield _failure("ca", error)
         return
     days = min(map(days_left, (greeting.certificate, read_certificate(site.ca))))
     for check, text in _LINK_CHECKS.items():

@@ -1,13 +1,14 @@
 """A job whose sites are real: the coordinator knows their names and keys, and nothing else."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedloom.errors import InputError, suggestion
+from fedloom.keys import PublicKey
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Recipe, SiteRecipe
 from server_app.coordinator_kit import CoordinatorKit
@@ -36,7 +37,8 @@ class RealVenue:
             )
         self._kit = kit
         self._rejoin_seconds = recipe.federation.rejoin_seconds
-        self.sites = saved_sites or _chosen_sites(recipe, list(kit.roster().sites))
+        self._keys = kit.roster().site_keys()
+        self.sites = saved_sites or _chosen_sites(recipe, list(self._keys))
         self.warnings: list[str] = []
         self.model_folders: Mapping[str, Path] = {
             name: kit.model_folders[_public_name(name)]
@@ -63,10 +65,15 @@ class RealVenue:
         return SiteRecipe.model_validate(told), model.digests()
 
     def courier(self, grid: Grid) -> FleetCourier:
-        return FleetCourier(grid, lambda: self._kit.roster().site_keys(), self._rejoin_seconds)
+        return FleetCourier(grid, self._site_keys, self._rejoin_seconds)
 
     def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
         """They stay where they are."""
+
+    def _site_keys(self) -> Mapping[str, PublicKey]:
+        with suppress(InputError):  # a new roster is being copied in
+            self._keys = self._kit.roster().site_keys()
+        return self._keys
 
 
 def _public_name(model: str) -> str:

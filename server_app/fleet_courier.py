@@ -5,7 +5,8 @@ have been lost, it is sent again.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
@@ -16,15 +17,18 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedloom import wire
+from fedloom.background import in_background
 from fedloom.errors import JobError
 from fedloom.flower_internals import RunNotRunning, online_nodes
 from fedloom.keys import PublicKey, public_text
 from fedloom.messages import Reply, Request
+from fedloom.tensors import byte_size
 from server_app.courier import Absence, Delivery, read_reply
 
 _POLL_SECONDS = 0.5
 _MAX_POLL_SECONDS = 3.0
 _FIRST_PROBE_SECONDS = 15.0
+_FETCH_SECONDS = 20.0  # and one more per MB, to fetch a whole reply over loopback
 _MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
 _LOST = (
     ErrorCode.MESSAGE_UNAVAILABLE,
@@ -78,6 +82,8 @@ class FleetCourier:
             try:
                 outcome = self._deliver(errand, lambda is_up: news.put((errand.site, is_up)))
                 news.put((errand.site, outcome))
+            except RunNotRunning:
+                news.put((errand.site, RunEndedError("Flower has ended the job's run.")))
             except Exception as error:
                 news.put((errand.site, error))
 
@@ -98,8 +104,6 @@ class FleetCourier:
                     continue
                 if site not in errands:
                     continue
-                if isinstance(item, RunNotRunning):
-                    raise RunEndedError("Flower has ended the job's run.") from item
                 if isinstance(item, Exception):
                     raise item
                 if isinstance(item, bool):
@@ -143,35 +147,54 @@ class FleetCourier:
                 self._offline_since.pop(errand.site, None)
                 was_offline = False
                 on_state(True)
-                message = self._round_trip(errand, content, node)
+                patience = (_FETCH_SECONDS + byte_size(errand.request.tensors) / 1e6) * 2**losses
+                message = self._round_trip(errand, content, node, patience)
             except httpx.HTTPError:  # those that Flower does not retry, such as a busy database
                 errand.called_off.wait(2 * _POLL_SECONDS)
                 continue
+            except (KeyError, TypeError, ValueError):  # Flower cannot put the reply together
+                message = None
             if message is None or (message.has_error() and message.error.code in _LOST):
                 losses += 1
             elif self._site_keys().get(errand.site) == key:  # else revoked while it worked
                 return _open(message, content, key)
         return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
 
-    def _round_trip(self, errand: _Errand, content: RecordDict, node: int) -> Message | None:
+    def _round_trip(
+        self, errand: _Errand, content: RecordDict, node: int, fetch_seconds: float
+    ) -> Message | None:
         """None if the request or its reply was lost.
 
-        Flower does not notice that when a node restarts between two polls. But a node works in
-        order, so a probe that is sent after a request and answered before it proves the loss.
+        Flower does not notice that when a node restarts between two polls, and takes minutes
+        over a broken upload. But a node works in order, so once it has answered a probe that was
+        sent after the request, the reply is either whole at the SuperLink or will never be.
         """
-        sent_at, probes = time.monotonic(), list[str]()
-        asked = self._send(errand, content, node)
+        asked, sent_at = self._send(errand, content, node), time.monotonic()
+        probes: list[str] = []
+        is_passed = False
+        fetch: Future[Message | None] | None = None
         while asked:
             waited = time.monotonic() - sent_at
             if errand.called_off.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
                 break
-            if waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
+            if not is_passed and waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
                 probes.append(self._send(errand, wire.probe(), node))
-            pulled = self._grid.pull_messages([asked, *filter(None, probes)])
-            replies = {message.metadata.reply_to_message_id: message for message in pulled}
-            if asked in replies or replies.keys() & probes:
-                return replies.get(asked)
+            is_passed = is_passed or self._any_reply(probes) is not None
+            is_last_look = is_passed and fetch is None
+            fetch = fetch or in_background(lambda: self._any_reply([asked]))
+            if wait([fetch], fetch_seconds if is_passed else _MAX_POLL_SECONDS).done:
+                reply, fetch = fetch.result(), None
+                if reply is not None or is_last_look:
+                    return reply
+            elif is_passed:
+                break
         return None
+
+    def _any_reply(self, message_ids: Sequence[str]) -> Message | None:
+        """Blocks while a reply is being uploaded."""
+        wanted = list(filter(None, message_ids))
+        pulled = self._grid.pull_messages(wanted) if wanted else []
+        return next((m for m in pulled if m.metadata.reply_to_message_id in wanted), None)
 
     def _send(self, errand: _Errand, content: RecordDict, node: int) -> str:
         """Empty if Flower refuses it. It expires with the deadline, so no site starts it later."""

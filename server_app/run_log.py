@@ -60,7 +60,7 @@ class RunLog:
     def lines(self) -> list[Line]:
         return parse_lines(self.path.read_bytes())
 
-    def end(self, line: Line) -> None:
+    def append(self, line: Line) -> None:
         """For a run whose ServerApp is gone."""
         with self.path.open("ab") as file:
             file.write(b"\n" + json.dumps(line).encode() + b"\n")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import transformers
@@ -71,6 +72,26 @@ def find_model(
     return ModelFiles(folder, folder.name)
 
 
+def find_own_model(name: str, revision: str | None, folders: Mapping[str, Path]) -> ModelFiles:
+    """A site's copy of a model, at the coordinator's `revision` only if the site holds that.
+
+    Anyone can add a commit to a hub repository by opening a pull request, so a site downloads
+    nothing but the main branch.
+    """
+    if name in folders:
+        return find_model(name, folders=folders)
+    if revision and not _cached(name, revision):
+        _refresh(name, revision)
+    return find_model(name, revision if revision and _cached(name, revision) else None)
+
+
+@cache
+def _refresh(name: str, wanted: str) -> None:
+    """Once for each revision that is wanted, as the main branch may have moved on to it."""
+    with suppress(Exception):  # `find_model` reports it, unless an earlier copy will do
+        _download(name, None)
+
+
 def _cached(name: str, revision: str | None) -> Path | None:
     config = try_to_load_from_cache(name, "config.json", revision=revision)
     if not isinstance(config, str):
@@ -101,7 +122,7 @@ def _weight_files(folder: Path) -> list[Path]:
         files, index = [folder / name], folder / f"{name}.index.json"
         if not files[0].is_file() and index.is_file():
             shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
-            files = [folder / shard for shard in set(shards)]
+            files = [folder / Path(shard).name for shard in set(shards)]
         if all(file.is_file() for file in files):
             return files
     return []

@@ -80,7 +80,7 @@ class Service:
             with self._alive.open() as lock:
                 is_held = not _try_lock(lock.fileno(), fcntl.LOCK_SH)
             return is_held and time.time() - self._alive.stat().st_mtime < _STALE_SECONDS
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def is_ready(self) -> bool:

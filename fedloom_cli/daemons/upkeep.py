@@ -34,53 +34,75 @@ def register_roster(control: Control, roster: Roster) -> None:
 
 
 class JobKeeper:
-    """Finds runs whose ServerApp is gone without a last word."""
+    """Finds runs whose ServerApp is gone without a last word. Every step is safe to repeat."""
 
     def __init__(self, control: Control, state: CoordinatorState) -> None:
         self._control = control
         self._state = state
-        self._ended: set[str] = set()
+        # With its inode, since a ServerApp that starts late replaces a log that was made for it.
+        self._ended: set[tuple[str, int]] = set()
+        self._verdicts: dict[int, Line] = {}  # those that a full disk keeps from being written
 
     def look(self) -> None:
-        for path in self._state.runs.glob("*.jsonl"):
-            if path.stem in self._ended or not path.stem.isdecimal():
-                continue
-            log = RunLog(self._state.runs, int(path.stem))
-            if log.is_being_written():
-                continue
-            lines = log.lines()
-            if not any(map(is_end, lines)):
-                log.end(self._settle(int(path.stem), lines))
-            self._ended.add(path.stem)
+        for path in list(self._state.runs.glob("*.jsonl")):
+            identity = (path.stem, path.stat().st_ino)
+            if identity not in self._ended and path.stem.isdecimal() and self._end(int(path.stem)):
+                self._ended.add(identity)
 
-    def _settle(self, number: int, lines: list[Line]) -> Line:
+    def _end(self, number: int) -> bool:
+        """Whether the run needs no more attention."""
+        log = RunLog(self._state.runs, number)
+        if log.is_being_written():
+            return False
+        lines = log.lines()
+        claimed, saved = (any(key in line for line in lines) for key in ("claimed", "saved"))
+        if (end := next(filter(is_end, lines), None)) is None:
+            if number not in self._verdicts:
+                self._verdicts[number] = self._verdict(number, claimed, saved)
+            log.append(end := self._verdicts[number])
+            del self._verdicts[number]
+            with suppress(httpx.HTTPError):  # Flower would take a minute to notice by itself
+                self._control.stop(number)
+        return "resumed_as" not in end or self._has_begun(end["resumed_as"], claimed)
+
+    def _has_begun(self, successor: int, claimed: bool) -> bool:
+        """A ServerApp takes seconds to open its log, and may be gone before that."""
+        log = RunLog(self._state.runs, successor)
+        if not log.path.exists() and ((run := self._run(successor)) is None or run.finished):
+            log.append({"claimed": True} if claimed else {})
+        return log.path.exists()
+
+    def _verdict(self, number: int, claimed: bool, saved: bool) -> Line:
+        if (run := self._run(number)) is None:
+            return {"exit": 1, "error": "The SuperLink has forgotten the job. Submit it again."}
+        job, attempt = run.config["job"], 1 if saved else run.config.get("attempt", 0) + 1
+        for other in self._control.recent_runs():
+            if other.id != number and not other.finished and other.config.get("job") == job:
+                return {"resumed_as": other.id}
+        if run.stopped:
+            self._note(job, claimed, "interrupted")
+            return {"exit": 1, "error": "An operator stopped the job. Continue it with --resume."}
+        if attempt > _MAX_ATTEMPTS:
+            error = (
+                f"The job was cut off {attempt} times without finishing a round, perhaps for lack "
+                "of memory at the coordinator. Fix the cause, and submit with --resume."
+            )
+            self._note(job, claimed, "failed", error)
+            return {"exit": 1, "error": error}
+        _log.warning("The job %s was cut off. Resuming it.", job)
+        again = {"resume": claimed or run.config["resume"], "attempt": attempt}
+        return {"resumed_as": start_run(self._control, run.config | again)}
+
+    def _run(self, number: int) -> RunRecord | None:
         try:
-            run = self._control.run(number)
+            return self._control.run(number)
         except httpx.HTTPStatusError as error:
             if error.response.status_code != httpx.codes.NOT_FOUND:
                 raise
-            return {"exit": 1, "error": "The SuperLink has forgotten the job. Submit it again."}
-        claimed, saved = (any(key in line for line in lines) for key in ("claimed", "saved"))
-        attempt = 1 if saved else run.config.get("attempt", 0) + 1
-        if run.stopped:
-            self._note(run, claimed, "interrupted")
-            return {"exit": 1, "error": "An operator stopped the job. Continue it with --resume."}
-        if attempt > _MAX_ATTEMPTS:
-            end: Line = {
-                "exit": 1,
-                "error": f"The job was cut off {attempt} times without finishing a round, perhaps "
-                "for lack of memory at the coordinator. Fix the cause, and submit with --resume.",
-            }
-            self._note(run, claimed, "failed", end["error"])
-        else:
-            again = {"resume": claimed or run.config["resume"], "attempt": attempt}
-            end = {"resumed_as": start_run(self._control, run.config | again)}
-            _log.warning("The job %s was cut off. Resuming it.", run.config["job"])
-        with suppress(httpx.HTTPError):  # Flower would take a minute to notice by itself
-            self._control.stop(number)
-        return end
+        return None
 
-    def _note(self, run: RunRecord, claimed: bool, status: str, error: str | None = None) -> None:
-        if claimed:
-            with suppress(FedloomError):
-                OutputFolder(self._state.jobs / run.config["job"]).note_end(status, error)
+    def _note(self, job: str, claimed: bool, status: str, error: str | None = None) -> None:
+        output = OutputFolder(self._state.jobs / job)
+        with suppress(FedloomError):
+            if claimed and output.read_summary()["status"] != "completed":
+                output.note_end(status, error)

@@ -38,6 +38,8 @@ class Provisioning:
         self._require_unrevoked_operators(before)
 
         self._folder()
+        if not (self._folder("ca") / ROSTER_NAME).exists():  # first, so that its loss shows
+            self._write_roster(self._record, before)
         authority = self._authority()
         sites = {name: self._site(name, key, before, authority) for name, key in known.items()}
         operators = {
@@ -58,15 +60,21 @@ class Provisioning:
         )
         self._coordinator(authority)
         for folder in (self._record, self._out / "coordinator"):
-            write_atomically(folder / ROSTER_NAME, roster.model_dump_json(indent=2) + "\n")
+            self._write_roster(folder, roster)
+
+    def _write_roster(self, folder: Path, roster: Roster) -> None:
+        write_atomically(folder / ROSTER_NAME, roster.model_dump_json(indent=2) + "\n")
 
     def _roster_so_far(self) -> Roster:
         if (self._record / ROSTER_NAME).exists():
-            if not (self._record / "ca.key").exists():
+            if (self._record / "ca.crt").exists() and not (self._record / "ca.key").exists():
                 raise InputError(f"{self._record / 'ca.key'} is missing. Restore it.")
             return read_roster(self._record / ROSTER_NAME)
-        was_cut_short = (self._record / "ca.key").exists()
-        if not was_cut_short and any(path.is_file() for path in self._out.rglob("*")):
+        if (self._record / "ca.key").exists():
+            raise InputError(
+                f"{self._record / ROSTER_NAME} is missing. Restore it, or copy the coordinator's."
+            )
+        if any(path.is_file() for path in self._out.rglob("*")):
             raise InputError(
                 f"{self._out} is not empty and has no ca folder. Put the federation's back, or "
                 "choose a new folder to start another federation."
@@ -86,10 +94,15 @@ class Provisioning:
             if entry.revoked:
                 continue
             key, own = before.sites.get(name), self._out / "sites" / name / site_kit.KEY_NAME
-            if entry.public_key:
-                key = _read_public_key(entry.public_key)
-            elif key is None and own.exists():
-                key = keys.public_text(keys.read_private_key(own).public_key())
+            held = (
+                keys.public_text(keys.read_private_key(own).public_key()) if own.exists() else None
+            )
+            key = _read_public_key(entry.public_key) if entry.public_key else key or held
+            if held not in (None, key):
+                raise InputError(
+                    f"sites.{name}: {own} is an earlier key, and a copy of this kit could "
+                    "overwrite the site's new one. Move it away."
+                )
             if key in before.revoked_keys:
                 raise InputError(
                     f"sites.{name}: its key was revoked, which is final. Have the site run "

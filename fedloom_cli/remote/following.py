@@ -45,6 +45,7 @@ class _LogReader:
         self._offset = 0
         self._last_seen = time.monotonic()
         self._is_away = False
+        self._looks_after_its_end = 0
 
     def new_lines(self, watcher: Watcher) -> list[Line]:
         try:
@@ -75,7 +76,8 @@ class _LogReader:
 
     def _require_starting(self) -> None:
         run = self._operator.control.run(self._run)
-        if run.finished and self._operator.files.head(f"runs/{self._run}.jsonl").is_error:
+        self._looks_after_its_end += run.finished
+        if self._looks_after_its_end > 10:  # time for the coordinator to resume it
             reason = "an operator stopped it" if run.stopped else run.details
             raise JobError(f"The job ended before it began: {reason}")
         if time.monotonic() - self._last_seen > _PATIENCE_SECONDS:

@@ -16,7 +16,7 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_ADDRESS = 9, 10, 62, 64
 
 
 class LinkError(JobError):
-    """`check` names the step that failed: dns, tcp, tls, ca, name, expiry, clock or key."""
+    """`check` names the step that failed: dns, tcp, tls, ca, name, expiry, clock, server, key."""
 
     def __init__(self, check: str, message: str) -> None:
         super().__init__(message)
@@ -38,8 +38,10 @@ def explain(error: httpx.HTTPError, address: str) -> LinkError:
     if isinstance(error, httpx.HTTPStatusError):
         status = error.response.status_code
         if status in (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT):
-            return LinkError("key", f"{address} answers, but its SuperLink is not up. Try again.")
-        return LinkError("key", f"{address} refused the request (HTTP {status}).")
+            return LinkError(
+                "server", f"{address} answers, but its SuperLink is not up. Try again."
+            )
+        return LinkError("server", f"{address} refused the request (HTTP {status}).")
     for cause in _causes(error):
         if isinstance(cause, socket.gaierror):
             return LinkError("dns", f"The name {host} does not resolve. Check it, and your DNS.")

@@ -1,6 +1,6 @@
 """Reads the records of a file or a hub data set, each with the place that it came from.
 
-Text formats are parsed here and not by the loaders of `datasets`, which guess types (007 becomes
+Files are parsed here and not by the loaders of `datasets`, which guess types (007 becomes
 7, a date becomes a timestamp), name no line in their errors, and leave a copy of the rows in a
 cache folder.
 """
@@ -12,10 +12,10 @@ import json
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from datasets import Dataset, disable_progress_bars, load_dataset
+from pyarrow import parquet
 
 from fedloom.errors import InputError, first_line
 
@@ -66,8 +66,7 @@ def hub_records(name: str, split: str) -> Records:
 
 def read_parquet(path: Path) -> Dataset:
     try:
-        with TemporaryDirectory() as cache:
-            return Dataset.from_parquet(str(path), cache_dir=cache, keep_in_memory=True)
+        return Dataset(parquet.ParquetFile(path).read(), fingerprint="rows")
     except Exception as error:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 

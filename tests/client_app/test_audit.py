@@ -57,6 +57,7 @@ def test_the_command_finds_an_edit_and_with_a_head_a_cut(lines, tmp_path, capsys
 def test_half_a_line_from_a_crash_does_not_break_the_chain(lines, tmp_path, whole):
     path = tmp_path / "audit.jsonl"
     path.write_bytes(b"".join(lines[:whole]) + lines[1][:-9])
-    assert audit.verify(path).entries == whole
+    chain = audit.verify(path)
+    assert (chain.entries, chain.unfinished_bytes) == (whole, len(lines[1]) - 9)
     audit.append(path, "probe")
     assert audit.verify(path).entries == whole + 1

@@ -3,8 +3,11 @@
 import errno
 import json
 import os
+import shutil
+import tempfile
 
 import pytest
+from datasets import Dataset
 
 from client_app import audit
 from client_app.gate import Gate
@@ -14,8 +17,11 @@ from client_app.worker_cache import CACHE
 from fedloom import __version__, wire
 from fedloom.errors import InputError
 from fedloom.messages import Instructions, Reply, Report, Request
+from tasks import hub
+from tasks.data.formats import read_parquet
 from tasks.hub import find_model
 from tasks.registry import build_task
+from tests.support import tiny
 
 
 @pytest.fixture
@@ -53,12 +59,31 @@ def test_the_coordinator_can_name_no_path(answer, request_for, model, kits):
     for content, failure in [
         (request_for(model_name=str(model)), "MODEL_REFUSED"),
         (request_for("data.name=rows.jsonl"), "NO_DATA_SET"),
+        (request_for(f"task.revision={kits.data / 'north.jsonl'}"), "MODEL_REFUSED"),
         (request_for(job="../../elsewhere"), "BAD_REQUEST"),
         (request_for(site="south"), "OTHER_NAME"),
         (request_for(model=None), "OTHER_MODEL"),
     ]:
         assert wire.unpack_reply(answer(content)) == refusal(failure)
     assert not (kits.site("north") / "state" / "jobs").exists()
+
+
+def test_a_site_downloads_only_the_main_branch(model, monkeypatch):
+    held, fetched = {None: model}, []
+    monkeypatch.setattr(hub, "_cached", lambda name, revision: held.get(revision))
+    monkeypatch.setattr(hub, "_download", lambda name, revision: fetched.append(revision))
+    for _ in range(2):
+        assert hub.find_own_model("org/model", "a" * 40, {}).folder == model
+    held["b" * 40] = shutil.copytree(model, model.with_name("b" * 40))
+    assert hub.find_own_model("org/model", "b" * 40, {}).revision == "b" * 40
+    assert fetched == [None]
+
+
+def test_a_parquet_file_is_not_copied_to_disk(tmp_path, monkeypatch):
+    Dataset.from_list(tiny.rows(2)).to_parquet(tmp_path / "rows.parquet")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    rows = read_parquet(tmp_path / "rows.parquet")
+    assert (rows.to_list(), rows.cache_files) == (tiny.rows(2), [])
 
 
 def test_another_version_is_told_so_even_if_its_request_is_unreadable(answer, request_for):

@@ -134,7 +134,7 @@ def test_revoked_sites_and_operators_are_shut_out_while_the_coordinator_runs(fed
 
     assert federation.run("west", "keygen", tmp_path)[0] == 0
     kits.federation["sites"]["west"] = {"public_key": str(tmp_path / "site.pub")}
-    assert kits.provision() == 0
     shutil.copy(tmp_path / "site.key", kit)
+    assert kits.provision() == 0
     federation.until_online()
     assert federation.process(COORDINATOR, "flower-superlink") == superlink

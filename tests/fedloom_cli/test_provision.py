@@ -122,6 +122,8 @@ def test_revocation_is_final_for_a_key_but_not_for_a_name(kits, tmp_path, capsys
     assert kits.provision() == 2
     main(["keygen", str(tmp_path / "new")])
     kits.federation["sites"]["south"] = {"public_key": str(tmp_path / "new" / "site.pub")}
+    assert kits.provision() == 2  # the kit still holds the old private key
+    (kits.site("south") / "site.key").unlink()
     assert kits.provision() == 0
     kits.federation["operators"] = ["operator"]
     assert kits.provision() == 2
@@ -152,7 +154,13 @@ def test_a_mistake_is_named_and_changes_nothing(kits, capsys, change, message):
     assert contents(kits.out) == before
 
 
-def test_kits_without_their_ca_never_get_another(kits, capsys):
-    shutil.rmtree(kits.out / "ca")
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("ca", "has no ca folder"), ("ca/ca.key", "is missing"), ("ca/roster.json", "is missing")],
+)
+def test_a_federation_that_lost_its_record_does_not_start_over(kits, capsys, lost, message):
+    shutil.move(kits.out / lost, kits.folder)
+    before = contents(kits.out)
     assert kits.provision() == 2
-    assert "has no ca folder" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
+    assert contents(kits.out) == before

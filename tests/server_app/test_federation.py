@@ -99,6 +99,21 @@ def test_a_lost_message_is_sent_again_and_trained_once(simulated, federated, kit
     assert [entry.get("decision") for entry in kits.audit("south")].count("repeated") == repeats
 
 
+def test_an_upload_that_broke_off_is_not_waited_for(simulated, federated, kits, monkeypatch):
+    monkeypatch.setattr(fleet_courier, "_FETCH_SECONDS", 2)
+    broken, released = set(), Event()
+    grid = with_fault(kits, lambda grid, message: broken.add(message.metadata.message_id))
+    pull = grid.pull_messages
+
+    def hanging(message_ids):
+        replies = pull(message_ids)
+        return released.wait() and [] if broken.intersection(message_ids) else replies
+
+    grid.pull_messages = hanging
+    assert federated(*SHORT, grid=grid).outcome() == simulated(*SHORT).outcome()
+    released.set()
+
+
 def test_a_request_that_always_kills_its_worker_is_given_up(federated, kits):
     grid = with_fault(kits, lambda grid, message: Message(Error(8, ""), reply_to=message), times=99)
     with pytest.raises(JobError, match="south: it lost the request 4 times"):
