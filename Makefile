@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/fedloom simulate multilingual
 
+# Three processes even on two cores: the federation's tests spend most of their time waiting.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup
 
 lint: install
 	$(BIN)/ruff check .

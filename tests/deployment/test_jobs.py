@@ -12,6 +12,7 @@ from tests.support.federation import MARKS, Federation, free_ports
 from tests.support.hosts import COORDINATOR
 from tests.support.in_process import Outputs
 from tests.support.kits import LANGUAGES
+from tests.support.tools import require_tool
 
 pytestmark = MARKS
 
@@ -97,7 +98,9 @@ def test_a_stock_supernode_works_too(federation, simulated):
 
 @pytest.mark.thorough
 @pytest.mark.pretrained
-def test_smollm2_gives_the_adapter_of_fedloom_simulate(tmp_path):
+def test_smollm2_gives_the_adapter_of_fedloom_simulate(tmp_path, monkeypatch):
+    require_tool("nginx")
+    monkeypatch.setattr("tests.support.processes.PATIENCE_SECONDS", 1800)
     model = load_recipe("multilingual").task.model
     find_model(model)
     with Federation(tmp_path, model, list(cldr_rows())) as federation:
