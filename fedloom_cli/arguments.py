@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _for_researchers(command: AddCommand) -> None:
-    _add_job_options(command("simulate", "run a recipe with all its sites on this machine"))
+    _add_job_options(command("simulate", "run a recipe with simulated sites"))
 
     init = command("init", "write a built-in recipe as a commented file")
     init.add_argument("name", metavar="NAME", help="a built-in recipe, such as multilingual")

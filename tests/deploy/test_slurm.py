@@ -54,7 +54,7 @@ def test_the_script_runs_the_real_command():
 
 
 @pytest.mark.end_to_end
-@pytest.mark.skipif(not os.environ.get("FEDLOOM_TEST_SLURM"), reason="slow: FEDLOOM_TEST_SLURM=1")
+@pytest.mark.thorough
 def test_a_job_on_two_nodes_equals_one_in_process(sbatch, recipe, recipe_file, tmp_path):
     command = sbatch(recipe_file, tmp_path / "out", "--set", "method.rounds=2")
     served_on, scratch = set(), set()
