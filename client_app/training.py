@@ -4,12 +4,13 @@ import math
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 import torch
 
 from client_app.errors import SiteError
+from client_app.privacy.dp_sgd import DpSgd
 from fedloom.messages import Failure
 from fedloom.recipe import TrainSettings
 from fedloom.seeds import derive_seed
@@ -27,9 +28,10 @@ class Fit:
     weights: Tensors
     moments: Tensors  # the optimiser's state, for a method that carries on from here
     steps: int
-    tokens: int
-    loss: float
-    seconds: float
+    # None after private training, since each would tell of the rows.
+    tokens: int | None = None
+    loss: float | None = None
+    seconds: float | None = None
 
 
 def draw_batches(rows: int, batch_size: int, first: int, steps: int, seed: int) -> list[list[int]]:
@@ -48,7 +50,7 @@ def draw_batches(rows: int, batch_size: int, first: int, steps: int, seed: int) 
 def train(
     task: Task,
     weights: Tensors,
-    batches: Sequence[Sequence[Example]],
+    batches: Sequence[Sequence[Example]] | DpSgd,
     settings: TrainSettings,
     *,
     trainable: Collection[str],
@@ -56,7 +58,7 @@ def train(
     penalty: Penalty | None = None,
     moments: Tensors | None = None,
 ) -> Fit:
-    """One AdamW step per batch, on the mean of its examples' losses."""
+    """One AdamW step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
     parameters = task.load(weights, training=True)
     started = time.perf_counter()
     for name, parameter in parameters.items():
@@ -69,31 +71,39 @@ def train(
         name, _, moment = label.rpartition("/")
         optimiser.state[trained[name]][moment] = value.to(trained[name].device, copy=True)
 
-    total_loss = 0.0
+    losses: list[float] = []
+    if isinstance(batches, DpSgd):
+        gradients = batches.gradients(task, trained, settings.micro_batch_tokens)
+    else:
+        gradients = _plain_gradients(task, batches, settings.micro_batch_tokens, losses)
+
     gpus = {parameter.device for parameter in parameters.values() if parameter.is_cuda}
     with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)  # for dropout
-        for batch in batches:
-            loss = _backward(task, batch, settings.micro_batch_tokens)
+        for _ in gradients:
             if penalty is not None:
                 penalty(trained).backward()
             norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip_norm)
-            if not (math.isfinite(loss) and norm.isfinite()):
+            if not norm.isfinite():
                 raise SiteError(Failure.DIVERGED)
             optimiser.step()
             optimiser.zero_grad()
-            total_loss += loss
 
-    return Fit(
+    fit = Fit(
         weights={name: value.detach().to("cpu", copy=True) for name, value in parameters.items()},
         moments={
             f"{name}/{moment}": value.cpu()
             for name, parameter in trained.items()
             for moment, value in optimiser.state[parameter].items()
         },
-        steps=len(batches),
+        steps=batches.release.steps if isinstance(batches, DpSgd) else len(batches),
+    )
+    if isinstance(batches, DpSgd):
+        return fit
+    return replace(
+        fit,
         tokens=sum(example.length for batch in batches for example in batch),
-        loss=total_loss / len(batches),
+        loss=sum(losses) / len(batches),
         seconds=time.perf_counter() - started,
     )
 
@@ -111,10 +121,17 @@ def measure_losses(
     return [losses[index] for index in range(len(examples))]
 
 
-def _backward(task: Task, batch: Sequence[Example], micro_batch_tokens: int) -> float:
-    loss = 0.0
-    for part in micro_batches([example.length for example in batch], micro_batch_tokens):
-        share = task.losses([batch[index] for index in part]).sum() / len(batch)
-        share.backward()
-        loss += share.item()
-    return loss
+def _plain_gradients(
+    task: Task, batches: Sequence[Sequence[Example]], micro_batch_tokens: int, losses: list[float]
+) -> Iterator[None]:
+    """Sets the parameters' gradients once per batch, and adds the batch's loss to `losses`."""
+    for batch in batches:
+        loss = 0.0
+        for part in micro_batches([example.length for example in batch], micro_batch_tokens):
+            share = task.losses([batch[index] for index in part]).sum() / len(batch)
+            share.backward()
+            loss += share.item()
+        if not math.isfinite(loss):
+            raise SiteError(Failure.DIVERGED)
+        losses.append(loss)
+        yield

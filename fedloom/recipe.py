@@ -28,6 +28,10 @@ def _as_list(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
+PublicSplits = Annotated[list[Literal["validation", "test"]], BeforeValidator(_as_list)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -160,6 +164,17 @@ class EvalSettings(Section):
     bertscore_layer: PositiveInt = 9
 
 
+class PrivacySettings(Section):
+    epsilon: float = Field(ge=0.01, le=1000)
+    delta: Delta = 1e-5
+    unit: Text | None = None
+    sample_rate: float | None = Field(default=None, ge=1e-6, le=1)
+    # Bounded, since far outside this range a norm under- or overflows in float32.
+    clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
+    max_loss: float = Field(default=10.0, ge=1e-3, le=1e3)
+    statistics_share: float = Field(default=0.25, ge=0.001, le=0.9)
+
+
 class FederationSettings(Section):
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     quorum: float = Field(default=1.0, gt=0, le=1)
@@ -184,6 +199,7 @@ class SiteRecipe(Section):
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    privacy: PrivacySettings | None = None
 
     @model_validator(mode="after")
     def _rule_suits_method(self) -> Self:

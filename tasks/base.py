@@ -54,6 +54,13 @@ class Task(Protocol):
 
     def encode(self, rows: Sequence[Row]) -> Sequence[Example]: ...
 
+    def dummy_examples(self) -> Sequence[Example]:
+        """A few made-up examples of unlike length, for testing the model without any data."""
+
+    @property
+    def network(self) -> torch.nn.Module:
+        """The module that holds the parameters which `load` returns."""
+
     def load(self, weights: Tensors, training: bool) -> dict[str, torch.nn.Parameter]:
         """Overwrites every trainable weight, so that nothing of the last turn remains."""
 

@@ -60,6 +60,14 @@ class InstructionTask:
     def encode(self, rows: Sequence[Row]) -> list[Prompted]:
         return [self._prompter.encode(row) for row in rows]
 
+    def dummy_examples(self) -> list[Prompted]:
+        texts = [("Count.", "One, two, three, four."), ("Say yes, please.", "Yes."), ("a", "b c")]
+        return self.encode([{"instruction": ask, "output": answer} for ask, answer in texts])
+
+    @property
+    def network(self) -> torch.nn.Module:
+        return self._model.peft
+
     def load(self, weights: Tensors, training: bool) -> dict[str, torch.nn.Parameter]:
         parameters = self._model.load(weights)
         self._model.peft.train(training)

@@ -1,0 +1,1 @@
+"""Differential privacy at the site: the mechanisms, their randomness, and the ledger."""

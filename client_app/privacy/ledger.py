@@ -1,0 +1,76 @@
+"""The ledger: every release from each of a site's data sets, kept for good. Needs no torch.
+
+It holds what happened and not epsilon, which is derived afresh at whatever delta is wanted. It is
+a table in the site store, so an event commits together with the reply that it pays for.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedloom.errors import InputError
+from fedloom.privacy.accounting import Release, epsilon_of
+
+SCHEMA = (
+    "CREATE TABLE ledger (number INTEGER PRIMARY KEY, data TEXT NOT NULL, event TEXT NOT NULL)",
+    "CREATE INDEX ledger_by_data ON ledger (data)",
+)
+
+
+class Event(BaseModel, frozen=True, extra="forbid"):
+    noise_multiplier: float  # 0: released without differential privacy
+    sample_rate: float
+    steps: int
+    purpose: str
+    unit: str | None  # None: each row by itself
+    public_splits: list[str]
+    delta: float  # the site's own at the time
+    time: str
+    job: str
+    stage: str
+    round: int
+    result: float | None = None  # a released number that the job may have again for free
+
+    @property
+    def release(self) -> Release:
+        return Release(self.noise_multiplier, self.sample_rate, self.steps)
+
+    @property
+    def private(self) -> bool:
+        return self.noise_multiplier > 0
+
+
+class Ledger:
+    """Keyed by the data set's name, so that editing or replacing its file resets nothing."""
+
+    def __init__(self, query: Callable[..., list[Any]]) -> None:
+        self._query = query
+
+    def data_sets(self) -> list[str]:
+        return [name for (name,) in self._query("SELECT DISTINCT data FROM ledger ORDER BY data")]
+
+    def events(self, data: str) -> list[Event]:
+        rows = self._query("SELECT event FROM ledger WHERE data = ? ORDER BY number", data)
+        return [Event.model_validate_json(text) for (text,) in rows]
+
+    def append(self, data: str, event: Event) -> None:
+        self._query("INSERT INTO ledger (data, event) VALUES (?, ?)", data, event.model_dump_json())
+
+
+def spent(events: Iterable[Event], delta: float) -> float:
+    return epsilon_of((event.release for event in events), delta)
+
+
+def read_ledgers(store: Path) -> dict[str, list[Event]]:
+    """The events of every data set in a site store, which may be in use."""
+    try:
+        # Not read-only: after a crash, SQLite must be able to roll back the open transaction.
+        with closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", 120, uri=True)) as file:
+            ledger = Ledger(lambda statement, *values: file.execute(statement, values).fetchall())
+            return {name: ledger.events(name) for name in ledger.data_sets()}
+    except sqlite3.Error as error:
+        raise InputError(f"Cannot read the ledger in {store}: {error}.") from error

@@ -1,0 +1,60 @@
+"""The Gaussian mechanism over units, and the means that are built from it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from client_app.privacy.randomness import with_noise
+from fedloom.privacy.budget import COUNT_WEIGHT, mean_bound
+
+
+def clipped_sum(vectors: Iterable[torch.Tensor], size: int, bound: float) -> torch.Tensor:
+    """The sum of one vector per unit, each scaled down to a norm of at most `bound`.
+
+    A vector that is not finite counts as zero, since an error would tell of the unit.
+    """
+    total = torch.zeros(size, dtype=torch.float64)
+    for vector in vectors:
+        exact = vector.detach().to("cpu", torch.float64).view(size)
+        norm = exact.norm().item()
+        if math.isfinite(norm):
+            total += exact * (bound / max(norm, bound))
+    return total
+
+
+def noisy_sum(
+    vectors: Iterable[torch.Tensor], size: int, bound: float, noise_multiplier: float
+) -> torch.Tensor:
+    """Every cell is noised, so `size` must not depend on the rows."""
+    return with_noise(clipped_sum(vectors, size, bound), noise_multiplier * bound)
+
+
+@dataclass(frozen=True)
+class BoundedMeans:
+    """Means over units of values between 0 and their `ceilings`, through one noisy sum.
+
+    A unit's vector is a constant, which counts the units, and its values mapped to [-1, 1].
+    """
+
+    ceilings: Sequence[float]
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.ceilings)
+
+    @property
+    def bound(self) -> float:
+        return mean_bound(len(self.ceilings))
+
+    def vector(self, rows: torch.Tensor) -> torch.Tensor:
+        """From one unit's values, of shape (rows, values). NaN counts as the ceiling."""
+        shares = (rows.double() / torch.tensor(self.ceilings)).nan_to_num(1.0).clamp(0, 1)
+        return torch.cat([torch.tensor([COUNT_WEIGHT]), 2 * shares.mean(dim=0) - 1])
+
+    def read(self, total: torch.Tensor) -> tuple[int, list[float]]:
+        """The estimated number of units, at least 1, and the estimated means."""
+        units = max(total[0].item() / COUNT_WEIGHT, 1.0)
+        shares = ((total[1:] / units + 1) / 2).clamp(0, 1)
+        return round(units), (shares * torch.tensor(self.ceilings)).tolist()

@@ -1,0 +1,48 @@
+"""The terms on which a site offers a data set. They are the site's, and no request carries them."""
+
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from fedloom.recipe import Delta, PublicSplits, Section, SiteRecipe, Text
+
+
+class Terms(Section):
+    """A data set's `privacy` table in site.toml. The defaults allow anything."""
+
+    required: bool = False
+    epsilon_cap: PositiveFloat | None = None  # for all jobs together
+    delta: Delta = 1e-5
+    unit: Text | None = None  # the column that names the patient; absent: each row by itself
+    declared_size: PositiveInt | None = None  # training units, as the site is willing to say
+    public_splits: PublicSplits = []
+    split_key: int = 0
+    # In place of the recipe's if a split is public, or a recipe could move rows into that split.
+    validation_share: float = Field(default=0.1, ge=0, lt=1)
+    test_share: float = Field(default=0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _leaves_training_rows(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share leave no rows to train on")
+        return self
+
+    @property
+    def demands_privacy(self) -> bool:
+        return self.required or self.epsilon_cap is not None
+
+    def unit_for(self, recipe: SiteRecipe) -> str | None:
+        """The recipe chooses only where the site has nothing at stake in the choice."""
+        if self.unit or self.demands_privacy or self.public_splits or recipe.privacy is None:
+            return self.unit
+        return recipe.privacy.unit
+
+    def delta_for(self, recipe: SiteRecipe) -> float:
+        if recipe.privacy and self.epsilon_cap is None and "delta" not in self.model_fields_set:
+            return recipe.privacy.delta
+        return self.delta
+
+    def shares_for(self, recipe: SiteRecipe) -> tuple[float, float]:
+        """Of validation and of test units."""
+        owner = self if self.public_splits else recipe.data
+        return owner.validation_share, owner.test_share
