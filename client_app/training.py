@@ -59,7 +59,7 @@ def train(
     moments: Tensors | None = None,
 ) -> Fit:
     """One AdamW step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
-    parameters = task.load(weights, training=True)
+    parameters = task.load(weights, training=not isinstance(batches, DpSgd))
     started = time.perf_counter()
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in trainable)

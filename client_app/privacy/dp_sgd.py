@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from client_app.privacy.randomness import poisson_sample, with_noise
-from client_app.privacy.unit_gradients import Parameters, Unit, UnitGradients
+from client_app.privacy.unit_gradients import Parameters, UnitGradients
+from client_app.privacy.units import Unit
 from fedloom.privacy.accounting import Release
 from tasks.base import Task
 

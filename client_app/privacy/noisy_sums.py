@@ -58,3 +58,10 @@ class BoundedMeans:
         units = max(total[0].item() / COUNT_WEIGHT, 1.0)
         shares = ((total[1:] / units + 1) / 2).clamp(0, 1)
         return round(units), (shares * torch.tensor(self.ceilings)).tolist()
+
+    def deviations(self, total: torch.Tensor, noise_multiplier: float) -> list[float]:
+        """Of the noise in each mean that `read` gives, to first order."""
+        units = max(total[0].item() / COUNT_WEIGHT, 1.0)
+        from_count = (total[1:] / units).clamp(-1, 1) / COUNT_WEIGHT
+        spread = noise_multiplier * self.bound / units * (1 + from_count.square()).sqrt()
+        return (spread * torch.tensor(self.ceilings) / 2).tolist()

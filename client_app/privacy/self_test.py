@@ -29,11 +29,10 @@ def check_gradients(task: Task, weights: Tensors, trainable: Collection[str]) ->
     rows = task.dummy_examples()
     one_by_one = [gradients.of_unit([row]) for row in rows]
     try:
-        with gradients.hooked():
-            together = gradients.of_rows(rows)
+        together = gradients.of_rows(rows)
     except (IndexError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"Private training cannot use this model: Opacus fails with: {first_line(error)}"
+            f"Private training cannot use this model: its per-example gradients fail with: {first_line(error)}"
         ) from error
 
     expected = {name: torch.stack([row[name] for row in one_by_one]) for name in together}

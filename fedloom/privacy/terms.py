@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from fedloom.recipe import Delta, PublicSplits, Section, SiteRecipe, Text
+from fedloom.recipe import Delta, PublicSplits, Recipe, Section, SiteRecipe, Text
 
 
 class Terms(Section):
@@ -31,6 +31,11 @@ class Terms(Section):
     def demands_privacy(self) -> bool:
         return self.required or self.epsilon_cap is not None
 
+    @property
+    def has_delta(self) -> bool:
+        """A site with no cap and no delta of its own reports at each job's delta."""
+        return self.epsilon_cap is not None or "delta" in self.model_fields_set
+
     def unit_for(self, recipe: SiteRecipe) -> str | None:
         """The recipe chooses only where the site has nothing at stake in the choice."""
         if self.unit or self.demands_privacy or self.public_splits or recipe.privacy is None:
@@ -38,11 +43,23 @@ class Terms(Section):
         return recipe.privacy.unit
 
     def delta_for(self, recipe: SiteRecipe) -> float:
-        if recipe.privacy and self.epsilon_cap is None and "delta" not in self.model_fields_set:
-            return recipe.privacy.delta
-        return self.delta
+        return self.delta if self.has_delta or recipe.privacy is None else recipe.privacy.delta
 
     def shares_for(self, recipe: SiteRecipe) -> tuple[float, float]:
         """Of validation and of test units."""
         owner = self if self.public_splits else recipe.data
         return owner.validation_share, owner.test_share
+
+
+def simulated_terms(recipe: Recipe) -> Terms:
+    """In simulation, the recipe's [simulation] table stands in for every site's own file."""
+    simulation, data = recipe.simulation, recipe.data
+    return Terms(
+        **simulation.model_dump(
+            include={"epsilon_cap", "delta", "declared_size", "public_splits", "split_key"},
+            exclude_none=True,
+        ),
+        unit=recipe.privacy.unit if recipe.privacy else None,
+        validation_share=data.validation_share,
+        test_share=0.0 if data.test_path else data.test_share,
+    )

@@ -1,15 +1,40 @@
 """Independent answers for the privacy tests."""
 
 import warnings
+from collections import Counter
 
 import torch
 from opacus.accountants import PRVAccountant
+
+from client_app.privacy.ledger import read_ledgers
+from fedloom.site_folder import SiteFolder
+
+# One setting for most tests, since each new one takes a second to calibrate.
+PRIVATE = (
+    "privacy.epsilon=2",
+    "privacy.sample_rate=0.2",
+    "method.name=fedavg",
+    "method.rounds=2",
+    "partition.sites=2",
+)
+
+
+def ledger_of(folder):
+    store = SiteFolder(folder).store
+    return read_ledgers(store).get("default", []) if store.exists() else []
+
+
+def releases_in(events):
+    return [event.release for event in events]
 
 
 def prv_epsilon(releases, delta):
     """By Opacus's accountant, which shares no code with the product's."""
     accountant = PRVAccountant()
-    accountant.history = [tuple(release) for release in releases]
+    steps = Counter()
+    for noise, rate, count in releases:
+        steps[noise, rate] += count
+    accountant.history = [(*kind, count) for kind, count in steps.items()]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it takes log(0) at a sample rate of 1
         return accountant.get_epsilon(delta)

@@ -126,7 +126,7 @@ def test_no_hook_outlives_a_step_that_fails(task, monkeypatch):
         patch.setattr(task, "losses", lambda rows: (losses(rows), 1 / 0))
         with pytest.raises(ZeroDivisionError):
             clipped(task, weights, [[ROWS[0]]], 1.0)
-    assert not any(module._backward_hooks for module in task.network.modules())
+    assert not any(module._forward_hooks for module in task.network.modules())
     assert_close(clipped(task, weights, UNITS, 1.0), expected)
 
 

@@ -1,0 +1,54 @@
+"""Every value that may leave a site in a job, in words. A dry run prints it; the gate enforces it."""
+
+from fedloom.privacy.terms import Terms
+from fedloom.recipe import SiteRecipe
+
+WEIGHTS = "weights"  # a reply's tensors; every other key is a field of its report
+
+_ALWAYS = {
+    "state": "whether the site trained, paused or failed",
+    "failure": "a fixed error code",
+    "detail": "the site's Fedloom version if it does not match; in simulation, an error's text",
+    "steps": "the number of steps taken",
+    "best_round": "the round of the best validation loss",
+}
+_EXACT = {
+    WEIGHTS: "the trained LoRA factors, without noise (none with method local)",
+    "train_rows": "the number of training rows",
+    "tokens": "the number of tokens trained on",
+    "train_seconds": "the time that training took",
+    "train_loss": "the training loss",
+    "validation_loss": "the validation loss",
+    "splits": "the number of rows, and of cut rows, in each split",
+    "scores": "the test scores and the number of rows behind them",
+    "languages": "the same for each language among the test rows",
+}
+
+
+def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
+    if recipe.privacy is None:
+        return _EXACT | _ALWAYS
+
+    def held_out(split: str) -> str:
+        public = split in terms.public_splits
+        return f"exact, as the {split} split is public" if public else "noised and charged"
+
+    size = "as the site declared it" if terms.declared_size else "noised and charged"
+    values = {
+        WEIGHTS: "the LoRA factors after DP-SGD, noised and charged (none with method local)",
+        "train_rows": f"the number of training units, {size}",
+        "scores": f"{_EXACT['scores']}, {held_out('test')}",
+    }
+    if terms.shares_for(recipe)[0] > 0:
+        values["validation_loss"] = f"the validation loss, {held_out('validation')}"
+    if "test" in terms.public_splits:
+        values["languages"] = _EXACT["languages"]
+    if terms.public_splits:
+        values["splits"] = "the number of rows, and of cut rows, in each public split"
+    spend = "the data set's epsilon, and the site's delta, cap, unit, public splits and noise"
+    return values | _ALWAYS | {"privacy": spend}
+
+
+def withheld(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
+    leaving = disclosed(recipe, terms)
+    return {name: meaning for name, meaning in _EXACT.items() if name not in leaving}

@@ -1,0 +1,93 @@
+"""What a job would spend and what would leave each site, without reading a row or a model."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from client_app.privacy.ledger import Event, read_ledgers
+from fedloom.privacy.accounting import epsilon_of
+from fedloom.privacy.budget import CHECK, SCORE, SIZE, TRAINING, Budget, mean_bound, plan_budget
+from fedloom.privacy.disclosure import disclosed, withheld
+from fedloom.privacy.terms import Terms, simulated_terms
+from fedloom.recipe import Recipe
+from fedloom.site_folder import SiteFolder
+
+
+def dry_run_simulation(recipe: Recipe) -> str:
+    terms = simulated_terms(recipe)
+    return "\n".join(
+        [*_plan(recipe, terms), "", *_simulated_sites(recipe, terms), "", *_leaving(recipe, terms)]
+    )
+
+
+def dry_run_submission(recipe: Recipe) -> str:
+    note = (
+        "This assumes a site that declares no size and no public split; one that does needs less "
+        "noise. Each site holds its own ledger and cap, and refuses the job at its first request "
+        "if it would pass that cap."
+    )
+    return "\n".join([*_plan(recipe, Terms()), "", note, "", *_leaving(recipe, Terms())])
+
+
+def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
+    yield f"Dry run of {recipe.method.name} on {recipe.task.model}. No data is read.\n"
+    privacy, rounds = recipe.privacy, recipe.method.rounds
+    if privacy is None:
+        yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
+        yield f"Each site takes up to {rounds * recipe.train.steps:,} steps in {rounds} rounds."
+        return
+    budget = plan_budget(recipe, terms)
+    unit = f"all rows of one {privacy.unit}" if privacy.unit else "one row"
+    epsilon = epsilon_of(budget.releases.values(), privacy.delta)
+    yield f"Each site spends at most epsilon {epsilon:.3f} at delta {privacy.delta:g}."
+    yield f"Unit: {unit}, added or removed.\n"
+    yield f"  {'Release':<10}{'Steps':>7}{'Sample rate':>13}{'Noise multiplier':>18}  Noise deviation"
+    for purpose, (noise, rate, steps) in budget.releases.items():
+        yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {_effect(recipe, budget, purpose)}"
+
+
+def _effect(recipe: Recipe, budget: Budget, purpose: str) -> str:
+    assert recipe.privacy is not None
+    noise = budget.releases[purpose].noise_multiplier
+    on_loss = noise * recipe.privacy.max_loss / 2
+    effects = {
+        TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",
+        SIZE: f"{noise:.3g} units",
+        CHECK: f"{on_loss * mean_bound(1):.3g} / validation units, on the loss",
+        SCORE: f"{on_loss * mean_bound(1 + len(recipe.eval.metrics)):.3g} / test units, on the loss",
+    }
+    return effects.get(purpose, "")
+
+
+def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
+    ledgers: dict[str, list[Event]] = {}
+    if recipe.simulation.site_root:
+        for path in sorted(Path(recipe.simulation.site_root).glob("*/")):
+            if (store := SiteFolder(path).store).is_file():
+                ledgers[path.name] = read_ledgers(store).get(recipe.data.name, [])
+    delta, cap = terms.delta_for(recipe), terms.epsilon_cap
+    planned = list(plan_budget(recipe, terms).releases.values()) if recipe.privacy else None
+    ledgers = ledgers or {"every site": []}
+    width = max(map(len, ledgers))
+    yield f"Epsilon at delta {delta:g}, {f'with a cap of {cap:g}' if cap else 'with no cap'}:"
+    for site, events in ledgers.items():
+        earlier = [event.release for event in events]
+        before = epsilon_of(earlier, delta)
+        after = epsilon_of(earlier + planned, delta) if planned else math.inf
+        verdict = ", so the site would refuse it" if cap and after > cap else ""
+        yield f"  {site:<{width}}  {_shown(before)} so far, {_shown(after)} after this job{verdict}"
+
+
+def _leaving(recipe: Recipe, terms: Terms) -> Iterator[str]:
+    for title, values in (
+        ("Leaves each site", disclosed(recipe, terms)),
+        ("Withheld", withheld(recipe, terms)),
+    ):
+        if values:
+            yield f"{title}:"
+            yield from (f"  {name:<16} {meaning}" for name, meaning in values.items())
+    yield "The coordinator also sees when a reply arrives, and whether one does."
+
+
+def _shown(epsilon: float) -> str:
+    return f"{epsilon:.3f}" if math.isfinite(epsilon) else "unbounded"

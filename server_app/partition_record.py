@@ -1,0 +1,75 @@
+"""Keeps one site root from holding two partitions of a data set that has a privacy ledger.
+
+Ledgers are per site. If rows moved between jobs, a row could be charged at several sites, and no
+ledger would show its whole spend.
+"""
+
+import fcntl
+import json
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.files import write_atomically
+from fedloom.recipe import Recipe
+
+FORMAT = 1
+
+
+def require_same_partition(recipe: Recipe, root: Path) -> None:
+    mine = _describe(recipe)
+    for earlier in _read(root).get(recipe.data.name, []):
+        changed = [key for key in mine.keys() & earlier.keys() if mine[key] != earlier[key]]
+        changed = sorted(set(changed) - {"private"})
+        if changed and (mine["private"] or earlier["private"]):
+            changes = "".join(f"\n  {k}: was {earlier[k]!r}, is now {mine[k]!r}" for k in changed)
+            raise InputError(
+                f"{root} holds the privacy ledgers of the data set {recipe.data.name!r} under a "
+                f"different partition:{changes}\nRestore it, or choose a new simulation.site_root. "
+                "If this is other data, give it another data.name."
+            )
+
+
+def record_partition(recipe: Recipe, root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / ".partitions.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        require_same_partition(recipe, root)  # again: another job may have been faster
+        known = _read(root)
+        if _describe(recipe) not in known.setdefault(recipe.data.name, []):
+            known[recipe.data.name].append(_describe(recipe))
+            write_atomically(_path(root), json.dumps({"format": FORMAT, "data": known}, indent=2))
+
+
+def _describe(recipe: Recipe) -> dict[str, Any]:
+    """All that decides which site holds a unit, and whether the unit is public."""
+    facts = {f"partition.{key}": value for key, value in recipe.partition.model_dump().items()}
+    facts["data.path is a folder of sites"] = Path(recipe.data.path or "").is_dir()
+    if recipe.privacy is None:
+        return facts | {"private": False}
+    public = sorted(set(recipe.simulation.public_splits))
+    facts |= {
+        "privacy.unit": recipe.privacy.unit,
+        "simulation.split_key": recipe.simulation.split_key,
+        "simulation.public_splits": public,
+    }
+    if public:
+        facts |= {
+            "data.validation_share": recipe.data.validation_share,
+            "data.test_share": recipe.data.test_share,
+        }
+    return facts | {"private": True}
+
+
+def _read(root: Path) -> dict[str, list[dict[str, Any]]]:
+    try:
+        content = json.loads(_path(root).read_text(encoding="utf-8"))
+        return dict(content["data"])
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {_path(root)}: {error}.") from error
+
+
+def _path(root: Path) -> Path:
+    return root / ".partitions.json"
