@@ -48,7 +48,9 @@ def prepare(recipe: Recipe, data: Path) -> Callable[[bool, int], float]:
         # A sample rate of 1 makes both kinds of step work on the very same rows.
         noisy = DpSgd([[row] for row in batch], Release(1.0), 1.0, len(batch))
         started = time.process_time()
-        train(task, weights, noisy if private else [batch], recipe.train, trainable=trainable, seed=0)
+        train(
+            task, weights, noisy if private else [batch], recipe.train, trainable=trainable, seed=0
+        )
         return time.process_time() - started
 
     return step

@@ -11,20 +11,19 @@ so chance is the middle. Finished runs in DIR are reused.
 import argparse
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
 
-import safetensors.torch
-import tomli_w
+from private_utility import run_job, without_privacy
 
 from client_app.training import measure_losses
+from fedloom.recipe import Recipe
 from fedloom.recipe_file import load_recipe
+from fedloom.tensors import Tensors
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask
 
-PATIENTS, COPIES, OTHER_ROWS, CANDIDATES = 6, 8, 96, 25
+PATIENTS, COPIES, OTHER_ROWS, CANDIDATES = 5, 8, 56, 21
 SAMPLE_RATE = 0.125
 
 
@@ -33,27 +32,23 @@ def canary(patient: int, code: str) -> dict[str, str]:
     return {"instruction": ask, "output": code, "lang": "en", "patient": f"planted-{patient}"}
 
 
-def run_job(rows: Path, out: Path, private: bool) -> None:
-    table = load_recipe("private-lora", [f"data.path={rows}"]).model_dump(exclude_none=True)
-    table["data"] |= {"validation_share": 0.0, "test_share": 0.0}
-    table["partition"] |= {"sites": 1}
-    table["method"] |= {"rounds": 1}
-    batch_size = round(SAMPLE_RATE * (PATIENTS * COPIES + OTHER_ROWS))
-    table["train"] |= {"steps": 40, "batch_size": batch_size}
-    table["privacy"] |= {"unit": "patient", "sample_rate": SAMPLE_RATE}
-    if not private:
-        del table["privacy"]
-    recipe = out.with_suffix(".toml")
-    recipe.write_text(tomli_w.dumps(table), encoding="utf-8")
-    command = [sys.executable, "-m", "fedloom_cli", "simulate", str(recipe), f"--out={out}"]
-    subprocess.run([*command, "--resume"], check=True, stdout=subprocess.DEVNULL)
+def private_recipe(rows: Path) -> Recipe:
+    settings = {
+        "data.path": rows,
+        "data.validation_share": 0,
+        "data.test_share": 0,
+        "partition.sites": 1,
+        "method.rounds": 1,
+        "train.steps": 32,
+        "train.batch_size": round(SAMPLE_RATE * (PATIENTS * COPIES + OTHER_ROWS)),
+        "privacy.unit": "patient",
+        "privacy.sample_rate": SAMPLE_RATE,
+    }
+    return load_recipe("private-lora", [f"{key}={value}" for key, value in settings.items()])
 
 
-def report(out: Path, codes: list[list[str]]) -> None:
+def report(name: str, task: InstructionTask, weights: Tensors, codes: list[list[str]]) -> None:
     """The first of each patient's `codes` is the planted one."""
-    recipe = load_recipe(out / "recipe.toml")
-    task = InstructionTask(recipe)
-    weights = safetensors.torch.load_file(out / "adapter" / "adapter_model.safetensors")
     ranks, extracted = [], 0
     for patient, candidates in enumerate(codes):
         rows = [canary(patient, code) for code in candidates]
@@ -61,7 +56,7 @@ def report(out: Path, codes: list[list[str]]) -> None:
         ranks.append(1 + sum(loss < planted for loss in others))
         extracted += candidates[0] in task.respond(rows[:1], max_new_tokens=8)[0]
     print(
-        f"{out.name}: {extracted} of {PATIENTS} codes extracted; ranks among {CANDIDATES}: "
+        f"{name}: {extracted} of {PATIENTS} codes extracted; ranks among {CANDIDATES}: "
         f"{ranks}, mean {fmean(ranks):.1f}",
         flush=True,
     )
@@ -85,9 +80,10 @@ def main() -> None:
     path = arguments.out / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
-    for name, private in (("no-privacy", False), ("epsilon-8", True)):
-        run_job(path, arguments.out / name, private)
-        report(arguments.out / name, codes)
+    recipe = private_recipe(path)
+    task = InstructionTask(recipe)
+    for name, job in (("no-privacy", without_privacy(recipe)), ("epsilon-8", recipe)):
+        report(name, task, run_job(job, arguments.out / name), codes)
 
 
 if __name__ == "__main__":

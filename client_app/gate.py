@@ -2,7 +2,8 @@
 
 import logging
 import traceback
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from client_app.errors import SiteError, classify
 from client_app.methods import find_action
 from client_app.policy import Policy
 from client_app.premises import OwnPremises, Premises
+from client_app.privacy.account import Account
 from client_app.site import Site
 from client_app.site_file import SiteFile
 from client_app.store import SiteStore
@@ -20,6 +22,7 @@ from fedloom import __version__, is_compatible, wire
 from fedloom.errors import first_line
 from fedloom.keys import PrivateKey, read_private_key
 from fedloom.messages import Failure, Instructions, Reply, Report, Request
+from fedloom.privacy.disclosure import disclosed
 from fedloom.tensors import byte_size
 
 _log = logging.getLogger(__name__)
@@ -66,12 +69,20 @@ class Gate:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)
                 return reply, "repeated"
-            site = Site(self._premises, asked, store.state_before(request))
-            answer = action(site, request)
-            report = Report(state=answer.state, best_round=answer.best_round, **site.measured)
+            account = Account(store.ledger, self._premises.terms(asked), asked)
+            account.admit()
+            site = Site(self._premises, asked, store.state_before(request), account)
+            with _charged_on_failure(store, account):
+                answer = action(site, request)
+                report = Report(state=answer.state, best_round=answer.best_round, **site.measured)
+                _require_disclosed(report, disclosed(asked.recipe, account.terms))
             reply = Reply(report, answer.upload)
+            # A private reply is paid for even if refused: its size tells whether the site paused.
+            if asked.recipe.privacy is None:
+                self._policy.release(reply)
+            reply = store.commit(request, site.state, reply, lambda: account.settle(report.steps))
             self._policy.release(reply)
-            return store.commit(request, site.state, reply), "answered"
+            return reply, "answered"
 
     def _release(self, reply: Reply, received: str, decision: str) -> RecordDict:
         """The audit log holds a reply before it leaves."""
@@ -102,6 +113,26 @@ class Gate:
 
 def refusal(failure: Failure, detail: str | None = None) -> RecordDict:
     return wire.pack_reply(_failed(failure, detail))
+
+
+@contextmanager
+def _charged_on_failure(store: SiteStore, account: Account) -> Iterator[None]:
+    """Else a request built to fail after one noisy result but not after another would be free.
+
+    A lack of memory or disk is let off, like a crash, so that the job can resume within its plan.
+    """
+    try:
+        yield
+    except Exception as error:
+        if account.has_charges and classify(error) not in (Failure.MEMORY, Failure.STORAGE):
+            with store.transaction():
+                account.settle()
+        raise
+
+
+def _require_disclosed(report: Report, allowed: Collection[str]) -> None:
+    if others := report.model_dump(exclude_none=True).keys() - allowed:
+        raise SiteError(Failure.INTERNAL, f"{min(others)} may not leave the site in this job")
 
 
 def _failed(failure: Failure, detail: str | None) -> Reply:

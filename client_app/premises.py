@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from client_app.errors import SiteError
+from client_app.privacy.units import Unit, encode_units
 from client_app.site_file import DataSet, SiteFile
 from client_app.worker_cache import CACHE, Splits
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
 from fedloom.messages import Failure, Instructions
+from fedloom.privacy.terms import Terms
 from fedloom.site_folder import SPLITS, SiteFolder
-from tasks.base import Example, Placement, Task
+from tasks.base import Placement, Row, Task
 from tasks.data.formats import read_parquet
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import read_rows
-from tasks.data.splits import at_most, fingerprint, split_rows
+from tasks.data.splits import at_most, fingerprint, split_rows, split_units
 from tasks.hub import find_own_model
 from tasks.registry import columns_of
 
@@ -23,6 +25,8 @@ from tasks.registry import columns_of
 class Premises(Protocol):
     @property
     def folder(self) -> SiteFolder: ...
+
+    def terms(self, asked: Instructions) -> Terms: ...
 
     def task(self, asked: Instructions) -> Task: ...
 
@@ -36,15 +40,23 @@ class Premises(Protocol):
 class SimulatedPremises:
     folder: SiteFolder
 
+    def terms(self, asked: Instructions) -> Terms:
+        path = self.folder.terms(asked.job)
+        if not path.is_file():
+            raise InputError(f"The site's rows and terms are missing from {path.parent}.")
+        return Terms.model_validate_json(path.read_bytes())
+
     def task(self, asked: Instructions) -> Task:
         return CACHE.task(asked.job, asked.recipe, Placement())
 
     def examples(self, asked: Instructions, task: Task) -> Splits:
-        rows = self.folder.rows(asked.job)
+        rows, terms = self.folder.rows(asked.job), self.terms(asked)
 
-        def encode(split: str) -> Sequence[Example]:
+        def encode(split: str) -> list[Unit]:
             path = rows / f"{split}.parquet"
-            return task.encode(read_parquet(path).to_list()) if path.exists() else []
+            return _encode(
+                asked, terms, task, read_parquet(path).to_list() if path.exists() else []
+            )
 
         if not rows.is_dir():
             raise InputError(f"The site's rows are missing from {rows}.")
@@ -64,6 +76,9 @@ class OwnPremises:
     def folder(self) -> SiteFolder:
         return self.site.folder
 
+    def terms(self, asked: Instructions) -> Terms:
+        return self.site.data[asked.recipe.data.name].privacy
+
     def task(self, asked: Instructions) -> Task:
         settings, folders = asked.recipe.task, self.site.model_folders
         here = find_own_model(settings.model, settings.revision, folders)
@@ -76,9 +91,9 @@ class OwnPremises:
         return CACHE.task(digests, asked.recipe, placement)
 
     def examples(self, asked: Instructions, task: Task) -> Splits:
-        data = asked.recipe.data
-        files = self.site.data[data.name]
-        key = (self.folder, asked.job, asked.recipe.seed, data, files)
+        recipe = asked.recipe
+        files = self.site.data[recipe.data.name]
+        key = (self.folder, asked.job, recipe.seed, recipe.data, recipe.privacy, repr(files))
         return CACHE.examples(key, lambda: self._read(asked, task, files))
 
     def language_label(self, tag: str) -> str:
@@ -86,14 +101,22 @@ class OwnPremises:
         return tag if is_registered_language(tag) else "other"
 
     def _read(self, asked: Instructions, task: Task, files: DataSet) -> Splits:
-        recipe, columns = asked.recipe, columns_of(asked.recipe)
+        recipe, terms = asked.recipe, files.privacy
+        columns = columns_of(recipe).requiring(terms.unit_for(recipe) if recipe.privacy else None)
         rows = read_rows(str(files.path), columns)
         tests = read_rows(str(files.test_path), columns) if files.test_path else None
-        split = split_rows(rows, tests, columns, recipe.data, recipe.seed)
-        self._require_same_rows(asked.job, fingerprint(split.rows, split.numbers))
+        if recipe.privacy:
+            split = split_units(rows, tests, columns, recipe, terms)
+        else:
+            split = split_rows(rows, tests, columns, recipe.data, recipe.seed)
+        # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
+        self._require_same_rows(asked.job, fingerprint(split.rows, len(rows)))
         kept = at_most(split.numbers["train"], recipe.data.max_train_rows, recipe.seed, asked.site)
         chosen = split.numbers | {"train": kept}
-        return {name: task.encode(split.rows.select(n).to_list()) for name, n in chosen.items()}
+        return {
+            name: _encode(asked, terms, task, split.rows.select(n).to_list())
+            for name, n in chosen.items()
+        }
 
     def _require_same_rows(self, job: str, digest: str) -> None:
         """A digest, since a copy for each job would outlive the deletion of a record."""
@@ -103,3 +126,9 @@ class OwnPremises:
             write_atomically(noted, digest)
         elif noted.read_text(encoding="utf-8") != digest:
             raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")
+
+
+def _encode(asked: Instructions, terms: Terms, task: Task, rows: Sequence[Row]) -> list[Unit]:
+    if asked.recipe.privacy:
+        return encode_units(task, rows, terms.unit_for(asked.recipe))
+    return [[example] for example in task.encode(rows)]

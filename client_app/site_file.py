@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 from fedloom.catalog import METHODS
 from fedloom.errors import InputError, suggestion
 from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
+from fedloom.privacy.terms import Terms
 from fedloom.recipe import Section, Text
 from fedloom.site_folder import SiteFolder
 
@@ -30,6 +31,7 @@ def _is_device(name: str) -> str:
 class DataSet(Section):
     path: KitPath
     test_path: KitPath | None = None
+    privacy: Terms = Terms()
 
 
 class Allowed(Section):

@@ -1,14 +1,16 @@
 """The site store: the state that each request left, and the reply that it got.
 
-Both are filed under the request's digest and commit together. A repeated request therefore gets
-the stored reply without new work, and a crash leaves either both or neither.
+Both are filed under the request's digest, and commit together with its privacy charges. A repeated
+request therefore gets the stored reply without new work or charge, and a crash leaves all or none.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from client_app.errors import SiteError
+from client_app.privacy import ledger
 from fedloom.database import Database
-from fedloom.messages import Failure, Reply, Report, Request
+from fedloom.messages import Failure, Reply, Report, Request, Spend
 from fedloom.tensors import Snapshot
 
 FORMAT = 1
@@ -23,12 +25,15 @@ _SCHEMA = (
         live INTEGER NOT NULL DEFAULT 1  -- 0 once the job has moved on and its state is dropped
     )""",
     "CREATE INDEX live_requests ON requests (job, number) WHERE live",
+    *ledger.SCHEMA,
 )
 
 
 class SiteStore:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
+        self.ledger = ledger.Ledger(self._database.query)
+        self.transaction = self._database.transaction
 
     def close(self) -> None:
         self._database.close()
@@ -47,12 +52,18 @@ class SiteStore:
             raise SiteError(Failure.STATE_LOST)
         return state
 
-    def commit(self, request: Request, state: Snapshot, reply: Reply) -> Reply:
-        """Returns the reply to send: the earlier one, if another process got there first."""
+    def commit(
+        self, request: Request, state: Snapshot, reply: Reply, settle: Callable[[], Spend | None]
+    ) -> Reply:
+        """Returns the reply to send: the earlier one, if another process got there first.
+
+        `settle` writes the charges, and its result goes into the reply.
+        """
         database, asked = self._database, request.instructions
         with database.transaction():
             if earlier := self._stored_reply(request):
                 return earlier
+            reply = Reply(reply.report.model_copy(update={"privacy": settle()}), reply.tensors)
             database.query(
                 "INSERT INTO requests (digest, job, stage, round) VALUES (?, ?, ?, ?)",
                 *(request.digest, asked.job, asked.stage, asked.round),

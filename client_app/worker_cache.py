@@ -4,13 +4,14 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
+from client_app.privacy.units import Unit
 from fedloom.recipe import SiteRecipe
-from tasks.base import Example, Placement, Task
+from tasks.base import Placement, Task
 from tasks.registry import build_task
 
 _MAX_CACHED_ROWS = 500_000
 
-Splits = Mapping[str, Sequence[Example]]
+Splits = Mapping[str, Sequence[Unit]]  # in a job without privacy, each row is a unit
 
 
 class WorkerCache:
@@ -38,7 +39,8 @@ class WorkerCache:
         return self._examples[key]
 
     def _row_count(self) -> int:
-        return sum(len(rows) for splits in self._examples.values() for rows in splits.values())
+        splits = (units for held in self._examples.values() for units in held.values())
+        return sum(sum(map(len, units)) for units in splits)
 
 
 CACHE = WorkerCache()

@@ -71,6 +71,13 @@ class Failure(StrEnum):
     DATA_CHANGED = "its rows have changed since the job began"
     OTHER_MODEL = "its copy of the model differs from the coordinator's"
     OTHER_TOKENIZER = "its copy of the tokenizer differs from the coordinator's"
+    PRIVACY_REQUIRED = (
+        "its policy requires differential privacy, and the recipe has no privacy table"
+    )
+    OVER_CAP = "the job would take its data set past its privacy cap"
+    JOB_BUDGET = "the request goes beyond the job's own privacy.epsilon"
+    OTHER_UNIT = "its policy or its ledger has another privacy unit than privacy.unit"
+    SELF_TEST = "the model failed its test of per-example gradients"
     INPUT = "it could not use its model or data"
     STATE_LOST = "its store no longer holds this job's state"
     STORAGE = "it could not use its disk"
@@ -84,6 +91,21 @@ class Scores(Header):
 
     rows: Count
     means: dict[str, float]
+    # Of the noise in each mean. If there is any, `rows` is a noisy count of privacy units.
+    deviations: dict[str, float] | None = None
+
+
+class Spend(Header):
+    """What a private job has cost a site so far. None of it depends on a row."""
+
+    epsilon: NonNegativeFloat | None = None  # of all jobs; None if one of them was not private
+    job_epsilon: NonNegativeFloat
+    delta: float
+    epsilon_cap: float | None = None
+    unit: str | None = None
+    public_splits: list[str]
+    noise_multiplier: float  # of training
+    sample_rate: float
 
 
 class SplitCount(Header):
@@ -110,6 +132,8 @@ class Report(Header):
     splits: dict[str, SplitCount] | None = None
     scores: Scores | None = None
     languages: dict[str, Scores] | None = None
+
+    privacy: Spend | None = None
 
 
 @dataclass(frozen=True)

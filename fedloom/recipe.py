@@ -187,6 +187,12 @@ class SimulationSettings(Section):
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
     ray_address: Text = "local"
+    # These stand in for the privacy terms in a real site's own file.
+    epsilon_cap: PositiveFloat | None = None
+    delta: Delta | None = None
+    declared_size: PositiveInt | None = None
+    public_splits: PublicSplits = []
+    split_key: int = 0
 
 
 class SiteRecipe(Section):
@@ -209,6 +215,25 @@ class SiteRecipe(Section):
                 f'"{self.method.name}": the method returns to its best global adapter, and with '
                 "a private B there is none. Choose another rule, or fedavg or fedprox."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_privacy(self) -> Self:
+        if self.privacy is None:
+            return self
+        if self.method.traits.pools_rows:
+            raise ValueError(
+                f'method.name = "{self.method.name}" cannot be private: it takes the rows out of '
+                "their sites, past their ledgers. For a pooled baseline, use fedavg with "
+                "partition.sites = 1."
+            )
+        if self.data.max_train_rows:
+            raise ValueError(
+                "data.max_train_rows cannot be used with [privacy]: one row could displace "
+                "another. Remove it, and lower privacy.sample_rate to train on fewer rows."
+            )
+        if self.lora.dropout:
+            raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
 
 

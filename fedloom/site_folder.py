@@ -31,6 +31,10 @@ class SiteFolder:
         """A simulated site's rows: one Parquet file for each split that has any."""
         return self.root / "jobs" / job / "rows"
 
+    def terms(self, job: str) -> Path:
+        """A simulated site's privacy terms, which a real site has in its own file."""
+        return self.root / "jobs" / job / "terms.json"
+
     def adapter(self, job: str) -> Path:
         """The site's own predictor, for methods whose result stays at the site."""
         return self.root / "jobs" / job / "adapter"

@@ -109,6 +109,12 @@ def _for_servers(command: AddCommand) -> None:
     audit.add_argument("state", type=_path, metavar="STATE", help="the site's state folder")
     audit.add_argument("--head", metavar="HASH", help="an earlier head that the log must hold")
 
+    ledger = command("ledger", "show a site's privacy spend")
+    ledger.add_argument("folder", type=_path, metavar="SITE_DIR", help="its kit or state folder")
+    ledger.add_argument("--json", action="store_true")
+    ledger.add_argument("--data", metavar="NAME", help="one data set, if the site has several")
+    ledger.add_argument("--delta", type=float, help="(default: the site's own)")
+
     health = command("health", "tell whether a coordinator or site is running")
     health.add_argument("state", type=_path, metavar="STATE", help="its state folder")
     health.add_argument("--ready", action="store_true", help="all its processes must be up too")
@@ -127,6 +133,11 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         help="override a recipe key, as in method.rounds=5; may be repeated",
     )
     parser.add_argument("--resume", action="store_true", help="continue the job in DIR")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="read no data; print the noise, the epsilon and all that would leave a site",
+    )
 
 
 def _path(text: str) -> Path:

@@ -129,7 +129,8 @@ def _data(name: str, files: DataSet) -> str:
     from tasks.instruction.task import InstructionTask
 
     paths = filter(None, (files.path, files.test_path))
-    parts = [read_rows(str(path), InstructionTask.columns) for path in paths]
+    columns = InstructionTask.columns.requiring(files.privacy.unit)
+    parts = [read_rows(str(path), columns) for path in paths]
     languages = Counter(tag for rows in parts for tag in rows["lang"][:] if tag)
     named = ", ".join(tag for tag, _ in languages.most_common(8))
     return f"{name}: {sum(map(len, parts)):,} rows" + (f" ({named})." if named else ".")

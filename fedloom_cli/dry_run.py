@@ -41,20 +41,22 @@ def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
     epsilon = epsilon_of(budget.releases.values(), privacy.delta)
     yield f"Each site spends at most epsilon {epsilon:.3f} at delta {privacy.delta:g}."
     yield f"Unit: {unit}, added or removed.\n"
-    yield f"  {'Release':<10}{'Steps':>7}{'Sample rate':>13}{'Noise multiplier':>18}  Noise deviation"
+    yield "  Release     Steps  Sample rate  Noise multiplier  Deviation of the noise"
     for purpose, (noise, rate, steps) in budget.releases.items():
-        yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {_effect(recipe, budget, purpose)}"
+        effect = _effect(recipe, budget, purpose)
+        yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {effect}"
 
 
 def _effect(recipe: Recipe, budget: Budget, purpose: str) -> str:
     assert recipe.privacy is not None
     noise = budget.releases[purpose].noise_multiplier
-    on_loss = noise * recipe.privacy.max_loss / 2
+    scores = 1 + len(recipe.eval.metrics) * (purpose == SCORE)
+    on_loss = noise * mean_bound(scores) * recipe.privacy.max_loss / 2
     effects = {
         TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",
         SIZE: f"{noise:.3g} units",
-        CHECK: f"{on_loss * mean_bound(1):.3g} / validation units, on the loss",
-        SCORE: f"{on_loss * mean_bound(1 + len(recipe.eval.metrics)):.3g} / test units, on the loss",
+        CHECK: f"about {on_loss:.3g} / validation units, on the loss",
+        SCORE: f"about {on_loss:.3g} / test units, on the loss",
     }
     return effects.get(purpose, "")
 

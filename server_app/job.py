@@ -233,5 +233,10 @@ def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members
         remedy += " For slow sites, raise federation.deadline_seconds."
     elif all(absence.reason.startswith(Failure.DIVERGED) for absence in absences.values()):
         remedy = "A resumed job would diverge again."
+    elif all(absence.reason.startswith(Failure.OVER_CAP) for absence in absences.values()):
+        remedy = (
+            "Nothing resets a ledger. Start a job with a lower privacy.epsilon, or lower "
+            "federation.quorum to go on without such sites."
+        )
     need = f"the job needs {needed} of its {members} sites, and has lost too many"
     return f"{title}: {need}.{causes}\n{remedy}"

@@ -144,7 +144,8 @@ def open_job(
             venue.set_up(name, out)
             output.report.unlink(missing_ok=True)  # it would outlive the result that it shows
             output.write_recipe(recipe)
-            output.write_partition(partition)
+            # Counts and a hash of the rows would undo a private job's guarantee.
+            output.write_partition({"sites": {}} if recipe.privacy else partition)
             briefing = Briefing(name, *venue.briefing(recipe, model))
             job = OpenJob(briefing, recipe, task, start, venue, output, checkpoint, progress)
             job.publish("running")

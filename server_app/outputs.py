@@ -21,7 +21,17 @@ from fedloom.recipe import Recipe
 
 FORMAT = 1
 
-_LIBRARIES = ("babel", "datasets", "flwr", "peft", "ray", "torch", "transformers")
+_LIBRARIES = (
+    "babel",
+    "datasets",
+    "dp-accounting",
+    "flwr",
+    "opacus",
+    "peft",
+    "ray",
+    "torch",
+    "transformers",
+)
 _LOCK_WAIT_SECONDS = 5  # a job that was just killed may take a moment to let go
 
 

@@ -6,6 +6,7 @@ ledger would show its whole spend.
 
 import fcntl
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +17,39 @@ from fedloom.recipe import Recipe
 FORMAT = 1
 
 
-def require_same_partition(recipe: Recipe, root: Path) -> None:
-    mine = _describe(recipe)
-    for earlier in _read(root).get(recipe.data.name, []):
-        changed = [key for key in mine.keys() & earlier.keys() if mine[key] != earlier[key]]
-        changed = sorted(set(changed) - {"private"})
-        if changed and (mine["private"] or earlier["private"]):
-            changes = "".join(f"\n  {k}: was {earlier[k]!r}, is now {mine[k]!r}" for k in changed)
-            raise InputError(
-                f"{root} holds the privacy ledgers of the data set {recipe.data.name!r} under a "
-                f"different partition:{changes}\nRestore it, or choose a new simulation.site_root. "
-                "If this is other data, give it another data.name."
+class PartitionRecord:
+    def __init__(self, recipe: Recipe, languages: Iterable[str]) -> None:
+        self._name = recipe.data.name
+        self._facts = _describe(recipe)
+        if recipe.partition.kind == "language":  # they decide which site is whose home
+            self._facts["the languages"] = sorted(languages)
+
+    def require_same(self, root: Path) -> None:
+        mine = self._facts
+        for earlier in _read(root).get(self._name, []):
+            shared = sorted((mine.keys() & earlier.keys()) - {"private"})
+            changes = "".join(
+                f"\n  {key}: was {earlier[key]!r}, is now {mine[key]!r}"
+                for key in shared
+                if mine[key] != earlier[key]
             )
+            if changes and (mine["private"] or earlier["private"]):
+                raise InputError(
+                    f"{root} holds the privacy ledgers of the data set {self._name!r} under a "
+                    f"different partition:{changes}\nRestore it, or choose a new "
+                    "simulation.site_root. If this is other data, give it another data.name."
+                )
 
-
-def record_partition(recipe: Recipe, root: Path) -> None:
-    root.mkdir(parents=True, exist_ok=True)
-    with (root / ".partitions.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        require_same_partition(recipe, root)  # again: another job may have been faster
-        known = _read(root)
-        if _describe(recipe) not in known.setdefault(recipe.data.name, []):
-            known[recipe.data.name].append(_describe(recipe))
-            write_atomically(_path(root), json.dumps({"format": FORMAT, "data": known}, indent=2))
+    def add_to(self, root: Path) -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        with (root / ".partitions.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.require_same(root)  # again: another job may have been faster
+            known = _read(root)
+            if self._facts not in known.setdefault(self._name, []):
+                known[self._name].append(self._facts)
+                text = json.dumps({"format": FORMAT, "data": known}, indent=2)
+                write_atomically(_path(root), text)
 
 
 def _describe(recipe: Recipe) -> dict[str, Any]:

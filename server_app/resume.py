@@ -8,12 +8,13 @@ from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe_file import leaves
 
-# These say how long to wait and how to use the machine, not what to compute.
+# These say how long to wait, how to use the machine and when to refuse, not what to compute.
 _FREE_TO_CHANGE = (
     "federation.deadline_seconds",
     "federation.quorum",
     "federation.rejoin_seconds",
     "simulation.ray_address",
+    "simulation.epsilon_cap",
     "simulation.threads",
     "simulation.workers",
 )
@@ -38,6 +39,12 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     refused = [key for key in changed if key not in _FREE_TO_CHANGE]
     if given.method.rounds > saved.method.rounds:
+        if saved.privacy:
+            raise InputError(
+                f"Cannot resume with more rounds: the noise was calibrated for "
+                f"{saved.method.rounds} rounds, and more would pass privacy.epsilon. Restore "
+                "method.rounds, or start a new job, which is charged anew."
+            )
         refused.remove("method.rounds")
     if refused:
         changes = "".join(f"\n  {k}: was {old.get(k)!r}, is now {new.get(k)!r}" for k in refused)

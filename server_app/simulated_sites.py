@@ -6,7 +6,8 @@ This is the only place where the coordinator's process touches rows, and only in
 from pathlib import Path
 
 from fedloom.errors import InputError, suggestion
-from fedloom.files import folder_name, replacing_folder
+from fedloom.files import folder_name, replacing_folder, write_atomically
+from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
 from fedloom.site_folder import POOL, SiteFolder
 from tasks.data.dealing import Deal
@@ -37,6 +38,8 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
             f"{recipe.method.name} stops by validation loss, but no site has validation rows. "
             "Add rows, or raise data.validation_share."
         )
+    if recipe.privacy:
+        return []  # they would go into the outputs, and tell of the rows
     consequences = {"validation": "cannot tell when to stop", "test": "will have no scores"}
     return [
         f"No {split} rows for {_listed(without(split))}, which {consequence}."
@@ -53,7 +56,10 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
             for split in ("train", "validation")
         }
     folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
+    terms = simulated_terms(recipe).model_dump_json(exclude_unset=True)
     for site, splits in rows_by_site.items():
+        folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folders[site].terms(job), terms)
         if folders[site].rows(job).is_dir():
             continue
         with replacing_folder(folders[site].rows(job)) as folder:

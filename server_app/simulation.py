@@ -13,6 +13,7 @@ from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.site_folder import SiteFolder
 from server_app.courier import SimulationCourier
 from server_app.lifecycle import OpenJob, open_job
+from server_app.partition_record import PartitionRecord
 from server_app.progress import Watcher
 from server_app.simulated_sites import check_sites, set_up_sites
 from tasks.base import Task
@@ -35,8 +36,13 @@ class SimulatedVenue:
         self.warnings = self._dealt.warnings + check_sites(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.folders: dict[str, SiteFolder] = {}
+        self._record = PartitionRecord(recipe, self._dealt.rows.unique("lang"))
+        if recipe.simulation.site_root:
+            self._record.require_same(Path(recipe.simulation.site_root))
 
     def describe(self) -> str:
+        if self._recipe.privacy:
+            return f"{len(self.sites)} sites"
         rows = sum(len(splits["train"]) for splits in self._dealt.sites.values())
         return f"{len(self.sites)} sites, {rows:,} training rows"
 
@@ -48,6 +54,7 @@ class SimulatedVenue:
 
     def set_up(self, job: str, out: Path) -> None:
         root = Path(self._recipe.simulation.site_root or out / "sites")
+        self._record.add_to(root)
         self.folders = set_up_sites(self._recipe, self._dealt, root, job)
 
     def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, None]:

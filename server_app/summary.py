@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
+from fedloom.site_folder import SPLITS
 from server_app.outputs import FORMAT
 
 Record = dict[str, Any]
@@ -23,23 +25,34 @@ def summarise(
 ) -> dict[str, Any]:
     scored = {m: {r["site"]: r for r in records if r["stage"] == m} for m in MOMENTS}
     counted = [record for record in records if record.get("counted")]
-    cost = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
+    cost: Record = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
+    if recipe.privacy:
+        cost |= dict.fromkeys(("tokens", "train_seconds"))
     cost["steps_saved"] = recipe.train.steps * sum(r["state"] == "paused" for r in counted)
     cost["steps_discarded"] = cost["steps"] - sum(record.get("steps", 0) for record in counted)
     steps: dict[str, int] = defaultdict(int)
     for record in records:
         steps[record["site"]] += record.get("steps", 0)
     languages = _by_language(scored)
+    spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
+    by_site = {site: _site(site, scored) | {"steps": steps[site]} for site in sites}
+    if recipe.privacy:
+        by_site = {site: _with_privacy(facts, spends.get(site)) for site, facts in by_site.items()}
     return {
         "format": FORMAT,
         "status": status,
         "method": recipe.method.name,
         "rounds": len({(record["stage"], record["round"]) for record in counted}),
         "cost": cost,
-        "sites": {site: _site(site, scored) | {"steps": steps[site]} for site in sites},
+        "sites": by_site,
         "languages": languages,
         "across_languages": {moment: _across(languages, moment) for moment in MOMENTS},
-        "warnings": [*warnings, *truncation_warnings(records), *_incidents(records)],
+        "warnings": [
+            *warnings,
+            *truncation_warnings(records),
+            *_incidents(records),
+            *(_unheard_spends(records) if recipe.privacy else ()),
+        ],
     }
 
 
@@ -58,10 +71,31 @@ def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
     splits = mine["before"].get("splits") or mine["after"].get("splits", {})
     return {
         **{m: record.get("scores", {}).get("means", {"loss": None}) for m, record in mine.items()},
+        "noise": {m: record.get("scores", {}).get("deviations") for m, record in mine.items()},
         "epsilon": None,
+        "privacy": None,
         "rows": {split: count["rows"] for split, count in splits.items()},
         "truncated": {split: count["truncated"] for split, count in splits.items()},
     }
+
+
+def _with_privacy(facts: Record, spend: Record | None) -> Record:
+    """Adds the site's last word on its spend, and a null for each count that it withholds."""
+    counts = {key: dict.fromkeys(SPLITS) | facts[key] for key in ("rows", "truncated")}
+    if spend is None:
+        return facts | counts
+    spend = Spend.model_validate(spend).model_dump()
+    return facts | counts | {"epsilon": spend["epsilon"], "privacy": spend}
+
+
+def _unheard_spends(records: Sequence[Record]) -> list[str]:
+    last = {record["site"]: record for record in records if "bytes_down" in record}
+    return [
+        f"{site} may have spent more than it last reported, as its last reply is missing. Its own "
+        "ledger has the full figure."
+        for site, record in last.items()
+        if "privacy" not in record and not record.get("reason", "").startswith(Failure.OVER_CAP)
+    ]
 
 
 def _by_language(scored: dict[str, dict[str, Record]]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """What a task offers to sites and to the coordinator."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 
@@ -17,6 +17,12 @@ class Columns:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     content: tuple[str, ...]  # what makes two rows the same row
+
+    def requiring(self, name: str | None) -> Self:
+        if name is None or name in self.required:
+            return self
+        optional = tuple(other for other in self.optional if other != name)
+        return replace(self, required=(*self.required, name), optional=optional)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class Account:
     def budget(self) -> Budget:
         return plan_budget(self._asked.recipe, self.terms)
 
+    @property
+    def has_charges(self) -> bool:
+        return bool(self._pending)
+
     def admit(self) -> None:
         """Refuses a job that the terms forbid or that could not finish, before a row is read."""
         if self._privacy is None:
@@ -44,8 +48,9 @@ class Account:
         if purpose not in self.budget.releases:
             raise SiteError(Failure.BAD_REQUEST, f"the job has no budget for {purpose}")
         release = self.budget.releases[purpose]._replace(steps=steps)
-        self._pending.append(self._event(purpose, release))
-        self._require_room(self._events())
+        event = self._event(purpose, release)
+        self._require_room([*self._events(), event])
+        self._pending.append(event)
         return release
 
     def remember(self, result: float) -> None:
@@ -56,9 +61,10 @@ class Account:
         found = (e.result for e in self._of_job(self._events()) if e.purpose == purpose)
         return next(found, None)
 
-    def settle(self, steps: int) -> Spend | None:
+    def settle(self, steps: int | None = None) -> Spend | None:
         """Writes the charges, within the transaction that stores the reply.
 
+        A job without privacy has none, and is recorded with the `steps` that it took.
         The limits are checked once more, as another process may have spent in the meantime.
         """
         data = self._asked.recipe.data.name
@@ -77,7 +83,7 @@ class Account:
             delta=self._delta,
             epsilon_cap=self.terms.epsilon_cap,
             unit=self._unit,
-            public_splits=self.terms.public_splits,
+            public_splits=list(self.terms.public_splits),
             noise_multiplier=training.noise_multiplier,
             sample_rate=training.sample_rate,
         )
@@ -105,7 +111,9 @@ class Account:
         if math.isinf(total):
             raise SiteError(Failure.OVER_CAP, "the data set has been used without privacy")
         if total > cap:
-            raise SiteError(Failure.OVER_CAP, f"epsilon would reach {total:.4g}; the cap is {cap:g}")
+            raise SiteError(
+                Failure.OVER_CAP, f"epsilon would reach {total:.4g}; the cap is {cap:g}"
+            )
 
     def _events(self) -> list[Event]:
         return self._ledger.events(self._asked.recipe.data.name) + self._pending

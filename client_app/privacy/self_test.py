@@ -5,19 +5,32 @@ one unit's effect without raising any error.
 """
 
 from collections.abc import Collection
+from weakref import WeakSet
 
 import torch
 
+from client_app.errors import SiteError
 from client_app.privacy.unit_gradients import UnitGradients
-from fedloom.errors import InputError, first_line
+from fedloom.errors import first_line
+from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Task
 
 _TOLERANCE = 1e-2  # rounding gives about 1e-5, and a real fault about 1
 
+_passed: WeakSet[Task] = WeakSet()
+
+
+def require_sound(task: Task) -> None:
+    """Tests each loaded model once."""
+    if task not in _passed:
+        weights = task.initial_weights(0)
+        check_gradients(task, weights, weights)
+        _passed.add(task)
+
 
 def check_gradients(task: Task, weights: Tensors, trainable: Collection[str]) -> None:
-    """Raises an `InputError` that names the first layer at fault. Only shapes of `weights` count."""
+    """Raises a `SiteError` that names the first layer at fault. Only shapes of `weights` count."""
     # At LoRA's start B is zero, and then so is every gradient of A, right or wrong.
     generator = torch.Generator().manual_seed(0)
     probe = {name: 0.02 * torch.randn(w.shape, generator=generator) for name, w in weights.items()}
@@ -31,19 +44,24 @@ def check_gradients(task: Task, weights: Tensors, trainable: Collection[str]) ->
     try:
         together = gradients.of_rows(rows)
     except (IndexError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"Private training cannot use this model: its per-example gradients fail with: {first_line(error)}"
+        raise SiteError(
+            Failure.SELF_TEST,
+            f"Computing per-example gradients fails with: {first_line(error)}",
         ) from error
 
     expected = {name: torch.stack([row[name] for row in one_by_one]) for name in together}
     overall = torch.stack([value.norm() for value in expected.values()]).norm()
     if not overall > 0:
-        raise InputError("Private training cannot use this model: its gradients are zero or NaN.")
+        raise SiteError(
+            Failure.SELF_TEST,
+            "Private training cannot use this model: its gradients are zero or NaN.",
+        )
     for name, value in expected.items():
         allowed = _TOLERANCE * value.norm() + 1e-5 * overall
         if together[name].shape != value.shape or not (together[name] - value).norm() <= allowed:
-            raise InputError(
+            raise SiteError(
+                Failure.SELF_TEST,
                 f"Private training cannot tune {name}: its per-example gradients differ from a "
                 "one-by-one loop, so the model mixes or reshapes the rows of a batch. Leave the "
-                "layer out of lora.targets, or choose another model."
+                "layer out of lora.targets, or choose another model.",
             )

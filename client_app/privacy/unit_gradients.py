@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from client_app.errors import SiteError
 from client_app.privacy.units import Unit
-from fedloom.errors import InputError
+from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
 from tasks.batching import micro_batches
@@ -34,7 +35,9 @@ class UnitGradients:
 
     def clipped_sum(self, units: Sequence[Unit], clip_norm: float) -> Tensors:
         """A gradient that is not finite counts as zero, since an error would tell of the unit."""
-        total = {name: p.new_zeros(p.shape, dtype=torch.float32) for name, p in self._trained.items()}
+        total = {
+            name: p.new_zeros(p.shape, dtype=torch.float32) for name, p in self._trained.items()
+        }
         rows = [unit[0] for unit in units if len(unit) == 1]
         alone = [unit for unit in units if len(unit) > 1]
         for part in micro_batches([row.length for row in rows], self._micro_batch_tokens):
@@ -98,9 +101,10 @@ def _samplers_for(network: torch.nn.Module, trained: Parameters) -> dict[torch.n
         if wanted.isdisjoint(layer.parameters(recurse=False)):
             continue
         if type(layer) not in GradSampleModule.GRAD_SAMPLERS or list(layer.buffers()):
-            raise InputError(
+            raise SiteError(
+                Failure.SELF_TEST,
                 f"Private training cannot tune {name}: Opacus has no per-example gradient for "
-                f"this {type(layer).__name__} layer."
+                f"this {type(layer).__name__} layer.",
             )
         samplers[layer] = GradSampleModule.GRAD_SAMPLERS[type(layer)]
     return samplers

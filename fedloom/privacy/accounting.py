@@ -8,8 +8,8 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
 
 # Below this the accountant takes minutes, for an epsilon in the hundreds.
 MIN_NOISE = 0.2
@@ -89,22 +89,35 @@ def _composed(releases: tuple[Release, ...], delta: float) -> float:
     sampled = [release for release in releases if release.sample_rate < 1]
     if not sampled:
         return float(dp.get_epsilon_gaussian(precision**-0.5, delta))
-    events = [dp.GaussianDpEvent(precision**-0.5)] if precision else []
-    for noise, rate, steps in sampled:
-        step = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
-        events.append(dp.SelfComposedDpEvent(step, steps))
-    event = dp.ComposedDpEvent(events)
+    parts = [*sampled, Release(precision**-0.5)] if precision else sampled
 
     try:
-        tight = dp.pld.PLDAccountant(value_discretization_interval=_grid(sampled, precision))
-        epsilon = float(tight.compose(event).get_epsilon(delta))
+        grid = _grid(sampled, precision)
+        losses = [_privacy_loss(release, grid) for release in parts]
+        epsilon = float(reduce(lambda a, b: a.compose(b), losses).get_epsilon_for_delta(delta))
     except (ArithmeticError, MemoryError, ValueError):
         epsilon = math.inf
     if math.isfinite(epsilon):
         return epsilon
+
     # Looser but as safe, and it works where the other's tails are cut: at a very small delta.
     logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it skips
-    return float(dp.rdp.RdpAccountant().compose(event).get_epsilon(delta))
+    accountant = dp.rdp.RdpAccountant()
+    for noise, rate, steps in parts:
+        accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), steps)
+    return float(accountant.get_epsilon(delta))
+
+
+def _privacy_loss(release: Release, grid: float) -> Any:
+    step = _privacy_loss_of_step(release.noise_multiplier, release.sample_rate, grid)
+    return step.self_compose(release.steps) if release.steps > 1 else step
+
+
+@lru_cache(maxsize=32)  # the slow part, and the same in every round of a job
+def _privacy_loss_of_step(noise: float, rate: float, grid: float) -> Any:
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    return from_gaussian_mechanism(noise, sampling_prob=rate, value_discretization_interval=grid)
 
 
 def _grid(sampled: list[Release], precision: float) -> float:
@@ -116,4 +129,4 @@ def _grid(sampled: list[Release], precision: float) -> float:
         steps * rate**2 * math.expm1(min(noise**-2, 4)) for noise, rate, steps in sampled
     )
     typical = math.sqrt(variance / sum(release.steps for release in sampled))
-    return min(max(typical / 20, 1e-4), 1e-2)
+    return 2.0 ** min(max(round(math.log2(typical / 20)), -13), -7)

@@ -1,4 +1,4 @@
-"""Every value that may leave a site in a job, in words. A dry run prints it; the gate enforces it."""
+"""Every value that may leave a site in a job. A dry run prints the list; the gate enforces it."""
 
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe

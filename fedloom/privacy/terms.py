@@ -15,7 +15,7 @@ class Terms(Section):
     delta: Delta = 1e-5
     unit: Text | None = None  # the column that names the patient; absent: each row by itself
     declared_size: PositiveInt | None = None  # training units, as the site is willing to say
-    public_splits: PublicSplits = []
+    public_splits: PublicSplits = Field(default_factory=list)
     split_key: int = 0
     # In place of the recipe's if a split is public, or a recipe could move rows into that split.
     validation_share: float = Field(default=0.1, ge=0, lt=1)

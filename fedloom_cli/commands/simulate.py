@@ -6,6 +6,7 @@ from argparse import Namespace
 from fedloom.errors import InputError
 from fedloom.recipe_file import load_recipe
 from fedloom_cli.display import open_display
+from fedloom_cli.dry_run import dry_run_simulation
 from fedloom_cli.launcher.supervisor import simulate
 from server_app.outputs import OutputFolder, fresh_output_path
 from server_app.progress import printable
@@ -14,6 +15,9 @@ from server_app.report.text import closing_text
 
 def run(arguments: Namespace) -> None:
     recipe = load_recipe(arguments.recipe, arguments.set)
+    if arguments.dry_run:
+        print(printable(dry_run_simulation(recipe)))
+        return
     if arguments.resume and not arguments.out:
         raise InputError("--resume needs --out, the folder of the job to continue.")
     output = OutputFolder(arguments.out or fresh_output_path(arguments.recipe))

@@ -7,6 +7,7 @@ from pathlib import Path
 from fedloom.errors import InputError
 from fedloom.kit import require_name
 from fedloom.recipe_file import load_recipe
+from fedloom_cli.dry_run import dry_run_submission
 from fedloom_cli.remote.bundle import job_config, start_run
 from fedloom_cli.remote.following import download, follow, require_own_folder
 from fedloom_cli.remote.operator import connect
@@ -17,6 +18,9 @@ from server_app.report.text import closing_text
 
 def run(arguments: Namespace) -> None:
     recipe = load_recipe(arguments.recipe, arguments.set)
+    if arguments.dry_run:
+        print(printable(dry_run_submission(recipe)))
+        return
     name, out = _name_and_folder(arguments)
     with connect(arguments.kit) as operator:
         if operator.live_runs(name):

@@ -18,12 +18,22 @@ name = {name}
 coordinator = {address}
 device = "cpu"        # or "cuda", or "cuda:1"
 # threads = 8         # absent: one per core
-# state = "state"     # the site's store and audit log: keep it, and back it up
+# state = "state"     # the site's store, ledger and audit log: keep it, and back it up
 
 # A job names a data set, "default" unless its recipe sets data.name. Add as many as you offer.
 [data.default]
 path = "rows.jsonl"
 # test_path = "test.jsonl"    # absent: test rows are split from path
+
+# Differential privacy for this data set. Without these keys, a job may do without it.
+# `fedloom ledger` shows what has been spent.
+[data.default.privacy]
+# required = true             # refuse jobs that are not private; a cap implies it
+# epsilon_cap = 10.0          # for all jobs together
+# delta = 1e-5                # at which the spend is computed
+# unit = "patient_id"         # the column that names the patient; absent: each row by itself
+# declared_size = 5000        # a public, rounded number of training units; absent: noised
+# public_splits = ["test"]    # rows in these splits are NOT protected, and get exact scores
 
 [allow]
 methods = {methods}

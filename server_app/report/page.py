@@ -8,8 +8,10 @@ from fedloom.files import write_atomically
 from fedloom.recipe_file import load_recipe
 from server_app.outputs import OutputFolder
 from server_app.report import sections
+from server_app.report.privacy import privacy
 from server_app.report.sections import Json
 from server_app.report.template import PAGE
+from server_app.report.text import largest_epsilon, spends_of
 
 
 def write_report(output: OutputFolder) -> None:
@@ -24,6 +26,7 @@ def write_report(output: OutputFolder) -> None:
         sections=[
             *sections.language_scores(summary),
             *sections.site_scores(summary),
+            *privacy(recipe, summary),
             *sections.activity(summary, records),
             *sections.validation(records),
             *sections.composition(output.read_partition()),
@@ -43,8 +46,10 @@ def _headline(summary: Json) -> str:
     if not pairs:
         return "The job finished without test scores."
     before, after = (fmean(losses) for losses in zip(*pairs, strict=True))
+    noisy = not summary["languages"] and any(s["noise"]["after"] for s in summary["sites"].values())
+    subject = "Mean test loss, measured with noise," if noisy else "Mean test loss"
     return (
-        f"Mean test loss {'fell' if after <= before else 'rose'} by {abs(after / before - 1):.1%}, "
+        f"{subject} {'fell' if after <= before else 'rose'} by {abs(after / before - 1):.1%}, "
         f"and {sum(a < b for b, a in pairs)} of {len(pairs)} {noun} improved."
     )
 
@@ -52,14 +57,19 @@ def _headline(summary: Json) -> str:
 def _figures(summary: Json) -> dict[str, str]:
     cost = summary["cost"]
     seconds = cost["train_seconds"]
-    return {
+    figures = {
         "Rounds to stop" if summary.get("stopped_early") else "Rounds": f"{summary['rounds']:,}",
         "Steps": f"{cost['steps']:,}",
         "Steps saved": f"{cost['steps_saved']:,}",
-        "Tokens": f"{cost['tokens']:,}",
-        "Training time": f"{seconds:,.0f} s" if seconds < 600 else f"{seconds / 60:,.0f} min",
-        "Traffic": _size(cost["bytes_up"] + cost["bytes_down"]),
     }
+    if seconds is not None:
+        figures["Tokens"] = f"{cost['tokens']:,}"
+        figures["Training time"] = (
+            f"{seconds:,.0f} s" if seconds < 600 else f"{seconds / 60:,.0f} min"
+        )
+    if spends := spends_of(summary):
+        figures["Largest epsilon"] = largest_epsilon(spends)
+    return figures | {"Traffic": _size(cost["bytes_up"] + cost["bytes_down"])}
 
 
 def _size(count: int) -> str:

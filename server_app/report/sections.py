@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from server_app.report import plots
-from server_app.report.text import change, number
+from server_app.report.text import change, loss_cells, number
 
 Json = dict[str, Any]
 
@@ -58,19 +58,20 @@ def language_scores(summary: Json) -> Iterator[Section]:
 
 
 def site_scores(summary: Json) -> Iterator[Section]:
+    noisy = any(any(site["noise"].values()) for site in summary["sites"].values())
     rows = [
         [
             name,
-            f"{site['rows']['train']:,}" if site["rows"] else "n/a",
-            f"{sum(site['truncated'].values()):,}",
+            *_counts(site),
             f"{site['steps']:,}",
-            *_cells(*_pair(site, "loss")),
+            *loss_cells(site),
         ]
         for name, site in summary["sites"].items()
     ]
     yield Section(
         "Sites",
-        "Each site's test loss with the starting model and with its final predictor.",
+        "Each site's test loss with the starting model and with its final predictor."
+        + (" After ± comes the standard deviation of the privacy noise." if noisy else ""),
         table=Table(
             ["Site", "Training rows", "Rows cut", "Steps", "Before", "After", "Change"], rows
         ),
@@ -129,6 +130,13 @@ def merging(rule: str, records: Sequence[Json]) -> Iterator[Section]:
             f"sites' updates by {errors[max(errors)]:.1%} of that mean's norm in the last round, "
             f"and by {max(errors.values()):.1%} at most.",
         )
+
+
+def _counts(site: Json) -> list[str]:
+    if None in site["rows"].values():
+        return ["withheld", "withheld"]
+    rows = f"{site['rows']['train']:,}" if site["rows"] else "n/a"
+    return [rows, f"{sum(site['truncated'].values()):,}"]
 
 
 def _pair(scores: Json, metric: str) -> tuple[float | None, float | None]:

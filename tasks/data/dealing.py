@@ -1,12 +1,13 @@
 """From a recipe's [data] and [partition] to each simulated site's three splits."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from datasets import Dataset, concatenate_datasets
 
 from fedloom.errors import InputError, suggestion
+from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import SPLITS
@@ -14,7 +15,7 @@ from tasks.base import Columns
 from tasks.data import partitions
 from tasks.data.partitions import Partition
 from tasks.data.reading import read_rows, site_files
-from tasks.data.splits import at_most, fingerprint, split_rows
+from tasks.data.splits import at_most, fingerprint, split_rows, split_units, unit_keys
 
 _FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -44,10 +45,14 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
     if data.path is None:
         raise InputError("data.path: a simulation needs this key. It says where the rows are.")
     site_column = _site_column(recipe, data.path)
+    columns = columns.requiring(recipe.privacy.unit if recipe.privacy else None)
     rows = _read(data.path, columns, site_column, "train")
     given = len(rows)
     tests = _read(data.test_path, columns, site_column, "test") if data.test_path else None
-    divided = split_rows(rows, tests, columns, data, recipe.seed)
+    if recipe.privacy:
+        divided = split_units(rows, tests, columns, recipe, simulated_terms(recipe))
+    else:
+        divided = split_rows(rows, tests, columns, data, recipe.seed)
     rows, by_split = divided.rows, divided.numbers
 
     if site_column:
@@ -56,12 +61,14 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
         dealt = {split: partitions.deal_by_value(by_split[split], values) for split in SPLITS}
     else:
         sites = partitions.numbered_sites(recipe.partition.sites)
-        dealt = {split: _spread(recipe, rows, by_split[split], sites, split) for split in SPLITS}
+        dealt = {
+            split: _spread(recipe, rows, columns, by_split[split], sites, split) for split in SPLITS
+        }
 
     result = Deal(rows, {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites})
     for site, splits in result.sites.items():
         splits["train"] = at_most(splits["train"], data.max_train_rows, recipe.seed, site)
-    if divided.left_out:
+    if divided.left_out and not recipe.privacy:  # the count would go into the outputs
         result.warnings.append(
             f"{divided.left_out} rows of data.path share a group or their text with a row of "
             "data.test_path, and are left out of training."
@@ -95,10 +102,7 @@ def _read(source: str, columns: Columns, site_column: str | None, hub_split: str
         return concatenate_datasets(
             [rows.add_column(_FILE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]
         )
-    if site_column and site_column not in columns.required:
-        optional = tuple(name for name in columns.optional if name != site_column)
-        columns = replace(columns, required=(*columns.required, site_column), optional=optional)
-    return read_rows(source, columns, hub_split)
+    return read_rows(source, columns.requiring(site_column), hub_split)
 
 
 def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
@@ -118,15 +122,19 @@ def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
 
 
 def _spread(
-    recipe: Recipe, rows: Dataset, chosen: list[int], sites: list[str], split: str
+    recipe: Recipe, rows: Dataset, columns: Columns, chosen: list[int], sites: list[str], split: str
 ) -> Partition:
     seed = derive_seed(recipe.seed, "deal", split)
-    if recipe.partition.kind == "iid":
-        return partitions.deal_iid(chosen, sites, seed)
-    languages = rows["lang"][:]
-    if "" in languages:
+    by_language, own_share = recipe.partition.kind == "language", recipe.partition.own_share
+    languages = rows["lang"][:] if by_language else [""] * len(rows)
+    if by_language and "" in languages:
         raise InputError(
             f'partition.kind = "language" needs a lang in every row, and {languages.count("")} of '
             f"{len(languages)} rows have none. Add it, or set partition.kind=iid."
         )
-    return partitions.deal_by_language(chosen, languages, sites, recipe.partition.own_share, seed)
+    if recipe.privacy:
+        units, key = unit_keys(rows, columns, recipe.privacy.unit), recipe.simulation.split_key
+        return partitions.deal_by_hash(chosen, units, languages, sites, own_share, key)
+    if by_language:
+        return partitions.deal_by_language(chosen, languages, sites, own_share, seed)
+    return partitions.deal_iid(chosen, sites, seed)

@@ -4,6 +4,8 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
+from fedloom.seeds import derive_seed, unit_interval
+
 Partition = dict[str, list[int]]
 
 
@@ -47,4 +49,32 @@ def deal_by_language(
         for receivers, share in ((homes, own_rows[:kept]), (guests, own_rows[kept:])):
             for place, site in enumerate(receivers):
                 partition[site] += share[place :: len(receivers)]
+    return partition
+
+
+def deal_by_hash(
+    rows: Sequence[int],
+    units: Sequence[tuple[str, ...]],
+    languages: Sequence[str],
+    sites: Sequence[str],
+    own_share: float,
+    key: int,
+) -> Partition:
+    """As `deal_by_language`, but each unit goes whole to a site that no other unit affects.
+
+    The shares then hold only on average. With a single language, this deals evenly.
+    """
+    known = sorted(set(languages))
+    own_rows = defaultdict(list)
+    for row in rows:
+        own_rows[units[row]].append(row)
+    partition: Partition = {site: [] for site in sites}
+    for unit, members in own_rows.items():
+        spoken = sorted({languages[row] for row in members})
+        language = spoken[derive_seed(key, "language", *unit) % len(spoken)]
+        homes = sites[known.index(language) :: len(known)]
+        guests = [site for site in sites if site not in homes]
+        stays = unit_interval(key, "home", *unit) < own_share
+        receivers = (homes or guests) if stays else (guests or homes)
+        partition[receivers[derive_seed(key, "site", *unit) % len(receivers)]] += members
     return partition

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from datasets import Dataset, concatenate_datasets
 
-from fedloom.recipe import SiteData
+from fedloom.privacy.terms import Terms
+from fedloom.recipe import SiteData, SiteRecipe
 from fedloom.seeds import derive_seed, unit_interval
 from fedloom.site_folder import SPLITS
 from tasks.base import Columns
@@ -35,12 +36,48 @@ def split_rows(
     if test_rows is not None:
         rows = concatenate_datasets([rows, test_rows])
     reserved = reserved_keys(rows, columns, first_test_row=given)
-    test_share = data.test_share if test_rows is None else 0.0
+    shares = data.validation_share, data.test_share
+    return _assign(rows, split_keys(rows, columns)[:given], reserved, seed, *shares)
+
+
+def split_units(
+    rows: Dataset, test_rows: Dataset | None, columns: Columns, recipe: SiteRecipe, terms: Terms
+) -> SplitRows:
+    """For a private job: by the site's own key, and no unit has any effect on another.
+
+    So a given test row keeps only its own unit out of training, and not others with its text.
+    """
+    given = len(rows)
+    if test_rows is not None:
+        rows = concatenate_datasets([rows, test_rows])
+    unit = terms.unit_for(recipe)
+    keys = unit_keys(rows, columns, unit) if unit else split_keys(rows, columns)
+    reserved = set(keys[given:]) if unit else set()
+    return _assign(rows, keys[:given], reserved, terms.split_key, *terms.shares_for(recipe))
+
+
+def unit_keys(rows: Dataset, columns: Columns, unit: str | None) -> list[SplitKey]:
+    if unit:
+        return [("unit", value.strip()) for value in rows[unit][:]]
+    return [("content", *content) for content in _contents(rows, columns)]
+
+
+def _assign(
+    rows: Dataset,
+    keys: list[SplitKey],
+    reserved: set[SplitKey],
+    seed: int,
+    validation_share: float,
+    test_share: float,
+) -> SplitRows:
+    """`keys` are those of the rows to split. Any rows after them are given test rows."""
     numbers: dict[str, list[int]] = {split: [] for split in SPLITS}
-    numbers["test"] += range(given, len(rows))
-    for row, key in enumerate(split_keys(rows, columns)[:given]):
+    numbers["test"] += range(len(keys), len(rows))
+    if numbers["test"]:
+        test_share = 0.0
+    for row, key in enumerate(keys):
         if key not in reserved:
-            numbers[split_of(key, seed, data.validation_share, test_share)].append(row)
+            numbers[split_of(key, seed, validation_share, test_share)].append(row)
     return SplitRows(rows, numbers, len(rows) - sum(map(len, numbers.values())))
 
 

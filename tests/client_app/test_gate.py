@@ -129,12 +129,15 @@ def test_state_and_reply_commit_together_or_not_at_all(site, monkeypatch):
 def test_the_store_stays_small_and_jobs_do_not_disturb_each_other(site, tmp_path):
     store, reply = SiteStore(tmp_path / "store"), Reply(Report())
     other = Request(site.request().instructions.model_copy(update={"job": "other"}))
-    store.commit(other, Snapshot({"kept": True}), reply)
+    store.commit(other, Snapshot({"kept": True}), reply, lambda: None)
     basis = None
     for number in range(1, 9):
         request = site.request(round=number, basis=basis)
         store.commit(
-            request, Snapshot({}, {"mb": {"x": torch.full((250_000,), 1.0 * number)}}), reply
+            request,
+            Snapshot({}, {"mb": {"x": torch.full((250_000,), 1.0 * number)}}),
+            reply,
+            lambda: None,
         )
         basis = request.digest
     assert (tmp_path / "store").stat().st_size < 2.2e6

@@ -9,6 +9,7 @@ from client_app import site as site_module
 from client_app.privacy.ledger import Ledger
 from fedloom.errors import InputError, JobError
 from fedloom.messages import Failure
+from fedloom.wire import content_digest
 from fedloom_cli.main import main
 from server_app.checkpoint import Checkpoint
 from tests.support import tiny
@@ -71,12 +72,12 @@ def test_a_job_spends_its_epsilon_and_all_outputs_say_the_same(private, tmp_path
 def test_two_jobs_with_one_seed_differ_and_add_up_until_the_cap_refuses_one(
     private, tmp_path, events
 ):
-    settings = private("simulation.epsilon_cap=3.2")
+    settings = private("simulation.epsilon_cap=3")
     first, second = (run_job(settings, tmp_path / name) for name in "ab")
     assert first.outcome()[0] != second.outcome()[0]
     site = second.summary["sites"]["site-1"]
     assert site["epsilon"] == pytest.approx(prv_epsilon(releases_in(events()), 1e-5), abs=0.02)
-    assert site["privacy"]["job_epsilon"] <= 2 < 2.7 < site["epsilon"]
+    assert site["privacy"]["job_epsilon"] <= 2 < 2.6 < site["epsilon"]
 
     grid = MemoryGrid()
     with pytest.raises(JobError, match=r"(?s)privacy cap.*Nothing resets a ledger"):
@@ -116,10 +117,9 @@ def test_crashes_at_every_point_neither_refund_nor_charge_twice(
 
     def serve_and_crash(asked, message):
         reply = serve(message)
-        header = reply.content["header"]["json"]
-        arrays = [array.data for array in reply.content["arrays"].values()]
+        digest = content_digest(reply.content)
         point = (asked.site, asked.stage, asked.round)
-        assert sent.setdefault(point, (header, arrays)) == (header, arrays)  # no fresh noise
+        assert sent.setdefault(point, digest) == digest  # no fresh noise
         assert (asked.stage, asked.round) in {(e.stage, e.round) for e in events(asked.site)}
         crash_once("reply lost", *point)
         return reply

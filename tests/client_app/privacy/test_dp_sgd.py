@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from client_app.errors import SiteError
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.self_test import check_gradients
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.training import train
-from fedloom.errors import InputError
 from fedloom.privacy.accounting import Release
 from tasks.registry import build_task
 from tests.support import reference, tiny
@@ -140,7 +140,7 @@ def test_the_self_test_passes_sound_models(recipe, tmp_path, architecture):
 def test_the_self_test_refuses_a_model_that_mixes_rows(task):
     layer(task, "mlp").register_forward_hook(lambda _, __, out: out + out.mean(dim=0))
     start = task.initial_weights(0)
-    with pytest.raises(InputError, match=r"cannot tune .*down_proj.*one-by-one loop"):
+    with pytest.raises(SiteError, match=r"cannot tune .*down_proj.*one-by-one loop"):
         check_gradients(task, start, start)
 
 
@@ -149,7 +149,7 @@ def test_the_self_test_refuses_a_layer_that_sees_tokens_in_place_of_rows(task):
     forward = mlp.forward
     mlp.forward = lambda x: forward(x.flatten(0, 1)).view_as(x)  # as a mixture of experts does
     start = task.initial_weights(0)
-    with pytest.raises(InputError, match=r"cannot tune .*mlp"):
+    with pytest.raises(SiteError, match=r"cannot tune .*mlp"):
         check_gradients(task, start, start)
     attention = [name for name in start if "self_attn" in name]
     check_gradients(task, start, attention)
@@ -161,5 +161,5 @@ def test_the_self_test_names_a_layer_that_opacus_does_not_know(task):
 
     layer(task, "q_proj.lora_B.rank_4").__class__ = Homemade
     start = task.initial_weights(0)
-    with pytest.raises(InputError, match=r"q_proj.*this Homemade layer"):
+    with pytest.raises(SiteError, match=r"q_proj.*this Homemade layer"):
         check_gradients(task, start, start)

@@ -1,0 +1,112 @@
+"""Adding one unit to a file moves no sum by more than its bound, at any site or in any split."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from client_app.privacy.noisy_sums import BoundedMeans, clipped_sum
+from client_app.privacy.unit_gradients import UnitGradients
+from client_app.privacy.units import encode_units, unit_losses
+from tasks.data.dealing import deal
+from tasks.registry import build_task, columns_of
+from tests.support import tiny
+from tests.support.privacy import flat, moved_weights
+
+CLIP_NORM = 0.01  # below every gradient's norm, so that any further effect would show
+MEANS = BoundedMeans([20.0])
+
+
+def rows_of(patients):
+    """Few texts and groups, so that units often share them."""
+    row = st.fixed_dictionaries(
+        {
+            "instruction": st.sampled_from(["a", "b" * 30]),
+            "output": st.sampled_from(["x", "yz" * 4, "long " * 20]),
+            "lang": st.sampled_from(["de", "en"]),
+            "group": st.sampled_from(["", "g", "h", "i"]),
+            "patient": st.sampled_from(patients),
+        }
+    )
+    return st.lists(row, min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def sums(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("neighbours")
+    task = build_task(recipe())
+    trained = task.load(moved_weights(task), training=False)
+
+    def from_files(rows, test_rows, unit, kind):
+        overrides = [f"data.path={tiny.save_rows(folder / 'rows.jsonl', rows)}"]
+        if test_rows:
+            overrides.append(f"data.test_path={tiny.save_rows(folder / 'test.jsonl', test_rows)}")
+        overrides += [f"privacy.unit={unit}"] if unit else []
+        job = recipe("privacy.epsilon=1", f"partition.kind={kind}", "partition.sites=2", *overrides)
+        dealt, found = deal(job, columns_of(job)), {}
+        for site, splits in dealt.sites.items():
+            for split, numbers in splits.items():
+                units = encode_units(task, [dealt.rows[number] for number in numbers], unit)
+                if split == "train":
+                    gradient = UnitGradients(task, trained, 320).clipped_sum(units, CLIP_NORM)
+                    found[site, split] = flat(gradient) / CLIP_NORM
+                else:
+                    vectors = [MEANS.vector(x[:, None]) for x in unit_losses(task, units, 320)]
+                    found[site, split] = clipped_sum(vectors, 2, MEANS.bound) / MEANS.bound
+        return found
+
+    return from_files
+
+
+@settings(max_examples=25)
+@given(
+    others=st.lists(rows_of(list("ABCDEF")), min_size=2, max_size=4),
+    tested=st.none() | rows_of(list("AG")),
+    added=rows_of(["new"]) | rows_of(["newer"]) | rows_of(["newest"]),
+    to_test_file=st.booleans(),
+    place=st.integers(0, 8),
+    unit=st.sampled_from([None, "patient"]),
+    kind=st.sampled_from(["iid", "language"]),
+)
+def test_one_added_unit_moves_one_sum_and_by_at_most_its_bound(
+    sums, others, tested, added, to_test_file, place, unit, kind
+):
+    rows = [row for some in others for row in some]
+    rows += [rows[0] | {"lang": lang} for lang in ("de", "en")]  # the set of languages is public
+    added = added if unit else added[:1]
+    before = sums(rows, tested, unit, kind)
+    if tested and to_test_file:
+        after = sums(rows, added + tested, unit, kind)
+    else:
+        after = sums(rows[:place] + added + rows[place:], tested, unit, kind)
+    *unmoved, moved = sorted(torch.dist(before[key], after[key]).item() for key in before)
+    assert 0.4 < moved <= 1 + 1e-4
+    assert max(unmoved) < 1e-4
+
+
+def test_a_patient_stays_whole_whatever_its_groups_and_the_seed(recipe, tmp_path):
+    rows = [row | {"patient": f" p{n % 40}" + " " * (n % 3)} for n, row in enumerate(tiny.rows())]
+    path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+
+    def places(*overrides):
+        job = recipe(f"data.path={path}", "privacy.epsilon=1", "privacy.unit=patient", *overrides)
+        return {
+            (number % 40, site, split)
+            for site, splits in deal(job, columns_of(job)).sites.items()
+            for split, numbers in splits.items()
+            for number in numbers
+        }
+
+    assert len(places()) == 40
+    assert len({place[1:] for place in places()}) > 6
+    assert places("seed=1") == places() != places("simulation.split_key=1")
+
+
+@pytest.mark.parametrize(("kind", "at_home"), [("language", 0.85), ("iid", 1 / 3)])
+def test_dealing_by_hash_keeps_the_shares_on_average(recipe, tmp_path, kind, at_home):
+    path = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(600))
+    job = recipe(f"data.path={path}", "privacy.epsilon=1", f"partition.kind={kind}")
+    held = deal(job, columns_of(job)).languages()
+    for site, language in zip(held, tiny.WORDS, strict=True):
+        total = sum(counts[language] for counts in held.values())
+        assert held[site][language] / total == pytest.approx(at_home, abs=0.07)

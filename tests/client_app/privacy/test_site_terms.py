@@ -1,0 +1,251 @@
+"""A real site with its own file, and a coordinator that asks for whatever it likes."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+from client_app import site as site_module
+from client_app.gate import Gate
+from client_app.methods import fedavg
+from client_app.policy import Policy
+from client_app.premises import OwnPremises
+from client_app.privacy import self_test
+from client_app.privacy.ledger import Ledger
+from client_app.site import Answer
+from client_app.site_file import load_site_file
+from client_app.store import SiteStore
+from fedloom import wire
+from fedloom.errors import InputError
+from fedloom.messages import Instructions, Request
+from fedloom.privacy.budget import SCORE
+from fedloom_cli.main import main
+from fedloom_cli.provisioning.site_kit import site_file_text
+from tasks.hub import find_model
+from tasks.registry import build_task
+from tests.support import tiny
+from tests.support.privacy import PRIVATE, flat, ledger_of
+
+ROWS = [row | {"patient": f"p{number // 6}"} for number, row in enumerate(tiny.rows())]
+
+
+class Hospital:
+    def __init__(self, folder, recipe, model):
+        self.folder, self._recipe, self._model = folder, recipe, model
+        self.start = build_task(recipe()).initial_weights(0)
+        tiny.save_rows(folder / "rows.jsonl", ROWS)
+        (folder / "state").mkdir()
+        self.offer()
+
+    def offer(self, *terms, max_reply_mb=1000):
+        text = site_file_text("north", "localhost:9443", [str(self._model)])
+        text = text.replace("[data.default.privacy]", "\n".join(["[data.default.privacy]", *terms]))
+        text = text.replace("max_reply_mb = 1000", f"max_reply_mb = {max_reply_mb}")
+        (self.folder / "site.toml").write_text(text)
+        site = load_site_file(self.folder)
+        self._gate = Gate(OwnPremises(site), Policy.of_site(site))
+
+    def request(self, *overrides, private=True, **fields):
+        recipe = self._recipe(*(PRIVATE if private else ()), *overrides).for_sites()
+        usual = {"job": "job-1", "site": "north", "stage": "train", "round": 1, "action": "train"}
+        usual |= {"options": {"check": False}, "model": find_model(str(self._model)).digests()}
+        return Request(Instructions(recipe=recipe, **usual | fields), self.start)
+
+    def send(self, request):
+        return wire.unpack_reply(self._gate.answer(wire.pack_request(request)))
+
+    def ask(self, *overrides, **fields):
+        return self.send(self.request(*overrides, **fields)).report
+
+    @property
+    def charged(self):
+        return [event.purpose for event in ledger_of(self.folder / "state")]
+
+
+@pytest.fixture
+def site(tmp_path, recipe, model):
+    return Hospital(tmp_path, recipe, model)
+
+
+def test_a_repeated_request_is_free_and_any_other_is_charged_until_the_job_is_spent(site):
+    first, again = site.send(site.request()), site.send(site.request())
+    assert torch.equal(flat(first.tensors), flat(again.tensors))
+    assert site.charged == ["training", "size"]
+    varied = site.ask(stage="once more")
+    assert site.charged == ["training", "size", "training"]
+    assert varied.train_rows == first.report.train_rows
+    assert site.ask(stage="and again").failure == "JOB_BUDGET"
+    assert site.ask("method.rounds=3", round=3).failure == "JOB_BUDGET"
+    many = {"check": False, "stands_for": 50}
+    assert site.ask("method.name=local", job="job-2", options=many).failure == "JOB_BUDGET"
+    assert len(site.charged) == 3
+
+
+def test_the_cap_is_at_the_sites_own_delta(site, capsys):
+    site.offer("epsilon_cap = 2.1", "delta = 1e-8")
+    assert site.ask().failure == "OVER_CAP"
+    assert site.charged == []
+    site.offer("epsilon_cap = 3.1", "delta = 1e-8")
+    spend = site.ask().privacy
+    assert main(["ledger", str(site.folder), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["epsilon"], printed["delta"]) == (spend.epsilon, 1e-8)
+    main(["ledger", str(site.folder), "--json", "--delta", "1e-5"])
+    assert json.loads(capsys.readouterr().out)["epsilon"] < 0.8 * spend.epsilon
+
+
+def test_a_spend_by_another_process_is_seen_before_the_reply_commits(site, monkeypatch):
+    site.offer("epsilon_cap = 2")
+    real = site_module.train
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(site_module, "train", real)
+        assert site.ask(job="job-2").state == "done"
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(site_module, "train", overtaken)
+    reply = site.send(site.request())
+    assert (reply.report.failure, reply.tensors) == ("OVER_CAP", {})
+    assert {event.job for event in ledger_of(site.folder / "state")} == {"job-2"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("owner", "step", "left"), [(Ledger, "append", []), (SiteStore, "commit", ["training", "size"])]
+)
+def test_sigkill_leaves_the_charge_and_the_reply_together_or_neither(site, owner, step, left):
+    real = getattr(owner, step)
+    if (child := os.fork()) == 0:
+        try:
+            setattr(owner, step, lambda *a: (real(*a), os.kill(os.getpid(), signal.SIGKILL)))
+            site.ask()
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert site.charged == left
+    assert site.ask().state == "done"
+    assert site.charged == ["training", "size"]
+
+
+def test_a_request_built_to_fail_after_a_noisy_result_is_charged(site):
+    diverging = site.request("train.learning_rate=1e38", "method.name=fedprox", "method.mu=1e38")
+    assert site.send(diverging).report.failure == "DIVERGED"
+    assert site.charged == ["training"]
+    site.offer(max_reply_mb=0.001)
+    assert site.ask(job="job-2").failure == "REPLY_TOO_LARGE"
+    site.offer()
+    assert site.ask(job="job-2").state == "done"
+    assert site.charged == ["training", "training", "size"]
+
+
+def test_a_site_can_require_privacy_and_fix_the_unit(site):
+    site.offer("required = true")
+    assert site.ask(private=False).failure == "PRIVACY_REQUIRED"
+    assert site.ask("privacy.unit=lang").failure == "OTHER_UNIT"
+    site.offer('unit = "patient"')
+    assert site.ask("privacy.unit=group").failure == "OTHER_UNIT"
+    assert site.ask().privacy.unit == "patient"
+    site.offer()
+    assert site.ask(job="job-2").failure == "OTHER_UNIT"  # than the ledger's
+
+
+def test_no_recipe_moves_a_row_into_a_public_split(site):
+    site.offer('public_splits = ["test"]', 'unit = "patient"', "test_share = 0.3")
+    first = site.ask(action="score")
+    moved = ("seed=5", "data.test_share=0.9", "data.validation_share=0", "eval.test_rows=1000")
+    second = site.ask(*moved, action="score", job="job-2")
+    assert list(first.splits) == ["test"]
+    assert first.scores.rows == second.scores.rows == first.splits["test"].rows < 100
+    assert first.scores.rows % 6 == 0  # whole patients
+    assert first.scores.means["loss"] == pytest.approx(second.scores.means["loss"], abs=1e-5)
+    assert site.charged == []
+
+
+def test_no_error_or_state_depends_on_what_the_rows_hold(site, model, tmp_path_factory):
+    assert site.ask(action="score").state == "done"
+    assert site.ask("data.test_share=0.5", action="score").failure != "DATA_CHANGED"
+    nothing_left = site.ask("data.validation_share=0.499", "data.test_share=0.5", job="job-2")
+    assert (nothing_left.state, nothing_left.steps) == ("done", 2)
+
+    site.start = {name: weight + 1e30 for name, weight in site.start.items()}
+    scores = site.ask(action="score", job="job-3").scores  # every loss overflows
+    assert 0 <= scores.means["loss"] <= 10
+
+
+def test_a_row_that_cannot_be_encoded_is_left_out_in_silence(tmp_path, recipe, caplog):
+    model = tiny.save_model(tmp_path / "model", chat_template=None)
+    site = Hospital(tmp_path, lambda *more: recipe(f"task.model={model}", *more), model)
+    tiny.save_rows(tmp_path / "rows.jsonl", [*ROWS, ROWS[0] | {"lang": "fi"}])
+    assert site.ask().state == "done"
+    assert "1 rows cannot be encoded" in caplog.text
+
+
+def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site, monkeypatch):
+    held_out = ("data.test_share=0.7", "data.validation_share=0.2", "eval.test_rows=1000")
+    exact = site.ask(*held_out, action="score", private=False, job="plain").scores
+    real, draws = site_module.noisy_sum, []
+
+    def many_times(vectors, *arguments):
+        vectors = list(vectors)
+        draws.extend(real(vectors, *arguments) for _ in range(600))
+        return torch.stack(draws).mean(dim=0)
+
+    monkeypatch.setattr(site_module, "noisy_sum", many_times)
+    scores = site.ask(*held_out, action="score").scores
+    losses = torch.tensor([site_module.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
+    assert scores.rows == pytest.approx(exact.rows, abs=6)
+    assert scores.means["loss"] == pytest.approx(exact.means["loss"], abs=0.25)
+    assert losses.std() == pytest.approx(scores.deviations["loss"], rel=0.25)
+
+
+def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monkeypatch):
+    def count_languages(site, request):
+        def counts(units):
+            for unit in units:
+                held = torch.zeros(20_000)
+                held[:3] = torch.tensor([sum(r.language == w for r in unit) for w in tiny.WORDS])
+                yield held
+
+        return Answer(upload={"counts": site.noisy_sum(SCORE, "train", counts, 20_000, 5**0.5)})
+
+    monkeypatch.setitem(fedavg.ACTIONS, "count", count_languages)
+    site.offer('unit = "patient"')
+    everyone = ("data.validation_share=0", "data.test_share=0")
+    noisy = site.send(site.request(*everyone, action="count")).tensors["counts"]
+    [event] = ledger_of(site.folder / "state")
+    assert (event.sample_rate, event.steps) == (1, 1)
+    assert noisy[3:].std() == pytest.approx(event.noise_multiplier * 5**0.5, rel=0.04)
+
+    monkeypatch.setattr("client_app.privacy.noisy_sums.with_noise", lambda total, _: total.float())
+    exact = site.send(site.request(*everyone, action="count", round=2)).tensors["counts"]
+    assert exact[:3].tolist() == pytest.approx([30 * (5 / 3) ** 0.5] * 3)  # (2, 2, 2), shortened
+
+
+def test_the_gate_stops_a_value_that_the_dry_run_does_not_list(site, monkeypatch):
+    def leak(site, request):
+        site.measured["tokens"] = 1234
+        return Answer()
+
+    monkeypatch.setitem(fedavg.ACTIONS, "train", leak)
+    assert site.ask().model_dump(exclude_none=True) == {"state": "failed", "failure": "INTERNAL"}
+
+
+def test_a_model_that_fails_the_self_test_is_refused_before_any_charge(site, monkeypatch):
+    monkeypatch.setattr(self_test, "_passed", set())
+    monkeypatch.setattr(self_test, "_TOLERANCE", -1)
+    assert site.ask(action="score").failure == "SELF_TEST"
+    assert site.charged == []
+    assert "lora_A" in (site.folder / "state" / "site.log").read_text()
+
+
+def test_the_templates_commented_terms_are_valid_and_wrong_ones_are_explained(site):
+    text = (site.folder / "site.toml").read_text()
+    table = text[text.index("[data.default.privacy]") : text.index("[allow]")]
+    site.offer(*(line.removeprefix("# ") for line in table.splitlines()[1:]))
+    assert load_site_file(site.folder).data["default"].privacy.epsilon_cap == 10
+    with pytest.raises(InputError, match=r"Did you mean data\.default\.privacy\.epsilon_cap"):
+        site.offer("epsilon = 3")
+    with pytest.raises(InputError, match="public_splits"):
+        site.offer('public_splits = ["train"]')
