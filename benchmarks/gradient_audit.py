@@ -33,6 +33,8 @@ Array = NDArray[Any]
 class Canary:
     coordinate: int
     length: int = 1
+    truncated: bool = False
+    language: str | None = None
 
 
 class CanaryTask:
@@ -79,7 +81,7 @@ def bounds(scores: Array, thresholds: Array) -> Array:
 def lower_bound(release: Release, canaries: int) -> float:
     rehearsal = attack(release, canaries)
     thresholds = np.quantile(rehearsal[0], 1 - np.geomspace(0.5, 10 / canaries, 40))
-    best = thresholds[bounds(rehearsal, thresholds).argmax(keepdims=True)]
+    best = thresholds[[bounds(rehearsal, thresholds).argmax()]]
     return float(bounds(attack(release, canaries), best)[0])
 
 

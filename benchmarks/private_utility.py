@@ -47,8 +47,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=120, help="of TEST")
     arguments = parser.parse_args()
 
-    recipe = load_recipe("private-lora", [f"data.path={arguments.train}"])
-    strict = load_recipe("private-lora", [f"data.path={arguments.train}", "privacy.epsilon=1"])
+    data = [f"data.path={arguments.train}", "data.test_share=0"]  # the scores are charged anyway
+    recipe = load_recipe("private-lora", data)
+    strict = load_recipe("private-lora", [*data, "privacy.epsilon=1"])
     jobs = {"epsilon-8": recipe, "epsilon-1": strict, "no-privacy": without_privacy(recipe)}
     task, rows = build_task(recipe), read_rows(str(arguments.test), columns_of(recipe)).to_list()
     examples = task.encode(random.Random(0).sample(rows, min(arguments.rows, len(rows))))

@@ -51,7 +51,7 @@ def summarise(
             *warnings,
             *truncation_warnings(records),
             *_incidents(records),
-            *(_unheard_spends(records) if recipe.privacy else ()),
+            *_privacy_warnings(recipe, records),
         ],
     }
 
@@ -86,6 +86,18 @@ def _with_privacy(facts: Record, spend: Record | None) -> Record:
         return facts | counts
     spend = Spend.model_validate(spend).model_dump()
     return facts | counts | {"epsilon": spend["epsilon"], "privacy": spend}
+
+
+def _privacy_warnings(recipe: Recipe, records: Sequence[Record]) -> list[str]:
+    if recipe.privacy is None:
+        return []
+    noise = {r["site"]: r["scores"].get("deviations", {}) for r in records if "scores" in r}
+    drowned = [site for site in noise if noise[site].get("loss", 0) > recipe.privacy.max_loss / 10]
+    advice = (
+        f"The test scores of {', '.join(drowned)} are mostly privacy noise. Hold out more test "
+        "units, or raise privacy.statistics_share."
+    )
+    return _unheard_spends(records) + [advice] * bool(drowned)
 
 
 def _unheard_spends(records: Sequence[Record]) -> list[str]:

@@ -104,10 +104,12 @@ def validation(records: Sequence[Json]) -> Iterator[Section]:
             # A check that rides with a round's training measures the round before.
             checked = record["round"] - ("counted" in record)
             losses[record["site"]][checked] = record["validation_loss"]
+    private = any("privacy" in record for record in records)
     if losses:
         yield Section(
             "Validation loss",
-            "Each site's checks on its own validation rows, which decide when to pause or stop.",
+            "Each site's checks on its own validation rows, which decide when to pause or stop."
+            + (" They carry privacy noise, unless those rows are public." if private else ""),
             plots.curves(losses, "validation loss"),
         )
 

@@ -103,6 +103,6 @@ def test_sites_are_not_told_where_the_data_lies(recipe):
 def test_the_manual_lists_exactly_the_keys_that_a_recipe_has():
     manual = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8").split("## Keys")[1]
     keys = set()
-    for name, value in load_recipe("multilingual"):
+    for name, value in load_recipe("private-lora"):
         keys |= {f"{name}.{key}" for key, _ in value} if isinstance(value, Section) else {name}
     assert set(re.findall(r"^\| `([\w.]+)`", manual, re.MULTILINE)) == keys

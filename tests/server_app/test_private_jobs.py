@@ -12,7 +12,10 @@ from fedloom.messages import Failure
 from fedloom.wire import content_digest
 from fedloom_cli.main import main
 from server_app.checkpoint import Checkpoint
+from server_app.outputs import OutputFolder
+from server_app.report.page import write_report
 from tests.support import tiny
+from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.privacy import PRIVATE, ledger_of, prv_epsilon, releases_in
 
@@ -66,6 +69,7 @@ def test_a_job_spends_its_epsilon_and_all_outputs_say_the_same(private, tmp_path
     told = {key for record in job.records for key in record}
     assert not told & {"tokens", "train_seconds", "train_loss", "splits", "languages"}
     assert json.loads((job.path / "partition.json").read_text()) == {"format": 1, "sites": {}}
+    assert "mostly privacy noise" in job.summary["warnings"][0]  # of some twenty rows
     assert not any("rows" in event.text for event in job.events)
 
 
@@ -244,3 +248,24 @@ def test_a_full_disk_at_the_ledger_lets_nothing_leave(private, tmp_path, events,
     with pytest.raises(JobError, match=Failure.STORAGE):
         run_job(private(), tmp_path / "out")
     assert events() == []
+
+
+def test_real_sites_each_keep_to_their_own_terms(recipe, kits, tmp_path):
+    terms = {
+        "north": {"epsilon_cap": 1.0},
+        "south": {"required": True},
+        "west": {"unit": "group", "public_splits": ["test"], "declared_size": 40},
+    }
+    for site, privacy in terms.items():
+        offered = {"path": str(kits.data / f"{site}.jsonl"), "privacy": privacy}
+        kits.edit(site, data={"default": offered})
+    settings = recipe(*PRIVATE, "federation.quorum=0.6", "simulation.public_splits=validation")
+    job = run_federated(settings, FleetGrid(kits), tmp_path / "out")
+    north, south, west = (job.summary["sites"][site] for site in terms)
+    assert (north["steps"], ledger_of(kits.site("north") / "state")) == (0, [])
+    assert charges(ledger_of(kits.site("south") / "state")) == WHOLE_JOB
+    assert (south["privacy"]["unit"], south["privacy"]["public_splits"]) == (None, [])
+    assert (west["privacy"]["unit"], west["noise"]["after"]) == ("group", None)
+    assert west["privacy"]["noise_multiplier"] < south["privacy"]["noise_multiplier"]
+    write_report(OutputFolder(job.path))
+    assert "±" in (job.path / "report.html").read_text()
