@@ -47,6 +47,8 @@ class Account:
         """Notes a release that is about to be made, and returns how it must be noised."""
         if purpose not in self.budget.releases:
             raise SiteError(Failure.BAD_REQUEST, f"the job has no budget for {purpose}")
+        if steps < 1:  # a request's options can scale the steps, and fewer than none would refund
+            raise SiteError(Failure.BAD_REQUEST, f"{steps} steps")
         release = self.budget.releases[purpose]._replace(steps=steps)
         event = self._event(purpose, release)
         self._require_room([*self._events(), event])

@@ -14,6 +14,7 @@ from fedloom_cli.main import main
 from server_app.checkpoint import Checkpoint
 from server_app.outputs import OutputFolder
 from server_app.report.page import write_report
+from server_app.summary import summarise
 from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
@@ -69,7 +70,6 @@ def test_a_job_spends_its_epsilon_and_all_outputs_say_the_same(private, tmp_path
     told = {key for record in job.records for key in record}
     assert not told & {"tokens", "train_seconds", "train_loss", "splits", "languages"}
     assert json.loads((job.path / "partition.json").read_text()) == {"format": 1, "sites": {}}
-    assert "mostly privacy noise" in job.summary["warnings"][0]  # of some twenty rows
     assert not any("rows" in event.text for event in job.events)
 
 
@@ -248,6 +248,16 @@ def test_a_full_disk_at_the_ledger_lets_nothing_leave(private, tmp_path, events,
     with pytest.raises(JobError, match=Failure.STORAGE):
         run_job(private(), tmp_path / "out")
     assert events() == []
+
+
+def test_the_summary_warns_of_scores_that_are_mostly_noise(private):
+    def scored(site, deviation):
+        scores = {"rows": 9, "means": {"loss": 3.0}, "deviations": {"loss": deviation}}
+        return {"stage": "after", "site": site, "state": "done", "scores": scores}
+
+    records = [scored("site-0", 0.2), scored("site-1", 1.5)]
+    [warning] = summarise(private(), SITES, records, "completed")["warnings"]
+    assert warning.startswith("The test scores of site-1 are mostly privacy noise")
 
 
 def test_real_sites_each_keep_to_their_own_terms(recipe, kits, tmp_path):

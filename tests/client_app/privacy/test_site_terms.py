@@ -80,6 +80,8 @@ def test_a_repeated_request_is_free_and_any_other_is_charged_until_the_job_is_sp
     assert site.ask("method.rounds=3", round=3).failure == "JOB_BUDGET"
     many = {"check": False, "stands_for": 50}
     assert site.ask("method.name=local", job="job-2", options=many).failure == "JOB_BUDGET"
+    refund = {"check": False, "stands_for": -1}
+    assert site.ask("method.name=local", options=refund).failure == "BAD_REQUEST"
     assert len(site.charged) == 3
 
 
