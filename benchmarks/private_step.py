@@ -19,7 +19,7 @@ from statistics import median
 import torch
 
 from client_app.privacy.dp_sgd import DpSgd
-from client_app.privacy.self_test import check_gradients
+from client_app.privacy.gradient_check import check_gradients
 from client_app.training import train
 from fedloom.lora import trained_part
 from fedloom.privacy.accounting import Release, epsilon_of

@@ -16,8 +16,8 @@ import torch
 from client_app.premises import Premises
 from client_app.privacy.account import Account
 from client_app.privacy.dp_sgd import DpSgd
+from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.noisy_sums import BoundedMeans, noisy_sum
-from client_app.privacy.self_test import require_sound
 from client_app.privacy.units import Unit, unit_losses
 from client_app.training import Fit, Penalty, draw_batches, measure_losses, train
 from fedloom.files import replacing_folder

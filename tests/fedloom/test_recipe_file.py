@@ -13,6 +13,10 @@ from tests.support.processes import ROOT
 @pytest.mark.parametrize("name", recipes.built_in())
 @pytest.mark.parametrize("method", METHODS)
 def test_any_method_runs_on_any_built_in_recipe_by_its_name_alone(name, method):
+    if METHODS[method].pools_rows and load_recipe(name).privacy:
+        with pytest.raises(InputError, match="cannot be private"):
+            load_recipe(name, [f"method.name={method}"])
+        return
     assert load_recipe(name, [f"method.name={method}"]).method.name == method
 
 

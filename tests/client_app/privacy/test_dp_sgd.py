@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from client_app.errors import SiteError
 from client_app.privacy.dp_sgd import DpSgd
-from client_app.privacy.self_test import check_gradients
+from client_app.privacy.gradient_check import check_gradients
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.training import train
 from fedloom.privacy.accounting import Release

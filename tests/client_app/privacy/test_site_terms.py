@@ -12,7 +12,7 @@ from client_app.gate import Gate
 from client_app.methods import fedavg
 from client_app.policy import Policy
 from client_app.premises import OwnPremises
-from client_app.privacy import self_test
+from client_app.privacy import gradient_check
 from client_app.privacy.ledger import Ledger
 from client_app.site import Answer
 from client_app.site_file import load_site_file
@@ -235,8 +235,8 @@ def test_the_gate_stops_a_value_that_the_dry_run_does_not_list(site, monkeypatch
 
 
 def test_a_model_that_fails_the_self_test_is_refused_before_any_charge(site, monkeypatch):
-    monkeypatch.setattr(self_test, "_passed", set())
-    monkeypatch.setattr(self_test, "_TOLERANCE", -1)
+    monkeypatch.setattr(gradient_check, "_passed", set())
+    monkeypatch.setattr(gradient_check, "_TOLERANCE", -1)
     assert site.ask(action="score").failure == "SELF_TEST"
     assert site.charged == []
     assert "lora_A" in (site.folder / "state" / "site.log").read_text()
