@@ -43,6 +43,7 @@ def private_recipe(rows: Path) -> Recipe:
         "train.batch_size": round(SAMPLE_RATE * (PATIENTS * COPIES + OTHER_ROWS)),
         "privacy.unit": "patient",
         "privacy.sample_rate": SAMPLE_RATE,
+        "simulation.threads": 1,
     }
     return load_recipe("private-lora", [f"{key}={value}" for key, value in settings.items()])
 

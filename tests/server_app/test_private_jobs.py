@@ -90,6 +90,7 @@ def test_two_jobs_with_one_seed_differ_and_add_up_until_the_cap_refuses_one(
     assert charges(events()) == 2 * WHOLE_JOB
 
 
+@pytest.mark.thorough
 def test_the_job_goes_on_without_a_site_that_has_no_budget_left(private, tmp_path, events):
     def only_site_0(asked, message):
         if asked.site == "site-1":
@@ -196,7 +197,7 @@ def test_editing_the_file_keeps_the_ledger_and_another_partition_is_refused(
     "settings",
     [
         ["method.name=ldes", "privacy.unit=group", "partition.kind=iid", "eval.metrics=rouge1"],
-        ["method.name=early-stop", "lora.merge=fedsvd"],
+        pytest.param(["method.name=early-stop", "lora.merge=fedsvd"], marks=pytest.mark.thorough),
         ["method.name=fedprox", "lora.merge=shared-a", "method.weights=loss"],
         ["method.name=local"],
     ],
