@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Self
 
 from flwr.app import RecordDict
@@ -76,11 +77,12 @@ class Gate:
                 answer = action(site, request)
                 report = Report(state=answer.state, best_round=answer.best_round, **site.measured)
                 _require_disclosed(report, disclosed(asked.recipe, account.terms))
-            reply = Reply(report, answer.upload)
-            # A private reply is paid for even if refused: its size tells whether the site paused.
-            if asked.recipe.privacy is None:
-                self._policy.release(reply)
-            reply = store.commit(request, site.state, reply, lambda: account.settle(report.steps))
+                reply = Reply(report, answer.upload)
+                # A private reply is paid for even if refused: its size tells whether it paused.
+                if asked.recipe.privacy is None:
+                    self._policy.release(reply)
+                settle = partial(account.settle, report.steps)
+                reply = store.commit(request, site.state, reply, settle)
             self._policy.release(reply)
             return reply, "answered"
 
@@ -119,13 +121,13 @@ def refusal(failure: Failure, detail: str | None = None) -> RecordDict:
 def _charged_on_failure(store: SiteStore, account: Account) -> Iterator[None]:
     """Else a request built to fail after one noisy result but not after another would be free.
 
-    A lack of memory or disk is let off, like a crash, so that the job can resume within its plan.
+    A full disk is let off, like a crash, so that the job can resume within its plan.
     """
     try:
         yield
     except Exception as error:
-        if account.has_charges and classify(error) not in (Failure.MEMORY, Failure.STORAGE):
-            with store.transaction():
+        if account.has_charges and classify(error) is not Failure.STORAGE:
+            with suppress(SiteError), store.transaction():  # another process took the room
                 account.settle()
         raise
 

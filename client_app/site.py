@@ -18,7 +18,7 @@ from client_app.privacy.account import Account
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.noisy_sums import BoundedMeans, noisy_sum
-from client_app.privacy.units import Unit, unit_losses
+from client_app.privacy.units import Unit, or_none, unit_losses
 from client_app.training import Fit, Penalty, draw_batches, measure_losses, train
 from fedloom.files import replacing_folder
 from fedloom.messages import Instructions, Scores, SplitCount
@@ -145,11 +145,14 @@ class Site:
 
     def _batches(self, steps: int) -> list[list[Example]] | DpSgd:
         if self._privacy:
-            release, divisor = (
-                self._account.charge(TRAINING, steps),
-                self._account.budget.batch_size,
+            account = self._account
+            return DpSgd(
+                self._splits["train"],
+                account.charge(TRAINING, steps),
+                self._privacy.clip_norm,
+                divisor=account.budget.batch_size,
+                share_passes=account.terms.shares_passes,
             )
-            return DpSgd(self._splits["train"], release, self._privacy.clip_norm, divisor)
         examples, size = self._rows("train"), self.recipe.train.batch_size
         first = (self._asked.round - 1) * steps
         drawn = draw_batches(len(examples), size, first, steps, self._seed("order"))
@@ -174,12 +177,16 @@ class Site:
         names = ["loss", *metrics]
         means = BoundedMeans([self._privacy.max_loss] + [1.0] * len(metrics))
         self._task.load(weights, training=False)
+        if metrics:
+            self._task.extra_scores(self._task.dummy_examples())  # fails alike for any rows
+        tokens = self.recipe.train.micro_batch_tokens if self._account.terms.shares_passes else 1
 
         def vectors(units: Sequence[Unit]) -> Iterable[torch.Tensor]:
-            losses = unit_losses(self._task, units, self.recipe.train.micro_batch_tokens)
+            losses = unit_losses(self._task, units, tokens)
             for unit, loss in zip(units, losses, strict=True):
-                extra = self._task.extra_scores(unit) if metrics else {}
-                columns = [loss, *(torch.tensor(extra[name]) for name in metrics)]
+                extra = or_none(self._task.extra_scores, unit) if metrics else None
+                found = [extra[name] if extra else [torch.nan] * len(unit) for name in metrics]
+                columns = [loss, *map(torch.tensor, found)]
                 yield means.vector(torch.stack(columns, dim=1))
 
         total = self.noisy_sum(purpose, split, vectors, means.size, means.bound)

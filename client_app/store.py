@@ -4,6 +4,7 @@ Both are filed under the request's digest, and commit together with its privacy 
 request therefore gets the stored reply without new work or charge, and a crash leaves all or none.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _SCHEMA = (
         number INTEGER PRIMARY KEY,
         digest TEXT NOT NULL UNIQUE,
         job TEXT NOT NULL,
+        scope TEXT NOT NULL,
         stage TEXT NOT NULL,
         round INTEGER NOT NULL,
         live INTEGER NOT NULL DEFAULT 1  -- 0 once the job has moved on and its state is dropped
@@ -27,6 +29,13 @@ _SCHEMA = (
     "CREATE INDEX live_requests ON requests (job, number) WHERE live",
     *ledger.SCHEMA,
 )
+
+
+def _scope(request: Request) -> str:
+    """What state is good for. Under other rules, weights that stay home could be asked for."""
+    asked, recipe = request.instructions, request.instructions.recipe
+    rules = (recipe.data.name, recipe.method.name, recipe.lora.merge, recipe.privacy is not None)
+    return json.dumps([asked.job, *rules])
 
 
 class SiteStore:
@@ -48,8 +57,11 @@ class SiteStore:
             return Snapshot()
         with self._database.transaction():
             state = self._database.get(f"state/{basis}")
+            scopes = self._database.query("SELECT scope FROM requests WHERE digest = ?", basis)
         if state is None:
             raise SiteError(Failure.STATE_LOST)
+        if scopes != [(_scope(request),)]:
+            raise SiteError(Failure.BAD_REQUEST, "its basis belongs to another job or method")
         return state
 
     def commit(
@@ -65,8 +77,8 @@ class SiteStore:
                 return earlier
             reply = Reply(reply.report.model_copy(update={"privacy": settle()}), reply.tensors)
             database.query(
-                "INSERT INTO requests (digest, job, stage, round) VALUES (?, ?, ?, ?)",
-                *(request.digest, asked.job, asked.stage, asked.round),
+                "INSERT INTO requests (digest, job, scope, stage, round) VALUES (?, ?, ?, ?, ?)",
+                *(request.digest, asked.job, _scope(request), asked.stage, asked.round),
             )
             database.put(f"state/{request.digest}", state)
             report = reply.report.model_dump(exclude_none=True)

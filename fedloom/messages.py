@@ -33,7 +33,7 @@ class Instructions(Header):
     job: Name  # it names a folder at the site
     site: str = Field(max_length=200)
     stage: str = Field(max_length=200)
-    round: NonNegativeInt
+    round: int = Field(ge=0, le=10**9)
     action: str = Field(max_length=200)
     options: Options = {}
     recipe: SiteRecipe

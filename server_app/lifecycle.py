@@ -12,6 +12,8 @@ from flwr.serverapp import Grid
 
 from fedloom.errors import InputError, JobError, first_line
 from fedloom.files import replacing_folder
+from fedloom.privacy.budget import plan_budget
+from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
 from fedloom.tensors import Tensors
@@ -115,6 +117,8 @@ def open_job(
         if saved:
             require_same_recipe(saved, given)
 
+        if given.privacy:
+            plan_budget(given, Terms())  # refuses an epsilon that is out of reach
         venue = find_venue(saved.sites if saved else None)
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=venue.model_folders)

@@ -12,6 +12,7 @@ from typing import Any
 
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
+from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
 
 FORMAT = 1
@@ -67,7 +68,7 @@ def _describe(recipe: Recipe) -> dict[str, Any]:
     if public:
         facts |= {
             "data.validation_share": recipe.data.validation_share,
-            "data.test_share": recipe.data.test_share,
+            "data.test_share": simulated_terms(recipe).test_share,  # 0 with a test file
         }
     return facts | {"private": True}
 

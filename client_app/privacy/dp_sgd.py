@@ -18,6 +18,7 @@ class DpSgd:
     release: Release
     clip_norm: float
     divisor: float  # public: dividing by the batch's real size would reveal it
+    share_passes: bool = True
 
     def gradients(self, task: Task, trained: Parameters, micro_batch_tokens: int) -> Iterator[None]:
         """Sets the parameters' gradients once per step. An empty batch gives noise alone."""
@@ -25,7 +26,7 @@ class DpSgd:
         deviation = self.release.noise_multiplier * self.clip_norm
         for _ in range(self.release.steps):
             batch = poisson_sample(self.units, self.release.sample_rate)
-            total = gradients.clipped_sum(batch, self.clip_norm)
+            total = gradients.clipped_sum(batch, self.clip_norm, self.share_passes)
             for name, parameter in trained.items():
                 noisy = with_noise(total.pop(name), deviation)
                 parameter.grad = noisy.div_(self.divisor).to(parameter.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from client_app.errors import SiteError
-from client_app.privacy.units import Unit
+from client_app.privacy.units import Unit, or_none
 from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
@@ -33,21 +33,24 @@ class UnitGradients:
         if task.network.training:
             task.network.eval()
 
-    def clipped_sum(self, units: Sequence[Unit], clip_norm: float) -> Tensors:
+    def clipped_sum(
+        self, units: Sequence[Unit], clip_norm: float, share_passes: bool = True
+    ) -> Tensors:
         """A gradient that is not finite counts as zero, since an error would tell of the unit."""
         total = {
             name: p.new_zeros(p.shape, dtype=torch.float32) for name, p in self._trained.items()
         }
-        rows = [unit[0] for unit in units if len(unit) == 1]
-        alone = [unit for unit in units if len(unit) > 1]
+        rows = [unit[0] for unit in units if len(unit) == 1 and share_passes]
+        alone = [unit for unit in units if len(unit) > 1 or not share_passes]
         for part in micro_batches([row.length for row in rows], self._micro_batch_tokens):
             together = [rows[index] for index in part]
-            if not _add_clipped(total, self.of_rows(together), clip_norm):
+            stacked = or_none(self.of_rows, together)
+            if stacked is None or not _add_clipped(total, stacked, clip_norm):
                 # Padding may be the cause, and how a row is padded depends on other units.
                 alone += [[row] for row in together]
         for unit in alone:
-            gradient = {name: value[None] for name, value in self.of_unit(unit).items()}
-            _add_clipped(total, gradient, clip_norm)
+            if gradient := or_none(self.of_unit, unit):
+                _add_clipped(total, {name: g[None] for name, g in gradient.items()}, clip_norm)
         return total
 
     def of_rows(self, rows: Sequence[Example]) -> Tensors:
@@ -83,6 +86,8 @@ class UnitGradients:
         return gradients
 
     def of_unit(self, unit: Unit) -> Tensors:
+        for parameter in self._trained.values():
+            parameter.grad = None  # a pass that raised may have left another unit's
         for part in micro_batches([row.length for row in unit], self._micro_batch_tokens):
             (self._task.losses([unit[index] for index in part]).sum() / len(unit)).backward()
         gradient = {}

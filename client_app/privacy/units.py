@@ -2,14 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
+from client_app.errors import classify
+from fedloom.messages import Failure
 from tasks.base import Example, Row, Task
 from tasks.batching import micro_batches
 
 Unit = Sequence[Example]  # all rows of one patient, or a single row
+Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 
@@ -34,15 +38,31 @@ def encode_units(task: Task, rows: Sequence[Row], column: str | None) -> list[Un
     return list(units.values())
 
 
+def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None:
+    """For work on private rows. An error that left the site would tell of them, with no noise."""
+    try:
+        return measure(*arguments)
+    except Exception as error:
+        if classify(error) is Failure.MEMORY:
+            raise  # hiding it would turn a whole job into noise
+        _log.warning("Some rows raised an error, and count for nothing: %r", error)
+        return None
+
+
 @torch.no_grad()
 def unit_losses(task: Task, units: Sequence[Unit], micro_batch_tokens: int) -> list[torch.Tensor]:
     """The loaded weights' loss on each unit's rows, finite or not."""
+
+    def measure(part: Sequence[int]) -> torch.Tensor:
+        found = or_none(task.losses, [rows[index] for index in part])
+        return torch.full([len(part)], torch.nan) if found is None else found.float().cpu()
+
     rows = [row for unit in units for row in unit]
     losses = torch.zeros(len(rows))
     for part in micro_batches([row.length for row in rows], micro_batch_tokens):
-        found = task.losses([rows[index] for index in part])
+        found = measure(part)
         if not found.isfinite().all():
             # Padding may be the cause, and how a row is padded depends on other units.
-            found = torch.cat([task.losses([rows[index]]) for index in part])
-        losses[part] = found.float().cpu()
+            found = torch.cat([measure([index]) for index in part])
+        losses[part] = found
     return list(losses.split([len(unit) for unit in units])) if units else []

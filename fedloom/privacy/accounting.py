@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
+from fedloom.errors import InputError
+
 # Below this the accountant takes minutes, for an epsilon in the hundreds.
 MIN_NOISE = 0.2
 _MAX_NOISE = 1e6
@@ -72,7 +74,9 @@ def _root(excess: Callable[[float], float]) -> float:
     while excess(high) > 0:
         low, high = high, high * 3
         if high > _MAX_NOISE:
-            raise ValueError("no amount of noise reaches this epsilon")
+            raise InputError(
+                "No amount of noise reaches privacy.epsilon at this privacy.delta. Raise either."
+            )
     while excess(low) <= 0:
         if low == MIN_NOISE:
             return MIN_NOISE

@@ -17,6 +17,7 @@ class Terms(Section):
     declared_size: PositiveInt | None = None  # training units, as the site is willing to say
     public_splits: PublicSplits = Field(default_factory=list)
     split_key: int = 0
+    share_passes: bool | None = None
     # In place of the recipe's if a split is public, or a recipe could move rows into that split.
     validation_share: float = Field(default=0.1, ge=0, lt=1)
     test_share: float = Field(default=0.1, ge=0, lt=1)
@@ -30,6 +31,14 @@ class Terms(Section):
     @property
     def demands_privacy(self) -> bool:
         return self.required or self.epsilon_cap is not None
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether units may go through the model together.
+
+        Their padding then affects each other's rounding, which extreme weights can amplify.
+        """
+        return not self.demands_privacy if self.share_passes is None else self.share_passes
 
     @property
     def has_delta(self) -> bool:

@@ -3,6 +3,7 @@
 `ca/` is the record of what was issued, so the other kits may be moved away once written.
 """
 
+import secrets
 from pathlib import Path
 
 import tomli_w
@@ -163,7 +164,8 @@ class Provisioning:
         write_atomically(kit / site_kit.PUBLIC_KEY_NAME, key + "\n")
         address, path = self._address(self._federation.coordinator.port), kit / site_file.FILE_NAME
         if not path.exists():
-            write_atomically(path, site_kit.site_file_text(name, address, self._federation.models))
+            models, split_key = self._federation.models, secrets.randbits(63)
+            write_atomically(path, site_kit.site_file_text(name, address, models, split_key))
         elif (theirs := read_toml(path).get("coordinator")) != address:
             self.changes.append(f"Left {path} as it is: it dials {theirs}, not {address}.")
         if before.sites.get(name) != key:

@@ -28,6 +28,7 @@ path = "rows.jsonl"
 # Differential privacy for this data set. Without these keys, a job may do without it.
 # `fedloom ledger` shows what has been spent.
 [data.default.privacy]
+split_key = {split_key}  # decides the splits: pick your own before the first job, and keep it
 # required = true             # refuse jobs that are not private; a cap implies it
 # epsilon_cap = 10.0          # for all jobs together
 # delta = 1e-5                # at which the spend is computed
@@ -46,10 +47,11 @@ max_reply_mb = 1000
 """
 
 
-def site_file_text(name: str, address: str, models: Sequence[str]) -> str:
+def site_file_text(name: str, address: str, models: Sequence[str], split_key: int) -> str:
     values = {
         "name": name,
         "address": address,
+        "split_key": split_key,
         "methods": [method for method, traits in METHODS.items() if not traits.pools_rows],
         "models": list(models),
         "example": models[0] if models else "org/model",

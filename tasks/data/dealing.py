@@ -134,6 +134,8 @@ def _spread(
         )
     if recipe.privacy:
         units, key = unit_keys(rows, columns, recipe.privacy.unit), recipe.simulation.split_key
+        if not recipe.privacy.unit:  # or a copy in another language could move a row's copies
+            units = [(*unit, language) for unit, language in zip(units, languages, strict=True)]
         return partitions.deal_by_hash(chosen, units, languages, sites, own_share, key)
     if by_language:
         return partitions.deal_by_language(chosen, languages, sites, own_share, seed)

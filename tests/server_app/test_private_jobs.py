@@ -14,6 +14,7 @@ from fedloom_cli.main import main
 from server_app.checkpoint import Checkpoint
 from server_app.outputs import OutputFolder
 from server_app.report.page import write_report
+from server_app.simulation import open_simulation
 from server_app.summary import summarise
 from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
@@ -176,6 +177,20 @@ def test_a_job_without_privacy_ends_the_guarantee_for_good(private, recipe, tmp_
     assert (printed["epsilon"], printed["private"]) == (None, False)
     main(["ledger", str(tmp_path / "sites" / "site-0")])
     assert "no guarantee" in capsys.readouterr().out
+
+
+def test_rows_that_were_protected_cannot_become_a_public_test_split(private, tmp_path):
+    tests = tiny.save_rows(tmp_path / "test.jsonl", tiny.rows(2))
+    public = "simulation.public_splits=test"
+    with open_simulation(private(public, f"data.test_path={tests}"), tmp_path / "a", False, print):
+        pass
+    with pytest.raises(InputError, match=r"(?s)different partition.*test_share"):
+        run_job(private(public), tmp_path / "b")
+
+
+def test_an_epsilon_out_of_reach_is_bad_input(private, tmp_path):
+    with pytest.raises(InputError, match="No amount of noise"):
+        run_job(private("privacy.epsilon=0.01", "privacy.delta=1e-20"), tmp_path / "a")
 
 
 def test_editing_the_file_keeps_the_ledger_and_another_partition_is_refused(

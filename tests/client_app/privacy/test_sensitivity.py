@@ -110,3 +110,15 @@ def test_dealing_by_hash_keeps_the_shares_on_average(recipe, tmp_path, kind, at_
     for site, language in zip(held, tiny.WORDS, strict=True):
         total = sum(counts[language] for counts in held.values())
         assert held[site][language] / total == pytest.approx(at_home, abs=0.07)
+
+
+def test_a_copy_in_another_language_moves_no_other_row(recipe, tmp_path):
+    def sites_of(rows):
+        path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+        job = recipe("privacy.epsilon=2", f"data.path={path}", "partition.own_share=1")
+        dealt = deal(job, columns_of(job)).sites
+        return {row: site for site in dealt for rows in dealt[site].values() for row in rows}
+
+    rows = tiny.rows(20)
+    copies = [row | {"lang": "en"} for row in rows if row["lang"] == "de"]
+    assert sites_of(rows).items() <= sites_of(rows + copies).items()

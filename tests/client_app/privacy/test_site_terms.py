@@ -18,12 +18,14 @@ from client_app.site import Answer
 from client_app.site_file import load_site_file
 from client_app.store import SiteStore
 from fedloom import wire
+from fedloom.database import Database
 from fedloom.errors import InputError
 from fedloom.messages import Instructions, Request
 from fedloom.privacy.budget import SCORE
 from fedloom_cli.main import main
 from fedloom_cli.provisioning.site_kit import site_file_text
 from tasks.hub import find_model
+from tasks.instruction.task import InstructionTask
 from tasks.registry import build_task
 from tests.support import tiny
 from tests.support.privacy import PRIVATE, flat, ledger_of
@@ -40,7 +42,7 @@ class Hospital:
         self.offer()
 
     def offer(self, *terms, max_reply_mb=1000):
-        text = site_file_text("north", "localhost:9443", [str(self._model)])
+        text = site_file_text("north", "localhost:9443", [str(self._model)], split_key=0)
         text = text.replace("[data.default.privacy]", "\n".join(["[data.default.privacy]", *terms]))
         text = text.replace("max_reply_mb = 1000", f"max_reply_mb = {max_reply_mb}")
         (self.folder / "site.toml").write_text(text)
@@ -129,6 +131,59 @@ def test_sigkill_leaves_the_charge_and_the_reply_together_or_neither(site, owner
     assert site.charged == left
     assert site.ask().state == "done"
     assert site.charged == ["training", "size"]
+
+
+def test_a_failure_while_committing_is_charged_too(site, monkeypatch):
+    assert (
+        site.send(
+            Request(site.request().instructions.model_copy(update={"round": 2**63}))
+        ).report.failure
+        == "BAD_REQUEST"
+    )
+    assert site.charged == []
+    monkeypatch.setattr(Database, "put", lambda *arguments: 1 / 0)
+    assert site.ask().failure == "INTERNAL"
+    assert site.charged == ["training", "size"]
+
+
+def test_no_row_can_decide_whether_a_request_fails(site, monkeypatch):
+    real = InstructionTask.losses
+
+    def fussy(task, examples):
+        if any("zwei" in example.reference for example in examples):
+            raise IndexError("a row that the model cannot take")
+        return real(task, examples)
+
+    monkeypatch.setattr(InstructionTask, "losses", fussy)
+    assert site.ask(options={"check": True}).state == "done"
+
+    monkeypatch.setattr(InstructionTask, "extra_scores", lambda *arguments: 1 / 0)
+    for job, share in (("some-test-units", 0.5), ("no-test-units", 0.0)):
+        scored = ("eval.metrics=rouge1", f"data.test_share={share}")
+        assert site.ask(*scored, job=job, action="score").failure == "INTERNAL"
+    assert "score" not in site.charged
+
+
+@pytest.mark.parametrize(("terms", "is_alone"), [((), False), (("required = true",), True)])
+def test_a_site_that_requires_privacy_lets_no_units_share_a_pass(
+    site, monkeypatch, terms, is_alone
+):
+    site.offer(*terms)
+    assert site.ask(job="self-tested").state == "done"
+    real, sizes = InstructionTask.losses, set()
+    monkeypatch.setattr(InstructionTask, "losses", lambda t, e: sizes.add(len(e)) or real(t, e))
+    assert site.ask(options={"check": True}).state == "done"
+    assert (sizes == {1}) == is_alone
+
+
+def test_state_serves_only_the_job_and_rules_that_made_it(site):
+    first = site.request("method.name=fedavg", "lora.merge=shared-a", private=False)
+    assert site.send(first).report.state == "done"
+    follow = {"private": False, "basis": first.digest, "round": 2}
+    assert site.ask("method.name=fedavg", "lora.merge=average", **follow).failure == "BAD_REQUEST"
+    same = ("method.name=fedavg", "lora.merge=shared-a")
+    assert site.ask(*same, job="job-2", **follow).failure == "BAD_REQUEST"
+    assert site.ask(*same, **follow).state == "done"
 
 
 def test_a_request_built_to_fail_after_a_noisy_result_is_charged(site):
@@ -245,7 +300,7 @@ def test_a_model_that_fails_the_self_test_is_refused_before_any_charge(site, mon
 def test_the_templates_commented_terms_are_valid_and_wrong_ones_are_explained(site):
     text = (site.folder / "site.toml").read_text()
     table = text[text.index("[data.default.privacy]") : text.index("[allow]")]
-    site.offer(*(line.removeprefix("# ") for line in table.splitlines()[1:]))
+    site.offer(*(line.removeprefix("# ") for line in table.splitlines()[2:]))
     assert load_site_file(site.folder).data["default"].privacy.epsilon_cap == 10
     with pytest.raises(InputError, match=r"Did you mean data\.default\.privacy\.epsilon_cap"):
         site.offer("epsilon = 3")
