@@ -24,7 +24,7 @@ def dry_run_submission(recipe: Recipe) -> str:
     note = (
         "This assumes a site that declares no size and no public split; one that does needs less "
         "noise, and sends a public split's exact scores, `splits` and `languages`. Each site holds "
-        "its own ledger and cap, and refuses the job at its first request if it would pass that cap."
+        "its own ledger and cap, and refuses the job at its first request if it would pass it."
     )
     return "\n".join([*_plan(recipe, Terms()), "", note, "", *_leaving(recipe, Terms())])
 

@@ -80,7 +80,7 @@ def test_a_stock_supernode_works_too(federation, simulated):
         *("--superlink", f"{federation.hosts.address}:{federation.ports['port']}"),
         *("--auth-supernode-private-key", kit / "site.key", "--port", *free_ports(1)),
         *("--node-config", f"site-file={json.dumps(str(kit / 'site.toml'))}"),
-        FLWR_HOME=str(federation.folder / "stock"),
+        FLWR_HOME=str(federation.folder / "stock-home"),
         FLWR_TELEMETRY_ENABLED="0",
         FLWR_DISABLE_UPDATE_CHECK="1",
     )
