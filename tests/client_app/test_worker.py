@@ -97,6 +97,22 @@ def test_a_message_that_expires_during_the_work_is_still_answered(node):
     assert reply.metadata.ttl > 0
 
 
+def test_long_work_keeps_its_task_alive(node, monkeypatch):
+    monkeypatch.setattr("fedloom.flower_internals._HEARTBEAT_SECONDS", 0.05)
+    real, beats = node.state.acknowledge_task_heartbeat, threading.Semaphore(0)
+    monkeypatch.setattr(
+        node.state, "acknowledge_task_heartbeat", lambda task: beats.release() or real(task)
+    )
+
+    def long_work(content):
+        assert all(beats.acquire(timeout=30) for _ in range(3))
+        return content
+
+    asked = node.receive("long")
+    assert NodeTasks(node.port, SECRET).serve_one(long_work)
+    assert node.answered() == [asked]
+
+
 def test_a_node_that_goes_away_is_an_error_and_no_hang(node):
     node.receive("doomed")
     with pytest.raises(httpx.TransportError):

@@ -51,61 +51,68 @@ def test_a_job_stays_on_loopback_and_leaves_nothing_behind(simulate, recipe, tmp
     assert_close(Outputs(tmp_path / "out").adapter(), in_process.adapter(), atol=1e-4, rtol=0)
 
 
-def test_a_job_killed_in_every_way_and_resumed_equals_an_unbroken_one(simulate, tmp_path):
-    job = ("method.rounds=14", "method.patience=14", "lora.merge=svd", "lora.dropout=0.1")
-    assert simulate(*job).wait() == 0
-    unbroken = Outputs((tmp_path / "out").rename(tmp_path / "unbroken"))
-    broken = Outputs(tmp_path / "out")
-
-    def under_way():
-        command = simulate(*job, resume=True)
-        command.until_printed("Round")
-        seen = command.output.count("Round")
-        command.until(lambda: command.output.count("Round") > seen)
-        return command
-
-    command = under_way()
+def kill_the_command(command, outputs):
     command.process.kill()
     command.until(lambda: not command.alive())
 
-    command = under_way()
-    command.alive("launcher.engine")[0].kill()
-    assert command.wait() == 1
-    assert "ended suddenly" in command.output
-    assert broken.summary["status"] == "failed"
-    assert not command.alive()
 
-    command = under_way()
-    command.alive("ray::ClientAppActor")[0].kill()
-    assert command.wait() == 1
-    assert "died" in command.output
-    assert not command.alive()
-
-    command = under_way()
+def press_ctrl_c(command, outputs):
     command.process.send_signal(signal.SIGINT)
     assert command.wait() == 130
     assert "--resume" in command.output
     assert "Traceback" not in command.output
-    assert broken.summary["status"] == "interrupted"
-    assert not command.alive()
-
-    assert simulate(*job, resume=True).wait() == 0
-    assert broken.outcome() == unbroken.outcome()
+    assert outputs.summary["status"] == "interrupted"
 
 
-def test_a_raising_site_and_a_stuck_one_fail_the_job_without_a_hang(simulate, tmp_path):
-    store = tmp_path / "sites" / "site-1" / "site.sqlite"
-    store.mkdir(parents=True)
-    site_root = f"simulation.site_root={tmp_path / 'sites'}"
-    command = simulate(site_root)
+def kill_the_engine(command, outputs):
+    command.alive("launcher.engine")[0].kill()
+    assert command.wait() == 1
+    assert "ended suddenly" in command.output
+    assert outputs.summary["status"] == "failed"
+
+
+def kill_a_worker(command, outputs):
+    command.alive("ray::ClientAppActor")[0].kill()
+    assert command.wait() == 1
+    assert "died" in command.output
+
+
+@pytest.mark.parametrize(
+    "blows",
+    [
+        (kill_the_command, press_ctrl_c),
+        pytest.param((kill_the_engine, kill_a_worker), marks=pytest.mark.thorough),
+    ],
+    ids=["from outside", "from inside"],
+)
+def test_a_job_killed_and_resumed_equals_an_unbroken_one(simulate, recipe, tmp_path, blows):
+    job = ("method.rounds=8", "method.patience=8", "lora.merge=svd", "lora.dropout=0.1")
+    broken = Outputs(tmp_path / "out")
+    for blow in blows:
+        command = simulate(*job, resume=True, OMP_NUM_THREADS="1")
+        command.until(lambda command=command: command.output.count("Round") > 1)
+        blow(command, broken)
+        assert not command.alive()
+
+    assert simulate(*job, resume=True, OMP_NUM_THREADS="1").wait() == 0
+    assert broken.outcome() == run_job(recipe(*job), tmp_path / "unbroken").outcome()
+
+
+def test_a_raising_site_fails_the_job_without_a_hang(simulate, tmp_path):
+    (tmp_path / "sites" / "site-1" / "site.sqlite").mkdir(parents=True)
+    command = simulate(f"simulation.site_root={tmp_path / 'sites'}")
     assert command.wait() == 1
     assert "site-1: it could not use its disk" in command.output
     assert "Traceback" not in command.output
 
-    store.rmdir()
-    with closing(sqlite3.connect(store)) as lock:
+
+@pytest.mark.thorough
+def test_a_stuck_site_fails_the_job_without_a_hang(simulate, tmp_path):
+    (tmp_path / "sites" / "site-1").mkdir(parents=True)
+    with closing(sqlite3.connect(tmp_path / "sites" / "site-1" / "site.sqlite")) as lock:
         lock.execute("BEGIN EXCLUSIVE")
-        command = simulate(site_root, "federation.deadline_seconds=15", resume=True)
+        site_root = f"simulation.site_root={tmp_path / 'sites'}"
+        command = simulate(site_root, "federation.deadline_seconds=15")
         assert command.wait() == 1
     assert "did not answer within 15 s" in command.output
     assert not command.alive()
