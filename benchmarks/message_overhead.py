@@ -1,6 +1,6 @@
 """What one message costs a site, with the resident worker and with a stock SuperNode.
 
-    python benchmarks/message_overhead.py [--model NAME] [--rounds N]
+    python benchmarks/message_overhead.py [--model NAME] [--rounds N] [--set KEY=VALUE]
 
 Runs the same one-site job through a real coordinator on loopback, with one step of one row a
 round. Overhead is the CPU time of all the site's processes over the rounds after the first, less
@@ -37,6 +37,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--only", choices=["resident", "stock"])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -56,8 +58,10 @@ def main() -> None:
             ):
                 sys.exit("The coordinator did not come up. Are ports 8000, 8443 and 8444 free?")
             for name, command in (("resident", [*FEDLOOM, "site", str(kit)]), ("stock", stock)):
-                with daemon(command) as site:
-                    measure(name, site, folder, arguments.model, arguments.rounds)
+                if arguments.only in (None, name):
+                    job = [f"task.model={arguments.model}", f"method.rounds={arguments.rounds}"]
+                    with daemon(command) as site:
+                        measure(name, site, folder, [*JOB, *job, *arguments.set])
 
 
 def provision(folder: Path, model: str) -> Path:
@@ -87,34 +91,43 @@ def daemon(command: list[str]) -> Iterator[psutil.Process]:
         process.wait()
 
 
-def measure(name: str, site: psutil.Process, folder: Path, model: str, rounds: int) -> None:
-    settings = [f"--set={s}" for s in (*JOB, f"task.model={model}", f"method.rounds={rounds}")]
+def measure(name: str, site: psutil.Process, folder: Path, job: list[str]) -> None:
+    settings = [f"--set={setting}" for setting in job]
     places = [f"--kit={folder}/kits/operators/operator", f"--out={folder}/{name}"]
     marks = []
     with subprocess.Popen(
         [*FEDLOOM, "submit", "multilingual", *places, *settings], stdout=subprocess.PIPE, text=True
-    ) as job:
-        for line in job.stdout or ():
+    ) as submit:
+        for line in submit.stdout or ():
             if line.startswith(("Round 2 ", "Checking")):
-                marks.append((cpu_seconds(site), time.monotonic()))
-    if job.returncode:
-        sys.exit(job.returncode)
+                marks.append((*cpu_seconds(site), time.monotonic()))
+    if submit.returncode:
+        sys.exit(submit.returncode)
     records = map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines())
     measured = [r for r in records if r["stage"] == "train" and r["round"] > 1]
-    cpu, wall = ((end - start) / len(measured) for start, end in zip(*marks, strict=True))
+    worker, daemons, wall = (
+        (end - start) / len(measured) for start, end in zip(*marks, strict=True)
+    )
     training = sum(record["train_seconds"] for record in measured) / len(measured)
     print(
-        f"{name}: {cpu - training:.2f} CPU s of overhead a message ({cpu:.2f} in all, "
-        f"{training:.2f} training), {wall:.1f} s a round, {measured[0]['bytes_down'] / 1e6:.1f} MB "
-        f"down and {measured[0]['bytes_up'] / 1e6:.1f} MB up",
+        f"{name}: CPU overhead a message: worker {worker - training:.2f} s, "
+        f"SuperNode {daemons:.2f} s. "
+        f"Training {training:.2f} s, round {wall:.1f} s, {measured[0]['bytes_down'] / 1e6:.1f} MB "
+        f"down, {measured[0]['bytes_up'] / 1e6:.1f} MB up.",
         flush=True,
     )
 
 
-def cpu_seconds(root: psutil.Process) -> float:
-    """Of a process and all below it, whether they still run or have ended."""
-    times = [process.cpu_times() for process in (root, *root.children(recursive=True))]
-    return float(sum(t.user + t.system + t.children_user + t.children_system for t in times))
+def cpu_seconds(root: psutil.Process) -> tuple[float, float]:
+    """Of the processes that answer messages, ended ones included, and of the daemons round them."""
+    worker = daemons = 0.0
+    for process in (root, *root.children(recursive=True)):
+        times = process.cpu_times()
+        is_daemon = process.pid == root.pid or process.name().startswith("flower-super")
+        own = times.user + times.system
+        worker += times.children_user + times.children_system + (0 if is_daemon else own)
+        daemons += own if is_daemon else 0
+    return worker, daemons
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from fedloom.tensors import Snapshot, Tensors, digest_of, from_bytes, to_bytes
+from fedloom.tensors import Snapshot, Tensors, from_bytes, packed_digest, to_bytes
 
 _CHUNK_BYTES = 64 * 2**20  # SQLite refuses a single value of more than 1 GB
 
@@ -28,6 +28,7 @@ class Database:
             path, timeout=120, isolation_level=None, check_same_thread=False
         )
         if self.query("PRAGMA page_count") == [(0,)]:
+            self.query("PRAGMA page_size = 16384")  # fewer system calls for each adapter
             self.query("PRAGMA auto_vacuum = FULL")  # dropped adapters give their disk space back
         self.query("PRAGMA synchronous = FULL")
         with self.transaction():
@@ -58,10 +59,11 @@ class Database:
         self.drop(name)
         self.query("INSERT INTO snapshots VALUES (?, ?)", name, json.dumps(snapshot.values))
         for label, tensors in snapshot.tensors.items():
-            digest = digest_of(tensors)
+            packed = to_bytes(tensors)
+            digest = packed_digest(packed)
             self.query("INSERT INTO parts VALUES (?, ?, ?)", name, label, digest)
             if not self.query("SELECT 1 FROM chunks WHERE digest = ?", digest):
-                self._write(digest, tensors)
+                self._write(digest, memoryview(packed))
 
     def get(self, name: str) -> Snapshot | None:
         rows = self.query("SELECT json FROM snapshots WHERE name = ?", name)
@@ -75,8 +77,7 @@ class Database:
         self.query("DELETE FROM snapshots WHERE name = ?", name)
         self.query("DELETE FROM parts WHERE snapshot = ?", name)
 
-    def _write(self, digest: str, tensors: Tensors) -> None:
-        packed = memoryview(to_bytes(tensors))
+    def _write(self, digest: str, packed: memoryview) -> None:
         for start in range(0, len(packed), _CHUNK_BYTES):
             chunk = packed[start : start + _CHUNK_BYTES]
             self.query("INSERT INTO chunks VALUES (?, ?, ?)", digest, start, chunk)

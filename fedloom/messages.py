@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from fedloom import __version__
 from fedloom.kit import Name
 from fedloom.recipe import SiteRecipe
-from fedloom.tensors import Tensors, digest_of
+from fedloom.tensors import Tensors, packed_digest, to_bytes
 
 Options = dict[str, bool | int | float | str]
 Count = Annotated[int, Field(ge=0, le=2**53)]  # a larger one would overflow a mean
@@ -47,6 +47,8 @@ class Instructions(Header):
 class Request:
     instructions: Instructions
     tensors: Tensors = field(default_factory=dict)
+    # Of the tensors as they arrived, which saves packing and hashing them again.
+    tensors_digest: str | None = field(default=None, compare=False)
 
     @cached_property
     def digest(self) -> str:
@@ -54,7 +56,10 @@ class Request:
         header = self.instructions.model_dump_json(
             exclude={"version": True, "recipe": {"method": {"rounds"}}}
         )
-        return hashlib.sha256((header + digest_of(self.tensors)).encode()).hexdigest()
+        tensors = self.tensors_digest or packed_digest(
+            to_bytes(self.tensors) if self.tensors else b""
+        )
+        return hashlib.sha256((header + tensors).encode()).hexdigest()
 
 
 class Failure(StrEnum):

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import safetensors.torch
@@ -44,12 +45,9 @@ def from_bytes(packed: bytes) -> Tensors:
     return {name: tensor.clone() for name, tensor in sorted(tensors.items())}
 
 
-def digest_of(tensors: Tensors) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
-        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+@lru_cache(maxsize=2)  # a request and its reply: each is named in the store, audit and signature
+def packed_digest(packed: bytes) -> str:
+    return hashlib.sha256(packed).hexdigest()
 
 
 def find_defect(tensors: Tensors, expected: Layout) -> str | None:

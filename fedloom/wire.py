@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fedloom import keys
 from fedloom.messages import Instructions, Reply, Report, Request
-from fedloom.tensors import Tensors, from_bytes, to_bytes
+from fedloom.tensors import Tensors, from_bytes, packed_digest, to_bytes
 
 MESSAGE_TYPE = "query.fedloom"
 
@@ -22,7 +22,8 @@ def pack_request(request: Request) -> RecordDict:
 
 def unpack_request(content: RecordDict) -> Request:
     header, packed = _parts(content)
-    return Request(Instructions.model_validate_json(header), from_bytes(packed) if packed else {})
+    tensors = from_bytes(packed) if packed else {}
+    return Request(Instructions.model_validate_json(header), tensors, packed_digest(packed))
 
 
 def pack_reply(reply: Reply) -> RecordDict:
@@ -50,9 +51,7 @@ def stated_version(content: RecordDict) -> str:
 
 def content_digest(content: RecordDict) -> str:
     header, packed = _parts(content)
-    digest = hashlib.sha256(hashlib.sha256(header.encode()).digest())
-    digest.update(packed)
-    return digest.hexdigest()
+    return hashlib.sha256((header + packed_digest(packed)).encode()).hexdigest()
 
 
 def sign_reply(reply: RecordDict, request: RecordDict, key: keys.PrivateKey) -> None:

@@ -140,7 +140,7 @@ def test_the_store_stays_small_and_jobs_do_not_disturb_each_other(site, tmp_path
             lambda: None,
         )
         basis = request.digest
-    assert (tmp_path / "store").stat().st_size < 2.2e6
+    assert (tmp_path / "store").stat().st_size < 2.6e6
     follow_up = Request(other.instructions.model_copy(update={"basis": other.digest}))
     assert store.state_before(follow_up).values == {"kept": True}
 

@@ -39,10 +39,10 @@ def test_equal_tensors_are_stored_once_and_dropped_ones_free_the_disk(tmp_path):
     store = Database(tmp_path / "db", (), 1)
     with store.transaction():
         store.put("one", Snapshot({}, dict.fromkeys("abcd", megabyte)))
-    assert 1e6 < (tmp_path / "db").stat().st_size < 1.2e6
+    assert 1e6 < (tmp_path / "db").stat().st_size < 1.4e6
     with store.transaction():
         store.drop("one")
-    assert (tmp_path / "db").stat().st_size < 1e5
+    assert (tmp_path / "db").stat().st_size < 2e5
 
 
 def test_a_failed_transaction_changes_nothing(tmp_path):
