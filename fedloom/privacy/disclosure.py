@@ -21,7 +21,7 @@ _EXACT = {
     "validation_loss": "the validation loss",
     "splits": "the number of rows, and of cut rows, in each split",
     "scores": "the test scores and the number of rows behind them",
-    "languages": "the same for each language among the test rows",
+    "languages": "the test scores and their number of rows, by language",
 }
 
 
