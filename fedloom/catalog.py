@@ -1,13 +1,52 @@
-"""The methods and LoRA merging rules that a recipe can name.
+"""The tasks, methods and LoRA merging rules that a recipe can name.
 
-Methods are listed by module name, so that checking a recipe imports no torch and each side
-imports only its own half.
+They are listed by module name, so that checking a recipe imports no torch and each side imports
+only its own half.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 Weighting = Literal["size", "equal", "loss"]
+Ability = Literal["weights", "levels", "head", "codes"]
+
+ABILITIES: dict[Ability, str] = {
+    "weights": "weights to train",
+    "levels": "models that can be added up",
+    "head": "a classifier with a last layer of its own",
+    "codes": "text that is generated for a control code",
+}
+
+
+@dataclass(frozen=True)
+class TaskKind:
+    source: str  # module:Class
+    offers: tuple[Ability, ...]
+    labelled: bool = False  # needs task.labels
+    scores: tuple[str, ...] = ()  # besides loss, and whatever the recipe says
+
+
+def _classifier(source: str) -> TaskKind:
+    return TaskKind(source, ("weights", "levels", "head"), labelled=True, scores=("accuracy",))
+
+
+TASKS = {
+    "instruction": TaskKind("tasks.instruction.task:InstructionTask", ("weights", "levels")),
+    "text-generation": TaskKind(
+        "tasks.synthesis.task:TextGenerationTask", ("weights", "codes"), labelled=True
+    ),
+    "text-classification": _classifier("tasks.classification.text:TextClassification"),
+    "image-classification": _classifier("tasks.classification.images:ImageClassification"),
+}
+
+# Models that are built from code, and have no files. A task of one's own may need none at all.
+NO_MODEL = "none"
+UNTRAINED_MODELS = ("cnn", "resnet18", "resnet18-bn", NO_MODEL)
+
+
+def task_kind(kind: str) -> TaskKind:
+    """Any other kind is the import path of a classifier of one's own."""
+    return TASKS.get(kind) or _classifier(kind)
 
 
 @dataclass(frozen=True)
@@ -15,10 +54,21 @@ class Method:
     script: str  # module in server_app.methods
     site_half: str  # module in client_app.methods
     weighting: Weighting = "size"
+    needs: Ability = "weights"
     needs_validation: bool = False
     returns_to_best_global: bool = False
     pools_rows: bool = False  # trains on all sites' rows in one place: simulation only
+    # It adds and compares weights across rounds, so LoRA's factors must keep their basis.
+    fixed_basis: bool = False
+    fits: int = 1  # models that a site trains in a round, each for train.steps
+    staged: bool = False  # divides method.rounds among its stages, so none can be added later
+    grows_levels: bool = False
+    votes: bool = False  # weak sites can take part, and do so by voting
+    why_not_private: str | None = None
 
+
+_FLOWERS_OWN = Method("flower", "fedavg", fixed_basis=True)
+_TWO_GRADIENTS = "each of its steps takes two gradients from one batch, and DP-SGD charges for one"
 
 METHODS = {
     "fedavg": Method("fedavg", "fedavg"),
@@ -30,7 +80,46 @@ METHODS = {
         "early_stop", "fedavg", needs_validation=True, returns_to_best_global=True
     ),
     "local": Method("local", "local"),
-    "central": Method("central", "central", pools_rows=True),
+    "central": Method(
+        "central",
+        "central",
+        pools_rows=True,
+        why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
+        "baseline, use fedavg with partition.sites = 1",
+    ),
+    "dp-vote": Method("dp_vote", "dp_vote", needs="codes", staged=True, votes=True),
+    "femam": Method(
+        "femam",
+        "femam",
+        needs="levels",
+        needs_validation=True,
+        fixed_basis=True,
+        staged=True,
+        grows_levels=True,
+    ),
+    "fedavg-tune": Method("fedavg_tune", "fedavg_tune", fixed_basis=True, staged=True),
+    "scaffold": Method("scaffold", "scaffold", fixed_basis=True),
+    "fedsam": Method("fedavg", "fedsam", why_not_private=_TWO_GRADIENTS),
+    "ditto": Method("personal", "ditto", fixed_basis=True, fits=2),
+    "per-fedavg": Method(
+        "personal", "per_fedavg", fixed_basis=True, why_not_private=_TWO_GRADIENTS
+    ),
+    "fedper": Method("split", "fedper", needs="head", fixed_basis=True),
+    "fesem": Method("fesem", "fedprox", fixed_basis=True),
+    "fedcam": Method("fedcam", "fedcam", needs="levels", fixed_basis=True, fits=2, staged=True),
+    "pfedmoe": Method(
+        "split",
+        "pfedmoe",
+        needs="head",
+        fixed_basis=True,
+        why_not_private="its two experts run through the same layers, whose per-example "
+        "gradients could not be told apart",
+    ),
+    "fedadam": _FLOWERS_OWN,
+    "fedyogi": _FLOWERS_OWN,
+    "fedmedian": _FLOWERS_OWN,
+    "fedtrimmedavg": _FLOWERS_OWN,
+    "krum": _FLOWERS_OWN,
 }
 
 
@@ -40,12 +129,28 @@ class MergeRule:
 
     trains_a: bool = True
     private_b: bool = False
+    fixed_basis: bool = False  # the merged adapter is the plain mean of the uploads
 
 
 MERGE_RULES = {
-    "average": MergeRule(),
-    "frozen-a": MergeRule(trains_a=False),
+    "average": MergeRule(fixed_basis=True),
+    "frozen-a": MergeRule(trains_a=False, fixed_basis=True),
     "svd": MergeRule(),
     "fedsvd": MergeRule(trains_a=False),
     "shared-a": MergeRule(private_b=True),
+}
+
+# A real site never says which labels it holds, so those of the built-in data are known here.
+BUILT_IN_LABELS = {
+    "builtin:digits": [str(digit) for digit in range(10)],
+    "builtin:icd10": [
+        "blood vessels and heart",
+        "digestion",
+        "eye",
+        "infection",
+        "mind and behaviour",
+        "muscles and bones",
+        "pregnancy",
+        "tumours",
+    ],
 }

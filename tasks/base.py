@@ -17,6 +17,14 @@ class Columns:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     content: tuple[str, ...]  # what makes two rows the same row
+    labels: tuple[str, ...] = ()  # those that together make a row's label
+    images: tuple[str, ...] = ()  # those that hold an image file's bytes, and not text
+
+    @classmethod
+    def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
+        images = (content,) if is_image else ()
+        optional = tuple(name for name in ("lang", "group") if name not in labels)
+        return cls((content, *labels), optional, (content,), tuple(labels), images)
 
     def requiring(self, name: str | None) -> Self:
         if name is None or name in self.required:

@@ -11,9 +11,10 @@ from fedloom.recipe_file import BUILT_IN_DATA
 from tasks.base import Columns
 from tasks.data.cldr import cldr_rows
 from tasks.data.formats import Records, file_format, file_records, hub_records
+from tasks.data.icd10 import icd10_rows
 from tasks.data.languages import normalise_language
 
-_BUILT_IN = {f"{BUILT_IN_DATA}cldr": cldr_rows}
+_BUILT_IN = {f"{BUILT_IN_DATA}cldr": cldr_rows, f"{BUILT_IN_DATA}icd10": icd10_rows}
 
 
 def read_rows(source: str, columns: Columns, hub_split: str = "train") -> Dataset:

@@ -1,0 +1,164 @@
+"""The recipe: every setting of a job, validated before anything starts."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pydantic import field_validator, model_validator
+
+from fedloom.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
+from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
+from fedloom.recipe.method import LoraSettings, MethodSettings, SynthesisSettings, TrainSettings
+from fedloom.recipe.sites import (
+    Delta,
+    FederationSettings,
+    PrivacySettings,
+    PublicSplits,
+    Role,
+    SimulationSettings,
+)
+from fedloom.recipe.task import EvalSettings, Label, PromptTemplate, TaskSettings
+from fedloom.recipe.values import Section, Text
+
+__all__ = [
+    "Delta",
+    "Label",
+    "LoraSettings",
+    "MethodSettings",
+    "PromptTemplate",
+    "PublicSplits",
+    "Recipe",
+    "Role",
+    "Section",
+    "SimulationSettings",
+    "SiteData",
+    "SiteRecipe",
+    "SynthesisSettings",
+    "TaskSettings",
+    "Text",
+    "TrainSettings",
+]
+
+
+class SiteRecipe(Section):
+    """The part of a recipe that sites are sent."""
+
+    seed: int = 0
+    task: TaskSettings
+    data: SiteData = SiteData()
+    method: MethodSettings = MethodSettings()
+    lora: LoraSettings = LoraSettings()
+    train: TrainSettings = TrainSettings()
+    synthesis: SynthesisSettings = SynthesisSettings()
+    eval: EvalSettings = EvalSettings()
+    privacy: PrivacySettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rule_suits_method(cls, table: Any) -> Any:
+        match table:
+            case {"lora": {"merge": _}}:
+                pass
+            case {"method": {"name": str(name)}} if name in METHODS and METHODS[name].fixed_basis:
+                if isinstance(lora := table.get("lora", {}), dict):
+                    return table | {"lora": lora | {"merge": "frozen-a"}}
+        return table
+
+    @field_validator("privacy", mode="before")
+    @classmethod
+    def _can_be_switched_off(cls, table: Any) -> Any:
+        return None if table is False else table
+
+    @model_validator(mode="after")
+    def _task_suits_method(self) -> Self:
+        needed = self.method.traits.needs
+        if needed not in self.task.traits.offers:
+            suited = [kind for kind, traits in TASKS.items() if needed in traits.offers]
+            raise ValueError(
+                f'method.name = "{self.method.name}" needs {ABILITIES[needed]}, which task.kind = '
+                f'"{self.task.kind}" does not offer. These do: {", ".join(suited)}.'
+            )
+        if needed == "head" and self.task.tune == "head" and self.task.is_pretrained:
+            raise ValueError(
+                f'method.name = "{self.method.name}" keeps the head at the site, so with task.tune '
+                '= "head" nothing would be shared. Set task.tune = "lora".'
+            )
+        if self.eval.metrics and self.task.kind != "instruction":
+            raise ValueError(
+                "eval.metrics compares generated responses: it needs an instruction task."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _rule_suits_method(self) -> Self:
+        if not self.task.uses_lora:
+            return self
+        rule, method, name = self.lora.rule, self.method.traits, self.method.name
+        pair = f'lora.merge = "{self.lora.merge}" cannot be used with method.name = "{name}"'
+        if rule.private_b and (method.returns_to_best_global or method.votes):
+            raise ValueError(
+                f"{pair}: the method needs a global adapter, and with a private B there is none. "
+                "Choose another rule, or fedavg or fedprox."
+            )
+        if method.fixed_basis and not rule.fixed_basis:
+            suited = [name for name, other in MERGE_RULES.items() if other.fixed_basis]
+            raise ValueError(
+                f"{pair}: the method adds and compares weights across sites and rounds, so the "
+                f"factors must be merged as they are. Choose {' or '.join(suited)}."
+            )
+        if method.fixed_basis and self.lora.site_ranks:
+            raise ValueError(
+                f'lora.site_ranks cannot be used with method.name = "{name}", which '
+                "needs weights of one shape at every site."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_privacy(self) -> Self:
+        if self.privacy is None:
+            return self
+        if reason := self.method.traits.why_not_private:
+            raise ValueError(f'method.name = "{self.method.name}" cannot be private: {reason}.')
+        if self.data.max_train_rows:
+            raise ValueError(
+                "data.max_train_rows cannot be used with [privacy]: one row could displace "
+                "another. Remove it, and lower privacy.sample_rate to train on fewer rows."
+            )
+        if self.lora.dropout:
+            raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
+        return self
+
+    @property
+    def score_names(self) -> list[str]:
+        """The scores besides loss that are means over rows, and so can be released with noise."""
+        if self.method.traits.votes:
+            return ["accuracy"]  # of a classifier that has learnt from the synthetic text
+        return [*self.task.traits.scores, *self.eval.metrics]
+
+    def at_revision(self, revision: str | None) -> Self:
+        return self._with_task(revision=revision)
+
+    def with_labels(self, labels: Sequence[Label]) -> Self:
+        return self._with_task(labels=[one[0] if len(one) == 1 else list(one) for one in labels])
+
+    def _with_task(self, **changes: Any) -> Self:
+        return self.model_copy(update={"task": self.task.model_copy(update=changes)})
+
+
+class Recipe(SiteRecipe):
+    data: DataSettings = DataSettings()
+    partition: PartitionSettings = PartitionSettings()
+    federation: FederationSettings = FederationSettings()
+    simulation: SimulationSettings = SimulationSettings()
+    versions: dict[str, str] = {}  # a record in an output folder's copy; never acted on
+
+    def for_sites(self) -> SiteRecipe:
+        parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}
+        data = SiteData(**self.data.model_dump(include=set(SiteData.model_fields)))
+        return SiteRecipe.model_validate(parts | {"data": data})
+
+    def without_simulation(self) -> "Recipe":
+        """For a real federation, where the sites hold the rows."""
+        told = self.for_sites()
+        if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
+            told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
+        return Recipe(**told.model_dump(), federation=self.federation)

@@ -1,0 +1,124 @@
+"""The recipe's [task] and [eval] tables."""
+
+import re
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+
+from fedloom.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
+from fedloom.errors import suggestion
+from fedloom.recipe.values import CommaSeparated, Section, Text
+
+Metric = Literal["rouge1", "rougeL", "bertscore"]
+Label = tuple[str, ...]  # a value for each label column
+
+_IMPORT_PATH = re.compile(r"([\w.]+|.+\.py):\w+")
+
+
+def _as_written(value: Any) -> Any:
+    """Rows hold their labels as text, so a rating of 5 and one of "5" are the same."""
+    if isinstance(value, list):
+        return [_as_written(part) for part in value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value).strip() if isinstance(value, int | str) else value
+
+
+class PromptTemplate(Section):
+    """The text before the response, for a model that has no chat template."""
+
+    without_input: str
+    with_input: str
+
+    @model_validator(mode="after")
+    def _has_its_slots(self) -> Self:
+        if "{instruction}" not in self.without_input:
+            raise ValueError("without_input must contain {instruction}")
+        if "{instruction}" not in self.with_input or "{input}" not in self.with_input:
+            raise ValueError("with_input must contain {instruction} and {input}")
+        return self
+
+
+class TaskSettings(Section):
+    kind: Text = "instruction"
+    model: Text
+    revision: Text | None = None
+    max_tokens: int = Field(default=512, ge=8)
+    templates: dict[str, PromptTemplate] = {}
+    label_columns: Annotated[list[Text], CommaSeparated, Field(min_length=1)] = ["label"]
+    labels: Annotated[list[Text | list[Text]], BeforeValidator(_as_written), CommaSeparated] = []
+    multiline: bool = False
+    image_size: int = Field(default=32, ge=8, le=1024)
+    tune: Literal["lora", "head"] = "lora"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_task_needs_no_model(cls, table: Any) -> Any:
+        is_own = isinstance(table, dict) and ":" in str(table.get("kind"))
+        return {"model": NO_MODEL} | table if is_own else table
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in TASKS and not _IMPORT_PATH.fullmatch(kind):
+            raise ValueError(
+                f"there is no task {kind!r}. {suggestion(kind, TASKS)} A task of your own is "
+                "named as in my_task:MyTask."
+            )
+        return kind
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        columns = self.label_columns
+        if len({name.strip().lower() for name in ("text", "image", *columns)}) < len(columns) + 2:
+            raise ValueError("label_columns must differ from each other, and from text and image")
+        for label, count in Counter(self.label_set).items():
+            if len(label) != len(columns):
+                raise ValueError(
+                    f"labels: {list(label)} must have one value for each of label_columns, which "
+                    f"are {columns}"
+                )
+            if count > 1:
+                raise ValueError(f"labels lists {', '.join(label)} twice")
+        if not self.is_pretrained and not self.is_own and self.kind != "image-classification":
+            raise ValueError(f'kind "{self.kind}" needs a pretrained model, not "{self.model}"')
+        if self.tune == "head" and self.kind != "image-classification":
+            raise ValueError('tune = "head" is for image-classification only')
+        return self
+
+    @property
+    def traits(self) -> TaskKind:
+        return task_kind(self.kind)
+
+    @property
+    def is_own(self) -> bool:
+        return self.kind not in TASKS
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model not in UNTRAINED_MODELS
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.is_pretrained and not self.is_own and self.tune == "lora"
+
+    @property
+    def result_name(self) -> str:
+        """The folder that holds the trained weights."""
+        return "adapter" if self.uses_lora else "model"
+
+    @property
+    def label_set(self) -> list[Label]:
+        return [(label,) if isinstance(label, str) else tuple(label) for label in self.labels]
+
+
+class EvalSettings(Section):
+    max_rows: PositiveInt = 64
+    test_rows: PositiveInt = 512
+    metrics: Annotated[list[Metric], CommaSeparated] = []
+    max_new_tokens: PositiveInt = 64
+    bertscore_model: Text = "FacebookAI/xlm-roberta-base"
+    bertscore_layer: PositiveInt = 9
+    classifier: Text | None = None
+    tagger: Text | None = None
