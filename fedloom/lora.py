@@ -5,6 +5,9 @@ site uses the same scale, alpha / lora.rank, whatever its own rank. Dropping or 
 components then leaves the others' effect as it was, and the scale cancels out of every merge.
 """
 
+from collections.abc import Sequence
+
+import torch
 from torch.nn.functional import pad
 
 from fedloom.catalog import MergeRule
@@ -27,7 +30,14 @@ def factor_names(adapter: Tensors) -> list[tuple[str, str]]:
 
 
 def rank_of(adapter: Tensors) -> int:
-    return next(tensor.shape[0] for name, tensor in adapter.items() if is_a(name))
+    """0 for weights without any LoRA factors."""
+    return next((tensor.shape[0] for name, tensor in adapter.items() if is_a(name)), 0)
+
+
+def summed(adapters: Sequence[Tensors]) -> Tensors:
+    """One adapter, of their ranks together, whose update is the sum of theirs."""
+    names = adapters[0] if adapters else ()
+    return {name: torch.cat([a[name] for a in adapters], dim=int(is_b(name))) for name in names}
 
 
 def at_rank(adapter: Tensors, rank: int) -> Tensors:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -28,10 +29,29 @@ def byte_size(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def to_bytes(tensors: Tensors) -> bytes:
+def to_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
     # Copied, because safetensors refuses tensors that share memory or skip through it.
     dense = torch.contiguous_format
-    return safetensors.torch.save({n: t.clone(memory_format=dense) for n, t in tensors.items()})
+    copies = {name: tensor.clone(memory_format=dense) for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def save_tensors(tensors: Tensors, path: Path) -> None:
+    path.write_bytes(to_bytes(tensors, {"format": "pt"}))
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """Undoes `prefixed`, and leaves out all other tensors."""
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def is_statistic(name: str) -> bool:
+    """A batch normalisation's running values travel with the weights, but have no gradient."""
+    return name.endswith((".running_mean", ".running_var"))
 
 
 def from_bytes(packed: bytes) -> Tensors:

@@ -55,33 +55,47 @@ class Example(Protocol):
     def language(self) -> str | None: ...
 
 
-class Task(Protocol):
+class Reader(Protocol):
+    """As much of a task as it takes to measure weights on rows."""
+
+    def encode(self, rows: Sequence[Row]) -> Sequence[Example]:
+        """Leaves out the rows whose label is not in the job's set."""
+
+    def dummy_examples(self) -> Sequence[Example]:
+        """A few made-up examples of unlike length, for testing the model without any data."""
+
+    def load(self, weights: Tensors, training: bool) -> Tensors:
+        """Overwrites every trainable weight, so that nothing of the last turn remains.
+
+        Returns the model's own tensors: if `weights` has levels, those of the current one.
+        """
+
+    def losses(self, examples: Sequence[Any]) -> torch.Tensor:
+        """One loss per example, each independent of the others."""
+
+    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[float]]:
+        """Per example, the scores in the recipe's `score_names`."""
+
+    def pooled_scores(self, examples: Sequence[Any]) -> dict[str, float]:
+        """The scores that are no mean over examples, and so cannot be released with noise."""
+
+
+class Task(Reader, Protocol):
     """Cheap to create: the base model is loaded on first use, and then only once."""
 
     def check(self, languages: Collection[str]) -> None:
         """Raises an `InputError` now for whatever would fail at a site later."""
 
     def initial_weights(self, seed: int) -> Tensors:
-        """The trainable weights, set so that the model predicts as it did without them."""
+        """The trainable weights. An adapter starts so that it changes no prediction."""
 
     def parameter_count(self) -> int: ...
 
-    def encode(self, rows: Sequence[Row]) -> Sequence[Example]: ...
-
-    def dummy_examples(self) -> Sequence[Example]:
-        """A few made-up examples of unlike length, for testing the model without any data."""
+    def last_layer(self, weights: Tensors) -> list[str]:
+        """The names of the weights that, set to zero, make a level add nothing."""
 
     @property
     def network(self) -> torch.nn.Module:
-        """The module that holds the parameters which `load` returns."""
-
-    def load(self, weights: Tensors, training: bool) -> dict[str, torch.nn.Parameter]:
-        """Overwrites every trainable weight, so that nothing of the last turn remains."""
-
-    def losses(self, examples: Sequence[Any]) -> torch.Tensor:
-        """One loss per example, each independent of the others."""
-
-    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[float]]:
-        """Per example, the scores besides loss that the recipe asks for."""
+        """The module that holds the tensors which `load` returns."""
 
     def export(self, weights: Tensors, folder: Path) -> None: ...

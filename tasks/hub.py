@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +12,14 @@ from pathlib import Path
 import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+from fedloom.catalog import UNTRAINED_MODELS
 from fedloom.errors import InputError, first_line
 from fedloom.messages import ModelDigests
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*/model.safetensors"]
+# A sentence embedder has its pooling in numbered folders. Any others hold copies in other formats.
+_OTHER_FOLDERS = "[!0-9]*/*"
+_SETTINGS_FILES = ("config.json", "modules.json", "preprocessor_config.json", "[0-9]*/*")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -35,7 +40,8 @@ class ModelFiles:
 
     def digests(self) -> ModelDigests:
         """Of the files that are loaded; a copy may hold others, such as a README."""
-        weights = [self.folder / "config.json", *_weight_files(self.folder)]
+        settings = [path for pattern in _SETTINGS_FILES for path in self.folder.glob(pattern)]
+        weights = [*settings, *_weight_files(self.folder)]
         tokenizer = {path for pattern in _TOKENIZER_FILES for path in self.folder.glob(pattern)}
         return ModelDigests(weights=_digest(weights), tokenizer=_digest(tokenizer))
 
@@ -51,6 +57,8 @@ def find_model(
     folders: Mapping[str, Path] | None = None,
 ) -> ModelFiles:
     """`key` is the recipe key to blame if there is no such model."""
+    if name in UNTRAINED_MODELS:
+        return ModelFiles(Path(os.devnull), None)  # a folder in which nothing is ever found
     transformers.logging.disable_progress_bar()
     name = str((folders or {}).get(name, name))
     if Path(name).is_absolute():
@@ -78,7 +86,7 @@ def find_own_model(name: str, revision: str | None, folders: Mapping[str, Path])
     Anyone can add a commit to a hub repository by opening a pull request, so a site downloads
     nothing but the main branch.
     """
-    if name in folders:
+    if name in folders or name in UNTRAINED_MODELS:
         return find_model(name, folders=folders)
     if revision and not _cached(name, revision):
         _refresh(name, revision)
@@ -97,15 +105,15 @@ def _cached(name: str, revision: str | None) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    has_tokenizer = any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
-    return folder if has_tokenizer and _is_complete(folder) else None
+    reads_input = any(any(folder.glob(p)) for p in ("tokenizer*", "vocab.*", "preprocessor*"))
+    return folder if reads_input and _is_complete(folder) else None
 
 
 def _download(name: str, revision: str | None) -> Path:
     # Weights come last, so an interrupted download never passes for a complete one.
     for patterns in (_SMALL_FILES, ["model*.safetensors"], ["pytorch_model*.bin"]):
         path = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=[_OTHER_FOLDERS]
         )
         if _is_complete(Path(path)):
             break

@@ -1,16 +1,54 @@
 """Builds the task that a recipe names."""
 
-from fedloom.recipe import SiteRecipe
-from tasks.base import Columns, Placement, Task
-from tasks.instruction.task import InstructionTask
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-_TASKS = {"instruction": InstructionTask}
+from fedloom.errors import InputError, first_line
+from fedloom.recipe import SiteRecipe, TaskSettings
+from tasks.base import Columns, Placement, Task
 
 
 def build_task(recipe: SiteRecipe, placement: Placement | None = None) -> Task:
-    return _TASKS[recipe.task.kind](recipe, placement)
+    task: Task = _task_class(recipe.task)(recipe, placement)
+    return task
 
 
 def columns_of(recipe: SiteRecipe) -> Columns:
     """Known without the model, so that a bad data file is refused before any download."""
-    return _TASKS[recipe.task.kind].columns
+    columns: Columns = _task_class(recipe.task).columns_for(recipe.task)
+    return columns
+
+
+def _task_class(settings: TaskSettings) -> Any:
+    source, _, name = settings.traits.source.rpartition(":")
+    if not settings.is_own:
+        return getattr(import_module(source), name)
+
+    from tasks.classification.classifier import Classifier
+
+    try:
+        found = getattr(_from_file(source) if source.endswith(".py") else import_module(source), name)
+    except Exception as error:  # it is the user's code, and may raise anything
+        raise InputError(
+            f"task.kind: cannot import {settings.kind}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Classifier)):
+        raise InputError(f"task.kind: {name} must be a subclass of {Classifier.__module__}.Classifier.")
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"task.kind: {name} must define {' and '.join(missing)}.")
+    return found
+
+
+@cache
+def _from_file(path: str) -> ModuleType:
+    spec = spec_from_file_location(f"own_task_{Path(path).stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)  # dataclasses look it up there
+    spec.loader.exec_module(module)
+    return module

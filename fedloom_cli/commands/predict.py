@@ -17,7 +17,7 @@ from server_app.progress import printable
 from tasks.base import Columns
 from tasks.data.languages import normalise_language
 from tasks.data.reading import read_rows
-from tasks.instruction.adapters import WEIGHTS_FILE
+from tasks.adapters import WEIGHTS_FILE
 from tasks.instruction.task import InstructionTask
 
 _COLUMNS = Columns(required=("instruction",), optional=("input", "lang"), content=())

@@ -1,15 +1,14 @@
 """Turns a row into tokens: the prompt as the model expects it, then the response."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedloom.errors import InputError
 from fedloom.recipe import PromptTemplate
 from tasks.base import Row
+from tasks.causal.loss import Prompted
 from tasks.data.languages import normalise_language
 from tasks.instruction.templates import BUILT_IN_TEMPLATES
 
@@ -17,19 +16,6 @@ _SLOTS = re.compile(r"\{(instruction|input)\}")
 # Noncharacters, which Unicode reserves for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _QUOTED = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
-
-
-@dataclass(frozen=True, slots=True)
-class Prompted:
-    tokens: NDArray[np.int32]
-    prompt_length: int
-    truncated: bool
-    language: str | None
-    reference: str
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
 
 
 class Prompter:

@@ -2,17 +2,17 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from fedloom.errors import InputError, first_line, suggestion
 from fedloom.lora import is_a, is_b, rank_of
-from fedloom.recipe import LoraSettings
-from fedloom.tensors import Tensors
+from fedloom.recipe import LoraSettings, TaskSettings
+from fedloom.tensors import Tensors, save_tensors
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -20,80 +20,96 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 class AdaptedModel:
     """One base model with a PEFT adapter per rank, into which each site's weights are copied."""
 
-    def __init__(self, base: Any, settings: LoraSettings) -> None:
+    def __init__(
+        self, base: Any, settings: LoraSettings, task_type: str | None, head: Sequence[str] = ()
+    ) -> None:
+        """`head` names the modules that are trained in full, and so get no adapter."""
         self._settings = settings
-        self._rank = settings.rank
+        self._task_type = task_type
+        self._head = list(head)
+        slot = _slot(settings.rank)
         _require_targets(base, settings.targets)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PEFT narrates choices that it makes correctly
             try:
-                peft = get_peft_model(base, self._config(self._rank), _slot(self._rank))
+                peft = get_peft_model(base, self._config(settings.rank), slot)
             except ValueError as error:
                 raise InputError(f"lora.targets: {first_line(error)}") from error
         assert isinstance(peft, PeftModel)
         self.peft = peft
-        self._parameters = {self._rank: self._find_parameters(self._rank)}
+        self.factors = self._find_parameters(slot, settings.rank)  # of the adapter of full rank
+        self._slots = {slot: self.factors}
+        self._active = [slot]
 
     def initial_weights(self, seed: int) -> Tensors:
         """PEFT's default start, from our own generator so that it follows from the seed alone."""
         generator = torch.Generator().manual_seed(seed)
         weights = {}
-        for name, parameter in self._parameters[self._settings.rank].items():
+        for name, parameter in self.factors.items():
             weights[name] = torch.zeros(parameter.shape)
             if is_a(name):
                 bound = 1 / math.sqrt(parameter.shape[1])
                 weights[name].uniform_(-bound, bound, generator=generator)
         return weights
 
-    def load(self, weights: Tensors) -> dict[str, torch.nn.Parameter]:
-        """Copies straight into the parameters; PEFT's own helpers take 0.4 s on a 135M model."""
-        rank = rank_of(weights)
-        if rank not in self._parameters:
+    def load(self, weights: Tensors, frozen: Tensors | None = None) -> Tensors:
+        """Copies straight into the parameters; PEFT's own helpers take 0.4 s on a 135M model.
+
+        The adapter `frozen` acts beside the other, and is not trained.
+        """
+        wanted = {_slot(rank_of(weights)): weights}
+        if frozen:
+            wanted[_slot(rank_of(frozen), "frozen")] = frozen
+        for slot in wanted.keys() - self._slots.keys():
+            rank = rank_of(wanted[slot])
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.peft.add_adapter(_slot(rank), self._config(rank))
-            self._parameters[rank] = self._find_parameters(rank)
-        if rank != self._rank:
-            self.peft.set_adapter(_slot(rank))
-            self._rank = rank
+                self.peft.add_adapter(slot, self._config(rank))
+            self._slots[slot] = self._find_parameters(slot, rank)
+        if list(wanted) != self._active:
+            self._active = list(wanted)
+            self.peft.base_model.set_adapter(self._active)
         with torch.no_grad():
-            for name, parameter in self._parameters[rank].items():
-                parameter.copy_(weights[name])
-                parameter.grad = None
-        return self._parameters[rank]
+            for slot, values in wanted.items():
+                for name, parameter in self._slots[slot].items():
+                    parameter.copy_(values[name])
+                    parameter.grad = None
+                    if values is frozen:
+                        parameter.requires_grad_(False)
+        return self._slots[self._active[0]]
 
-    def export(self, weights: Tensors, folder: Path, model: str, revision: str | None) -> None:
+    def export(self, weights: Tensors, folder: Path, task: TaskSettings) -> None:
         """Writes the two files that `PeftModel.from_pretrained` reads."""
         config = self._config(rank_of(weights))
         resolved = self.peft.peft_config[_slot(self._settings.rank)]
         assert isinstance(resolved, LoraConfig)
         config.fan_in_fan_out = resolved.fan_in_fan_out
-        config.base_model_name_or_path, config.revision = model, revision
+        config.base_model_name_or_path, config.revision = task.model, task.revision
         config.inference_mode = True
+        config.task_type, config.modules_to_save = self._task_type, self._head or None
         config.save_pretrained(str(folder))
-        tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
-        path = folder / WEIGHTS_FILE
-        path.write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+        save_tensors(weights, folder / WEIGHTS_FILE)
 
     def _config(self, rank: int) -> LoraConfig:
         settings = self._settings
         alpha = settings.alpha * rank / settings.rank  # one scale at every rank
         return LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type=None if self._head else self._task_type,  # or PEFT would copy the head
             r=rank,
             lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
             lora_dropout=settings.dropout,
             target_modules="all-linear" if settings.targets == ["all-linear"] else settings.targets,
+            exclude_modules=f"({'|'.join(self._head)})(\\..*)?" if self._head else None,
         )
 
-    def _find_parameters(self, rank: int) -> dict[str, torch.nn.Parameter]:
+    def _find_parameters(self, slot: str, rank: int) -> Tensors:
         """Keyed and ordered by the names in a saved adapter."""
-        found = {}
+        found: Tensors = {}
         for path, parameter in self.peft.named_parameters():
             parts = path.split(".")
-            if _slot(rank) not in parts:
+            if slot not in parts:
                 continue
-            name = ".".join(part for part in parts if part != _slot(rank))
+            name = ".".join(part for part in parts if part != slot)
             is_factor = (is_a(name) or is_b(name)) and parameter.ndim == 2
             if not is_factor or parameter.shape[0 if is_a(name) else 1] != rank:
                 raise InputError(
@@ -115,5 +131,5 @@ def _require_targets(base: torch.nn.Module, targets: list[str]) -> None:
             )
 
 
-def _slot(rank: int) -> str:
-    return f"rank_{rank}"
+def _slot(rank: int, role: str = "rank") -> str:
+    return f"{role}_{rank}"

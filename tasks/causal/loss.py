@@ -1,12 +1,26 @@
 """The loss on the response only, with the output head run at those positions alone."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
-from tasks.instruction.prompts import Prompted
+
+@dataclass(frozen=True, slots=True)
+class Prompted:
+    tokens: NDArray[np.int32]
+    prompt_length: int
+    truncated: bool
+    language: str | None
+    reference: str
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
 
 def response_losses(model: Any, examples: Sequence[Prompted]) -> torch.Tensor:

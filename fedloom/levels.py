@@ -1,0 +1,43 @@
+"""A predictor that is a sum of models, as one set of named tensors.
+
+The last level keeps its plain names and is the one that trains. Those below it are frozen, and
+their names begin with their place, as in "level-0/head.weight".
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import torch
+
+from fedloom.tensors import Tensors
+
+_LASTING, _PASSING = "level-", "passing-"
+
+
+def stacked(frozen: Sequence[Tensors], current: Tensors, lasting: bool = True) -> Tensors:
+    """`lasting` levels will be met again, so their outputs are worth keeping."""
+    kind = _LASTING if lasting else _PASSING
+    below = {f"{kind}{n}/{name}": t for n, level in enumerate(frozen) for name, t in level.items()}
+    return below | current
+
+
+def unstacked(weights: Tensors) -> tuple[list[Tensors], Tensors]:
+    """The frozen levels in order, and the current one."""
+    frozen: dict[int, Tensors] = defaultdict(dict)
+    current = {}
+    for name, tensor in weights.items():
+        if name.startswith((_LASTING, _PASSING)):
+            place, _, own_name = name.partition("/")
+            frozen[int(place.partition("-")[2])][own_name] = tensor
+        else:
+            current[name] = tensor
+    return [frozen[place] for place in sorted(frozen)], current
+
+
+def is_lasting(weights: Tensors) -> bool:
+    return not any(name.startswith(_PASSING) for name in weights)
+
+
+def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
+    """A copy that adds nothing to a prediction, but starts from the features of `model`."""
+    return {name: torch.zeros_like(t) if name in last_layer else t for name, t in model.items()}

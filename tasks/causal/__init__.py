@@ -1,0 +1,1 @@
+"""What the tasks on a causal language model share."""

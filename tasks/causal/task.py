@@ -1,0 +1,100 @@
+"""A causal language model with LoRA adapters. A task adds how its rows become tokens."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+)
+
+from fedloom.levels import unstacked
+from fedloom.lora import is_b, summed
+from fedloom.recipe import SiteRecipe
+from fedloom.tensors import Tensors
+from tasks.adapters import AdaptedModel
+from tasks.base import Placement
+from tasks.causal.loss import Prompted, response_losses
+from tasks.pretrained import Pretrained
+
+
+class CausalTask:
+    """Its levels are adapters that add up in the weights, so any number takes one pass."""
+
+    def __init__(self, recipe: SiteRecipe, placement: Placement | None = None) -> None:
+        self._recipe = recipe
+        self._placement = placement or Placement()
+        self._files = Pretrained.of_task(recipe.task, self._placement)
+
+    def initial_weights(self, seed: int) -> Tensors:
+        return self._outline.initial_weights(seed)
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self._outline.peft.parameters())
+
+    def last_layer(self, weights: Tensors) -> list[str]:
+        return [name for name in weights if is_b(name)]
+
+    @property
+    def network(self) -> torch.nn.Module:
+        return self._model.peft
+
+    def load(self, weights: Tensors, training: bool) -> Tensors:
+        frozen, current = unstacked(weights)
+        parameters = self._model.load(current, summed(frozen))
+        self._model.peft.train(training)
+        return parameters
+
+    def losses(self, examples: Sequence[Prompted]) -> torch.Tensor:
+        return response_losses(self._model.peft, examples)
+
+    def pooled_scores(self, examples: Sequence[Prompted]) -> dict[str, float]:
+        return {}
+
+    def export(self, weights: Tensors, folder: Path) -> None:
+        frozen, current = unstacked(weights)
+        self._outline.export(summed([*frozen, current]), folder, self._recipe.task)
+
+    @property
+    def _max_tokens(self) -> int:
+        wanted = self._recipe.task.max_tokens
+        return min(wanted, self._files.positions or wanted)
+
+    @cached_property
+    def _model(self) -> AdaptedModel:
+        # float32 whatever the checkpoint says: on most CPUs bfloat16 is many times slower.
+        base = self._open_weights(dtype=torch.float32).to(self._placement.device)
+        return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
+
+    @cached_property
+    def _outline(self) -> AdaptedModel:
+        """The model's shapes without its weights, which is all that most coordinators need."""
+        with torch.device("meta"):
+            base = AutoModelForCausalLM.from_config(self._causal_config())
+            return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
+
+    def _check_files(self) -> None:
+        self._causal_config()
+        self._open_weights(device_map="meta")  # reads the files' headers, not the weights
+
+    def _causal_config(self) -> Any:
+        config = self._files.config
+        # transformers gives an encoder such as BERT a causal head, but lets it see its labels.
+        sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", False
+        )
+        if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise self._files.refusal(f"is a {config.model_type} model, not a causal language model")
+        return config
+
+    def _open_weights(self, **options: Any) -> Any:
+        model, missing = self._files.weights(AutoModelForCausalLM, **options)
+        if missing:  # each worker would draw its own at random
+            raise self._files.refusal(
+                f"has no weights for {missing[0]}, so it is not a whole causal language model"
+            )
+        return model

@@ -1,0 +1,15 @@
+"""How well logits predict labels."""
+
+import torch
+
+
+def hits(logits: torch.Tensor, labels: torch.Tensor) -> list[float]:
+    return (logits.argmax(dim=1) == labels).float().tolist()
+
+
+def macro_f1(logits: torch.Tensor, labels: torch.Tensor) -> float:
+    """Over the labels that occur among the rows, as a site need not hold them all."""
+    predicted, size = logits.argmax(dim=1), logits.shape[1]
+    right = labels[predicted == labels].bincount(minlength=size).double()
+    held = labels.bincount(minlength=size)
+    return (2 * right / (held + predicted.bincount(minlength=size)))[held > 0].mean().item()

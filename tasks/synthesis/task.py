@@ -1,0 +1,112 @@
+"""The text-generation task: a causal model that writes a text after a control code.
+
+A code is a row's label, of one column or several, written out as in "rating: 5\\ntext:".
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+
+from fedloom.errors import InputError
+from fedloom.recipe import TaskSettings
+from tasks.base import Columns, Row
+from tasks.causal.loss import Prompted
+from tasks.causal.task import CausalTask
+from tasks.labels import Labels
+from tasks.synthesis.sampling import sample
+
+_MIN_TEXT_TOKENS = 4
+_BATCH_ROWS, _BATCH_TOKENS = 256, 2**14
+
+
+class TextGenerationTask(CausalTask):
+    @staticmethod
+    def columns_for(settings: TaskSettings) -> Columns:
+        return Columns.labelled("text", settings.label_columns)
+
+    def check(self, languages: Collection[str]) -> None:
+        self._check_files()
+        longest = max(map(len, self._prompts))
+        if longest + _MIN_TEXT_TOKENS > self._max_tokens:
+            raise InputError(
+                f"task.max_tokens: the longest control code takes {longest} of {self._max_tokens} "
+                "tokens, which leaves no room for a text. Raise it, or shorten the labels."
+            )
+        if self._recipe.task.multiline and self._files.tokenizer.eos_token_id is None:
+            raise self._files.refusal("has no end token, which task.multiline needs")
+
+    def encode(self, rows: Sequence[Row]) -> list[Prompted]:
+        return [self._example(row["text"], code) for row, code in self._labels.known(rows)]
+
+    def dummy_examples(self) -> list[Prompted]:
+        return [self._example(text, 0) for text in ("One, two, three, four.", "Yes.", "b c")]
+
+    def extra_scores(self, examples: Sequence[Prompted]) -> dict[str, list[float]]:
+        return {}
+
+    def batches(self, codes: Sequence[int]) -> list[list[int]]:
+        """`codes` in groups for `write`. Those in a group are equally long, so none is padded."""
+        size = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // self._max_tokens))
+        groups = []
+        for length in sorted({len(self._prompts[code]) for code in codes}):
+            alike = [code for code in codes if len(self._prompts[code]) == length]
+            count = -(-len(alike) // size)
+            groups += [alike[turn::count] for turn in range(count)]
+        return groups
+
+    def write(self, codes: Sequence[int], seed: int) -> list[str | None]:
+        """A text for each code from the loaded adapter, or None where it was cut off."""
+        tokenizer = self._files.tokenizer
+
+        @cache
+        def ends(token: int) -> bool:
+            is_break = not self._recipe.task.multiline and "\n" in tokenizer.decode([token])
+            return is_break or token == tokenizer.eos_token_id
+
+        prompts = torch.tensor([self._prompts[code] for code in codes])
+        room = self._max_tokens - prompts.shape[1]
+        written = sample(self._model.peft, prompts, ends, room, self._recipe.synthesis, seed)
+        return [None if tokens is None else self._text(tokens) for tokens in written]
+
+    def _text(self, tokens: list[int]) -> str:
+        text: str = self._files.tokenizer.decode(tokens, skip_special_tokens=True)
+        # A token may hold a line break together with the text before or after it.
+        return text.strip() if self._recipe.task.multiline else _one_line(text.partition("\n")[0])
+
+    def _example(self, text: str, code: int) -> Prompted:
+        prompt = self._prompts[code]
+        if self._recipe.task.multiline:
+            response = [*self._tokens(f" {text.strip()}"), self._files.tokenizer.eos_token_id]
+        else:  # a pretrained model already ends a line, so no privacy is spent on teaching it to
+            response = self._tokens(f" {_one_line(text)}\n")
+        tokens = np.array((prompt + response)[: self._max_tokens], dtype=np.int32)
+        is_cut = len(prompt) + len(response) > self._max_tokens
+        return Prompted(tokens, len(prompt), is_cut, None, text)
+
+    def _tokens(self, text: str) -> list[int]:
+        """A control token that a row spells out stays plain text."""
+        tokens: list[int] = self._files.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return tokens
+
+    @cached_property
+    def _labels(self) -> Labels:
+        return Labels(self._recipe.task)
+
+    @cached_property
+    def _prompts(self) -> list[list[int]]:
+        tokenizer = self._files.tokenizer
+        start = tokenizer.encode("a")[:1]
+        opening = start if start == [tokenizer.bos_token_id] else []
+        prompts = []
+        for code in range(len(self._labels)):
+            lines = [f"{column}: {value}\n" for column, value in self._labels.cells(code).items()]
+            prompts.append(opening + self._tokens("".join(lines) + "text:"))
+        return prompts
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,95 @@
+"""The default judge of synthetic text: logistic regression on TF-IDF weights of its words.
+
+Words are hashed, so the classifier is a few tensors that can be sent to a site, and reading the
+site's rows with it needs no pretrained model and no training there.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+from torch.nn.functional import cross_entropy
+
+from fedloom.recipe import TaskSettings
+from fedloom.tensors import Tensors
+from tasks.base import Row
+from tasks.classification.scores import hits, macro_f1
+from tasks.labels import Labels
+
+_COUNTER = HashingVectorizer(token_pattern=r"\w+", alternate_sign=False, norm=None)
+_NEVER = -30.0  # the logit of a code that the classifier has seen no text of
+
+
+@dataclass(frozen=True, slots=True)
+class CodedText:
+    text: str
+    code: int
+    length = 1
+    truncated = False
+    language = None
+
+
+def learn(texts: Sequence[CodedText], codes: int) -> Tensors:
+    counts = _COUNTER.transform([one.text for one in texts])
+    words = np.union1d(counts.indices, [0])  # never none, even for texts without a word
+    weighting = TfidfTransformer().fit(counts[:, words])
+    seen = sorted({one.code for one in texts})
+    weight, bias = torch.zeros(codes, len(words)), torch.full([codes], _NEVER)
+    bias[seen] = 0
+    if len(seen) > 1:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            model = LogisticRegression(C=10, max_iter=300)
+            model.fit(weighting.transform(counts[:, words]), [one.code for one in texts])
+        rows = seen[-len(model.coef_) :]  # of two classes, only the second has a row
+        weight[rows], bias[rows] = _tensor(model.coef_), _tensor(model.intercept_)
+    idf = _tensor(weighting.idf_)
+    return {"words": torch.from_numpy(words).long(), "idf": idf, "weight": weight, "bias": bias}
+
+
+def logits_of(classifier: Tensors, texts: Sequence[CodedText]) -> torch.Tensor:
+    counts = _COUNTER.transform([one.text for one in texts])[:, classifier["words"].numpy()]
+    features = normalize(counts.multiply(classifier["idf"].numpy()).tocsr())
+    return _tensor(features @ classifier["weight"].numpy().T) + classifier["bias"]
+
+
+class TextReader:
+    """Reads rows as texts with their codes, and scores a word classifier on them."""
+
+    def __init__(self, settings: TaskSettings) -> None:
+        self.labels = Labels(settings)
+        self._classifier: Tensors = {}
+
+    def encode(self, rows: Sequence[Row]) -> list[CodedText]:
+        return [CodedText(row["text"], code) for row, code in self.labels.known(rows)]
+
+    def dummy_examples(self) -> list[CodedText]:
+        return [CodedText("a b", 0)]
+
+    def load(self, weights: Tensors, training: bool) -> Tensors:
+        self._classifier = weights
+        return weights
+
+    def losses(self, examples: Sequence[CodedText]) -> torch.Tensor:
+        return cross_entropy(*self._logits_and_codes(examples), reduction="none")
+
+    def extra_scores(self, examples: Sequence[CodedText]) -> dict[str, list[float]]:
+        return {"accuracy": hits(*self._logits_and_codes(examples))}
+
+    def pooled_scores(self, examples: Sequence[CodedText]) -> dict[str, float]:
+        return {"macro_f1": macro_f1(*self._logits_and_codes(examples))}
+
+    def _logits_and_codes(self, texts: Sequence[CodedText]) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits_of(self._classifier, texts), torch.tensor([one.code for one in texts])
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(values), dtype=torch.float32)
