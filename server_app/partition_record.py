@@ -6,7 +6,6 @@ ledger would show its whole spend.
 
 import fcntl
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from fedloom.errors import InputError
 from fedloom.files import write_atomically
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
+from fedloom.seeds import derive_seed
+from tasks.data.dealing import Deal
 
 FORMAT = 1
 
 
 class PartitionRecord:
-    def __init__(self, recipe: Recipe, languages: Iterable[str]) -> None:
+    def __init__(self, recipe: Recipe, deal: Deal) -> None:
         self._name = recipe.data.name
-        self._facts = _describe(recipe)
-        if recipe.partition.kind == "language":  # they decide which site is whose home
-            self._facts["the languages"] = sorted(languages)
+        self._facts = _describe(recipe, deal)
 
     def require_same(self, root: Path) -> None:
         mine = self._facts
@@ -53,10 +52,15 @@ class PartitionRecord:
                 write_atomically(_path(root), text)
 
 
-def _describe(recipe: Recipe) -> dict[str, Any]:
+def _describe(recipe: Recipe, deal: Deal) -> dict[str, Any]:
     """All that decides which site holds a unit, and whether the unit is public."""
     facts = {f"partition.{key}": value for key, value in recipe.partition.model_dump().items()}
-    facts["data.path is a folder of sites"] = Path(recipe.data.path or "").is_dir()
+    facts["data.path is a folder of sites"] = deal.is_by_file
+    if recipe.partition.kind == "language" and "lang" in deal.columns.names:
+        facts["the languages"] = sorted(deal.rows.unique("lang"))  # they decide the homes
+    if any(deal.shares):
+        facts["the label columns"] = list(deal.columns.labels)
+        facts["the labels"] = [", ".join(label) for label in deal.shares]
     if recipe.privacy is None:
         return facts | {"private": False}
     public = sorted(set(recipe.simulation.public_splits))
@@ -65,6 +69,9 @@ def _describe(recipe: Recipe) -> dict[str, Any]:
         "simulation.split_key": recipe.simulation.split_key,
         "simulation.public_splits": public,
     }
+    if deal.shares:  # another version of NumPy may draw other shares from the same key
+        drawn = [[round(share, 6) for share in line] for line in deal.shares.values()]
+        facts["the digest of the drawn shares"] = f"{derive_seed(drawn):x}"
     if public:
         facts |= {
             "data.validation_share": recipe.data.validation_share,

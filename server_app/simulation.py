@@ -36,7 +36,7 @@ class SimulatedVenue:
         self.warnings = self._dealt.warnings + check_sites(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.folders: dict[str, SiteFolder] = {}
-        self._record = PartitionRecord(recipe, self._dealt.rows.unique("lang"))
+        self._record = PartitionRecord(recipe, self._dealt)
         if recipe.simulation.site_root:
             self._record.require_same(Path(recipe.simulation.site_root))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -23,8 +24,17 @@ class Columns:
     @classmethod
     def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
         images = (content,) if is_image else ()
-        optional = tuple(name for name in ("lang", "group") if name not in labels)
+        taken = {name.strip().lower() for name in labels}
+        optional = tuple(name for name in ("lang", "group") if name not in taken)
         return cls((content, *labels), optional, (content,), tuple(labels), images)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (*self.required, *self.optional)
+
+    def has_plain(self, name: str) -> bool:
+        """Whether rows have `lang` or `group` in its usual meaning, and not as a label."""
+        return name in self.names and name not in self.labels
 
     def requiring(self, name: str | None) -> Self:
         if name is None or name in self.required:

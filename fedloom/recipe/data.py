@@ -1,8 +1,8 @@
 """The recipe's [data] and [partition] tables."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fedloom.kit import Name
 from fedloom.recipe.values import Section, Share, Text
@@ -29,10 +29,27 @@ class DataSettings(SiteData):
 
 
 class PartitionSettings(Section):
-    kind: Literal["iid", "language", "column"] = "iid"
+    kind: Literal[
+        "iid", "language", "column", "dirichlet", "shards", "quantity", "cluster", "multi-level"
+    ] = "iid"
     sites: PositiveInt = 8
     own_share: Share = 1.0
     column: Text | None = None
+    alpha: PositiveFloat = 0.5
+    shards_per_site: Annotated[int, Field(ge=1, le=1000)] = 2
+    sigma: Annotated[float, Field(ge=0)] = 1.0
+    groups: PositiveInt = 5
+    labels_per_group: PositiveInt | None = None
+    tree: list[PositiveInt] = []
+    labels_per_node: list[PositiveInt] = []
+    min_share: Share = 0.1
+
+    @field_validator("tree")
+    @classmethod
+    def _widens(cls, tree: list[int]) -> list[int]:
+        if tree != sorted(tree):
+            raise ValueError("list the nodes of each tier from the top down, as in [1, 2, 4]")
+        return tree
 
     @model_validator(mode="after")
     def _names_its_column(self) -> Self:

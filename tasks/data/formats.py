@@ -10,11 +10,11 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from datasets import Dataset, disable_progress_bars, load_dataset
+from datasets import ClassLabel, Dataset, disable_progress_bars, load_dataset
 from pyarrow import parquet
 
 from fedloom.errors import InputError, first_line
@@ -22,6 +22,10 @@ from fedloom.errors import InputError, first_line
 Records = Iterator[tuple[str, Any]]
 
 disable_progress_bars()
+
+
+class Number(str):
+    """A JSON number as it was written: 1.50 is an answer, not 1.5."""
 
 
 def file_format(path: Path) -> str | None:
@@ -40,7 +44,7 @@ def file_records(path: Path) -> Records:
             "or .parquet."
         )
     if ending == ".parquet":
-        yield from _numbered(read_parquet(path))
+        yield from _numbered(_stored_values(read_parquet(path)))
         return
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
@@ -61,7 +65,7 @@ def hub_records(name: str, split: str) -> Records:
             f"{name!r} is no file or folder here, and the hub has no such data set with a "
             f"{split} split ({first_line(error)})."
         ) from error
-    return _numbered(dataset)
+    return _numbered(_stored_values(dataset))
 
 
 def read_parquet(path: Path) -> Dataset:
@@ -71,8 +75,20 @@ def read_parquet(path: Path) -> Dataset:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
-def _numbered(dataset: Dataset) -> Records:
-    return ((f"row {number}", record) for number, record in enumerate(dataset, start=1))
+def _stored_values(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Images stay undecoded, and class numbers become their names."""
+    classes = {
+        column: dict(enumerate(feature.names))
+        for column, feature in dataset.features.items()
+        if isinstance(feature, ClassLabel)
+    }
+    for batch in dataset.with_format("arrow").iter(batch_size=1000):
+        for record in batch.to_pylist():
+            yield record | {column: names.get(record[column]) for column, names in classes.items()}
+
+
+def _numbered(records: Iterable[Any]) -> Records:
+    return ((f"row {number}", record) for number, record in enumerate(records, start=1))
 
 
 def _json(file: IO[str], path: Path) -> Records:
@@ -88,8 +104,7 @@ def _json(file: IO[str], path: Path) -> Records:
 
 def _parse_json(text: str, path: Path, first_line_number: int) -> Any:
     try:
-        # Numbers stay as they were written: 1.50 is an answer, not 1.5.
-        return json.loads(text, parse_int=str, parse_float=str)
+        return json.loads(text, parse_int=str, parse_float=Number)
     except json.JSONDecodeError as error:
         line = first_line_number + error.lineno - 1
         raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None

@@ -4,7 +4,10 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedloom.seeds import derive_seed, unit_interval
+from tasks.data.skews import Counts, Shares
 
 Partition = dict[str, list[int]]
 
@@ -65,11 +68,8 @@ def deal_by_hash(
     The shares then hold only on average. With a single language, this deals evenly.
     """
     known = sorted(set(languages))
-    own_rows = defaultdict(list)
-    for row in rows:
-        own_rows[units[row]].append(row)
     partition: Partition = {site: [] for site in sites}
-    for unit, members in own_rows.items():
+    for unit, members in _by_unit(rows, units).items():
         spoken = sorted({languages[row] for row in members})
         language = spoken[derive_seed(key, "language", *unit) % len(spoken)]
         homes = sites[known.index(language) :: len(known)]
@@ -78,3 +78,46 @@ def deal_by_hash(
         receivers = (homes or guests) if stays else (guests or homes)
         partition[receivers[derive_seed(key, "site", *unit) % len(receivers)]] += members
     return partition
+
+
+def deal_by_counts(
+    rows: Sequence[int], labels: Sequence[int], sites: Sequence[str], counts: Counts, seed: int
+) -> Partition:
+    """`labels` gives each row's line in `counts`, which says how many go to each site."""
+    shuffled = random.Random(seed).sample(list(rows), len(rows))
+    by_label = sorted(shuffled, key=labels.__getitem__)
+    receivers = np.repeat(np.tile(np.arange(len(sites)), len(counts)), counts.ravel())
+    site_of = dict(zip(by_label, receivers.tolist(), strict=True))
+    partition: Partition = {site: [] for site in sites}
+    for row in shuffled:  # so that a site's first rows are not all of one label
+        partition[sites[site_of[row]]].append(row)
+    return partition
+
+
+def deal_by_hashed_shares(
+    rows: Sequence[int],
+    units: Sequence[tuple[str, ...]],
+    labels: Sequence[int],
+    sites: Sequence[str],
+    shares: Shares,
+    key: int,
+) -> Partition:
+    """As `deal_by_counts`, but each unit goes whole to a site that no other unit affects."""
+    edges = np.cumsum(shares, axis=1)
+    edges /= edges[:, -1:]
+    partition: Partition = {site: [] for site in sites}
+    for unit, members in _by_unit(rows, units).items():
+        held = sorted({labels[row] for row in members})
+        label = held[derive_seed(key, "label", *unit) % len(held)]
+        place = edges[label].searchsorted(unit_interval(key, "site", *unit), side="right")
+        partition[sites[place]] += members
+    return partition
+
+
+def _by_unit(
+    rows: Sequence[int], units: Sequence[tuple[str, ...]]
+) -> dict[tuple[str, ...], list[int]]:
+    members = defaultdict(list)
+    for row in rows:
+        members[units[row]].append(row)
+    return members

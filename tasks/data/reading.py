@@ -1,78 +1,118 @@
-"""Reads any source into a `datasets.Dataset` of text columns, checking every row."""
+"""Reads any source into a `datasets.Dataset` of text and image columns, checking every row."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset
 
 from fedloom.errors import InputError, suggestion
+from fedloom.recipe import Label
 from fedloom.recipe_file import BUILT_IN_DATA
 from tasks.base import Columns
 from tasks.data.cldr import cldr_rows
-from tasks.data.formats import Records, file_format, file_records, hub_records
+from tasks.data.digits import digit_rows
+from tasks.data.folders import image_records, is_image_file
+from tasks.data.formats import Number, Records, file_records, hub_records
 from tasks.data.icd10 import icd10_rows
+from tasks.data.images import check_image
 from tasks.data.languages import normalise_language
 
-_BUILT_IN = {f"{BUILT_IN_DATA}cldr": cldr_rows, f"{BUILT_IN_DATA}icd10": icd10_rows}
+_BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {
+    f"{BUILT_IN_DATA}cldr": cldr_rows,
+    f"{BUILT_IN_DATA}digits": digit_rows,
+    f"{BUILT_IN_DATA}icd10": icd10_rows,
+}
 
 
 def read_rows(source: str, columns: Columns, hub_split: str = "train") -> Dataset:
     """`source` is an absolute path, a built-in name or a hub name. Absent values become ""."""
-    table: dict[str, list[str]] = {name: [] for name in (*columns.required, *columns.optional)}
-    for place, record in _records(source, hub_split):
+    table: dict[str, list[str | bytes]] = {name: [] for name in columns.names}
+    folder = Path(source).parent
+    for place, record in _records(source, columns, hub_split):
         try:
-            row = _checked(record, columns)
+            row = _checked(record, columns, folder)
         except ValueError as error:
             raise InputError(f"{source}, {place}: {error}") from None
         for name, values in table.items():
             values.append(row[name])
     if not table[columns.required[0]]:
         raise InputError(f"{source} has no rows.")
-    return Dataset.from_dict(table)
+    types = {name: pa.large_binary() if name in columns.images else pa.string() for name in table}
+    return Dataset(pa.table(table, pa.schema(types)), fingerprint="rows")
 
 
-def site_files(folder: Path) -> dict[str, Path]:
-    """The data files of a folder, by the site name that each file's name gives."""
-    files: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and not path.name.startswith(".") and file_format(path):
-            site = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
-            if site in files:
-                raise InputError(f"{files[site]} and {path} are both the file of site {site}.")
-            files[site] = path
-    if not files:
-        raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
-    return files
+def row_labels(rows: Dataset, columns: Columns) -> list[Label]:
+    """Empty if the columns have no labels."""
+    return list(zip(*(rows[name][:] for name in columns.labels), strict=True))
 
 
-def _records(source: str, hub_split: str) -> Records:
+def row_languages(rows: Dataset, columns: Columns) -> list[str]:
+    return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
+
+
+def _records(source: str, columns: Columns, hub_split: str) -> Records:
     if source.startswith(BUILT_IN_DATA):
         if source not in _BUILT_IN:
             raise InputError(f"There is no data set {source}. {suggestion(source, _BUILT_IN)}")
         return ((f"row {n}", row) for n, row in enumerate(_BUILT_IN[source](), start=1))
-    if Path(source).is_absolute():
-        return file_records(Path(source))
-    return hub_records(source, hub_split)
+    path = Path(source)
+    if not path.is_absolute():
+        return hub_records(source, hub_split)
+    if columns.images and (path.is_dir() or is_image_file(path)):
+        return image_records(path, columns)
+    return file_records(path)
 
 
-def _checked(record: Any, columns: Columns) -> dict[str, str]:
+def _checked(record: Any, columns: Columns, folder: Path) -> dict[str, str | bytes]:
     if not isinstance(record, dict):
         raise ValueError("a row must be an object with named columns.")
     by_name = {name.strip().lower(): value for name, value in record.items()}
-    row = {}
-    for name in (*columns.required, *columns.optional):
+    row: dict[str, str | bytes] = {}
+    for name in columns.names:
         key = name.strip().lower()
         if name in columns.required and key not in by_name:
             raise ValueError(f"there is no column {name!r}, only {', '.join(map(repr, record))}.")
-        row[name] = _text(by_name.get(key), name)
-        if name in columns.required and not row[name].strip():
+        value = by_name.get(key)
+        if name in columns.images:
+            row[name] = _image(value, name, folder)
+            continue
+        text = _label(value, name) if name in columns.labels else _text(value, name)
+        if name in columns.required and not text.strip():
             raise ValueError(f"{name!r} is empty. Fill it in, or remove the row.")
-    if "lang" in row:
-        row["lang"] = normalise_language(row["lang"])
-    if "group" in row:
-        row["group"] = row["group"].strip()
+        if text and name in ("lang", "group") and name not in columns.labels:
+            text = normalise_language(text) if name == "lang" else text.strip()
+        row[name] = text
     return row
+
+
+def _label(value: Any, name: str) -> str:
+    """One gap in a column of whole numbers makes most tools save all of them as floats."""
+    if isinstance(value, float) or (isinstance(value, Number) and "." in value):
+        value = int(float(value)) if float(value).is_integer() else value
+    return _text(value, name).strip()
+
+
+def _image(value: Any, name: str, folder: Path) -> bytes:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if not value:
+        raise ValueError(f"{name!r} is empty. Fill it in, or remove the row.")
+    if isinstance(value, str):
+        path = folder / value.strip()
+        try:
+            value = path.read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read the image {path}: {error.strerror}.") from None
+    if not isinstance(value, bytes):
+        raise ValueError(f"{name!r} must be an image file or its path, not {type(value).__name__}.")
+    try:
+        check_image(value)
+    except ValueError as error:
+        raise ValueError(f"the image {error}") from None
+    return value
 
 
 def _text(value: Any, name: str) -> str:

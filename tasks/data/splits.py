@@ -91,14 +91,15 @@ def fingerprint(rows: Dataset, assignment: object) -> str:
     """Changes when a row does, or where it went."""
     digest = hashlib.sha256(json.dumps(assignment).encode())
     for batch in rows.iter(batch_size=1000):
-        digest.update(json.dumps(batch).encode())
+        digest.update(json.dumps(batch, default=_digest).encode())
     return digest.hexdigest()
 
 
 def split_keys(rows: Dataset, columns: Columns) -> list[SplitKey]:
+    groups = rows["group"][:] if columns.has_plain("group") else [""] * len(rows)
     return [
         ("group", group) if group else ("content", *content)
-        for group, content in zip(rows["group"][:], _contents(rows, columns), strict=True)
+        for group, content in zip(groups, _contents(rows, columns), strict=True)
     ]
 
 
@@ -120,4 +121,12 @@ def split_of(key: SplitKey, seed: int, validation_share: float, test_share: floa
 
 
 def _contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
-    return list(zip(*(rows[name][:] for name in columns.content), strict=True))
+    values = (
+        map(_digest, rows[name][:]) if name in columns.images else rows[name][:]
+        for name in columns.content
+    )
+    return list(zip(*values, strict=True))
+
+
+def _digest(image: bytes) -> str:
+    return hashlib.sha256(image).hexdigest()

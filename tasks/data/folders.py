@@ -1,0 +1,120 @@
+"""The two kinds of data folder: one file per site, or one subfolder of images per label."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedloom.errors import InputError
+from tasks.base import Columns
+from tasks.data.formats import Records, file_format, file_records
+
+# With those that cannot be decoded, so that they are refused and not taken for stray files.
+_IMAGE_ENDINGS = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
+    *(".avif", ".dcm", ".heic", ".heif", ".jp2"),
+}
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_ENDINGS
+
+
+def is_site_folder(source: str, columns: Columns) -> bool:
+    """Per-site files may have their images beside them, and an image folder a stray table."""
+    folder = Path(source)
+    if not (folder.is_absolute() and folder.is_dir()):
+        return False
+    if not columns.images:
+        return True
+    lists_images = (_has_column(path, columns.images[0]) for path in _data_files(folder))
+    return any(lists_images) or (bool(_data_files(folder)) and not any(_images_below(folder)))
+
+
+def site_files(folder: Path) -> dict[str, Path]:
+    """The data files of a folder, by the site name that each file's name gives."""
+    files: dict[str, Path] = {}
+    for path in _data_files(folder):
+        site = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+        if site in files:
+            raise InputError(f"{files[site]} and {path} are both the file of site {site}.")
+        files[site] = path
+    if not files:
+        raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
+    return files
+
+
+def image_records(source: Path, columns: Columns) -> Records:
+    """Each label column is one level of subfolders. Without labels, one image will do too."""
+    root = source if source.is_dir() else source.parent
+    found = _images_below(source) if source.is_dir() else [source]
+    files = sorted(path.relative_to(root) for path in found)
+    if not files:
+        raise InputError(f"The folder {source} holds no image.")
+    depth = len(columns.labels)
+    if depth:
+        _require_label_folders(source, files, depth)
+    for file in files:
+        labels = dict(zip(columns.labels, file.parts, strict=False))
+        name = file.as_posix()
+        yield name, {"file": name, columns.images[0]: str(root / file), **labels}
+
+
+def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:
+    example = "/".join(["LABEL"] * depth)
+    if loose := [file for file in files if len(file.parts) <= depth]:
+        raise InputError(
+            f"{source}: the image {loose[0]} has no label. Give a folder with one subfolder for "
+            f"each label, and keep every image in one, as in {example}/{loose[0].name}."
+        )
+    inner = {file.parts[: depth + 1] for file in files if len(file.parts) > depth + 1}
+    if all(len(file.parts) > depth + 1 for file in files) and (
+        len({parts[-1] for parts in inner}) < len(inner)
+    ):
+        raise InputError(
+            f"{source}: cannot tell which folder of {files[0]} is its label, since the inner names "
+            f"repeat. Give the folder just above the labels, such as {source / files[0].parts[0]}."
+        )
+
+
+def _is_stray(name: str) -> bool:
+    """What file managers, archivers and an open spreadsheet leave behind."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+
+
+def _data_files(folder: Path) -> list[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise _unreadable(error) from None
+    return [path for path in paths if not _is_stray(path.name) and _is_data_file(path)]
+
+
+def _is_data_file(path: Path) -> bool:
+    return not path.is_dir() and file_format(path) is not None
+
+
+def _images_below(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise _unreadable(error)
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent).resolve()
+        folders[:] = [
+            name
+            for name in folders
+            if not _is_stray(name) and not here.is_relative_to((here / name).resolve())  # a loop
+        ]
+        paths = (Path(parent, name) for name in names if not _is_stray(name))
+        yield from filter(is_image_file, paths)
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+
+def _has_column(path: Path, column: str) -> bool:
+    try:
+        _, record = next(file_records(path))
+    except (InputError, StopIteration):
+        return False
+    return isinstance(record, dict) and column.lower() in (n.strip().lower() for n in record)

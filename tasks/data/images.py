@@ -1,0 +1,89 @@
+"""Image files: a quick check when rows are read, and decoding when they are used."""
+
+import io
+import struct
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fedloom.errors import first_line
+
+MAX_PIXELS = 100_000_000
+
+# Pillow knows more, but hands some of them to other programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Upright and in RGB, with white behind whatever is transparent. Raises `ValueError`."""
+    with _opened(data) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            image = _in_eight_bits(image)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def check_image(data: bytes) -> None:
+    """Raises a `ValueError` that completes the sentence "The image ..."."""
+    if _is_intact_png(data):
+        return
+    with _opened(data) as image:
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
+        image.load()
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise ValueError(f"is not a file of a known format ({', '.join(_FORMATS)}).") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise ValueError(f"is damaged ({first_line(error)}). Replace or remove it.") from None
+
+
+def _is_intact_png(data: bytes) -> bool:
+    """A PNG has a checksum on every chunk, and checking them is far quicker than decoding."""
+    if not data.startswith(_PNG_START):
+        return False
+    start, has_pixels = 8, False
+    try:
+        width, height = struct.unpack_from(">II", data, len(_PNG_START))
+        while 0 < width * height <= MAX_PIXELS:
+            length, kind = struct.unpack_from(">I4s", data, start)
+            end = start + 8 + length
+            if struct.unpack_from(">I", data, end) != (zlib.crc32(data[start + 4 : end]),):
+                break
+            if kind == b"IEND":
+                return has_pixels
+            start, has_pixels = end + 4, has_pixels or kind == b"IDAT"
+    except struct.error:
+        pass
+    return False
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion cuts off at 255, which turns a 16-bit scan white.
+
+    Scanners use 10, 12 or 16 of the bits without saying so. The brightest value becomes white.
+    """
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    values = values - min(values.min(), 0)
+    return Image.fromarray(np.rint(values * (255 / (values.max() or 1))).astype(np.uint8))
