@@ -64,18 +64,20 @@ class Gate:
 
     def _serve(self, request: Request) -> tuple[Reply, str]:
         asked = request.instructions
-        self._policy.admit(asked)
+        role = self._premises.role(asked)
+        self._policy.admit(asked, role)
         action = find_action(asked.recipe.method, asked.action)
         with closing(SiteStore(self._premises.folder.store)) as store:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)
                 return reply, "repeated"
-            account = Account(store.ledger, self._premises.terms(asked), asked)
+            account = Account(store.ledger, self._premises.terms(asked), asked, role)
             account.admit()
             site = Site(self._premises, asked, store.state_before(request), account)
             with _charged_on_failure(store, account):
                 answer = action(site, request)
-                report = Report(state=answer.state, best_round=answer.best_round, **site.measured)
+                said = {name: value for name, value in vars(answer).items() if name != "upload"}
+                report = Report(**said, **site.measured)
                 _require_disclosed(report, disclosed(asked.recipe, account.terms))
                 reply = Reply(report, answer.upload)
                 # A private reply is paid for even if refused: its size tells whether it paused.

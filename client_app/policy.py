@@ -6,7 +6,9 @@ from typing import Self
 
 from client_app.errors import SiteError
 from client_app.site_file import SiteFile
+from fedloom.catalog import NO_MODEL
 from fedloom.messages import Failure, Instructions, Reply
+from fedloom.recipe import Role
 from fedloom.tensors import byte_size
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -19,6 +21,7 @@ class Policy:
     name: str | None = None
     methods: frozenset[str] | None = None
     models: frozenset[str] | None = None
+    tasks: frozenset[str] | None = None  # of the user's own, which are code to import
     data_sets: frozenset[str] | None = None
     max_reply_bytes: int | None = None
     # An error's text may quote a record, and pooled rows are other sites' records.
@@ -30,11 +33,12 @@ class Policy:
             name=site.name,
             methods=frozenset(site.allow.methods),
             models=frozenset(site.allow.models),
+            tasks=frozenset(site.allow.tasks),
             data_sets=frozenset(site.data),
             max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
         )
 
-    def admit(self, asked: Instructions) -> None:
+    def admit(self, asked: Instructions, role: Role) -> None:
         recipe = asked.recipe
         if self.name not in (None, asked.site):
             raise SiteError(Failure.OTHER_NAME, f"the coordinator knows this key as {asked.site!r}")
@@ -42,7 +46,14 @@ class Policy:
             raise SiteError(Failure.METHOD_REFUSED, recipe.method.name)
         _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
         _require(recipe.data.name, self.data_sets, Failure.NO_DATA_SET)
-        _require(recipe.task.model, self.models, Failure.MODEL_REFUSED)
+        if recipe.task.is_own:
+            _require(recipe.task.kind, self.tasks, Failure.TASK_REFUSED)
+        if role == "weak" and not recipe.method.traits.votes:
+            raise SiteError(Failure.WEAK_SITE)
+        if recipe.method.traits.votes and recipe.synthesis.votes_as(role):
+            _require(recipe.synthesis.embedder, self.models, Failure.MODEL_REFUSED)
+        if role == "strong" and recipe.task.model != NO_MODEL:
+            _require(recipe.task.model, self.models, Failure.MODEL_REFUSED)
         # The hub's client would open any other text as the path of a branch.
         if not (self.simulated or _COMMIT.fullmatch(recipe.task.revision or "0" * 40)):
             raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")

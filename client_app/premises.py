@@ -6,19 +6,20 @@ from typing import Protocol
 
 from client_app.errors import SiteError
 from client_app.privacy.units import Unit, encode_units
-from client_app.site_file import DataSet, SiteFile
+from client_app.site_file import SiteFile
 from client_app.worker_cache import CACHE, Splits
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
+from fedloom.recipe import Role, SiteRecipe
 from fedloom.site_folder import SPLITS, SiteFolder
-from tasks.base import Placement, Row, Task
+from tasks.base import Placement, Reader, Row, Task
 from tasks.data.formats import read_parquet
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import read_rows
-from tasks.data.splits import at_most, fingerprint, split_rows, split_units
-from tasks.hub import find_own_model
+from tasks.data.splits import SplitRows, at_most, fingerprint, split_rows, split_units
+from tasks.hub import ModelFiles, find_model, find_own_model
 from tasks.registry import columns_of
 
 
@@ -26,11 +27,22 @@ class Premises(Protocol):
     @property
     def folder(self) -> SiteFolder: ...
 
+    @property
+    def device(self) -> str: ...
+
     def terms(self, asked: Instructions) -> Terms: ...
+
+    def role(self, asked: Instructions) -> Role: ...
 
     def task(self, asked: Instructions) -> Task: ...
 
-    def examples(self, asked: Instructions, task: Task) -> Splits: ...
+    def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
+        """The recipe with its model named as this machine finds it."""
+
+    def model_files(self, name: str, key: str) -> ModelFiles:
+        """Of a model besides the task's, which the recipe names under `key`."""
+
+    def examples(self, asked: Instructions, task: Reader) -> Splits: ...
 
     def language_label(self, tag: str) -> str:
         """The name under which scores for rows with this `lang` may leave the site."""
@@ -39,6 +51,7 @@ class Premises(Protocol):
 @dataclass(frozen=True)
 class SimulatedPremises:
     folder: SiteFolder
+    device: str = "cpu"
 
     def terms(self, asked: Instructions) -> Terms:
         path = self.folder.terms(asked.job)
@@ -49,7 +62,16 @@ class SimulatedPremises:
     def task(self, asked: Instructions) -> Task:
         return CACHE.task(asked.job, asked.recipe, Placement())
 
-    def examples(self, asked: Instructions, task: Task) -> Splits:
+    def role(self, asked: Instructions) -> Role:
+        return "weak" if self.folder.weak_mark(asked.job).exists() else "strong"
+
+    def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
+        return recipe
+
+    def model_files(self, name: str, key: str) -> ModelFiles:
+        return find_model(name, key=key)
+
+    def examples(self, asked: Instructions, task: Reader) -> Splits:
         rows, terms = self.folder.rows(asked.job), self.terms(asked)
 
         def encode(split: str) -> list[Unit]:
@@ -60,7 +82,9 @@ class SimulatedPremises:
 
         if not rows.is_dir():
             raise InputError(f"The site's rows are missing from {rows}.")
-        return CACHE.examples(rows, lambda: {split: encode(split) for split in SPLITS})
+        return CACHE.examples(
+            (rows, type(task)), lambda: {split: encode(split) for split in SPLITS}
+        )
 
     def language_label(self, tag: str) -> str:
         return tag
@@ -76,6 +100,22 @@ class OwnPremises:
     def folder(self) -> SiteFolder:
         return self.site.folder
 
+    @property
+    def device(self) -> str:
+        return self.site.device
+
+    def role(self, asked: Instructions) -> Role:
+        return self.site.role
+
+    def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
+        folders = self.site.model_folders
+        here = find_own_model(recipe.task.model, recipe.task.revision, folders)
+        named = recipe.with_model_names(lambda name: str(folders.get(name, name)))
+        return named.at_revision(here.revision)
+
+    def model_files(self, name: str, key: str) -> ModelFiles:
+        return find_model(name, key=key, folders=self.site.model_folders)
+
     def terms(self, asked: Instructions) -> Terms:
         return self.site.data[asked.recipe.data.name].privacy
 
@@ -90,27 +130,33 @@ class OwnPremises:
             raise SiteError(Failure.OTHER_TOKENIZER, f"its copy is in {here.folder}")
         return CACHE.task(digests, asked.recipe, placement)
 
-    def examples(self, asked: Instructions, task: Task) -> Splits:
+    def examples(self, asked: Instructions, task: Reader) -> Splits:
         recipe = asked.recipe
         files = self.site.data[recipe.data.name]
-        key = (self.folder, asked.job, recipe.seed, recipe.data, recipe.privacy, repr(files))
-        return CACHE.examples(key, lambda: self._read(asked, task, files))
+        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
+        key = (self.folder, asked.job, type(task), *rules)
+        return CACHE.examples(key, lambda: self._read(asked, task))
 
     def language_label(self, tag: str) -> str:
         """In a file whose columns have slipped, `lang` holds a record's text."""
         return tag if is_registered_language(tag) else "other"
 
-    def _read(self, asked: Instructions, task: Task, files: DataSet) -> Splits:
-        recipe, terms = asked.recipe, files.privacy
+    def split(self, recipe: SiteRecipe) -> SplitRows:
+        if (files := self.site.data.get(recipe.data.name)) is None:
+            raise InputError(f"The site offers no data set {recipe.data.name!r}.")
+        terms = files.privacy
         columns = columns_of(recipe).requiring(terms.unit_for(recipe) if recipe.privacy else None)
         rows = read_rows(str(files.path), columns)
         tests = read_rows(str(files.test_path), columns) if files.test_path else None
         if recipe.privacy:
-            split = split_units(rows, tests, columns, recipe, terms)
-        else:
-            split = split_rows(rows, tests, columns, recipe.data, recipe.seed)
+            return split_units(rows, tests, columns, recipe, terms)
+        return split_rows(rows, tests, columns, recipe.data, recipe.seed)
+
+    def _read(self, asked: Instructions, task: Reader) -> Splits:
+        recipe, terms = asked.recipe, self.terms(asked)
+        split = self.split(recipe)
         # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
-        self._require_same_rows(asked.job, fingerprint(split.rows, len(rows)))
+        self._require_same_rows(asked.job, fingerprint(split.rows, split.given))
         kept = at_most(split.numbers["train"], recipe.data.max_train_rows, recipe.seed, asked.site)
         chosen = split.numbers | {"train": kept}
         return {
@@ -128,7 +174,7 @@ class OwnPremises:
             raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")
 
 
-def _encode(asked: Instructions, terms: Terms, task: Task, rows: Sequence[Row]) -> list[Unit]:
+def _encode(asked: Instructions, terms: Terms, task: Reader, rows: Sequence[Row]) -> list[Unit]:
     if asked.recipe.privacy:
         return encode_units(task, rows, terms.unit_for(asked.recipe))
     return [[example] for example in task.encode(rows)]

@@ -9,7 +9,7 @@ from fedloom.catalog import METHODS
 from fedloom.errors import InputError, suggestion
 from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Section, Text
+from fedloom.recipe import Role, Section, Text
 from fedloom.site_folder import SiteFolder
 
 FILE_NAME = "site.toml"
@@ -37,6 +37,7 @@ class DataSet(Section):
 class Allowed(Section):
     methods: list[Annotated[str, AfterValidator(_is_method)]]
     models: list[Text]
+    tasks: list[Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = Field(default_factory=list)
     max_reply_mb: PositiveFloat = 1000.0
 
 
@@ -46,6 +47,7 @@ class SiteFile(Section):
     ca: KitPath = beside("ca.crt")
     key: KitPath = beside("site.key")
     state: KitPath = beside("state")
+    role: Role = "strong"
     device: Annotated[str, AfterValidator(_is_device)] = "cpu"
     threads: PositiveInt | None = None
     data: dict[Name, DataSet] = Field(min_length=1)

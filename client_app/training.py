@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
@@ -14,13 +15,25 @@ from client_app.privacy.dp_sgd import DpSgd
 from fedloom.messages import Failure
 from fedloom.recipe import TrainSettings
 from fedloom.seeds import derive_seed
-from fedloom.tensors import Tensors
-from tasks.base import Example, Task
+from fedloom.tensors import Tensors, is_statistic
+from tasks.base import Example, Reader, Task
 from tasks.batching import micro_batches
 
-Parameters = dict[str, torch.nn.Parameter]
-# A term on the weights alone. It is kept apart from the examples' losses, which are private.
-Penalty = Callable[[Parameters], torch.Tensor]
+
+@dataclass(frozen=True)
+class StepRule:
+    """How a method's step differs from a plain one. Each part is given the trained tensors."""
+
+    # A term on the weights alone. It is kept apart from the examples' losses, which are private.
+    penalty: Callable[[Tensors], torch.Tensor] | None = None
+    # Called once the rows' gradient is there, which it may read and change.
+    correct: Callable[[Tensors], None] | None = None
+    # From a first gradient to a move of the weights. The step's gradient is taken after that move.
+    look_ahead: Callable[[Tensors], Tensors] | None = None
+    in_halves: bool = False  # each of those two gradients has its own half of the batch
+
+
+PLAIN = StepRule()
 
 
 @dataclass(frozen=True)
@@ -55,34 +68,35 @@ def train(
     *,
     trainable: Collection[str],
     seed: int,
-    penalty: Penalty | None = None,
+    rule: StepRule = PLAIN,
     moments: Tensors | None = None,
 ) -> Fit:
-    """One AdamW step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
+    """One step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
     parameters = task.load(weights, training=not isinstance(batches, DpSgd))
     started = time.perf_counter()
+    trained = {n: p for n, p in parameters.items() if n in trainable and not is_statistic(n)}
     for name, parameter in parameters.items():
-        parameter.requires_grad_(name in trainable)
-    trained = {name: parameter for name, parameter in parameters.items() if name in trainable}
-    optimiser = torch.optim.AdamW(
-        trained.values(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-    )
+        parameter.requires_grad_(name in trained)
+    optimiser = _optimiser(list(trained.values()), settings)
     for label, value in (moments or {}).items():
         name, _, moment = label.rpartition("/")
         optimiser.state[trained[name]][moment] = value.to(trained[name].device, copy=True)
 
     losses: list[float] = []
     if isinstance(batches, DpSgd):
+        assert rule.look_ahead is None  # it would use the rows once more than is charged
         gradients = batches.gradients(task, trained, settings.micro_batch_tokens)
     else:
-        gradients = _plain_gradients(task, batches, settings.micro_batch_tokens, losses)
+        gradients = _plain_gradients(task, trained, batches, rule, settings, losses)
 
     gpus = {parameter.device for parameter in parameters.values() if parameter.is_cuda}
     with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)  # for dropout
         for _ in gradients:
-            if penalty is not None:
-                penalty(trained).backward()
+            if rule.correct is not None:
+                rule.correct(trained)
+            if rule.penalty is not None:
+                rule.penalty(trained).backward()
             norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip_norm)
             if not norm.isfinite():
                 raise SiteError(Failure.DIVERGED)
@@ -95,6 +109,7 @@ def train(
             f"{name}/{moment}": value.cpu()
             for name, parameter in trained.items()
             for moment, value in optimiser.state[parameter].items()
+            if value is not None
         },
         steps=batches.release.steps if isinstance(batches, DpSgd) else len(batches),
     )
@@ -110,7 +125,7 @@ def train(
 
 @torch.no_grad()
 def measure_losses(
-    task: Task, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int
+    task: Reader, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int
 ) -> list[float]:
     task.load(weights, training=False)
     losses: dict[int, float] = {}
@@ -121,17 +136,53 @@ def measure_losses(
     return [losses[index] for index in range(len(examples))]
 
 
+def gradient_of(trained: Tensors) -> Tensors:
+    return {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained.items()}
+
+
+def _optimiser(trained: list[torch.Tensor], settings: TrainSettings) -> torch.optim.Optimizer:
+    rate, decay = settings.learning_rate, settings.weight_decay
+    if settings.optimiser == "sgd":
+        return torch.optim.SGD(trained, rate, settings.momentum, weight_decay=decay)
+    return torch.optim.AdamW(trained, rate, weight_decay=decay, fused=True)
+
+
 def _plain_gradients(
-    task: Task, batches: Sequence[Sequence[Example]], micro_batch_tokens: int, losses: list[float]
+    task: Task,
+    trained: Tensors,
+    batches: Sequence[Sequence[Example]],
+    rule: StepRule,
+    settings: TrainSettings,
+    losses: list[float],
 ) -> Iterator[None]:
     """Sets the parameters' gradients once per batch, and adds the batch's loss to `losses`."""
     for batch in batches:
-        loss = 0.0
-        for part in micro_batches([example.length for example in batch], micro_batch_tokens):
-            share = task.losses([batch[index] for index in part]).sum() / len(batch)
-            share.backward()
-            loss += share.item()
-        if not math.isfinite(loss):
-            raise SiteError(Failure.DIVERGED)
-        losses.append(loss)
+        first, second = (batch[::2], batch[1::2] or batch) if rule.in_halves else (batch, batch)
+        losses.append(_backward(task, first, settings.micro_batch_tokens))
+        if rule.look_ahead is not None:
+            with _moved(trained, rule.look_ahead(gradient_of(trained))):
+                _backward(task, second, settings.micro_batch_tokens)
         yield
+
+
+def _backward(task: Task, batch: Sequence[Example], micro_batch_tokens: int) -> float:
+    loss = 0.0
+    for part in micro_batches([example.length for example in batch], micro_batch_tokens):
+        share = task.losses([batch[index] for index in part]).sum() / len(batch)
+        share.backward()
+        loss += share.item()
+    if not math.isfinite(loss):
+        raise SiteError(Failure.DIVERGED)
+    return loss
+
+
+@contextmanager
+def _moved(trained: Tensors, move: Tensors) -> Iterator[None]:
+    """Starts without gradients. Afterwards the weights are back, to the last digit."""
+    home = {name: parameter.detach().clone() for name, parameter in trained.items()}
+    for name, parameter in trained.items():
+        parameter.detach().add_(move[name])
+        parameter.grad = None
+    yield
+    for name, parameter in trained.items():
+        parameter.detach().copy_(home[name])

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from fedloom import __version__
 from fedloom.kit import Name
-from fedloom.recipe import SiteRecipe
+from fedloom.recipe import Role, SiteRecipe
 from fedloom.tensors import Tensors, packed_digest, to_bytes
 
 Options = dict[str, bool | int | float | str]
@@ -76,6 +76,9 @@ class Failure(StrEnum):
     DATA_CHANGED = "its rows have changed since the job began"
     OTHER_MODEL = "its copy of the model differs from the coordinator's"
     OTHER_TOKENIZER = "its copy of the tokenizer differs from the coordinator's"
+    OTHER_EMBEDDER = "its copy of synthesis.embedder differs from the coordinator's"
+    TASK_REFUSED = "its policy does not allow the task"
+    WEAK_SITE = "it has declared itself weak, and trains no model"
     PRIVACY_REQUIRED = (
         "its policy requires differential privacy, and the recipe has no privacy table"
     )
@@ -109,7 +112,7 @@ class Spend(Header):
     epsilon_cap: float | None = None
     unit: str | None = None
     public_splits: list[str]
-    noise_multiplier: float  # of training
+    noise_multiplier: float  # of training or, at a weak site, of the vote
     sample_rate: float
 
 
@@ -133,6 +136,10 @@ class Report(Header):
 
     validation_loss: float | None = None
     best_round: NonNegativeInt | None = None
+
+    role: Role | None = None
+    kept: bool | None = None  # whether the site keeps the level that it has just judged
+    models: Count | None = None  # that its predictor is made of
 
     splits: dict[str, SplitCount] | None = None
     scores: Scores | None = None

@@ -7,19 +7,15 @@ from pathlib import Path
 from typing import Any, get_args
 
 import recipes
+from fedloom.catalog import UNTRAINED_MODELS
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe import Recipe
+from fedloom.recipe import MODEL_KEYS, Recipe
 from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
 BUILT_IN_DATA = "builtin:"
 
 _PATHS = {("simulation", "site_root")}
-_PATHS_OR_HUB_NAMES = {
-    ("data", "path"),
-    ("data", "test_path"),
-    ("task", "model"),
-    ("eval", "bertscore_model"),
-}
+_PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), *MODEL_KEYS}
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -80,9 +76,13 @@ def _assign(table: Table, key: Key, value: Any) -> None:
 
 def _anchored(key: Key, value: Any, base: Path) -> Any:
     """Makes a path absolute, since workers run in another folder. Hub names stay as they are."""
+    if key == ("task", "kind") and isinstance(value, str) and ":" in value:
+        source, _, name = value.rpartition(":")
+        file = base / f"{source.removesuffix('.py')}.py"
+        return f"{file.resolve()}:{name}" if file.is_file() or source.endswith(".py") else value
     if key not in _PATHS | _PATHS_OR_HUB_NAMES or not isinstance(value, str) or not value:
         return value
-    if value.startswith(BUILT_IN_DATA):
+    if value.startswith(BUILT_IN_DATA) or (key in MODEL_KEYS and value in UNTRAINED_MODELS):
         return value
     path = base / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for an unknown user)
     if key in _PATHS or path.exists() or not _could_be_hub_name(value):

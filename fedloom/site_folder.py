@@ -35,6 +35,10 @@ class SiteFolder:
         """A simulated site's privacy terms, which a real site has in its own file."""
         return self.root / "jobs" / job / "terms.json"
 
-    def adapter(self, job: str) -> Path:
-        """The site's own predictor, for methods whose result stays at the site."""
-        return self.root / "jobs" / job / "adapter"
+    def weak_mark(self, job: str) -> Path:
+        """There if a simulated site is weak, which a real site says in its own file."""
+        return self.root / "jobs" / job / "weak"
+
+    def predictor(self, job: str, name: str) -> Path:
+        """The site's own, for methods whose result stays at the site."""
+        return self.root / "jobs" / job / name

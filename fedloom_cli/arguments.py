@@ -59,6 +59,18 @@ def _for_researchers(command: AddCommand) -> None:
     predict.add_argument("--base", action="store_true", help="use the model without the adapter")
     predict.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
 
+    evaluate = command("evaluate", "compare a job's synthetic text with real rows")
+    evaluate.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
+    evaluate.add_argument("--kit", type=_path, metavar="DIR", help="at a real site: its kit")
+    evaluate.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="as in eval.tagger=dslim/bert-base-NER; may be repeated",
+    )
+    evaluate.add_argument("--json", action="store_true")
+
     report = command("report", "rebuild a job's report.html")
     report.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
 
@@ -136,7 +148,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run",
         action="store_true",
-        help="read no data; print the noise, the epsilon and all that would leave a site",
+        help="run nothing; print the noise, the epsilon and all that would leave a site",
     )
 
 

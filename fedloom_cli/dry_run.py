@@ -1,4 +1,4 @@
-"""What a job would spend and what would leave each site, without reading a row or a model."""
+"""What a job would spend and what would leave each site, without training or loading a model."""
 
 import math
 from collections.abc import Iterator
@@ -6,17 +6,36 @@ from pathlib import Path
 
 from client_app.privacy.ledger import Event, read_ledgers
 from fedloom.privacy.accounting import epsilon_of
-from fedloom.privacy.budget import CHECK, SCORE, SIZE, TRAINING, Budget, mean_bound, plan_budget
+from fedloom.privacy.budget import (
+    CHECK,
+    PROFILE,
+    SCORE,
+    SIZE,
+    TRAINING,
+    VOTE,
+    Budget,
+    mean_bound,
+    plan_budget,
+)
 from fedloom.privacy.disclosure import disclosed, withheld
 from fedloom.privacy.terms import Terms, simulated_terms
-from fedloom.recipe import Recipe
+from fedloom.privacy.votes import hearing
+from fedloom.recipe import Recipe, Role
 from fedloom.site_folder import SiteFolder
+from server_app.progress import counted
 
 
 def dry_run_simulation(recipe: Recipe) -> str:
     terms = simulated_terms(recipe)
     return "\n".join(
-        [*_plan(recipe, terms), "", *_simulated_sites(recipe, terms), "", *_leaving(recipe, terms)]
+        [
+            *_plan(recipe, terms),
+            *_votes_in_simulation(recipe, terms),
+            "",
+            *_simulated_sites(recipe, terms),
+            "",
+            *_leaving(recipe, terms),
+        ]
     )
 
 
@@ -26,34 +45,84 @@ def dry_run_submission(recipe: Recipe) -> str:
         "noise, and sends a public split's exact scores, `splits` and `languages`. Each site holds "
         "its own ledger and cap, and refuses the job at its first request if it would pass it."
     )
-    return "\n".join([*_plan(recipe, Terms()), "", note, "", *_leaving(recipe, Terms())])
+    return "\n".join(
+        [
+            *_plan(recipe, Terms()),
+            *_votes_at_real_sites(recipe),
+            "",
+            note,
+            "",
+            *_leaving(recipe, Terms()),
+        ]
+    )
 
 
 def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
-    yield f"Dry run of {recipe.method.name} on {recipe.task.model}. No data is read.\n"
+    yield f"Dry run of {recipe.method.name} on {recipe.task.model}. No row is used.\n"
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
         yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
-        yield f"Each site takes up to {rounds * recipe.train.steps:,} steps in {rounds} rounds."
+        steps = rounds * recipe.train.steps * recipe.method.traits.fits
+        yield f"Each site takes up to {steps:,} steps in {rounds} rounds."
         return
-    budget = plan_budget(recipe, terms)
+    roles: list[Role] = ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
+    budgets = {role: plan_budget(recipe, terms, role) for role in roles}
     unit = f"all rows of one {privacy.unit}" if privacy.unit else "one row"
-    epsilon = epsilon_of(budget.releases.values(), privacy.delta)
+    epsilon = max(epsilon_of(one.releases.values(), privacy.delta) for one in budgets.values())
     yield f"Each site spends at most epsilon {epsilon:.3f} at delta {privacy.delta:g}."
-    yield f"Unit: {unit}, added or removed.\n"
-    yield "  Release     Steps  Sample rate  Noise multiplier  Deviation of the noise"
-    for purpose, (noise, rate, steps) in budget.releases.items():
-        effect = _effect(recipe, budget, purpose)
-        yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {effect}"
+    yield f"Unit: {unit}, added or removed."
+    for role, budget in budgets.items():
+        yield f"\nA {role} site:" if len(roles) > 1 else ""
+        yield "  Release     Steps  Sample rate  Noise multiplier  Deviation of the noise"
+        for purpose, (noise, rate, steps) in budget.releases.items():
+            effect = _effect(recipe, budget, purpose)
+            yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {effect}"
+
+
+def _votes_in_simulation(recipe: Recipe, terms: Terms) -> Iterator[str]:
+    """The one thing that a dry run reads from the rows is how many there are."""
+    if not recipe.method.traits.votes:
+        return
+    from server_app.simulated_sites import weak_sites  # these import torch
+    from tasks.data.dealing import deal
+    from tasks.registry import columns_of
+
+    sites = deal(recipe, columns_of(recipe)).sites
+    weak = weak_sites(recipe, list(sites))
+    roles: dict[str, Role] = {site: "weak" if site in weak else "strong" for site in sites}
+    voters = {site: role for site, role in roles.items() if recipe.synthesis.votes_as(role)}
+    rows = sum(len(sites[site]["train"]) for site in voters)
+    heard = hearing(recipe, terms, list(voters.values()), rows)
+    yield (
+        f"\n{len(sites) - len(weak)} of {len(sites)} sites train, and {len(voters)} vote with "
+        f"{rows:,} rows: {heard.votes:.3g} votes a candidate, under noise of deviation "
+        f"{heard.noise:.3g}."
+    )
+    if recipe.privacy and recipe.privacy.unit:
+        yield f"The rows of one {recipe.privacy.unit} count as one, so votes may be far fewer."
+    if heard.warning:
+        yield f"Warning: {heard.warning}"
+
+
+def _votes_at_real_sites(recipe: Recipe) -> Iterator[str]:
+    if not (recipe.method.traits.votes and recipe.privacy):
+        return
+    yield "\nNoise will drown the votes unless the weak sites together hold at least:"
+    for sites in (1, 4, 16, 64):
+        per_unit = hearing(recipe, Terms(), ["weak"] * sites, units=1)
+        units = math.ceil(per_unit.noise / per_unit.votes)
+        yield f"  {units:>9,} units, at {counted(sites, 'site')}"
 
 
 def _effect(recipe: Recipe, budget: Budget, purpose: str) -> str:
     assert recipe.privacy is not None
     noise = budget.releases[purpose].noise_multiplier
-    scores = 1 + len(recipe.eval.metrics) * (purpose == SCORE)
+    scores = 1 + len(recipe.score_names) * (purpose == SCORE)
     on_loss = noise * mean_bound(scores) * recipe.privacy.max_loss / 2
     effects = {
         TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",
+        PROFILE: f"{noise:.3g} units in each code's count",
+        VOTE: f"{noise * math.sqrt(recipe.synthesis.neighbours):.3g} votes for each candidate",
         SIZE: f"{noise:.3g} units",
         CHECK: f"about {on_loss:.3g} / validation units, on the loss",
         SCORE: f"about {on_loss:.3g} / test units, on the loss",

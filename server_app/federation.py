@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedloom.errors import InputError, suggestion
 from fedloom.keys import PublicKey
 from fedloom.messages import ModelDigests
-from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe import Label, Recipe, SiteRecipe
 from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
@@ -42,7 +42,7 @@ class RealVenue:
         self.warnings: list[str] = []
         self.model_folders: Mapping[str, Path] = {
             name: kit.model_folders[_public_name(name)]
-            for name in (recipe.task.model, recipe.eval.bertscore_model)
+            for name in recipe.model_names()
             if _public_name(name) in kit.model_folders
         }
 
@@ -52,6 +52,15 @@ class RealVenue:
     def partition(self) -> dict[str, Any]:
         return {"fingerprint": "held by the sites", "sites": {site: {} for site in self.sites}}
 
+    def label_set(self) -> list[Label]:
+        raise InputError(
+            "task.labels: a job on real sites must list its labels, as in --set task.labels=a,b. "
+            "The sites do not say which ones they hold."
+        )
+
+    def real_rows(self) -> None:
+        """They stay where they are."""
+
     def check(self, task: Task) -> None:
         task.check(languages=())
 
@@ -59,10 +68,7 @@ class RealVenue:
         """The sites' owners have done that."""
 
     def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests]:
-        told = recipe.for_sites().model_dump()
-        told["task"]["model"] = _public_name(recipe.task.model)
-        told["eval"]["bertscore_model"] = _public_name(recipe.eval.bertscore_model)
-        return SiteRecipe.model_validate(told), model.digests()
+        return recipe.for_sites().with_model_names(_public_name), model.digests()
 
     def courier(self, grid: Grid) -> FleetCourier:
         return FleetCourier(grid, self._site_keys, self._rejoin_seconds)

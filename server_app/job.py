@@ -1,4 +1,4 @@
-"""The one round loop. A method is a script of named stages, each a call to `ask` or `run_rounds`.
+"""The one round loop. A method is a script of named stages: `ask`, `run_rounds` or `compute`.
 
 After a crash the script starts from the top. Finished stages return what they saved, and the
 open one sends the same requests again, which sites answer from their stores.
@@ -14,9 +14,11 @@ from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.tensors import Snapshot, byte_size
 from server_app.checkpoint import Checkpoint, Record
 from server_app.courier import Absence, Courier
-from server_app.outputs import FORMAT
+from server_app.outputs import FORMAT, OutputFolder
 from server_app.progress import Progress, SiteState
+from server_app.venue import Venue
 from strategies.base import Order, RoundResult, RoundStrategy
+from tasks.base import Placement, Task
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class _Round:
 
     stage: str
     number: int
+    orders: Mapping[str, Order]
     requests: dict[str, Request]
     replies: dict[str, Reply]
     absences: dict[str, Absence]
@@ -42,6 +45,7 @@ class _Round:
         line: Record = {"format": FORMAT, "stage": self.stage, "round": self.number, "site": site}
         if site not in self.requests:
             return line | {"state": "paused"}
+        line |= self.orders[site].facts
         line["bytes_down"] = byte_size(self.requests[site].tensors)
         if absence := self.absences.get(site):
             return line | {"state": absence.state, "reason": absence.reason}
@@ -50,25 +54,49 @@ class _Round:
         return line | reply.report.model_dump(exclude_none=True)
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What a job runs with, from its start to its end."""
+
+    briefing: Briefing
+    recipe: Recipe
+    task: Task
+    venue: Venue
+    output: OutputFolder
+    checkpoint: Checkpoint
+    progress: Progress
+
+
 class Job:
     def __init__(
-        self,
-        briefing: Briefing,
-        recipe: Recipe,
-        sites: Sequence[str],
-        checkpoint: Checkpoint,
-        courier: Courier,
-        progress: Progress,
-        on_saved: Callable[[list[Record]], None],
+        self, setting: Setting, courier: Courier, on_saved: Callable[[list[Record]], None]
     ) -> None:
-        self._briefing = briefing
-        self.recipe = recipe
-        self.sites = list(sites)
-        self._checkpoint = checkpoint
+        self.recipe, self.task = setting.recipe, setting.task
+        self.venue, self.output = setting.venue, setting.output
+        self.sites = list(setting.venue.sites)
+        self.placement = Placement(model_folders=setting.venue.model_folders)
+        self.warnings: list[str] = []
+        self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it
+        self._briefing = setting.briefing
+        self._checkpoint = setting.checkpoint
+        self._progress = setting.progress
         self._courier = courier
-        self._progress = progress
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        self._progress.warn(text)
+
+    def compute(self, stage: str, title: str | None, work: Callable[[], Snapshot]) -> Snapshot:
+        """A stage at the coordinator alone."""
+        if self._checkpoint.stage(stage) is None:
+            if title:
+                self._progress.note(f"{title}.")
+            self._checkpoint.save_stage(stage, work(), [])
+        saved = self._checkpoint.stage(stage)  # read back, so that a resumed job sees the same
+        assert saved is not None
+        return saved
 
     def expect(self, requests: int) -> None:
         """Says how many requests may still follow, for the estimate of the time left."""
@@ -82,17 +110,20 @@ class Job:
         *,
         round_number: int = 0,
         keep_state: bool = False,
+        among: Sequence[str] | None = None,
     ) -> dict[str, Reply]:
         """A stage of one exchange.
 
         Sites forget it afterwards unless `keep_state` is set. That is what lets a finished job
-        take more rounds and still equal one that was given them from the start.
+        take more rounds and still equal one that was given them from the start. The quorum
+        is a share of the sites `among`, or else of those that have an order.
         """
         saved = self._checkpoint.stage(stage)
         missed = saved is not None and orders.keys() - saved.values["reports"].keys()
         # While no later stage builds on it, the sites that missed it get another chance.
         if saved is None or (missed and self._checkpoint.reopen_if_last(stage)):
-            done = self._exchange(stage, title, round_number, orders, list(orders), "scoring")
+            members = among or list(orders)
+            done = self._exchange(stage, title, round_number, orders, members, "scoring")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
             saved = Snapshot(
                 {"reports": reports, "basis": self._basis_after(done) if keep_state else None},
@@ -106,22 +137,32 @@ class Job:
         }
 
     def run_rounds(
-        self, stage: str, strategy: RoundStrategy, sites: Sequence[str] | None = None
+        self,
+        stage: str,
+        strategy: RoundStrategy,
+        sites: Sequence[str] | None = None,
+        *,
+        at_most: int | None = None,
+        name: str | None = None,
     ) -> int:
-        """Drives `strategy` until it finishes or reaches the cap. Returns the rounds trained."""
-        sites, cap = sites or self.sites, self.recipe.method.rounds
-        asked = trained = 0
+        """Drives `strategy` until it finishes, has had `at_most` rounds or reaches the job's cap.
+
+        Returns the number of the last round that trained.
+        """
+        sites, cap, first = sites or self.sites, self.recipe.method.rounds, self.rounds_used
+        last = cap if at_most is None else min(first + at_most, cap)
+        asked = trained = first
         if saved := self._checkpoint.stage(stage):
             strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
             asked, trained, self._basis = (saved.values[k] for k in ("asked", "trained", "basis"))
-            self._progress.requests_left -= len(sites) * asked
+            self._progress.requests_left -= len(sites) * (asked - first)
             if strategy.finished:
                 self._progress.note(f"The method stopped by itself after round {trained}.")
 
-        while asked < cap and not strategy.finished:
+        while asked < last and not strategy.finished:
             asked += 1
             orders = strategy.plan(asked, sites)
-            title = f"Round {asked} of {cap}"
+            title = f"Round {asked} of {cap}" + (f", {name}" if name else "")
             done = self._exchange(stage, title, asked, orders, sites, "training")
             result = strategy.apply(asked, done.replies)
             if result.warning:
@@ -136,6 +177,7 @@ class Job:
                 [done.record(site) | _outcome(result, site) for site in sites],
             )
             self._progress.requests_left -= len(sites) - len(orders)
+        self.rounds_used = asked
         return trained
 
     def _exchange(
@@ -176,7 +218,7 @@ class Job:
             if len(members) - len(absences) < needed:
                 raise JobError(_no_quorum(title, absences, needed, len(members)))
             progress.warn(f"{title}: {site} is left out, as {outcome.reason}.")
-        return _Round(stage, number, requests, dict(sorted(replies.items())), absences)
+        return _Round(stage, number, orders, requests, dict(sorted(replies.items())), absences)
 
     def _request(self, site: str, stage: str, number: int, order: Order) -> Request:
         instructions = Instructions(

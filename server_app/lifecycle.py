@@ -2,9 +2,10 @@
 
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
-from fedloom.tensors import Tensors
+from fedloom.tensors import Tensors, packed_digest, to_bytes
 from server_app.checkpoint import Checkpoint, Record
-from server_app.job import Briefing, Job
+from server_app.job import Briefing, Job, Setting
 from server_app.methods import Result, find_script
 from server_app.outputs import OutputFolder
 from server_app.progress import Progress, Watcher
@@ -26,23 +27,17 @@ from server_app.report.page import write_report
 from server_app.resume import Identity, require_same_inputs, require_same_recipe
 from server_app.summary import summarise, truncation_warnings
 from server_app.venue import Venue
-from tasks.base import Placement, Task
+from tasks.base import Placement
 from tasks.hub import find_model
+from tasks.predictor import save_predictor
 from tasks.registry import build_task
 
 
 @dataclass(frozen=True)
-class OpenJob:
+class OpenJob(Setting):
     """A job whose input has been checked and whose output folder is claimed."""
 
-    briefing: Briefing
-    recipe: Recipe
-    task: Task
     start: Tensors
-    venue: Venue
-    output: OutputFolder
-    checkpoint: Checkpoint
-    progress: Progress
 
     @property
     def name(self) -> str:
@@ -59,35 +54,43 @@ class OpenJob:
                 self.progress.warn(warning)
             on_saved()
 
-        courier = self.venue.courier(grid)
-        job = Job(
-            self.briefing, self.recipe, self.sites, self.checkpoint, courier, self.progress, saved
-        )
+        job = Job(self, self.venue.courier(grid), saved)
         try:
             with _disk_errors(self.output.path):
                 result = find_script(self.recipe.method)(job, self.start)
                 self._export(result)
-                self.publish("completed", stopped_early=result.stopped_early)
+                self.publish(
+                    "completed", job.warnings, stopped_early=result.stopped_early, **result.facts
+                )
                 write_report(self.output)
         except Exception as error:
             with suppress(OSError, sqlite3.Error):  # the first error is the one to report
-                self.publish("failed", error=str(error))
+                self.publish("failed", job.warnings, error=str(error))
             raise
 
-    def publish(self, status: str, **facts: Any) -> None:
+    def publish(self, status: str, warnings: Sequence[str] = (), **facts: Any) -> None:
         records = self.checkpoint.records()
         self.output.write_metrics(records)
-        summary = summarise(self.recipe, self.sites, records, status, self.venue.warnings)
-        self.output.write_summary(summary | {"job": self.name} | facts)
+        summary = summarise(
+            self.recipe, self.sites, records, status, [*self.venue.warnings, *warnings]
+        )
+        self.output.write_summary(summary | {"job": self.name, "start": self._start_digest} | facts)
+
+    @cached_property
+    def _start_digest(self) -> str:
+        return packed_digest(to_bytes(self.start))
 
     def _export(self, result: Result) -> None:
-        if not any(record.get("steps") for record in self.checkpoint.records()):
+        has_weights = result.shared is not None or result.kept_at_sites
+        if has_weights and not any(record.get("steps") for record in self.checkpoint.records()):
             raise JobError("No site trained in any round, so there is no result.")
-        for name, adapter in result.adapters.items():
-            with replacing_folder(self.output.path / name) as folder:
-                self.task.export(adapter, folder)
+        name = self.recipe.task.result_name
+        for folder_name, weights in ((name, result.shared), (f"last_{name}", result.last)):
+            if weights is not None:
+                with replacing_folder(self.output.path / folder_name) as folder:
+                    save_predictor(self.task, self.recipe, weights, folder)
         if result.kept_at_sites:
-            self.venue.collect(self.name, result.kept_at_sites, self.output.path / "adapter")
+            self.venue.collect(self.name, result.kept_at_sites, self.output.path / name)
 
 
 @contextmanager
@@ -123,6 +126,8 @@ def open_job(
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=venue.model_folders)
         recipe = given.at_revision(model.revision)
+        if recipe.task.traits.labelled and not recipe.task.labels:
+            recipe = recipe.with_labels(venue.label_set())
         task = build_task(recipe, Placement(model_folders=venue.model_folders))
         venue.check(task)
         start = task.initial_weights(derive_seed(recipe.seed, "start"))
@@ -151,7 +156,7 @@ def open_job(
             # Counts and a hash of the rows would undo a private job's guarantee.
             output.write_partition({"sites": {}} if recipe.privacy else partition)
             briefing = Briefing(name, *venue.briefing(recipe, model))
-            job = OpenJob(briefing, recipe, task, start, venue, output, checkpoint, progress)
+            job = OpenJob(briefing, recipe, task, venue, output, checkpoint, progress, start)
             job.publish("running")
 
         progress.note(

@@ -29,6 +29,8 @@ _LIBRARIES = (
     "opacus",
     "peft",
     "ray",
+    "scikit-learn",
+    "sentence-transformers",
     "torch",
     "transformers",
 )
@@ -46,6 +48,9 @@ class OutputFolder:
         self.checkpoint = path / "checkpoints" / "job.sqlite"
         self.recipe = path / "recipe.toml"
         self.report = path / "report.html"
+        self.synthetic = path / "synthetic.jsonl"
+        self.pool = path / "pool.jsonl"
+        self.levels = path / "levels"
         self._summary = path / "summary.json"
         self._metrics = path / "metrics.jsonl"
         self._partition = path / "partition.json"

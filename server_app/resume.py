@@ -45,6 +45,12 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
                 f"{saved.method.rounds} rounds, and more would pass privacy.epsilon. Restore "
                 "method.rounds, or start a new job, which is charged anew."
             )
+        if saved.method.traits.staged:
+            raise InputError(
+                f"Cannot resume with more rounds: {saved.method.name} has divided "
+                f"{saved.method.rounds} rounds among its stages. Restore method.rounds, or start a "
+                "new job."
+            )
         refused.remove("method.rounds")
     if refused:
         changes = "".join(f"\n  {k}: was {old.get(k)!r}, is now {new.get(k)!r}" for k in refused)

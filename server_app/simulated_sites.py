@@ -3,14 +3,17 @@
 This is the only place where the coordinator's process touches rows, and only in simulation.
 """
 
+import math
 from pathlib import Path
 
 from fedloom.errors import InputError, suggestion
 from fedloom.files import folder_name, replacing_folder, write_atomically
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
+from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
 from tasks.data.dealing import Deal
+from tasks.data.reading import row_labels
 
 _NAMES_SHOWN = 5
 
@@ -38,14 +41,24 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
             f"{recipe.method.name} stops by validation loss, but no site has validation rows. "
             "Add rows, or raise data.validation_share."
         )
+    strangers = _strangers(recipe, deal)
     if recipe.privacy:
         return []  # they would go into the outputs, and tell of the rows
     consequences = {"validation": "cannot tell when to stop", "test": "will have no scores"}
-    return [
+    if recipe.method.traits.votes:
+        del consequences["validation"]
+    return strangers + [
         f"No {split} rows for {_listed(without(split))}, which {consequence}."
         for split, consequence in consequences.items()
         if without(split)
     ]
+
+
+def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:
+    """Any share above zero leaves a strong site, and a larger one keeps those of a smaller."""
+    share = recipe.simulation.strong_share if recipe.method.traits.votes else 1.0
+    strong = max(math.floor(share * len(sites) + 0.5), share > 0)
+    return set(sorted(sites, key=lambda site: derive_seed(recipe.seed, "strong", site))[strong:])
 
 
 def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, SiteFolder]:
@@ -57,9 +70,12 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
         }
     folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
     terms = simulated_terms(recipe).model_dump_json(exclude_unset=True)
+    weak = weak_sites(recipe, list(deal.sites))
     for site, splits in rows_by_site.items():
         folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folders[site].terms(job), terms)
+        if site in weak:
+            write_atomically(folders[site].weak_mark(job), "")
         if folders[site].rows(job).is_dir():
             continue
         with replacing_folder(folders[site].rows(job)) as folder:
@@ -67,6 +83,17 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
                 if rows:
                     deal.rows.select(rows).to_parquet(folder / f"{split}.parquet")
     return folders
+
+
+def _strangers(recipe: Recipe, deal: Deal) -> list[str]:
+    """A real site drops such rows in silence. Here their owner is listening."""
+    if not (recipe.task.labels and deal.columns.labels):
+        return []
+    held = set(row_labels(deal.rows, deal.columns))
+    others = _listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
+    if held.isdisjoint(recipe.task.label_set):
+        raise InputError(f"task.labels: no row has any of these labels. The rows have {others}.")
+    return [f"Rows labelled {others} are left out, as task.labels lacks them."] if others else []
 
 
 def _listed(sites: list[str]) -> str:

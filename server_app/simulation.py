@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
+from pyarrow import parquet
 
 from fedloom.files import replacing_folder
-from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe import Label, Recipe, SiteRecipe
 from fedloom.site_folder import SiteFolder
 from server_app.courier import SimulationCourier
 from server_app.lifecycle import OpenJob, open_job
 from server_app.partition_record import PartitionRecord
 from server_app.progress import Watcher
 from server_app.simulated_sites import check_sites, set_up_sites
-from tasks.base import Task
+from tasks.base import Row, Task
 from tasks.data.dealing import deal
 from tasks.hub import ModelFiles
 from tasks.registry import columns_of
@@ -47,15 +48,25 @@ class SimulatedVenue:
         return f"{len(self.sites)} sites, {rows:,} training rows"
 
     def partition(self) -> dict[str, Any]:
-        return {"fingerprint": self._dealt.fingerprint(), "sites": self._dealt.languages()}
+        dealt = self._dealt
+        planted = {"groups": dealt.groups} if dealt.groups else {}
+        return {"fingerprint": dealt.fingerprint(), "sites": dealt.composition()} | planted
+
+    def label_set(self) -> list[Label]:
+        return self._dealt.label_set()
+
+    def real_rows(self) -> dict[str, list[Row]]:
+        return self._dealt.pooled()
 
     def check(self, task: Task) -> None:
-        task.check(set(self._dealt.rows.unique("lang")))
+        task.check(self._dealt.language_set())
 
     def set_up(self, job: str, out: Path) -> None:
         root = Path(self._recipe.simulation.site_root or out / "sites")
         self._record.add_to(root)
         self.folders = set_up_sites(self._recipe, self._dealt, root, job)
+        if not self._recipe.privacy:
+            parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
 
     def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, None]:
         return recipe.for_sites(), None
@@ -68,4 +79,4 @@ class SimulatedVenue:
         with replacing_folder(target) as folder:
             for site in sites:
                 kept = self.folders[site]
-                shutil.copytree(kept.adapter(job), folder / kept.root.name)
+                shutil.copytree(kept.predictor(job, target.name), folder / kept.root.name)

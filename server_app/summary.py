@@ -36,6 +36,9 @@ def summarise(
     languages = _by_language(scored)
     spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
     by_site = {site: _site(site, scored) | {"steps": steps[site]} for site in sites}
+    for record in records:
+        if "kept" in record:
+            by_site[record["site"]].setdefault("levels", []).append(_judgement(record))
     if recipe.privacy:
         by_site = {site: _with_privacy(facts, spends.get(site)) for site, facts in by_site.items()}
     return {
@@ -72,11 +75,17 @@ def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
     return {
         **{m: record.get("scores", {}).get("means", {"loss": None}) for m, record in mine.items()},
         "noise": {m: record.get("scores", {}).get("deviations") for m, record in mine.items()},
+        "models": mine["after"].get("models", 1),
+        "cluster": mine["after"].get("cluster"),
         "epsilon": None,
         "privacy": None,
         "rows": {split: count["rows"] for split, count in splits.items()},
         "truncated": {split: count["truncated"] for split, count in splits.items()},
     }
+
+
+def _judgement(record: Record) -> Record:
+    return {key: record.get(key) for key in ("level", "kind", "cluster", "kept", "validation_loss")}
 
 
 def _with_privacy(facts: Record, spend: Record | None) -> Record:
@@ -92,7 +101,12 @@ def _privacy_warnings(recipe: Recipe, records: Sequence[Record]) -> list[str]:
     if recipe.privacy is None:
         return []
     noise = {r["site"]: r["scores"].get("deviations", {}) for r in records if "scores" in r}
-    drowned = [site for site in noise if noise[site].get("loss", 0) > recipe.privacy.max_loss / 10]
+    metric, limit = (
+        ("accuracy", 0.1)
+        if "accuracy" in recipe.score_names
+        else ("loss", recipe.privacy.max_loss / 10)
+    )
+    drowned = [site for site in noise if noise[site].get(metric, 0) > limit]
     advice = (
         f"The test scores of {', '.join(drowned)} are mostly privacy noise. Hold out more test "
         "units, or raise privacy.statistics_share."

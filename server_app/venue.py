@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from flwr.serverapp import Grid
 
 from fedloom.messages import ModelDigests
-from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe import Label, Recipe, SiteRecipe
 from server_app.courier import Courier
-from tasks.base import Task
+from tasks.base import Row, Task
 from tasks.hub import ModelFiles
 
 
@@ -23,6 +23,12 @@ class Venue(Protocol):
 
     def partition(self) -> dict[str, Any]:
         """The content of partition.json, with a `fingerprint` that a resumed job must match."""
+
+    def label_set(self) -> list[Label]:
+        """For a recipe that lists no labels."""
+
+    def real_rows(self) -> dict[str, list[Row]] | None:
+        """All sites' rows by split, which only a simulation has."""
 
     def check(self, task: Task) -> None: ...
 

@@ -26,6 +26,7 @@ class Order:
     tensors: Tensors = field(default_factory=dict)
     options: Options = field(default_factory=dict)
     expected: Layout = field(default_factory=dict)  # the tensors of a reply that says "done"
+    facts: Mapping[str, int | str] = field(default_factory=dict)  # for the record; not sent
 
     def defect_in(self, reply: Reply) -> str | None:
         return find_defect(reply.tensors, self.expected if reply.report.state == "done" else {})

@@ -77,7 +77,8 @@ class Merger:
         chosen = [adapters[site] for site in weights]
         rank = rank_of(model)
         try:
-            merged = MERGES[self.rule](chosen, list(weights.values()), rank)
+            # Weights without LoRA factors are simply averaged.
+            merged = MERGES[self.rule if rank else "average"](chosen, list(weights.values()), rank)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             merged = None
         if merged is None or find_defect(merged.adapter, layout_of(model)):
@@ -85,7 +86,7 @@ class Merger:
                 "The updates are too large to merge. Start a new job with a lower "
                 "train.learning_rate."
             )
-        return Merged(_keep_unheld_rows(merged.adapter, model), merged.error)
+        return Merged(_keep_unheld_rows(merged.adapter, model), merged.error if rank else None)
 
     def _at_site_rank(self, model: Tensors, site: str) -> Tensors:
         return at_rank(model, self.site_ranks[site]) if site in self.site_ranks else model

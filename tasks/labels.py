@@ -27,7 +27,9 @@ class Labels:
 
     def known(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
         """Each row with its label's number. Only the site's own log hears of any other row."""
-        found = [(row, self._numbers.get(tuple(row[c].strip() for c in self.columns))) for row in rows]
+        found = [
+            (row, self._numbers.get(tuple(row[c].strip() for c in self.columns))) for row in rows
+        ]
         numbered = [(row, number) for row, number in found if number is not None]
         if len(numbered) < len(rows) and not self._has_warned:
             self._has_warned = True

@@ -41,6 +41,10 @@ class Pretrained:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
+    def require_padding(self) -> None:
+        if self.tokenizer.pad_token is None:
+            raise self.refusal("has no padding token. Choose an encoder, such as RoBERTa")
+
     def weights(self, auto_class: Any, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack."""
         # Left on, use_kernels may fetch and run code from the hub.

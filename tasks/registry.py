@@ -32,13 +32,17 @@ def _task_class(settings: TaskSettings) -> Any:
     from tasks.classification.classifier import Classifier
 
     try:
-        found = getattr(_from_file(source) if source.endswith(".py") else import_module(source), name)
+        found = getattr(
+            _from_file(source) if source.endswith(".py") else import_module(source), name
+        )
     except Exception as error:  # it is the user's code, and may raise anything
         raise InputError(
             f"task.kind: cannot import {settings.kind}: {type(error).__name__}: {first_line(error)}"
         ) from error
     if not (isinstance(found, type) and issubclass(found, Classifier)):
-        raise InputError(f"task.kind: {name} must be a subclass of {Classifier.__module__}.Classifier.")
+        raise InputError(
+            f"task.kind: {name} must be a subclass of {Classifier.__module__}.Classifier."
+        )
     if missing := sorted(found.__abstractmethods__):
         raise InputError(f"task.kind: {name} must define {' and '.join(missing)}.")
     return found

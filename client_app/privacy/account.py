@@ -11,13 +11,15 @@ from fedloom.messages import Failure, Instructions, Spend
 from fedloom.privacy.accounting import Release, epsilon_of
 from fedloom.privacy.budget import TRAINING, Budget, plan_budget
 from fedloom.privacy.terms import Terms
+from fedloom.recipe import Role
 
 
 class Account:
     """The site works out the noise itself. A request names an epsilon, and never a charge."""
 
-    def __init__(self, ledger: Ledger, terms: Terms, asked: Instructions) -> None:
+    def __init__(self, ledger: Ledger, terms: Terms, asked: Instructions, role: Role) -> None:
         self.terms = terms
+        self.role = role
         self._ledger = ledger
         self._asked = asked
         self._privacy = asked.recipe.privacy
@@ -27,7 +29,7 @@ class Account:
 
     @cached_property
     def budget(self) -> Budget:
-        return plan_budget(self._asked.recipe, self.terms)
+        return plan_budget(self._asked.recipe, self.terms, self.role)
 
     @property
     def has_charges(self) -> bool:
@@ -78,7 +80,7 @@ class Account:
         self._require_room(events)
         for event in self._pending:
             self._ledger.append(data, event)
-        total, training = spent(events, self._delta), self.budget.releases[TRAINING]
+        total, main = spent(events, self._delta), self.budget.main
         return Spend(
             epsilon=total if math.isfinite(total) else None,
             job_epsilon=spent(self._of_job(events), self._delta),
@@ -86,8 +88,8 @@ class Account:
             epsilon_cap=self.terms.epsilon_cap,
             unit=self._unit,
             public_splits=list(self.terms.public_splits),
-            noise_multiplier=training.noise_multiplier,
-            sample_rate=training.sample_rate,
+            noise_multiplier=main.noise_multiplier,
+            sample_rate=main.sample_rate,
         )
 
     def _require_room(self, events: list[Event]) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from client_app.privacy.randomness import poisson_sample, with_noise
-from client_app.privacy.unit_gradients import Parameters, UnitGradients
+from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import Unit
 from fedloom.privacy.accounting import Release
+from fedloom.tensors import Tensors
 from tasks.base import Task
 
 
@@ -20,7 +21,7 @@ class DpSgd:
     divisor: float  # public: dividing by the batch's real size would reveal it
     share_passes: bool = True
 
-    def gradients(self, task: Task, trained: Parameters, micro_batch_tokens: int) -> Iterator[None]:
+    def gradients(self, task: Task, trained: Tensors, micro_batch_tokens: int) -> Iterator[None]:
         """Sets the parameters' gradients once per step. An empty batch gives noise alone."""
         gradients = UnitGradients(task, trained, micro_batch_tokens)
         deviation = self.release.noise_multiplier * self.clip_norm

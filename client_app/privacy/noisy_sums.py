@@ -31,6 +31,28 @@ def noisy_sum(
     return with_noise(clipped_sum(vectors, size, bound), noise_multiplier * bound)
 
 
+def tally(choices: torch.Tensor, unit_sizes: Sequence[int], size: int) -> torch.Tensor:
+    """How often each cell is among the rows' `choices`, in which -1 stands for none.
+
+    A row counts once in a cell, and the rows of a unit share one row's weight. So with k choices
+    a row, a unit adds a vector of norm at most sqrt(k).
+    """
+    rows = torch.tensor(unit_sizes, dtype=torch.long)
+    weights = (1 / rows.double()).repeat_interleave(rows)[:, None].expand(choices.shape)
+    cells = choices.sort(dim=1).values
+    counted = cells >= 0
+    counted[:, 1:] &= cells[:, 1:] != cells[:, :-1]
+    return torch.zeros(size).double().index_add_(0, cells[counted], weights[counted])
+
+
+def noisy_tally(
+    choices: torch.Tensor, unit_sizes: Sequence[int], size: int, picks: int, noise_multiplier: float
+) -> torch.Tensor:
+    """Every cell is noised, whether a row chose it or not."""
+    counts = tally(choices[:, :picks], unit_sizes, size)
+    return with_noise(counts, noise_multiplier * math.sqrt(picks))
+
+
 @dataclass(frozen=True)
 class BoundedMeans:
     """Means over units of values between 0 and their `ceilings`, through one noisy sum.

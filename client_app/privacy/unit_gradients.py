@@ -13,8 +13,6 @@ from fedloom.tensors import Tensors
 from tasks.base import Example, Task
 from tasks.batching import micro_batches
 
-Parameters = dict[str, torch.nn.Parameter]
-
 
 class UnitGradients:
     """A unit's gradient is that of its rows' mean loss.
@@ -23,7 +21,7 @@ class UnitGradients:
     gradients apart. A unit of several rows fills micro-batches of its own, and needs none.
     """
 
-    def __init__(self, task: Task, trained: Parameters, micro_batch_tokens: int) -> None:
+    def __init__(self, task: Task, trained: Tensors, micro_batch_tokens: int) -> None:
         self._trained = trained
         self._task = task
         self._micro_batch_tokens = micro_batch_tokens
@@ -59,9 +57,11 @@ class UnitGradients:
         The hooks are our own: Opacus's `GradSampleModule` does the same with a further copy of
         every gradient, and made a step a fifth slower than a plain one.
         """
-        found: dict[torch.nn.Parameter, torch.Tensor] = {}
+        found: dict[torch.Tensor, torch.Tensor] = {}
 
         def on_forward(layer: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:
+            if not output.requires_grad:
+                return  # a frozen level's pass through the same layer
             held = [[value.detach() for value in inputs]]  # let go of as soon as they are used
 
             def on_backward(backprops: torch.Tensor) -> None:
@@ -97,7 +97,7 @@ class UnitGradients:
         return gradient
 
 
-def _samplers_for(network: torch.nn.Module, trained: Parameters) -> dict[torch.nn.Module, Any]:
+def _samplers_for(network: torch.nn.Module, trained: Tensors) -> dict[torch.nn.Module, Any]:
     """For each layer with a trained parameter, Opacus's function for its per-example gradients."""
     from opacus import GradSampleModule  # takes a second, so only when needed
 

@@ -9,7 +9,7 @@ import torch
 
 from client_app.errors import classify
 from fedloom.messages import Failure
-from tasks.base import Example, Row, Task
+from tasks.base import Example, Reader, Row
 from tasks.batching import micro_batches
 
 Unit = Sequence[Example]  # all rows of one patient, or a single row
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 
 
-def encode_units(task: Task, rows: Sequence[Row], column: str | None) -> list[Unit]:
+def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
     """Rows that share a value in `column` are one unit. Without a column, each row is one.
 
     A row that cannot be encoded is left out. The coordinator chooses the prompts, so with an
@@ -35,7 +35,7 @@ def encode_units(task: Task, rows: Sequence[Row], column: str | None) -> list[Un
             units[row[column].strip() if column else number] += examples
     if problems:
         _log.warning("%d rows cannot be encoded and are left out: %s", len(problems), problems[0])
-    return list(units.values())
+    return [unit for unit in units.values() if unit]
 
 
 def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None:
@@ -50,7 +50,7 @@ def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None
 
 
 @torch.no_grad()
-def unit_losses(task: Task, units: Sequence[Unit], micro_batch_tokens: int) -> list[torch.Tensor]:
+def unit_losses(task: Reader, units: Sequence[Unit], micro_batch_tokens: int) -> list[torch.Tensor]:
     """The loaded weights' loss on each unit's rows, finite or not."""
 
     def measure(part: Sequence[int]) -> torch.Tensor:

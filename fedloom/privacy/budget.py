@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from fedloom.privacy.accounting import Release, calibrate, gaussian_noise, round_up
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import SiteRecipe
+from fedloom.recipe import Role, SiteRecipe
 
 TRAINING, SIZE, CHECK, SCORE = "training", "size", "check", "score"
+PROFILE, VOTE = "profile", "vote"
 
 DEFAULT_SAMPLE_RATE = 0.02
 # What a unit adds to the count in a noisy mean, beside values in [-1, 1]. An error in the count
@@ -20,26 +21,33 @@ class Budget:
     releases: dict[str, Release]  # by purpose, with the steps of the whole job
     batch_size: float  # the public number that a step's noisy sum is divided by
 
+    @property
+    def main(self) -> Release:
+        """The site's contribution: its training or, if it is weak, its vote."""
+        return next(iter(self.releases.values()))
 
-def plan_budget(recipe: SiteRecipe, terms: Terms) -> Budget:
-    """Statistics get their fixed parts, and training gets all that they leave."""
+
+def plan_budget(recipe: SiteRecipe, terms: Terms, role: Role = "strong") -> Budget:
+    """Statistics get their fixed parts, and the site's contribution gets all that they leave."""
     privacy, train = recipe.privacy, recipe.train
     assert privacy is not None
     # Gaussian releases add up in 1 / noise^2, so that is the currency of the parts.
-    available = privacy.statistics_share / gaussian_noise(privacy.epsilon, privacy.delta) ** 2
+    available = gaussian_noise(privacy.epsilon, privacy.delta) ** -2
     statistics = {
         purpose: Release(round_up(math.sqrt(count / (part * available))), 1.0, count)
-        for purpose, (part, count) in _statistics(recipe, terms).items()
+        for purpose, (part, count) in _statistics(recipe, terms, role).items()
         if count
     }
 
     size = terms.declared_size
     rate = privacy.sample_rate or (min(train.batch_size / size, 1.0) if size else None)
     rate = rate or DEFAULT_SAMPLE_RATE
-    steps = recipe.method.rounds * train.steps
+    purpose, steps = TRAINING, recipe.method.rounds * train.steps * recipe.method.traits.fits
+    if role == "weak":
+        purpose, rate, steps = VOTE, 1.0, 1
     noise = calibrate(privacy.epsilon, privacy.delta, rate, steps, statistics.values())
-    training = {TRAINING: Release(noise, rate, steps)}
-    return Budget(training | statistics, rate * size if size else train.batch_size)
+    main = {purpose: Release(noise, rate, steps)}
+    return Budget(main | statistics, rate * size if size else train.batch_size)
 
 
 def mean_bound(values: int) -> float:
@@ -47,12 +55,21 @@ def mean_bound(values: int) -> float:
     return math.sqrt(COUNT_WEIGHT**2 + values)
 
 
-def _statistics(recipe: SiteRecipe, terms: Terms) -> dict[str, tuple[float, int]]:
-    """Each statistic's part of `privacy.statistics_share`, and how often it is released."""
+def _statistics(recipe: SiteRecipe, terms: Terms, role: Role) -> dict[str, tuple[float, int]]:
+    """Each statistic's part of the whole budget, and how often it is released."""
+    assert recipe.privacy is not None
+    method, share = recipe.method, recipe.privacy.statistics_share
+    size = (0.05 * share, 0 if terms.declared_size or role == "weak" else 1)
+    score = (0.5 * share, 0 if "test" in terms.public_splits else 2)  # before and after
+    if method.traits.votes:
+        synthesis = recipe.synthesis
+        return {
+            PROFILE: (synthesis.profile_share, 1),
+            SIZE: size,
+            VOTE: (synthesis.vote_share, int(role == "strong" and synthesis.strong_sites_vote)),
+            SCORE: score if synthesis.site_scores else (0, 0),
+        }
     validates = terms.shares_for(recipe)[0] > 0 and "validation" not in terms.public_splits
-    checks = (recipe.method.rounds - 1) // recipe.method.check_every + 1  # with the closing one
-    return {
-        SIZE: (0.05, 0 if terms.declared_size else 1),
-        CHECK: (0.45, checks if validates else 0),
-        SCORE: (0.5, 0 if "test" in terms.public_splits else 2),  # before and after
-    }
+    closing = method.levels if method.traits.grows_levels else 1
+    checks = (method.rounds - 1) // method.check_every + closing
+    return {SIZE: size, CHECK: (0.45 * share, checks if validates else 0), SCORE: score}

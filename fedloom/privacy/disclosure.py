@@ -13,7 +13,6 @@ _ALWAYS = {
     "best_round": "the round of the best validation loss",
 }
 _EXACT = {
-    WEIGHTS: "the trained LoRA factors, without noise (none with method local)",
     "train_rows": "the number of training rows",
     "tokens": "the number of tokens trained on",
     "train_seconds": "the time that training took",
@@ -26,8 +25,13 @@ _EXACT = {
 
 
 def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
+    always = _ALWAYS | {"models": "the number of models in the site's predictor"}
+    if recipe.method.traits.grows_levels:
+        always["kept"] = "whether the site keeps a level, which follows from its validation loss"
+    if recipe.method.traits.votes:
+        always["role"] = "whether the site is strong or weak"
     if recipe.privacy is None:
-        return _EXACT | _ALWAYS
+        return _EXACT | {WEIGHTS: f"{_tensors(recipe)}, without noise"} | always
 
     def held_out(split: str) -> str:
         public = split in terms.public_splits
@@ -35,20 +39,27 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
 
     size = "as the site declared it" if terms.declared_size else "noised and charged"
     values = {
-        WEIGHTS: "the LoRA factors after DP-SGD, noised and charged (none with method local)",
+        WEIGHTS: f"{_tensors(recipe)}, noised and charged",
         "train_rows": f"the number of training units, {size}",
         "scores": f"{_EXACT['scores']}, {held_out('test')}",
     }
-    if terms.shares_for(recipe)[0] > 0:
+    if terms.shares_for(recipe)[0] > 0 and not recipe.method.traits.votes:
         values["validation_loss"] = f"the validation loss, {held_out('validation')}"
     if "test" in terms.public_splits:
         values["languages"] = _EXACT["languages"]
     if terms.public_splits:
         values["splits"] = "the number of rows, and of cut rows, in each public split"
     spend = "the data set's epsilon, and the site's delta, cap, unit, public splits and noise"
-    return values | _ALWAYS | {"privacy": spend}
+    return values | always | {"privacy": spend}
 
 
 def withheld(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     leaving = disclosed(recipe, terms)
     return {name: meaning for name, meaning in _EXACT.items() if name not in leaving}
+
+
+def _tensors(recipe: SiteRecipe) -> str:
+    trained = "LoRA factors" if recipe.task.uses_lora else "weights"
+    if recipe.method.traits.votes:
+        return f"a count for each code, and a strong site's {trained} or a voting site's votes"
+    return f"the trained {trained} that the method shares"

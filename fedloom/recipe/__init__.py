@@ -1,6 +1,7 @@
 """The recipe: every setting of a job, validated before anything starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
@@ -20,6 +21,7 @@ from fedloom.recipe.task import EvalSettings, Label, PromptTemplate, TaskSetting
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
+    "MODEL_KEYS",
     "Delta",
     "Label",
     "LoraSettings",
@@ -37,6 +39,14 @@ __all__ = [
     "Text",
     "TrainSettings",
 ]
+
+MODEL_KEYS = (
+    ("task", "model"),
+    ("synthesis", "embedder"),
+    ("eval", "bertscore_model"),
+    ("eval", "classifier"),
+    ("eval", "tagger"),
+)
 
 
 class SiteRecipe(Section):
@@ -82,6 +92,8 @@ class SiteRecipe(Section):
                 f'method.name = "{self.method.name}" keeps the head at the site, so with task.tune '
                 '= "head" nothing would be shared. Set task.tune = "lora".'
             )
+        if self.lora.site_ranks and "head" in self.task.traits.offers:
+            raise ValueError("lora.site_ranks is for causal language models, not for classifiers.")
         if self.eval.metrics and self.task.kind != "instruction":
             raise ValueError(
                 "eval.metrics compares generated responses: it needs an instruction task."
@@ -123,6 +135,13 @@ class SiteRecipe(Section):
                 "data.max_train_rows cannot be used with [privacy]: one row could displace "
                 "another. Remove it, and lower privacy.sample_rate to train on fewer rows."
             )
+        synthesis = self.synthesis
+        shares = synthesis.profile_share + synthesis.vote_share * synthesis.strong_sites_vote
+        if self.method.traits.votes and shares + self.privacy.statistics_share > 0.95:
+            raise ValueError(
+                "synthesis.profile_share, synthesis.vote_share and privacy.statistics_share leave "
+                "too little of the budget for training. Lower them to 0.95 together."
+            )
         if self.lora.dropout:
             raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
@@ -139,6 +158,15 @@ class SiteRecipe(Section):
 
     def with_labels(self, labels: Sequence[Label]) -> Self:
         return self._with_task(labels=[one[0] if len(one) == 1 else list(one) for one in labels])
+
+    def with_model_names(self, rename: Callable[[str], str]) -> Self:
+        tables = self.model_dump()
+        for table, key in MODEL_KEYS:
+            tables[table][key] = tables[table][key] and rename(tables[table][key])
+        return self.model_validate(tables)
+
+    def model_names(self) -> list[str]:
+        return [name for table, key in MODEL_KEYS if (name := getattr(getattr(self, table), key))]
 
     def _with_task(self, **changes: Any) -> Self:
         return self.model_copy(update={"task": self.task.model_copy(update=changes)})
@@ -159,6 +187,9 @@ class Recipe(SiteRecipe):
     def without_simulation(self) -> "Recipe":
         """For a real federation, where the sites hold the rows."""
         told = self.for_sites()
+        source, _, name = told.task.kind.rpartition(":")
+        if source.endswith(".py"):  # other machines import it from wherever they keep it
+            told = told._with_task(kind=f"{Path(source).stem}:{name}")
         if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
             told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
         return Recipe(**told.model_dump(), federation=self.federation)

@@ -14,6 +14,7 @@ from pydantic import (
 
 from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting
 from fedloom.errors import suggestion
+from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
 
@@ -120,3 +121,6 @@ class SynthesisSettings(Section):
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt = 50
     top_p: float = Field(default=0.9, gt=0, le=1)
+
+    def votes_as(self, role: Role) -> bool:
+        return role == "weak" or self.strong_sites_vote

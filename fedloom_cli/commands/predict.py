@@ -14,10 +14,10 @@ from fedloom.lora import is_b
 from fedloom.recipe_file import load_recipe
 from server_app.outputs import OutputFolder
 from server_app.progress import printable
+from tasks.adapters import WEIGHTS_FILE
 from tasks.base import Columns
 from tasks.data.languages import normalise_language
 from tasks.data.reading import read_rows
-from tasks.adapters import WEIGHTS_FILE
 from tasks.instruction.task import InstructionTask
 
 _COLUMNS = Columns(required=("instruction",), optional=("input", "lang"), content=())

@@ -33,6 +33,10 @@ def run(arguments: Namespace) -> None:
         require_own_folder(operator, name, out)
         number = start_run(operator.control, job_config(name, recipe, arguments.resume))
         print(f"Submitted {name}. Each site uses its data set {recipe.data.name!r}.", flush=True)
+        if not recipe.task.labels and (labels := recipe.without_simulation().task.labels):
+            listed = ", ".join(map(str, labels))
+            print(f"Sites use only rows with a label of {recipe.data.path}: {listed}.")
+            print("If they hold other labels, stop the job and set task.labels.", flush=True)
         next_steps = f"Follow it with `fedloom fetch {name}`, or end it with `fedloom stop {name}`."
         try:
             follow(operator, number, until_claimed=arguments.detach)

@@ -16,6 +16,7 @@ _TEMPLATE = """\
 
 name = {name}
 coordinator = {address}
+role = "strong"       # "weak": it trains no model, and only votes on synthetic text
 device = "cpu"        # or "cuda", or "cuda:1"
 # threads = 8         # absent: one per core
 # state = "state"     # the site's store, ledger and audit log: keep it, and back it up
@@ -40,6 +41,7 @@ split_key = {split_key}  # decides the splits: pick your own before the first jo
 methods = {methods}
 models = {models}
 max_reply_mb = 1000
+# tasks = ["my_task:MyTask"]  # tasks of your own, installed here, that a job may import
 
 # Without access to the model hub, keep a copy of each model in a folder.
 [model_folders]

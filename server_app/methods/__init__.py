@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
+from typing import Any
 
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Tensors
@@ -13,8 +14,10 @@ from server_app.job import Job
 class Result:
     rounds: int
     stopped_early: bool = False
-    adapters: dict[str, Tensors] = field(default_factory=dict)  # by output folder
+    shared: Tensors | None = None  # the predictor, if all sites have the same
+    last: Tensors | None = None  # the last global weights, if the method returned to earlier ones
     kept_at_sites: list[str] = field(default_factory=list)  # sites with a predictor of their own
+    facts: dict[str, Any] = field(default_factory=dict)  # for summary.json
 
 
 def find_script(method: MethodSettings) -> Callable[[Job, Tensors], Result]:

@@ -23,4 +23,4 @@ def run(job: Job, start: Tensors) -> Result:
     fetch = Order("hand_over", order.tensors, order.options, layout_of(start))
     best = job.ask("fetch", "Fetching the result", {POOL: fetch}, round_number=rounds)[POOL].tensors
     stages.score_after(job, rounds, stages.to_all(job, "score", best))
-    return Result(rounds, strategy.finished, {"adapter": best})
+    return Result(rounds, strategy.finished, best)

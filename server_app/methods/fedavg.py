@@ -15,7 +15,7 @@ def run(job: Job, start: Tensors) -> Result:
     rounds = job.run_rounds("train", strategy)
 
     # With a private B, each site completes the global A to a predictor of its own.
-    personal = job.recipe.lora.rule.private_b
+    personal = job.recipe.lora.rule.private_b and job.recipe.task.uses_lora
     final = {
         site: strategy.merger.offer(strategy.model, site) if personal else strategy.model
         for site in job.sites
@@ -26,4 +26,4 @@ def run(job: Job, start: Tensors) -> Result:
     )
     if personal:
         return Result(rounds, kept_at_sites=list(scored))
-    return Result(rounds, adapters={"adapter": strategy.model})
+    return Result(rounds, shared=strategy.model)

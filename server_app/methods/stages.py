@@ -42,4 +42,4 @@ def train_to_best(job: Job, strategy: Ldes | EarlyStop) -> Result:
     unchecked = {} if strategy.finished else to_all(job, "check", strategy.model)
     best = strategy.result(rounds, closing_check(job, rounds, unchecked))
     score_after(job, rounds, to_all(job, "score", best))
-    return Result(rounds, strategy.finished, {"adapter": best, "last_adapter": strategy.model})
+    return Result(rounds, strategy.finished, best, strategy.model)

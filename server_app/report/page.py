@@ -1,5 +1,6 @@
 """Writes report.html: one page that needs no network and no other file."""
 
+import math
 from statistics import fmean
 
 import jinja2
@@ -8,10 +9,12 @@ from fedloom.files import write_atomically
 from fedloom.recipe_file import load_recipe
 from server_app.outputs import OutputFolder
 from server_app.report import sections
+from server_app.report.levels import levels
 from server_app.report.privacy import privacy
 from server_app.report.sections import Json
+from server_app.report.synthetic import synthetic
 from server_app.report.template import PAGE
-from server_app.report.text import largest_epsilon, spends_of
+from server_app.report.text import largest_epsilon, main_metric, spends_of
 
 
 def write_report(output: OutputFolder) -> None:
@@ -21,15 +24,19 @@ def write_report(output: OutputFolder) -> None:
     page = template.render(
         subject=f"{recipe.method.name} on {recipe.task.model}, {len(summary['sites'])} sites",
         headline=_headline(summary),
-        figures=_figures(summary),
+        figures=_figures(summary, counts_tokens="head" not in recipe.task.traits.offers),
         warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
         sections=[
+            *synthetic(recipe, summary, output),
             *sections.language_scores(summary),
             *sections.site_scores(summary),
+            *levels(summary),
             *privacy(recipe, summary),
             *sections.activity(summary, records),
             *sections.validation(records),
-            *sections.composition(output.read_partition()),
+            *sections.composition(
+                output.read_partition(), "label" if recipe.task.traits.labelled else "language"
+            ),
             *sections.merging(recipe.lora.merge, records),
         ],
         recipe=output.recipe.read_text(encoding="utf-8"),
@@ -40,21 +47,39 @@ def write_report(output: OutputFolder) -> None:
 def _headline(summary: Json) -> str:
     if summary["status"] != "completed":
         return f"This job has not finished. Its status is: {summary['status']}."
+    if facts := summary.get("synthetic"):
+        return _synthetic_headline(facts)
+    metric = main_metric(summary)
     noun = "languages" if summary["languages"] else "sites"
-    pairs = [(s["before"].get("loss"), s["after"].get("loss")) for s in summary[noun].values()]
-    pairs = [(before, after) for before, after in pairs if before and after is not None]
+    pairs = [(s["before"].get(metric), s["after"].get(metric)) for s in summary[noun].values()]
+    pairs = [(before, after) for before, after in pairs if None not in (before, after)]
     if not pairs:
         return "The job finished without test scores."
     before, after = (fmean(losses) for losses in zip(*pairs, strict=True))
     noisy = not summary["languages"] and any(s["noise"]["after"] for s in summary["sites"].values())
-    subject = "Mean test loss, measured with noise," if noisy else "Mean test loss"
+    subject = f"Mean test {metric}{', measured with noise,' if noisy else ''}"
+    moved = "fell" if after <= before else "rose"
+    if metric == "accuracy":
+        worst = min(a for _, a in pairs)
+        return f"{subject} {moved} from {before:.1%} to {after:.1%}. The lowest is {worst:.1%}."
     return (
-        f"{subject} {'fell' if after <= before else 'rose'} by {abs(after / before - 1):.1%}, "
+        f"{subject} {moved} by {abs(after / (before or math.inf) - 1):.1%}, "
         f"and {sum(a < b for b, a in pairs)} of {len(pairs)} {noun} improved."
     )
 
 
-def _figures(summary: Json) -> dict[str, str]:
+def _synthetic_headline(facts: Json) -> str:
+    made = f"{facts['rows']:,} synthetic texts, chosen from {facts['pool']:,}."
+    scores = {name: one.get("accuracy") for name, one in (facts["evaluation"] or {}).items()}
+    if scores.get("synthetic") is None:
+        return made
+    return (
+        f"{made} They teach a classifier {scores['synthetic']:.0%} accuracy, and as many "
+        f"unchosen ones {scores['random']:.0%}."
+    )
+
+
+def _figures(summary: Json, counts_tokens: bool) -> dict[str, str]:
     cost = summary["cost"]
     seconds = cost["train_seconds"]
     figures = {
@@ -62,8 +87,9 @@ def _figures(summary: Json) -> dict[str, str]:
         "Steps": f"{cost['steps']:,}",
         "Steps saved": f"{cost['steps_saved']:,}",
     }
-    if seconds is not None:
+    if seconds is not None and counts_tokens:
         figures["Tokens"] = f"{cost['tokens']:,}"
+    if seconds is not None:
         figures["Training time"] = (
             f"{seconds:,.0f} s" if seconds < 600 else f"{seconds / 60:,.0f} min"
         )

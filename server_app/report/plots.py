@@ -9,7 +9,7 @@ from typing import ParamSpec
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -60,7 +60,7 @@ def gains(pairs: Mapping[str, tuple[float, float]], metric: str) -> Figure:
 
 
 @_image
-def curves(by_site: Mapping[str, Curve], measure: str) -> Figure:
+def curves(by_site: Mapping[str, Curve], measure: str, along: str = "after round") -> Figure:
     figure, axes = _figure(rows=9)
     named = len(by_site) <= len(_SERIES)
     lines = []
@@ -75,7 +75,7 @@ def curves(by_site: Mapping[str, Curve], measure: str) -> Figure:
             alpha=1 if named else 0.35,
         )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="after round", ylabel=measure)
+    axes.set(xlabel=along, ylabel=measure)
     axes.grid(alpha=0.25)
     if named:
         figure.legend(lines, list(by_site), loc="outside right upper", frameon=False)
@@ -111,20 +111,64 @@ def activity(states: Mapping[str, Sequence[str]]) -> Figure:
 
 @_image
 def composition(rows: Mapping[str, Mapping[str, int]]) -> Figure:
-    """Each site's training rows by language, shaded by their share of the site."""
+    """Each site's training rows by language or label, shaded by their share of the site."""
     figure, axes = _figure(rows=len(rows))
     languages = sorted({language for counts in rows.values() for language in counts})
     counts = [[held.get(language, 0) for language in languages] for held in rows.values()]
     shares = [[count / max(1, sum(row)) for count in row] for row in counts]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     _label_rows(axes, list(rows))
-    axes.set_xticks(range(len(languages)), languages, rotation=0 if len(languages) <= 16 else 90)
+    step = -(-len(languages) // (2 * _MAX_LABELS))
+    is_roomy = len(languages) * max(map(len, languages)) <= 80
+    names = [_shortened(name) for name in languages[::step]]
+    axes.set_xticks(range(0, len(languages), step), names, rotation=0 if is_roomy else 90, size=8)
+    figure.set_figheight(figure.get_figheight() + 0.06 * max(map(len, names)) * (not is_roomy))
     if len(rows) <= _MAX_LABELS and len(languages) <= 16:
         for y, row in enumerate(counts):
             for x, count in enumerate(row):
                 colour = "white" if shares[y][x] > 0.6 else "black"
                 axes.text(x, y, f"{count:,}", ha="center", va="center", color=colour, size=9)
     return figure
+
+
+@_image
+def parts(counts: Mapping[str, tuple[int, int]], part: str, whole: str, unit: str) -> Figure:
+    """A bar within a bar for each name."""
+    figure, axes = _figure(rows=len(counts))
+    inner, outer = zip(*counts.values(), strict=True)
+    axes.barh(range(len(counts)), outer, color="#D9DCE1", label=whole)
+    axes.barh(range(len(counts)), inner, color=_BLUE, label=part)
+    _label_rows(axes, list(counts))
+    axes.set_xlabel(unit)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+@_image
+def levels(
+    cells: Mapping[str, Sequence[tuple[bool | None, int | None]]], names: Sequence[str]
+) -> Figure:
+    """A cell per site and level: whether it was kept (None: not judged), and the cluster."""
+    figure, axes = _figure(rows=len(cells))
+    colours = {True: _BLUE, False: "#D9DCE1", None: "#FFFFFF"}
+    shades = [[to_rgb(colours[kept]) for kept, _ in row] for row in cells.values()]
+    is_small = len(cells) <= _MAX_LABELS
+    edges = [[place - 0.5 for place in range(count + 1)] for count in (len(names), len(cells))]
+    axes.pcolormesh(*edges, shades, edgecolors="white" if is_small else "none")
+    for y, row in enumerate(cells.values() if is_small else ()):
+        for x, (kept, cluster) in enumerate(row):
+            if cluster is not None:
+                colour = "white" if kept else "black"
+                axes.text(x, y, str(cluster), ha="center", va="center", color=colour, size=9)
+    _label_rows(axes, list(cells))
+    axes.set_xticks(range(len(names)), names)
+    keys = [Patch(color=colours[True], label="kept"), Patch(color=colours[False], label="deleted")]
+    figure.legend(handles=keys, loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 28 else name[:27] + "…"
 
 
 def _figure(rows: int) -> tuple[Figure, Axes]:
@@ -136,6 +180,6 @@ def _figure(rows: int) -> tuple[Figure, Axes]:
 
 def _label_rows(axes: Axes, names: list[str]) -> None:
     step = -(-len(names) // _MAX_LABELS)
-    shortened = [name if len(name) <= 28 else name[:27] + "…" for name in names]
+    shortened = [_shortened(name) for name in names]
     axes.set_yticks(range(0, len(names), step), shortened[::step])
     axes.set_ylim(len(names) - 0.5, -0.5)

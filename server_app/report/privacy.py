@@ -24,7 +24,7 @@ def privacy(recipe: Recipe, summary: Json) -> Iterator[Section]:
         yield Section(
             "Privacy",
             "This job was not differentially private. The coordinator saw each site's updates, "
-            "row counts and losses, and the adapter can memorise rows.",
+            "row counts and losses, and the result can memorise rows.",
         )
         return
     spends = {name: site["privacy"] for name, site in summary["sites"].items()}
@@ -37,11 +37,11 @@ def privacy(recipe: Recipe, summary: Json) -> Iterator[Section]:
     )
     yield Section(
         "Privacy",
-        "Each site trained with DP-SGD and added its own full noise. Its epsilon bounds what all "
-        "its replies together can tell, even to the coordinator, about one unit being added to or "
-        "removed from its data. That covers its updates, the adapter, its size and its decisions "
-        f"to pause. {held_out}. Token counts, training losses and timings were withheld. Not "
-        "covered: when a reply arrived, and whether a site failed.",
+        "Each site added its own full noise, and trained only by DP-SGD. Its epsilon bounds what "
+        "all its replies together can tell, even to the coordinator, about one unit being added to "
+        "or removed from its data. That covers its updates, counts and votes, its size, its "
+        f"decisions and the job's result. {held_out}. Token counts, training losses and timings "
+        "were withheld. Not covered: when a reply arrived, and whether a site failed.",
         table=Table(_HEADER, [[name, *_cells(spend)] for name, spend in spends.items()]),
     )
 

@@ -7,12 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from server_app.report import plots
-from server_app.report.text import change, loss_cells, number
+from server_app.report.text import change, main_metric, number, score_cells
 
 Json = dict[str, Any]
 
 _METRICS = {
-    "loss": ("Test loss", "Cross-entropy per response token, averaged over rows. Lower is better."),
+    "loss": ("Test loss", "Cross-entropy per token or label, averaged over rows. Lower is better."),
+    "accuracy": ("Accuracy", "The share of rows that got their own label. Higher is better."),
     "rouge1": ("ROUGE-1", "Words shared with the reference, as F1. Higher is better."),
     "rougeL": ("ROUGE-L", "The longest common word sequence, as F1. Higher is better."),
     "bertscore": ("BERTScore", "Likeness in meaning to the reference, as F1. Higher is better."),
@@ -25,6 +26,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     footer: Sequence[Sequence[str]] = ()
+    is_prose: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,35 +60,42 @@ def language_scores(summary: Json) -> Iterator[Section]:
 
 
 def site_scores(summary: Json) -> Iterator[Section]:
-    noisy = any(any(site["noise"].values()) for site in summary["sites"].values())
+    sites, metric = summary["sites"], main_metric(summary)
+    pairs = {name: _pair(site, metric) for name, site in sites.items()}
+    complete = {name: (b, a) for name, (b, a) in pairs.items() if b is not None and a is not None}
     rows = [
-        [
-            name,
-            *_counts(site),
-            f"{site['steps']:,}",
-            *loss_cells(site),
-        ]
-        for name, site in summary["sites"].items()
+        [name, *_counts(site), f"{site['steps']:,}", *score_cells(site, metric)]
+        for name, site in sites.items()
     ]
+    text = f"Each site's test {metric} with the starting model and with its final predictor."
+    if "synthetic" in summary:
+        text = (
+            "The accuracy on each site's test rows of a word classifier that has learnt from the "
+            "whole pool (before), or from the far smaller result (after)."
+        )
+    if any(any(site["noise"].values()) for site in sites.values()):
+        text += " After ± comes the standard deviation of the privacy noise."
     yield Section(
         "Sites",
-        "Each site's test loss with the starting model and with its final predictor."
-        + (" After ± comes the standard deviation of the privacy noise." if noisy else ""),
-        table=Table(
-            ["Site", "Training rows", "Rows cut", "Steps", "Before", "After", "Change"], rows
-        ),
+        text,
+        plots.gains(complete, _METRICS[metric][0])
+        if complete and not summary["languages"]
+        else None,
+        Table(["Site", "Training rows", "Rows cut", "Steps", "Before", "After", "Change"], rows),
     )
 
 
 def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
-    states: dict[str, list[str]] = defaultdict(list)
+    states: dict[str, dict[int, str]] = defaultdict(dict)
     for record in records:
         if "counted" in record:
-            states[record["site"]].append(_ACTIVITY.get(record["state"], "missing"))
+            states[record["site"]][record["round"]] = _ACTIVITY.get(record["state"], "missing")
     if not states:
         return
+    rounds = sorted({number for own in states.values() for number in own})
+    cells = {site: [own.get(n, "missing") for n in rounds] for site, own in states.items()}
     steps, saved = summary["cost"]["steps"], summary["cost"]["steps_saved"]
-    moves = [pair for row in states.values() for pair in pairwise(row)]
+    moves = [pair for row in cells.values() for pair in pairwise(row)]
     pauses, resumes = moves.count(("training", "paused")), moves.count(("paused", "training"))
     text = f"Pauses: {pauses}. Resumptions: {resumes}."
     if saved:
@@ -94,13 +103,13 @@ def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
             f" Pausing saved {saved:,} of the {steps + saved:,} steps that these rounds would "
             f"otherwise have taken ({saved / (steps + saved):.0%})."
         )
-    yield Section("Who trained when", text if pauses else "No site paused.", plots.activity(states))
+    yield Section("Who trained when", text if pauses else "No site paused.", plots.activity(cells))
 
 
 def validation(records: Sequence[Json]) -> Iterator[Section]:
     losses: dict[str, dict[int, float]] = defaultdict(dict)
     for record in records:
-        if "validation_loss" in record:
+        if "validation_loss" in record and "kept" not in record:
             # A check that rides with a round's training measures the round before.
             checked = record["round"] - ("counted" in record)
             losses[record["site"]][checked] = record["validation_loss"]
@@ -114,11 +123,11 @@ def validation(records: Sequence[Json]) -> Iterator[Section]:
         )
 
 
-def composition(partition: Json) -> Iterator[Section]:
+def composition(partition: Json, by: str) -> Iterator[Section]:
     if any(partition["sites"].values()):
         yield Section(
-            "Who holds which language",
-            "Training rows by site and language.",
+            f"Who holds which {by}",
+            f"Training rows by site and {by}.",
             plots.composition(partition["sites"]),
         )
 

@@ -2,7 +2,7 @@
 
 PAGE = """\
 {% macro table(content) %}
-<div class="scroll"><table>
+<div class="scroll"><table{% if content.is_prose %} class="prose"{% endif %}>
 <thead><tr>{% for cell in content.header %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
 <tbody>{% for row in content.rows %}
 <tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
@@ -37,6 +37,8 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #e3e6ea; }
 th:first-child, td:first-child { text-align: left; }
 th { font-size: .85rem; color: #555c66; }
+.prose th, .prose td { text-align: left; vertical-align: top; white-space: pre-line;
+                       font-size: .9rem; overflow-wrap: anywhere; min-width: 6rem; }
 tfoot { font-weight: 600; }
 details { margin-top: 2.4rem; }
 pre { background: #f3f5f7; padding: 1rem; font-size: .85rem; }

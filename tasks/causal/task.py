@@ -88,7 +88,9 @@ class CausalTask:
             config, "is_decoder", False
         )
         if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise self._files.refusal(f"is a {config.model_type} model, not a causal language model")
+            raise self._files.refusal(
+                f"is a {config.model_type} model, not a causal language model"
+            )
         return config
 
     def _open_weights(self, **options: Any) -> Any:

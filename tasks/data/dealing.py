@@ -13,7 +13,7 @@ from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Label, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import SPLITS
-from tasks.base import Columns
+from tasks.base import Columns, Row
 from tasks.data import partitions
 from tasks.data.folders import is_site_folder, site_files
 from tasks.data.partitions import Partition
@@ -57,6 +57,13 @@ class Deal:
     def languages(self) -> dict[str, dict[str, int]]:
         """Training rows by site and language."""
         return self._count(row_languages(self.rows, self.columns))
+
+    def pooled(self) -> dict[str, list[Row]]:
+        """All sites' rows, by split."""
+        numbers = {
+            s: sorted(row for held in self.sites.values() for row in held[s]) for s in SPLITS
+        }
+        return {split: self.rows.select(rows).to_list() for split, rows in numbers.items()}
 
     def assignment(self) -> pa.Table:
         """Where each dealt row went. Rows count from 0, through data.path and then test_path."""

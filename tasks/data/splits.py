@@ -25,6 +25,7 @@ SplitKey = tuple[str, ...]
 class SplitRows:
     rows: Dataset  # given test rows come last
     numbers: dict[str, list[int]]  # by split
+    given: int  # the number of rows before any given test rows
     left_out: int  # rows that repeat a given test row, or share its group
 
 
@@ -78,7 +79,7 @@ def _assign(
     for row, key in enumerate(keys):
         if key not in reserved:
             numbers[split_of(key, seed, validation_share, test_share)].append(row)
-    return SplitRows(rows, numbers, len(rows) - sum(map(len, numbers.values())))
+    return SplitRows(rows, numbers, len(keys), len(rows) - sum(map(len, numbers.values())))
 
 
 def at_most(rows: list[int], limit: int | None, seed: int, site: str) -> list[int]:

@@ -70,7 +70,9 @@ class InstructionTask(CausalTask):
             prompts = [prompt[max_new_tokens - positions :] for prompt in prompts]
         stops = self._prompter.stop_tokens()
         responses = generate(self._model.peft, prompts, stops, max_new_tokens)
-        return [self._files.tokenizer.decode(r, skip_special_tokens=True).strip() for r in responses]
+        return [
+            self._files.tokenizer.decode(r, skip_special_tokens=True).strip() for r in responses
+        ]
 
     @cached_property
     def _prompter(self) -> Prompter:

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
+from typing import Self
 
 import torch
 
 from fedloom.recipe import SiteRecipe
 from fedloom.seeds import derive_seed
-from tasks.base import Placement
+from tasks.base import Placement, Row
 from tasks.classification.scores import hits, macro_f1
 from tasks.hub import find_model
 from tasks.pretrained import Pretrained
@@ -19,12 +20,12 @@ from tasks.synthesis.copies import Records
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.entities import Tagger, entity_f1
 from tasks.synthesis.transformer_classifier import transformer_logits
-from tasks.synthesis.word_classifier import CodedText, learn, logits_of
+from tasks.synthesis.word_classifier import CodedText, TextReader, learn, logits_of
 
 Texts = Sequence[CodedText]
 Scores = dict[str, float | None]
 
-_MIN_MAUVE_TEXTS = 20
+_TEXTS_PER_BUCKET = 39  # of both sides together; with fewer, the clustering warns
 _MAX_COMPARED = 2000  # real texts for MAUVE, entities and the transformer, which are slow
 
 
@@ -35,6 +36,13 @@ class Judge:
         self._recipe = recipe
         self._train, self._test = train, test
         self._placement = placement or Placement()
+
+    @classmethod
+    def of_rows(
+        cls, recipe: SiteRecipe, train: Sequence[Row], test: Sequence[Row], placement: Placement
+    ) -> Self:
+        reader = TextReader(recipe.task)
+        return cls(recipe, reader.encode(train), reader.encode(test), placement)
 
     def compare(self, synthetic: Texts, pool: Texts) -> dict[str, Scores]:
         """The result beside its yardsticks. Those of its size also have its share of each code."""
@@ -80,18 +88,21 @@ class Judge:
 
     def copied_texts(self, texts: Texts) -> list[str]:
         records = self._records
-        return [text for text in _words(texts) if records.holds(text) or records.shares_a_stretch(text)]
+        return [
+            text for text in _words(texts) if records.holds(text) or records.shares_a_stretch(text)
+        ]
 
     def _mauve(self, texts: Texts) -> float | None:
         """Its value depends on the numbers of texts, so both sides get the same number."""
         from mauve import compute_mauve
 
         count = min(len(texts), len(self._compared))
-        if count < _MIN_MAUVE_TEXTS:
+        if count < _TEXTS_PER_BUCKET:
             return None
         ours = self._embedder.embed(random.Random(0).sample(_words(texts), count))
         theirs = self._compared_vectors[:count]
-        return float(compute_mauve(p_features=ours.numpy(), q_features=theirs.numpy()).mauve)
+        buckets = 2 * count // _TEXTS_PER_BUCKET
+        return float(compute_mauve(ours.numpy(), theirs.numpy(), num_buckets=buckets).mauve)
 
     @cached_property
     def _compared(self) -> Texts:

@@ -1,20 +1,23 @@
 """The text-generation task: a causal model that writes a text after a control code.
 
-A code is a row's label, of one column or several, written out as in "rating: 5\\ntext:".
+A code is a row's label, of one column or several, as in "category Dresses, rating 5:".
 """
 
 from collections.abc import Collection, Sequence
 from functools import cache, cached_property
 
 import numpy as np
-import torch
 
 from fedloom.errors import InputError
-from fedloom.recipe import TaskSettings
+from fedloom.recipe import SynthesisSettings, TaskSettings
 from tasks.base import Columns, Row
 from tasks.causal.loss import Prompted
 from tasks.causal.task import CausalTask
+from tasks.hub import find_model
 from tasks.labels import Labels
+from tasks.pretrained import Pretrained
+from tasks.synthesis.embedder import KEY, Embedder
+from tasks.synthesis.entities import Tagger
 from tasks.synthesis.sampling import sample
 
 _MIN_TEXT_TOKENS = 4
@@ -34,6 +37,8 @@ class TextGenerationTask(CausalTask):
                 f"task.max_tokens: the longest control code takes {longest} of {self._max_tokens} "
                 "tokens, which leaves no room for a text. Raise it, or shorten the labels."
             )
+        if self._recipe.method.traits.votes:
+            self._check_judges()
         if self._recipe.task.multiline and self._files.tokenizer.eos_token_id is None:
             raise self._files.refusal("has no end token, which task.multiline needs")
 
@@ -46,17 +51,14 @@ class TextGenerationTask(CausalTask):
     def extra_scores(self, examples: Sequence[Prompted]) -> dict[str, list[float]]:
         return {}
 
-    def batches(self, codes: Sequence[int]) -> list[list[int]]:
-        """`codes` in groups for `write`. Those in a group are equally long, so none is padded."""
-        size = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // self._max_tokens))
-        groups = []
-        for length in sorted({len(self._prompts[code]) for code in codes}):
-            alike = [code for code in codes if len(self._prompts[code]) == length]
-            count = -(-len(alike) // size)
-            groups += [alike[turn::count] for turn in range(count)]
-        return groups
+    @property
+    def batch_size(self) -> int:
+        """How many texts to `write` at once."""
+        return max(1, min(_BATCH_ROWS, _BATCH_TOKENS // self._max_tokens))
 
-    def write(self, codes: Sequence[int], seed: int) -> list[str | None]:
+    def write(
+        self, codes: Sequence[int], settings: SynthesisSettings, seed: int
+    ) -> list[str | None]:
         """A text for each code from the loaded adapter, or None where it was cut off."""
         tokenizer = self._files.tokenizer
 
@@ -65,10 +67,18 @@ class TextGenerationTask(CausalTask):
             is_break = not self._recipe.task.multiline and "\n" in tokenizer.decode([token])
             return is_break or token == tokenizer.eos_token_id
 
-        prompts = torch.tensor([self._prompts[code] for code in codes])
-        room = self._max_tokens - prompts.shape[1]
-        written = sample(self._model.peft, prompts, ends, room, self._recipe.synthesis, seed)
+        prompts = [tuple(self._prompts[code]) for code in codes]
+        written = sample(self._model.peft, prompts, ends, self._max_tokens, settings, seed)
         return [None if tokens is None else self._text(tokens) for tokens in written]
+
+    def _check_judges(self) -> None:
+        """They are used last, when the privacy budget has been spent."""
+        recipe, placement = self._recipe, self._placement
+        Embedder(find_model(recipe.synthesis.embedder, key=KEY, folders=placement.model_folders))
+        if recipe.eval.tagger:
+            Tagger(Pretrained(recipe.eval.tagger, placement, key="eval.tagger"))
+        if recipe.eval.classifier:
+            Pretrained(recipe.eval.classifier, placement, key="eval.classifier").require_padding()
 
     def _text(self, tokens: list[int]) -> str:
         text: str = self._files.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -103,8 +113,9 @@ class TextGenerationTask(CausalTask):
         opening = start if start == [tokenizer.bos_token_id] else []
         prompts = []
         for code in range(len(self._labels)):
-            lines = [f"{column}: {value}\n" for column, value in self._labels.cells(code).items()]
-            prompts.append(opening + self._tokens("".join(lines) + "text:"))
+            cells = self._labels.cells(code).items()
+            parts = [value if column == "label" else f"{column} {value}" for column, value in cells]
+            prompts.append(opening + self._tokens(", ".join(parts) + ":"))
         return prompts
 
 

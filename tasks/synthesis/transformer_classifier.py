@@ -23,8 +23,7 @@ def transformer_logits(
     test: Sequence[CodedText],
     device: str,
 ) -> torch.Tensor:
-    if files.tokenizer.pad_token is None:
-        raise files.refusal("has no padding token. Choose an encoder, such as RoBERTa")
+    files.require_padding()
 
     def logits(texts: Sequence[CodedText]) -> torch.Tensor:
         inputs = files.tokenizer(
@@ -58,4 +57,6 @@ def transformer_logits(
             optimiser.zero_grad()
     model.eval()
     with torch.no_grad():
-        return torch.cat([logits(test[n : n + _BATCH_ROWS]) for n in range(0, len(test), _BATCH_ROWS)])
+        return torch.cat(
+            [logits(test[n : n + _BATCH_ROWS]) for n in range(0, len(test), _BATCH_ROWS)]
+        )

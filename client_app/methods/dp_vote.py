@@ -1,0 +1,81 @@
+"""Private synthetic text (arXiv 2603.07027) at the site.
+
+Every site counts its rows by control code. A strong site trains the generator, as in FedAvg. A
+voting site lets each row choose the candidates of its own code that are most like it.
+
+Leaves the site: its role, the noisy counts, and the noisy votes or trained factors or both.
+Departure: candidates arrive as vectors, so that a weak site need not embed the whole pool.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from client_app.errors import SiteError
+from client_app.methods import steps
+from client_app.neighbours import nearest
+from client_app.privacy.units import or_none
+from client_app.site import Answer, Site
+from fedloom.messages import Failure, Request
+from fedloom.privacy.budget import PROFILE, VOTE
+from tasks.synthesis.embedder import Embedder
+from tasks.synthesis.word_classifier import CodedText, TextReader
+
+
+def profile(site: Site, request: Request) -> Answer:
+    # The models that the job will need are looked at before anything is spent.
+    if site.role == "strong":
+        site.task.dummy_examples()
+    if site.recipe.synthesis.votes_as(site.role):
+        site.embedder(str(request.instructions.options["embedder"]))
+    texts = site.holding(TextReader(site.recipe.task))
+    counts = texts.noisy_tally(
+        PROFILE, lambda rows: _codes(rows)[:, None], len(site.recipe.task.labels), picks=1
+    )
+    return Answer(upload={"counts": counts}, role=site.role)
+
+
+def train(site: Site, request: Request) -> Answer:
+    return steps.train_and_upload(site, request.tensors)
+
+
+def vote(site: Site, request: Request) -> Answer:
+    embedder = site.embedder(str(request.instructions.options["embedder"]))
+    candidates, codes = request.tensors["vectors"], request.tensors["codes"]
+    texts, picks = site.holding(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours
+    # Checked without rows, so that a malformed request fails alike whatever the site holds.
+    _require_comparable(embedder.embed([]), candidates, codes)
+
+    def choose(rows: Sequence[CodedText]) -> torch.Tensor:
+        vectors = _vectors(embedder, [row.text for row in rows], texts.shares_passes)
+        return nearest(vectors, _codes(rows), candidates, codes, picks)
+
+    return Answer(upload={"votes": texts.noisy_tally(VOTE, choose, len(codes), picks)})
+
+
+def score(site: Site, request: Request) -> Answer:
+    """Scores a classifier that the coordinator has trained on synthetic text."""
+    site.holding(TextReader(site.recipe.task)).score(request.tensors)
+    return Answer()
+
+
+def _codes(rows: Sequence[CodedText]) -> torch.Tensor:
+    return torch.tensor([row.code for row in rows], dtype=torch.long)
+
+
+def _vectors(embedder: Embedder, texts: list[str], together: bool) -> torch.Tensor:
+    """A text that cannot be embedded gets zeros, since an error would tell of it."""
+    if (vectors := or_none(embedder.embed, texts, together)) is not None:
+        return vectors
+    zeros = torch.zeros(1, embedder.embed([]).shape[1])
+    alone = (or_none(embedder.embed, [text]) for text in texts)
+    return torch.cat([zeros if vector is None else vector for vector in alone])
+
+
+def _require_comparable(own: torch.Tensor, candidates: torch.Tensor, codes: torch.Tensor) -> None:
+    is_typed = (candidates.dtype, codes.dtype, codes.ndim) == (torch.float16, torch.long, 1)
+    if not is_typed or candidates.shape != (len(codes), own.shape[1]):
+        raise SiteError(Failure.BAD_REQUEST, f"candidates of shape {tuple(candidates.shape)}")
+
+
+ACTIONS = {"profile": profile, "train": train, "vote": vote, "score": score}

@@ -1,0 +1,135 @@
+"""Private synthetic text (arXiv 2603.07027): profile, tune, generate, vote, resample.
+
+Strong sites tune a generator with DP-SGD. It writes a pool of candidates, in the proportions that
+all sites' noisy counts give. Weak sites vote once for the candidates nearest their own rows, and
+the result is drawn from the pool by those votes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from fedloom.messages import Reply
+from fedloom.privacy.terms import Terms
+from fedloom.privacy.votes import hearing
+from fedloom.recipe import Role
+from fedloom.seeds import derive_seed
+from fedloom.tensors import Snapshot, Tensors
+from server_app.job import Job
+from server_app.methods import Result
+from server_app.methods.candidates import generate_pool
+from server_app.synthetic_files import write_texts
+from strategies import voting
+from strategies.base import Order
+from strategies.fedavg import LoraFedAvg
+from strategies.merger import Merger
+from tasks.hub import find_model
+from tasks.labels import Labels
+from tasks.synthesis import embedder
+from tasks.synthesis.embedder import Embedder
+from tasks.synthesis.evaluation import Judge, Texts
+from tasks.synthesis.word_classifier import learn
+
+
+def run(job: Job, start: Tensors) -> Result:
+    recipe, labels = job.recipe, Labels(job.recipe.task)
+    settings = recipe.synthesis
+    files = find_model(settings.embedder, key=embedder.KEY, folders=job.placement.model_folders)
+    vectors = Embedder(files)
+
+    profiles = _profile(job, vectors)
+    roles: dict[str, Role] = {site: reply.report.role or "weak" for site, reply in profiles.items()}
+    strong = [site for site, role in roles.items() if role == "strong"]
+    voters = {site: role for site, role in roles.items() if settings.votes_as(role)}
+    counts = _summed(profiles, "counts", len(labels))
+    units = _summed({site: profiles[site] for site in voters}, "counts", len(labels)).sum().item()
+    heard = hearing(recipe, Terms(), list(voters.values()), units)
+    if heard.warning or not voters:
+        job.warn(heard.warning or "No site votes, so the result is a random part of the pool.")
+
+    rounds, generator = _tune(job, start, strong)
+    pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool))
+    codes = torch.tensor([one.code for one in pool])
+    votes = _vote(job, list(voters), vectors, pool, rounds)
+    wanted = voting.quotas(counts, max(1, round(settings.keep_share * settings.pool)))
+    seed = derive_seed(recipe.seed, "resample")
+    chosen = voting.select(votes, codes, wanted, settings.selection == "sample", seed)
+    synthetic = [pool[number] for number in chosen]
+    write_texts(job.output, labels, synthetic, pool)
+
+    if settings.site_scores:
+        _score(job, list(roles), rounds, pool, synthetic)
+    facts = {
+        "roles": roles,
+        "profile": dict(
+            zip(map(labels.name, range(len(labels))), voting.shares(counts).tolist(), strict=True)
+        ),
+        "rows": len(synthetic),
+        "pool": len(pool),
+        "filtered": filtered,
+        "votes": asdict(heard),
+        "evaluation": _evaluate(job, synthetic, pool),
+    }
+    return Result(rounds, shared=generator if rounds else None, facts={"synthetic": facts})
+
+
+def _profile(job: Job, vectors: Embedder) -> dict[str, Reply]:
+    counts = {"counts": ((len(job.recipe.task.labels),), torch.float32)}
+    order = Order("profile", options={"embedder": vectors.digest}, expected=counts)
+    return job.ask("profile", "Counting the codes", dict.fromkeys(job.sites, order))
+
+
+def _tune(job: Job, start: Tensors, strong: list[str]) -> tuple[int, Tensors]:
+    if not strong:
+        job.warn("No site is strong, so the pretrained model writes the candidates.")
+        return 0, start
+    job.expect(len(strong) * job.recipe.method.rounds)
+    strategy = LoraFedAvg(Merger.from_recipe(job.recipe), start)
+    return job.run_rounds("train", strategy, strong), strategy.model
+
+
+def _vote(job: Job, voters: list[str], vectors: Embedder, pool: Texts, rounds: int) -> torch.Tensor:
+    if not voters:
+        return torch.zeros(len(pool))
+
+    def embed() -> Snapshot:
+        ballot = {
+            "vectors": vectors.embed([one.text for one in pool]).half(),
+            "codes": torch.tensor([one.code for one in pool]),
+        }
+        return Snapshot({"embedder": vectors.digest}, {"ballot": ballot})
+
+    # Saved, since a pool that differed in one digit would be a new request, and a new charge.
+    saved = job.compute("embed", "Embedding the candidates", embed)
+    expected = {"votes": ((len(pool),), torch.float32)}
+    order = Order("vote", saved.tensors["ballot"], saved.values, expected)
+    job.expect(len(voters))
+    replies = job.ask("vote", "Voting", dict.fromkeys(voters, order), round_number=rounds)
+    return _summed(replies, "votes", len(pool))
+
+
+def _score(job: Job, sites: list[str], rounds: int, pool: Texts, synthetic: Texts) -> None:
+    """Each site scores on its test rows a classifier that has learnt from the text alone."""
+    job.expect(2 * len(sites))
+    for stage, name, texts in (("before", "pool", pool), ("after", "result", synthetic)):
+        saved = job.compute(f"learn/{stage}", None, partial(_classifier, job, texts))
+        orders = dict.fromkeys(sites, Order("score", saved.tensors["classifier"]))
+        job.ask(stage, f"Scoring the {name}", orders, round_number=rounds)
+
+
+def _classifier(job: Job, texts: Texts) -> Snapshot:
+    return Snapshot(tensors={"classifier": learn(texts, len(job.recipe.task.labels))})
+
+
+def _evaluate(job: Job, synthetic: Texts, pool: Texts) -> dict[str, object] | None:
+    if (rows := job.venue.real_rows()) is None:
+        return None
+    judge = Judge.of_rows(job.recipe, rows["train"], rows["test"], job.placement)
+    title = "Comparing with the real rows"
+    return job.compute("evaluate", title, lambda: Snapshot(judge.compare(synthetic, pool))).values
+
+
+def _summed(replies: Mapping[str, Reply], name: str, size: int) -> torch.Tensor:
+    return voting.total((reply.tensors[name] for reply in replies.values() if reply.tensors), size)

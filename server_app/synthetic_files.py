@@ -1,0 +1,17 @@
+"""synthetic.jsonl and pool.jsonl: texts with their codes, in the columns of the job's input."""
+
+import json
+from collections.abc import Sequence
+
+from fedloom.files import write_atomically
+from server_app.outputs import OutputFolder
+from tasks.labels import Labels
+from tasks.synthesis.word_classifier import CodedText
+
+
+def write_texts(
+    output: OutputFolder, labels: Labels, synthetic: Sequence[CodedText], pool: Sequence[CodedText]
+) -> None:
+    for path, texts in ((output.pool, pool), (output.synthetic, synthetic)):
+        rows = ({"text": one.text} | labels.cells(one.code) for one in texts)
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

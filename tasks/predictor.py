@@ -1,0 +1,40 @@
+"""A folder of trained weights that says itself how to use them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedloom.errors import InputError, first_line
+from fedloom.recipe import SiteRecipe
+from fedloom.tensors import Tensors, from_bytes
+from tasks.base import Task
+
+FORMAT = 1
+DESCRIPTION = "predictor.json"
+
+
+@dataclass(frozen=True)
+class Predictor:
+    recipe: SiteRecipe
+    weights: Tensors
+
+
+def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
+    task.export(weights, folder)
+    tables = recipe.model_dump(include={"task", "lora"}, exclude_none=True)
+    text = json.dumps({"format": FORMAT} | tables, indent=2, ensure_ascii=False)
+    (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+
+
+def load_predictor(folder: Path) -> Predictor:
+    try:
+        tables = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+        if (found := tables.pop("format")) != FORMAT:
+            raise InputError(
+                f"{folder} has format {found}, and this Fedloom reads format {FORMAT}. Upgrade "
+                "Fedloom to open it."
+            )
+        [path] = folder.glob("*.safetensors")
+        return Predictor(SiteRecipe.model_validate(tables), from_bytes(path.read_bytes()))
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read the predictor in {folder}: {first_line(error)}") from error
