@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
+from fedloom.files import waits_for_disk
 from fedloom.tensors import Snapshot, Tensors, from_bytes, packed_digest, to_bytes
 
 _CHUNK_BYTES = 64 * 2**20  # SQLite refuses a single value of more than 1 GB
@@ -30,7 +31,7 @@ class Database:
         if self.query("PRAGMA page_count") == [(0,)]:
             self.query("PRAGMA page_size = 16384")  # fewer system calls for each adapter
             self.query("PRAGMA auto_vacuum = FULL")  # dropped adapters give their disk space back
-        self.query("PRAGMA synchronous = FULL")
+        self.query(f"PRAGMA synchronous = {'FULL' if waits_for_disk() else 'OFF'}")
         with self.transaction():
             [(found,)] = self.query("PRAGMA user_version")
             if found == 0:

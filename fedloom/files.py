@@ -5,8 +5,31 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from urllib.parse import quote
+
+_WAITS_FOR_DISK = ContextVar("waits_for_disk", default=True)
+
+
+def waits_for_disk() -> bool:
+    return _WAITS_FOR_DISK.get()
+
+
+def sync(descriptor: int) -> None:
+    if waits_for_disk():
+        os.fsync(descriptor)
+
+
+@contextmanager
+def syncing_at_the_end(folder: Path) -> Iterator[None]:
+    """For work that can be redone: until the end, writes survive a kill but not a power cut."""
+    token = _WAITS_FOR_DISK.set(False)
+    try:
+        yield
+    finally:
+        _WAITS_FOR_DISK.reset(token)
+    _sync_files(folder)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -14,7 +37,7 @@ def write_atomically(path: Path, text: str) -> None:
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
     draft.replace(path)
 
 
@@ -38,9 +61,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     yield draft
-    for file in filter(Path.is_file, draft.rglob("*")):
-        with file.open("rb") as handle:
-            os.fsync(handle.fileno())
+    _sync_files(draft)
     if path.exists():
         path.rename(retired)
     draft.rename(path)
@@ -51,3 +72,9 @@ def folder_name(site: str) -> str:
     """Site names can come from a column of the data, so none may act as a path."""
     name = "".join(char if char.isalnum() or char == " " else quote(char, safe="") for char in site)
     return "%2E" + name[1:] if name.startswith(".") else name
+
+
+def _sync_files(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as handle:
+            sync(handle.fileno())

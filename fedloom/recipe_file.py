@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+import tomli_w
+
 import recipes
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Recipe
@@ -32,6 +34,16 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         for key, value in _parse_override(override):
             _assign(table, key, _anchored(key, value, Path.cwd()))
     return validated(Recipe, table, f"The recipe {source}")
+
+
+def as_overrides(table: Table, base: Path) -> list[str]:
+    """The values of a table in a file in the folder `base`, as `--set` would give them."""
+    overrides = []
+    for parts, value in leaves(table):
+        name = ".".join(parts)
+        written = tomli_w.dumps({"value": _anchored(tuple(name.split(".")), value, base)})
+        overrides.append(name + written.removeprefix("value"))
+    return overrides
 
 
 def find_recipe(source: str | Path) -> Path:

@@ -59,6 +59,12 @@ def _for_researchers(command: AddCommand) -> None:
     predict.add_argument("--base", action="store_true", help="use the model without the adapter")
     predict.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
 
+    study = command("study", "compare methods over partitions and replicates")
+    study.add_argument("study", type=_path, metavar="STUDY.toml")
+    study.add_argument("--out", type=_path, metavar="DIR", required=True, help="resumed if begun")
+    study.add_argument("--replicates", type=_positive, metavar="N", help="in place of the file's")
+    _add_overrides(study)
+
     report = command("report", "rebuild a job's report.html")
     report.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
 
@@ -125,18 +131,22 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=_path, metavar="DIR", help="the output folder (default: a new one in runs/)"
     )
+    _add_overrides(parser)
+    parser.add_argument("--resume", action="store_true", help="continue the job in DIR")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="read no data; print the noise, the epsilon and all that would leave a site",
+    )
+
+
+def _add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
         help="override a recipe key, as in method.rounds=5; may be repeated",
-    )
-    parser.add_argument("--resume", action="store_true", help="continue the job in DIR")
-    parser.add_argument(
-        "--dry-run",
-        action="store_true",
-        help="read no data; print the noise, the epsilon and all that would leave a site",
     )
 
 

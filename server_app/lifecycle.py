@@ -18,6 +18,7 @@ from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
 from fedloom.tensors import Tensors
 from server_app.checkpoint import Checkpoint, Record
+from server_app.courier import Courier
 from server_app.job import Briefing, Job
 from server_app.methods import Result, find_script
 from server_app.outputs import OutputFolder
@@ -53,13 +54,17 @@ class OpenJob:
         return self.venue.sites
 
     def run(self, grid: Grid, on_saved: Callable[[], None] = lambda: None) -> None:
+        self.run_with(self.venue.courier(grid), on_saved)
+
+    def run_with(
+        self, courier: Courier, on_saved: Callable[[], None] = lambda: None, report: bool = True
+    ) -> None:
         def saved(records: list[Record]) -> None:
             self.publish("running")
             for warning in truncation_warnings(records):
                 self.progress.warn(warning)
             on_saved()
 
-        courier = self.venue.courier(grid)
         job = Job(
             self.briefing, self.recipe, self.sites, self.checkpoint, courier, self.progress, saved
         )
@@ -68,7 +73,8 @@ class OpenJob:
                 result = find_script(self.recipe.method)(job, self.start)
                 self._export(result)
                 self.publish("completed", stopped_early=result.stopped_early)
-                write_report(self.output)
+                if report:
+                    write_report(self.output)
         except Exception as error:
             with suppress(OSError, sqlite3.Error):  # the first error is the one to report
                 self.publish("failed", error=str(error))

@@ -7,10 +7,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fedloom.code_identity import SOURCE_ROOT
 from fedloom.errors import FedloomError, InputError, JobError
@@ -28,25 +28,42 @@ def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: b
     """Returns when the job has completed, and raises otherwise."""
     order = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
     claimed = False
+
+    def hear(message: dict[str, Any]) -> None:
+        nonlocal claimed
+        if "claimed" in message:
+            claimed = True
+        else:
+            watcher(Event(**message))
+
     try:
-        with _scratch_folder() as scratch, _engine(scratch, order, debug) as events:
-            for line in events:
-                if not line.endswith("\n"):
-                    break
-                match json.loads(line):
-                    case {"claimed": True}:
-                        claimed = True
-                    case {"exit": 0}:
-                        return
-                    case {"exit": status, "error": text}:
-                        raise (InputError if status == InputError.exit_status else JobError)(text)
-                    case event:
-                        watcher(Event(**event))
-            raise JobError(_sudden_end(scratch / "engine.log"))
+        supervise("fedloom_cli.launcher.engine", order, hear, debug, "continue with --resume")
     except BaseException as error:
         if claimed:
             _record_end(OutputFolder(out), error)
         raise
+
+
+def supervise(
+    module: str,
+    order: Mapping[str, object],
+    hear: Callable[[dict[str, Any]], None],
+    debug: bool,
+    how_to_resume: str,
+) -> None:
+    """Runs the engine in `module` until it says that it is done, and raises at any other end."""
+    with _scratch_folder() as scratch, _engine(module, scratch, order, debug) as events:
+        for line in events:
+            if not line.endswith("\n"):
+                break
+            match json.loads(line):
+                case {"exit": 0}:
+                    return
+                case {"exit": status, "error": text}:
+                    raise (InputError if status == InputError.exit_status else JobError)(text)
+                case message:
+                    hear(message)
+        raise JobError(_sudden_end(scratch / "engine.log", how_to_resume))
 
 
 @contextmanager
@@ -60,7 +77,9 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def _engine(scratch: Path, order: dict[str, object], debug: bool) -> Iterator[IO[str]]:
+def _engine(
+    module: str, scratch: Path, order: Mapping[str, object], debug: bool
+) -> Iterator[IO[str]]:
     """Yields the engine's events, one JSON object a line."""
     environment = isolated_environment(scratch)
     inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
@@ -69,7 +88,7 @@ def _engine(scratch: Path, order: dict[str, object], debug: bool) -> Iterator[IO
     reading, writing = os.pipe()
     with (scratch / "engine.log").open("w") as log, _signals(signal.default_int_handler):
         engine = subprocess.Popen(
-            [sys.executable, "-m", "fedloom_cli.launcher.engine", str(writing)],
+            [sys.executable, "-m", module, str(writing)],
             cwd=scratch,  # Ray's workers import from here first, so it must hold no code
             env=environment,
             stdin=subprocess.PIPE,
@@ -119,9 +138,9 @@ def _record_end(output: OutputFolder, error: BaseException) -> None:
             output.write_summary(summary | end)
 
 
-def _sudden_end(log: Path) -> str:
+def _sudden_end(log: Path, how_to_resume: str) -> str:
     last = log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
     return (
         "The simulation engine ended suddenly, perhaps for lack of memory. Finished rounds are "
-        "saved; continue with --resume."
+        f"saved; {how_to_resume}."
     ) + ("\nIts last words:\n  " + "\n  ".join(last) if last else "")

@@ -1,0 +1,32 @@
+"""fedloom study STUDY.toml"""
+
+import sys
+from argparse import Namespace
+
+from fedloom.errors import JobError
+from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.plan import load_study
+from fedloom_cli.study.progress import open_screen
+from fedloom_cli.study.runner import HOW_TO_RESUME, run_study
+from fedloom_cli.study.text import closing_text
+from server_app.progress import printable
+
+
+def run(arguments: Namespace) -> None:
+    study = load_study(arguments.study, arguments.set, arguments.replicates)
+    folder = StudyFolder(arguments.out)
+    with folder.claimed():
+        folder.require_unchanged(study.cells)
+        try:
+            with open_screen(live=not arguments.debug) as screen:
+                run_study(study, folder, screen, arguments.debug)
+        except KeyboardInterrupt:
+            print(f"Interrupted. Finished rounds are saved; {HOW_TO_RESUME}.", file=sys.stderr)
+            raise
+        summary = folder.read_summary()
+    print(printable(f"{closing_text(summary)}\n\nResults: {folder.results}"))
+    if failed := sum(cell["status"] == "failed" for cell in summary["cells"]):
+        raise JobError(
+            f"{failed} of {len(study.cells)} runs failed; summary.json says why. The same command "
+            "tries them again."
+        )

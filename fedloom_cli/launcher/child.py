@@ -1,0 +1,61 @@
+"""What every engine does for its supervisor.
+
+It reads its order from standard input and writes events to the descriptor in its argument. It
+never shuts Ray down politely, which would wait for ever on a stuck worker: the supervisor ends
+the whole session as soon as it has the verdict.
+"""
+
+import json
+import os
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import FedloomError
+from fedloom_cli.launcher.processes import end_session
+from fedloom_cli.main import unexpected
+
+Send = Callable[[dict[str, Any]], None]
+
+# Ray would reserve 30% of the machine's memory; only the requests under way live here.
+MIN_OBJECT_STORE_BYTES = 200 * 2**20
+
+
+def obey(run: Callable[[dict[str, Any], Send], None]) -> None:
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    events = os.fdopen(descriptor, "w", encoding="utf-8", buffering=1)
+    order = json.loads(sys.stdin.readline())
+    watchdog = threading.Thread(target=_end_with_supervisor, args=[Path.cwd()])
+    watchdog.start()
+
+    def send(message: dict[str, Any]) -> None:
+        events.write(json.dumps(message) + "\n")
+
+    with reporting_errors(send):
+        run(order, send)
+
+
+@contextmanager
+def reporting_errors(send: Send) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        traceback.print_exc()
+        if isinstance(error, FedloomError):
+            send({"exit": error.exit_status, "error": str(error)})
+        else:
+            send({"exit": 1, "error": unexpected(error)})
+
+
+def _end_with_supervisor(scratch: Path) -> None:
+    """Standard input closes when the supervisor dies, even by SIGKILL."""
+    os.read(sys.stdin.fileno(), 1)
+    end_session(os.getsid(0))
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)

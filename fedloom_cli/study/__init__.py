@@ -1,0 +1,1 @@
+"""Studies, which compare methods on equal terms, and verdicts on who is better off."""

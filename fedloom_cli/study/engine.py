@@ -1,0 +1,142 @@
+"""The child's side of a study: starts Ray once, and gives each worker one whole cell at a time.
+
+Flower's engine polls for every message, which takes longer than a small model's round. Cells are
+independent, so running them side by side keeps the cores as busy without any such wait.
+"""
+
+import gc
+import logging
+import os
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import FedloomError, InputError, first_line
+from fedloom.recipe import SimulationSettings
+from fedloom_cli.launcher.child import MIN_OBJECT_STORE_BYTES, Send, obey
+from fedloom_cli.launcher.pool import Machine, Pool, size_cluster_pool, size_pool
+from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.plan import Cell
+
+_TICK_SECONDS = 2
+
+
+def _run(order: dict[str, Any], send: Send) -> None:
+    folder = StudyFolder(Path(order["out"]))
+    cells = [Cell.model_validate(cell) for cell in order["cells"]]
+    waiting = deque(number for number, cell in enumerate(cells) if not folder.is_finished(cell))
+    parameters = _open_first(folder, cells, waiting, send)
+    if waiting:
+        # By all cells and not by those that are left, so that resuming keeps the thread count.
+        pool, cores = _start_ray(folder, len(cells), parameters, cells[0].recipe.simulation)
+        send({"workers": pool.workers, "threads": pool.threads})
+        _work_through(folder, cells, waiting, pool.workers, cores, send)
+    send({"exit": 0})
+
+
+def _open_first(folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int], send: Send) -> int:
+    """Finds bad data before Ray starts, fetches the model once, and returns the model's size."""
+    from fedloom_cli.study.worker import open_cell
+
+    errors = []
+    while waiting:
+        try:
+            with open_cell(folder, cells[waiting[0]]) as (job, _):
+                return job.task.parameter_count()
+        except FedloomError as error:
+            errors.append(error)
+            send({"ended": waiting.popleft(), "error": str(error)})
+    if len(errors) == len(cells) and isinstance(errors[0], InputError):
+        raise errors[0]
+    return 0
+
+
+def _start_ray(
+    folder: StudyFolder, cells: int, parameters: int, wish: SimulationSettings
+) -> tuple[Pool, int]:
+    """Returns the pool, and the cores that Ray must reserve for each cell."""
+    import ray
+
+    from fedloom_cli.launcher.cluster import Cluster
+
+    if wish.ray_address != "local":
+        cluster = Cluster.find(wish.ray_address)
+        spread = size_cluster_pool([n.machine for n in cluster.nodes], cells, parameters, wish)
+        cluster.join(spread.threads)
+        cluster.require_shared([folder.path])
+        return spread, spread.share
+    pool = size_pool(Machine.detect(), cells, parameters, wish)
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(pool.threads)
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
+    ray.init(
+        "local",
+        num_cpus=pool.workers,
+        num_gpus=0,
+        object_store_memory=MIN_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.WARNING,
+    )
+    return pool, 1
+
+
+def _work_through(
+    folder: StudyFolder,
+    cells: Sequence[Cell],
+    waiting: deque[int],
+    workers: int,
+    cores: int,
+    send: Send,
+) -> None:
+    import ray
+    from ray.exceptions import RayError
+
+    # Imported by name, or Ray would send a copy of this module's functions with every cell.
+    from fedloom_cli.study.engine import attempt
+
+    # Tasks and not actors: Ray keeps their processes too, and replaces one that dies.
+    task = ray.remote(attempt).options(num_cpus=cores, max_retries=0)
+    running: dict[Any, int] = {}
+    while waiting or running:
+        while waiting and len(running) < workers:
+            number = waiting.popleft()
+            running[task.remote(str(folder.path), cells[number].model_dump())] = number
+            send({"started": number})
+        ended, _ = ray.wait(list(running), timeout=_TICK_SECONDS)
+        for result in ended:
+            try:
+                error = ray.get(result)
+            except RayError as death:
+                error = (
+                    f"Its worker died, perhaps for lack of memory ({first_line(death)}). Try "
+                    "fewer simulation.workers."
+                )
+            send({"ended": running.pop(result), "error": error})
+        send({"tick": True})
+
+
+def attempt(out: str, cell: dict[str, Any]) -> str | None:
+    """In a worker. Returns why the cell failed, if it did."""
+    from fedloom_cli.study.worker import run_cell
+
+    _spare_the_libraries()
+    try:
+        run_cell(StudyFolder(Path(out)), Cell.model_validate(cell))
+    except FedloomError as error:
+        return str(error)
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {first_line(error)}"
+    return None
+
+
+@cache
+def _spare_the_libraries() -> None:
+    """Each full garbage collection would otherwise walk through all of torch and transformers."""
+    gc.freeze()
+
+
+if __name__ == "__main__":
+    obey(_run)

@@ -1,0 +1,125 @@
+"""Boils the cells' outputs down to a study's results.csv and summary.json."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from fedloom.files import write_atomically
+from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.plan import Cell, Study
+from fedloom_cli.study.tails import describe
+from server_app.outputs import FORMAT
+
+Record = dict[str, Any]
+
+_KEYS = ("method", "partition", "replicate", "site")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
+
+
+def write_results(
+    study: Study, folder: StudyFolder, errors: Mapping[int, str], status: str
+) -> None:
+    cells, rows = [], []
+    for number, cell in enumerate(study.cells):
+        job = folder.job_of(cell).read_summary() if folder.is_finished(cell) else None
+        cells.append(_cell(folder, cell, job, errors.get(number)))
+        rows += [_row(cell, *site) for site in job["sites"].items()] if job else []
+    scores = _score_names(cells)
+    write_atomically(folder.results, as_csv([*_KEYS, *scores], rows))
+    folder.write_summary(
+        {
+            "format": FORMAT,
+            "study": study.name,
+            "status": status,
+            "baseline": study.cells[0].method,
+            "scores": scores,
+            "methods": _over_replicates(cells),
+            "cells": cells,
+        }
+    )
+
+
+def as_csv(first_columns: Sequence[str], rows: Sequence[Record]) -> str:
+    columns = list(dict.fromkeys([*first_columns, *(key for row in rows for key in row)]))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def mean_of(records: Sequence[Any]) -> Any:
+    """Of numbers, or key by key of tables of them. None where any one lacks the number."""
+    if records and all(isinstance(record, dict) for record in records):
+        keys = dict.fromkeys(key for record in records for key in record)
+        return {key: mean_of([record.get(key) for record in records]) for key in keys}
+    return fmean(records) if records and None not in records else None
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run such text as a formula. After an apostrophe it stays text."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+def _row(cell: Cell, site: str, facts: Record) -> Record:
+    return {
+        **dict(zip(_KEYS, (cell.method, cell.partition, cell.replicate, site), strict=True)),
+        **facts["after"],
+        **{f"before_{score}": value for score, value in facts["before"].items()},
+        **{f"{split}_rows": count for split, count in facts["rows"].items()},
+        "steps": facts["steps"],
+        "models": facts.get("models"),
+        "epsilon": facts["epsilon"],
+    }
+
+
+def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None) -> Record:
+    facts: Record = {
+        **cell.model_dump(exclude={"recipe"}),
+        "seed": cell.recipe.seed,
+        "folder": str(folder.job_of(cell).path.relative_to(folder.path)),
+        "status": "completed" if job else "failed" if error else "waiting",
+    }
+    record = folder.record(cell)
+    if not job or not record:
+        return facts | ({"error": error} if error else {})
+    by_score = defaultdict(list)
+    for site in job["sites"].values():
+        for score, value in site["after"].items():
+            if value is not None:
+                by_score[score].append(value)
+    return facts | {
+        "hashes": {
+            # It was compared all the same, but would undo a private job's guarantee.
+            "partition": None if cell.recipe.privacy else record.partition_hash,
+            "start": record.start_hash,
+        },
+        "rounds": job["rounds"],
+        "seconds": None if cell.recipe.privacy else record.seconds,
+        "cost": job["cost"],
+        "models": mean_of([site.get("models") for site in job["sites"].values()]),
+        "scores": {score: describe(values, score) for score, values in by_score.items()},
+        "warnings": job["warnings"],
+    }
+
+
+def _score_names(cells: Iterable[Record]) -> list[str]:
+    """The first is the one that verdicts go by."""
+    names = dict.fromkeys(score for cell in cells for score in cell.get("scores", ()))
+    return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
+
+
+def _over_replicates(cells: Iterable[Record]) -> list[Record]:
+    completed: dict[tuple[str, str], list[Record]] = {}
+    for cell in cells:
+        group = completed.setdefault((cell["partition"], cell["method"]), [])
+        group += [cell] if cell["status"] == "completed" else []
+    return [
+        {"partition": partition, "method": method, "replicates": len(group)}
+        | {k: mean_of([cell[k] for cell in group]) for k in ("scores", "models", "rounds", "cost")}
+        for (partition, method), group in completed.items()
+    ]

@@ -1,0 +1,82 @@
+"""Runs one cell from end to end in one process: the real job, and each site's real gate."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from client_app.gate import Gate
+from client_app.policy import Policy
+from client_app.premises import SimulatedPremises
+from fedloom.files import syncing_at_the_end
+from fedloom.messages import Request
+from fedloom.site_folder import SiteFolder
+from fedloom.tensors import packed_digest, to_bytes
+from fedloom.wire import pack_request
+from fedloom_cli.study.folder import CellRecord, StudyFolder
+from fedloom_cli.study.plan import Cell
+from server_app.courier import Delivery, read_reply
+from server_app.lifecycle import OpenJob
+from server_app.simulation import SimulatedVenue, open_simulation
+
+
+class DirectCourier:
+    """Hands each request to its site's gate in turn. Nothing can be late, so nothing polls."""
+
+    def __init__(self, folders: Mapping[str, SiteFolder]) -> None:
+        self._gates = {
+            site: Gate(SimulatedPremises(folder), Policy(simulated=True))
+            for site, folder in folders.items()
+        }
+
+    def capacity(self) -> int:
+        return 1
+
+    def exchange(
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
+    ) -> Iterator[Delivery]:
+        for site, request in requests.items():
+            on_state(site, True)
+            sent_at = time.monotonic()
+            outcome = read_reply(self._gates[site].answer(pack_request(request)))
+            yield Delivery(site, outcome, time.monotonic() - sent_at)
+
+
+@contextmanager
+def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRecord]]:
+    with open_simulation(cell.recipe, folder.job_of(cell).path, True, lambda event: None) as job:
+        identity = job.checkpoint.identity()
+        assert identity is not None
+        record = CellRecord(
+            method=cell.method,
+            recipe=cell.recipe,
+            partition_hash=identity["data"],
+            start_hash=packed_digest(to_bytes(job.start)),
+        )
+        folder.enter_pairing(cell, record)
+        yield job, record
+
+
+def run_cell(folder: StudyFolder, cell: Cell) -> None:
+    started_at = time.monotonic()
+    # Waiting for the disk at every message would take about as long as a small model's round.
+    with syncing_at_the_end(folder.job_of(cell).path), open_cell(folder, cell) as (job, record):
+        assert isinstance(job.venue, SimulatedVenue)
+        is_resumed = bool(job.checkpoint.records())
+        job.run_with(DirectCourier(job.venue.folders), report=False)
+        for site in job.venue.folders.values():
+            _remove_at_once(site.rows(job.name))
+    seconds = None if is_resumed else time.monotonic() - started_at
+    folder.save_record(cell, record.model_copy(update={"finished": True, "seconds": seconds}))
+
+
+def _remove_at_once(rows: Path) -> None:
+    """Resuming the job deals the rows again, but only if their whole folder is gone."""
+    used = rows.with_name(".rows.used")
+    shutil.rmtree(used, ignore_errors=True)
+    shutil.rmtree(rows.rename(used))
