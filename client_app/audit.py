@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from fedloom.errors import InputError, JobError
+from fedloom.files import sync
 
 FORMAT = 1
 
@@ -36,7 +37,7 @@ def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
         entry["hash"] = _hash_of(entry)
         file.write(json.dumps(entry).encode() + b"\n")
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
     return entry
 
 

@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,9 @@ from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
-from fedloom.tensors import Tensors, packed_digest, to_bytes
+from fedloom.tensors import Tensors
 from server_app.checkpoint import Checkpoint, Record
+from server_app.courier import Courier
 from server_app.job import Briefing, Job, Setting
 from server_app.methods import Result, find_script
 from server_app.outputs import OutputFolder
@@ -48,13 +48,18 @@ class OpenJob(Setting):
         return self.venue.sites
 
     def run(self, grid: Grid, on_saved: Callable[[], None] = lambda: None) -> None:
+        self.run_with(self.venue.courier(grid), on_saved)
+
+    def run_with(
+        self, courier: Courier, on_saved: Callable[[], None] = lambda: None, report: bool = True
+    ) -> None:
         def saved(records: list[Record]) -> None:
             self.publish("running")
             for warning in truncation_warnings(records):
                 self.progress.warn(warning)
             on_saved()
 
-        job = Job(self, self.venue.courier(grid), saved)
+        job = Job(self, courier, saved)
         try:
             with _disk_errors(self.output.path):
                 result = find_script(self.recipe.method)(job, self.start)
@@ -62,7 +67,8 @@ class OpenJob(Setting):
                 self.publish(
                     "completed", job.warnings, stopped_early=result.stopped_early, **result.facts
                 )
-                write_report(self.output)
+                if report:
+                    write_report(self.output)
         except Exception as error:
             with suppress(OSError, sqlite3.Error):  # the first error is the one to report
                 self.publish("failed", job.warnings, error=str(error))
@@ -74,11 +80,7 @@ class OpenJob(Setting):
         summary = summarise(
             self.recipe, self.sites, records, status, [*self.venue.warnings, *warnings]
         )
-        self.output.write_summary(summary | {"job": self.name, "start": self._start_digest} | facts)
-
-    @cached_property
-    def _start_digest(self) -> str:
-        return packed_digest(to_bytes(self.start))
+        self.output.write_summary(summary | {"job": self.name} | facts)
 
     def _export(self, result: Result) -> None:
         has_weights = result.shared is not None or result.kept_at_sites
