@@ -48,6 +48,7 @@ class Site:
         self.role = account.role
         self.state = state  # the method's to change; committed together with the reply
         self.measured: dict[str, Any] = {}  # fields of `Report`
+        self.models = 1  # that a predictor is made of
         self._premises = premises
         self._asked = instructions
         self._account = account
@@ -78,6 +79,7 @@ class Site:
     def build_on(self, levels: Sequence[Tensors], lasting: bool = True) -> None:
         """From here on, all weights that are fitted, measured or kept are added to `levels`."""
         self._frozen = stacked(levels, {}, lasting)
+        self.models = len(levels) + 1
 
     @property
     def can_train(self) -> bool:

@@ -24,9 +24,8 @@ from tasks.batching import micro_batches
 class StepRule:
     """How a method's step differs from a plain one. Each part is given the trained tensors."""
 
-    # A term on the weights alone. It is kept apart from the examples' losses, which are private.
-    penalty: Callable[[Tensors], torch.Tensor] | None = None
-    # Called once the rows' gradient is there, which it may read and change.
+    # Called once the rows' gradient is there, in a private job with its noise. It may read that
+    # gradient, and add one of its own, such as a penalty's.
     correct: Callable[[Tensors], None] | None = None
     # From a first gradient to a move of the weights. The step's gradient is taken after that move.
     look_ahead: Callable[[Tensors], Tensors] | None = None
@@ -95,8 +94,6 @@ def train(
         for _ in gradients:
             if rule.correct is not None:
                 rule.correct(trained)
-            if rule.penalty is not None:
-                rule.penalty(trained).backward()
             norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip_norm)
             if not norm.isfinite():
                 raise SiteError(Failure.DIVERGED)

@@ -22,7 +22,7 @@ class WorkerCache:
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
-        wanted = (model, recipe.task, recipe.lora, recipe.eval, recipe.train, placement)
+        wanted = (model, recipe.task, recipe.lora, recipe.eval, placement)
         if self._task is None or wanted != self._built_for:
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()

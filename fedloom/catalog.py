@@ -36,7 +36,7 @@ TASKS = {
         "tasks.synthesis.task:TextGenerationTask", ("weights", "codes"), labelled=True
     ),
     "text-classification": _classifier("tasks.classification.text:TextClassification"),
-    "image-classification": _classifier("tasks.classification.images:ImageClassification"),
+    "image-classification": _classifier("tasks.classification.images:image_classifier"),
 }
 
 # Models that are built from code, and have no files. A task of one's own may need none at all.
@@ -47,6 +47,11 @@ UNTRAINED_MODELS = ("cnn", "resnet18", "resnet18-bn", NO_MODEL)
 def task_kind(kind: str) -> TaskKind:
     """Any other kind is the import path of a classifier of one's own."""
     return TASKS.get(kind) or _classifier(kind)
+
+
+# Prefixes on which a method's two halves agree.
+OWN = "own-"  # of the actions in which a site trains alone, after training with the others
+CLUSTER, CONTROL = "cluster/", "control/"  # of tensors that travel beside the global model's
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Method:
     # It adds and compares weights across rounds, so LoRA's factors must keep their basis.
     fixed_basis: bool = False
     fits: int = 1  # models that a site trains in a round, each for train.steps
+    personal: bool = False  # its sites make predictors of their own from the global model
     staged: bool = False  # divides method.rounds among its stages, so none can be added later
     grows_levels: bool = False
     votes: bool = False  # weak sites can take part, and do so by voting
@@ -100,16 +106,17 @@ METHODS = {
     "fedavg-tune": Method("fedavg_tune", "fedavg_tune", fixed_basis=True, staged=True),
     "scaffold": Method("scaffold", "scaffold", fixed_basis=True),
     "fedsam": Method("fedavg", "fedsam", why_not_private=_TWO_GRADIENTS),
-    "ditto": Method("personal", "ditto", fixed_basis=True, fits=2),
+    "ditto": Method("fedavg", "ditto", fixed_basis=True, personal=True, fits=2),
     "per-fedavg": Method(
-        "personal", "per_fedavg", fixed_basis=True, why_not_private=_TWO_GRADIENTS
+        "fedavg", "per_fedavg", fixed_basis=True, personal=True, why_not_private=_TWO_GRADIENTS
     ),
-    "fedper": Method("split", "fedper", needs="head", fixed_basis=True),
+    "fedper": Method("fedavg", "fedper", needs="head", fixed_basis=True, personal=True),
     "fesem": Method("fesem", "fedprox", fixed_basis=True),
     "fedcam": Method("fedcam", "fedcam", needs="levels", fixed_basis=True, fits=2, staged=True),
     "pfedmoe": Method(
-        "split",
+        "fedavg",
         "pfedmoe",
+        personal=True,
         needs="head",
         fixed_basis=True,
         why_not_private="its two experts run through the same layers, whose per-example "

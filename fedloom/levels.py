@@ -41,3 +41,8 @@ def is_lasting(weights: Tensors) -> bool:
 def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
     """A copy that adds nothing to a prediction, but starts from the features of `model`."""
     return {name: torch.zeros_like(t) if name in last_layer else t for name, t in model.items()}
+
+
+def is_gain(before: float | None, after: float | None, min_gain: float) -> bool:
+    """Whether a level earns its place. With no loss to judge by, it gets the benefit of the doubt."""
+    return before is None or after is None or after < before * (1 - min_gain)

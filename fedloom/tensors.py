@@ -1,16 +1,18 @@
 """Named tensors: the form in which weights are trained, sent, merged and stored."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 
 Tensors = dict[str, torch.Tensor]
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -19,6 +21,13 @@ class Snapshot:
 
     values: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensors] = field(default_factory=dict)
+
+    def holding(self, name: str, part: "Snapshot") -> "Snapshot":
+        tensors = self.tensors | prefixed(f"{name}/", part.tensors)
+        return Snapshot(self.values | {name: part.values}, tensors)
+
+    def part(self, name: str) -> "Snapshot":
+        return Snapshot(self.values[name], under(f"{name}/", self.tensors))
 
 
 def layout_of(tensors: Tensors) -> Layout:
@@ -40,13 +49,17 @@ def save_tensors(tensors: Tensors, path: Path) -> None:
     path.write_bytes(to_bytes(tensors, {"format": "pt"}))
 
 
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
+def prefixed(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+    return {prefix + name: value for name, value in named.items()}
 
 
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    """Undoes `prefixed`, and leaves out all other tensors."""
-    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+def under(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+    """Undoes `prefixed`, and leaves out all other names."""
+    return {name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)}
+
+
+def without(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in named.items() if not name.startswith(prefix)}
 
 
 def is_statistic(name: str) -> bool:

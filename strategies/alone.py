@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fedloom.lora import at_rank
-from fedloom.messages import Reply
+from fedloom.messages import Options, Reply
 from fedloom.tensors import Snapshot, Tensors
 from strategies.base import Order, RoundResult, RoundStrategy, check_is_due
 
@@ -15,10 +15,16 @@ class Alone(RoundStrategy):
     """
 
     def __init__(
-        self, start: Tensors, check_every: int, site_ranks: Mapping[str, int], stands_for: int = 1
+        self,
+        start: Tensors,
+        check_every: int,
+        site_ranks: Mapping[str, int],
+        stands_for: int = 1,
+        prefix: str = "",
     ) -> None:
         super().__init__(start)
-        self._size = {"stands_for": stands_for}
+        self._prefix = prefix  # of the actions
+        self.size: Options = {"stands_for": stands_for}
         self._check_every = check_every
         self._site_ranks = site_ranks
         self._started: set[str] = set()
@@ -27,7 +33,9 @@ class Alone(RoundStrategy):
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = check_is_due(round_number, self._check_every)
         return {
-            site: Order("train", self._start_for(site), {"check": check, **self._size})
+            site: Order(
+                f"{self._prefix}train", self._start_for(site), {"check": check, **self.size}
+            )
             for site in sites
             if site not in self._stopped
         }
@@ -41,14 +49,20 @@ class Alone(RoundStrategy):
 
     def closing_checks(self, sites: Sequence[str]) -> dict[str, Order]:
         running = [site for site in sites if site not in self._stopped]
-        return {site: Order("check", self._start_for(site), {**self._size}) for site in running}
+        return {
+            site: Order(f"{self._prefix}check", self._start_for(site), {**self.size})
+            for site in running
+        }
 
     def keep_best(
         self, sites: Sequence[str], last_round: int, last_checks: Mapping[str, Reply]
     ) -> dict[str, Order]:
         """Has each site keep the weights of its best check, the closing one included."""
         improved = {s for s, reply in last_checks.items() if reply.report.best_round == last_round}
-        return {s: Order("keep", self._start_for(s), {"latest": s in improved}) for s in sites}
+        return {
+            s: Order(f"{self._prefix}keep", self._start_for(s), {"latest": s in improved})
+            for s in sites
+        }
 
     def _start_for(self, site: str) -> Tensors:
         """The starting weights, or nothing if the site already has its own."""

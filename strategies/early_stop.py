@@ -17,7 +17,7 @@ class EarlyStop(RoundStrategy):
         super().__init__(inner.model)
         self._inner = inner
         self._patience = patience
-        self._best: Tensors = {}
+        self._best = Snapshot()  # the other strategy, as it was at the best check
         self._best_losses: dict[str, float] = {}  # by site, at the best check
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
@@ -27,7 +27,7 @@ class EarlyStop(RoundStrategy):
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self._patience = self._patience_after(_losses(replies), checked_round=round_number - 1)
         if self._patience.best_round == round_number - 1:
-            self._best, self._best_losses = self.model, _losses(replies)
+            self._best, self._best_losses = self._inner.save(), _losses(replies)
         if self._patience.exhausted:
             self.finished = True
             return RoundResult(trained=False)
@@ -38,7 +38,11 @@ class EarlyStop(RoundStrategy):
     def result(self, last_round: int, last_checks: Mapping[str, Reply]) -> Tensors:
         """The best global model. Changes no state, so more rounds may follow."""
         best_round = self._patience_after(_losses(last_checks), last_round).best_round
-        return self.model if best_round in (None, last_round) else self._best
+        return self.model if best_round in (None, last_round) else self._best.tensors["model"]
+
+    def rewind(self) -> None:
+        """Puts the other strategy back to its best check."""
+        self._inner.restore(self._best)
 
     def _patience_after(self, losses: dict[str, float], checked_round: int) -> Patience:
         patience = self._patience
@@ -53,16 +57,14 @@ class EarlyStop(RoundStrategy):
         return patience.after(patience.best_loss + fmean(changes), checked_round)
 
     def save(self) -> Snapshot:
-        inner = self._inner.save()
-        values = {"inner": inner.values, "patience": asdict(self._patience)}
-        values["best_losses"] = self._best_losses
-        return Snapshot(values, inner.tensors | {"early-stop/best": self._best})
+        own = Snapshot({"patience": asdict(self._patience), "best_losses": self._best_losses})
+        return own.holding("inner", self._inner.save()).holding("best", self._best)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._inner.restore(Snapshot(snapshot.values["inner"], snapshot.tensors))
+        self._inner.restore(snapshot.part("inner"))
         self.model = self._inner.model
         self._patience = Patience(**snapshot.values["patience"])
-        self._best = snapshot.tensors["early-stop/best"]
+        self._best = snapshot.part("best")
         self._best_losses = snapshot.values["best_losses"]
         self.finished = self._patience.exhausted
 

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import Literal
 
 from fedloom.messages import Reply
-from fedloom.tensors import Snapshot, Tensors
+from fedloom.tensors import Snapshot, Tensors, prefixed, under
 from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
 from strategies.fedavg import training_order
 from strategies.merger import Merger
@@ -96,9 +96,7 @@ class Ldes(RoundStrategy):
                 "unjudged": sorted(self._unjudged),
                 "finished": self.finished,
             },
-            {"model": self.model}
-            | {_BEST + site: adapter for site, adapter in self._best.items()}
-            | {_LATEST + site: adapter for site, adapter in self._latest.items()},
+            {"model": self.model} | prefixed(_BEST, self._best) | prefixed(_LATEST, self._latest),
         )
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -108,13 +106,5 @@ class Ldes(RoundStrategy):
         self._unjudged = set(snapshot.values["unjudged"])
         self.finished = snapshot.values["finished"]
         self.model = snapshot.tensors["model"]
-        self._best = _labelled(snapshot, _BEST)
-        self._latest = _labelled(snapshot, _LATEST)
-
-
-def _labelled(snapshot: Snapshot, prefix: str) -> dict[str, Tensors]:
-    return {
-        label.removeprefix(prefix): tensors
-        for label, tensors in snapshot.tensors.items()
-        if label.startswith(prefix)
-    }
+        self._best = under(_BEST, snapshot.tensors)
+        self._latest = under(_LATEST, snapshot.tensors)

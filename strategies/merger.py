@@ -20,6 +20,7 @@ class Merger:
     rule: str = "average"
     weighting: Weighting = "size"
     site_ranks: dict[str, int] = field(default_factory=dict)
+    private: list[str] = field(default_factory=list)  # further weights that no site uploads
     # Remembered, because a paused site keeps its weight without reporting again.
     sizes: dict[str, int] = field(default_factory=dict)
     best_losses: dict[str, float] = field(default_factory=dict)
@@ -43,7 +44,8 @@ class Merger:
         return {name: tensor for name, tensor in sized.items() if name not in private}
 
     def expected_upload(self, model: Tensors, site: str) -> Layout:
-        return layout_of(uploaded_part(self._at_site_rank(model, site), MERGE_RULES[self.rule]))
+        uploaded = uploaded_part(self._at_site_rank(model, site), MERGE_RULES[self.rule])
+        return layout_of({name: t for name, t in uploaded.items() if name not in self.private})
 
     def complete(self, model: Tensors, site: str, upload: Tensors) -> Tensors:
         """The site's adapter: its upload, and from `model` whatever it did not send."""
@@ -86,7 +88,10 @@ class Merger:
                 "The updates are too large to merge. Start a new job with a lower "
                 "train.learning_rate."
             )
-        return Merged(_keep_unheld_rows(merged.adapter, model), merged.error if rank else None)
+        starts = {name: model[name] for name in self.private}  # for a site that has none yet
+        return Merged(
+            _keep_unheld_rows(merged.adapter | starts, model), merged.error if rank else None
+        )
 
     def _at_site_rank(self, model: Tensors, site: str) -> Tensors:
         return at_rank(model, self.site_ranks[site]) if site in self.site_ranks else model

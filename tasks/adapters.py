@@ -38,6 +38,11 @@ class AdaptedModel:
         assert isinstance(peft, PeftModel)
         self.peft = peft
         self.factors = self._find_parameters(slot, settings.rank)  # of the adapter of full rank
+        self.head: Tensors = {
+            path: parameter
+            for path, parameter in peft.named_parameters()
+            if path.startswith(tuple(f"base_model.model.{module}." for module in head))
+        }
         self._slots = {slot: self.factors}
         self._active = [slot]
 

@@ -27,7 +27,8 @@ def columns_of(recipe: SiteRecipe) -> Columns:
 def _task_class(settings: TaskSettings) -> Any:
     source, _, name = settings.traits.source.rpartition(":")
     if not settings.is_own:
-        return getattr(import_module(source), name)
+        known = getattr(import_module(source), name)
+        return known if isinstance(known, type) else known(settings)  # it depends on the model
 
     from tasks.classification.classifier import Classifier
 

@@ -18,7 +18,7 @@ def train(site: Site, request: Request) -> Answer:
     asked, kept = request.instructions, site.state.tensors
     weights = _latest(site, request)
     if asked.options["check"]:
-        patience = _check_latest(site, request, asked.round - 1)
+        patience = check_latest(site, request, asked.round - 1)
         if patience.best_round == asked.round - 1:
             kept["best"] = weights
         if patience.exhausted:
@@ -30,7 +30,7 @@ def train(site: Site, request: Request) -> Answer:
 
 
 def check(site: Site, request: Request) -> Answer:
-    return Answer(best_round=_check_latest(site, request, request.instructions.round).best_round)
+    return Answer(best_round=check_latest(site, request, request.instructions.round).best_round)
 
 
 def keep(site: Site, request: Request) -> Answer:
@@ -42,13 +42,20 @@ def keep(site: Site, request: Request) -> Answer:
 
 def result(site: Site, request: Request) -> Tensors:
     """The site forgets its closing check, so the option `latest` repeats that check's verdict."""
+    return best_weights(site, request, is_latest=bool(request.instructions.options["latest"]))
+
+
+def best_weights(site: Site, request: Request, is_latest: bool) -> Tensors:
     latest = _latest(site, request)
-    if request.instructions.options["latest"]:
-        return latest
-    return site.state.tensors.get("best", latest)
+    return latest if is_latest else site.state.tensors.get("best", latest)
 
 
-def _check_latest(site: Site, request: Request, checked_round: int) -> Patience:
+def forget(site: Site) -> None:
+    for name in ("latest", "best", "moments"):
+        site.state.tensors.pop(name, None)
+
+
+def check_latest(site: Site, request: Request, checked_round: int) -> Patience:
     max_rows = site.recipe.eval.max_rows * int(request.instructions.options["stands_for"])
     return steps.check_with_patience(site, _latest(site, request), checked_round, max_rows)
 

@@ -1,61 +1,84 @@
 """The steps that the methods' site halves are composed of."""
 
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 
 import torch
 
+from client_app.methods import Action
 from client_app.site import Answer, Site
-from client_app.training import PLAIN, StepRule
+from client_app.training import PLAIN, StepRule, gradient_of
 from fedloom.lora import private_part, trained_part, uploaded_part
 from fedloom.messages import Request
 from fedloom.patience import Patience
 from fedloom.tensors import Tensors
 
 
-def received_adapter(site: Site, request: Request) -> Tensors:
-    """What was sent, completed by the site's private B if the merging rule has one."""
+def received(site: Site, request: Request) -> Tensors:
+    """What was sent, completed by the weights that stay at the site."""
     return request.tensors | site.state.tensors.get("private", {})
 
 
-def train_and_upload(site: Site, adapter: Tensors, step: StepRule = PLAIN) -> Answer:
+def fit(site: Site, weights: Tensors, step: StepRule = PLAIN) -> Tensors:
+    """Trains all that the merging rule does not freeze."""
+    return site.fit(weights, trained_part(weights, site.recipe.lora.rule), step).weights
+
+
+def train_and_upload(
+    site: Site, weights: Tensors, step: StepRule = PLAIN, private: Collection[str] = ()
+) -> Answer:
+    """The weights `private` stay at the site, as does a B that the merging rule keeps there."""
     if not site.can_train:
         return Answer("abstained")
-    rule = site.recipe.lora.rule
-    trained = site.fit(adapter, trained_part(adapter, rule), step).weights
-    site.state.tensors["private"] = private_part(trained, rule)
-    return Answer(upload=uploaded_part(trained, rule))
+    rule, trained = site.recipe.lora.rule, fit(site, weights, step)
+    home = site.state.tensors["private"] = private_part(trained, rule) | {
+        n: trained[n] for n in private
+    }
+    return Answer(upload={n: t for n, t in uploaded_part(trained, rule).items() if n not in home})
 
 
-def train_from_global(site: Site, request: Request, step: StepRule = PLAIN) -> Answer:
+def train_from_global(
+    site: Site, request: Request, step: StepRule = PLAIN, private: Collection[str] = ()
+) -> Answer:
     """A round of FedAvg: check what was sent if that is due, train from it, upload the result."""
-    adapter = received_adapter(site, request)
+    weights = received(site, request)
     if request.instructions.options["check"]:
-        site.check(adapter)
-    return train_and_upload(site, adapter, step)
+        site.check(weights)
+    return train_and_upload(site, weights, step, private)
 
 
 def pull_towards(anchor: Tensors, mu: float) -> StepRule:
     """Adds (mu / 2) |w - anchor|^2 to the loss, over the trained weights that `anchor` has."""
 
-    def penalty(trained: Tensors) -> torch.Tensor:
-        pairs = [(own, anchor[name]) for name, own in trained.items() if name in anchor]
-        distances = [(own - value.to(own.device)).square().sum() for own, value in pairs]
-        return mu / 2 * torch.stack(distances).sum()
+    @torch.no_grad()
+    def add_its_gradient(trained: Tensors) -> None:
+        for name, gradient in gradient_of(trained).items():
+            if name in anchor:
+                distance = trained[name] - anchor[name].to(gradient.device)
+                trained[name].grad = gradient.add_(distance, alpha=mu)
 
-    return StepRule(penalty) if mu else PLAIN
-
-
-def check(site: Site, request: Request) -> Answer:
-    site.check(received_adapter(site, request))
-    return Answer()
+    return StepRule(correct=add_its_gradient) if mu else PLAIN
 
 
-def score(site: Site, request: Request) -> Answer:
-    adapter = received_adapter(site, request)
-    site.score(adapter)
-    if request.instructions.options.get("keep"):
-        site.keep(adapter)
-    return Answer()
+def measuring(predictor: Callable[[Site, Request], Tensors]) -> dict[str, Action]:
+    """The actions `check` and `score`, for a method that makes its predictor in this way."""
+
+    def check(site: Site, request: Request) -> Answer:
+        site.check(predictor(site, request))
+        return Answer()
+
+    def score(site: Site, request: Request) -> Answer:
+        weights = predictor(site, request)
+        site.score(weights)
+        if not request.instructions.options.get("keep"):
+            return Answer()
+        site.keep(weights)
+        return Answer(models=site.models)
+
+    return {"check": check, "score": score}
+
+
+check, score = measuring(received).values()
 
 
 def stored_patience(site: Site) -> Patience:

@@ -49,12 +49,17 @@ class MethodSettings(Section):
         return name
 
     @model_validator(mode="after")
-    def _has_a_round_for_each_level(self) -> Self:
+    def _has_a_round_for_each_stage(self) -> Self:
         if self.traits.grows_levels and self.rounds < self.levels:
             raise ValueError(
                 f"{self.levels} levels need at least as many rounds, not {self.rounds}. Raise "
                 "method.rounds, or lower method.levels."
             )
+        is_in_two_stages = self.traits.staged and not (
+            self.traits.votes or self.traits.grows_levels
+        )
+        if is_in_two_stages and self.rounds < 2:
+            raise ValueError(f"{self.name} has two stages, and so needs at least two rounds.")
         return self
 
     @property

@@ -1,14 +1,19 @@
 """The stages that the methods' scripts share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from fedloom.levels import blank_level
 from fedloom.messages import Reply
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result
+from strategies.alone import Alone
 from strategies.base import Order
+from strategies.clustered import Clustered, Grouping
 from strategies.early_stop import EarlyStop
+from strategies.fedavg import LoraFedAvg
 from strategies.ldes import Ldes
+from strategies.merger import Merger
 
 
 def to_all(job: Job, action: str, adapter: Tensors) -> dict[str, Order]:
@@ -43,3 +48,43 @@ def train_to_best(job: Job, strategy: Ldes | EarlyStop) -> Result:
     best = strategy.result(rounds, closing_check(job, rounds, unchecked))
     score_after(job, rounds, to_all(job, "score", best))
     return Result(rounds, strategy.finished, best, strategy.model)
+
+
+def fedavg(job: Job, start: Tensors) -> LoraFedAvg:
+    return LoraFedAvg(Merger.from_recipe(job.recipe), start, job.recipe.method.check_every)
+
+
+def cluster_level(job: Job, model: Tensors) -> Clustered:
+    """A level that starts from the features of `model`, and groups sites by its last layer."""
+    recipe, last = job.recipe, job.task.last_layer(model)
+    grouping = Grouping(last, by_direction=True, clusters=recipe.method.clusters, seed=recipe.seed)
+    blank = blank_level(model, last)
+    return Clustered(Merger.from_recipe(recipe), blank, grouping, recipe.method.check_every)
+
+
+def train_alone(job: Job, stage: str, strategy: Alone) -> Result:
+    rounds = job.run_rounds(stage, strategy)
+    checks = closing_check(job, rounds, strategy.closing_checks(job.sites))
+    scored = score_after(job, rounds, strategy.keep_best(job.sites, rounds, checks))
+    return Result(rounds, strategy.finished, kept_at_sites=list(scored))
+
+
+def end_together(job: Job, rounds: int, model: Tensors) -> Result:
+    closing_check(job, rounds, to_all(job, "check", model))
+    score_after(job, rounds, to_all(job, "score", model))
+    return Result(rounds, shared=model)
+
+
+def end_apart(
+    job: Job,
+    rounds: int,
+    model_for: Callable[[str], Tensors],
+    cluster_of: Callable[[str], int] | None = None,
+) -> Result:
+    """Each site makes a predictor of its own from what it is sent, and keeps it."""
+    closing_check(job, rounds, {site: Order("check", model_for(site)) for site in job.sites})
+    orders = {}
+    for site in job.sites:
+        facts = {"cluster": cluster_of(site)} if cluster_of else {}
+        orders[site] = Order("score", model_for(site), {"keep": True}, facts=facts)
+    return Result(rounds, kept_at_sites=list(score_after(job, rounds, orders)))

@@ -87,3 +87,11 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     values = values - min(values.min(), 0)
     return Image.fromarray(np.rint(values * (255 / (values.max() or 1))).astype(np.uint8))
+
+
+def made_up_image(seed: int) -> bytes:
+    """A small PNG of noise, for trying a model without any data."""
+    file = io.BytesIO()
+    pixels = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()

@@ -1,0 +1,85 @@
+"""FeMAM (arXiv 2405.16472) at the site: train the open level on top of the kept ones, then judge it.
+
+A level is kept if it brings the validation loss below that of the levels kept so far, and is
+deleted otherwise. The first is always kept, and so is any at a site without validation rows.
+
+Leaves the site: the open level if it is global or a cluster's, and whether each level is kept.
+The personal level never does, and no kept level is sent again.
+"""
+
+from dataclasses import replace
+
+from client_app.methods import Action, fedprox, local, steps
+from client_app.site import Answer, Site
+from fedloom.catalog import OWN
+from fedloom.levels import blank_level, is_gain
+from fedloom.messages import Request
+from fedloom.tensors import Tensors
+
+
+def judge(site: Site, request: Request) -> Answer:
+    return _keep_if_it_helps(site, request.tensors, site.check(request.tensors))
+
+
+def judge_own(site: Site, request: Request) -> Answer:
+    patience, last_round = steps.stored_patience(site), request.instructions.round
+    if not patience.exhausted:
+        patience = local.check_latest(site, request, last_round)
+    level = local.best_weights(site, request, is_latest=patience.best_round in (None, last_round))
+    local.forget(site)
+    site.measured["validation_loss"] = patience.best_loss
+    return _keep_if_it_helps(site, level, patience.best_loss)
+
+
+def keep(site: Site, request: Request) -> Answer:
+    *below, top = _kept(site)
+    site.build_on(below)
+    site.score(top)
+    site.keep(top)
+    return Answer(models=site.models)
+
+
+def _keep_if_it_helps(site: Site, level: Tensors, loss: float | None) -> Answer:
+    kept = _kept(site)
+    # An untrained level could win by rounding or by noise alone.
+    is_trained = any(level[name].any() for name in site.task.last_layer(level))
+    helps = is_trained and is_gain(site.state.values.get("loss"), loss, site.recipe.method.min_gain)
+    if helps or not kept:
+        site.state.tensors[f"level-{len(kept)}"] = level
+        site.state.values["loss"] = loss
+    return Answer(kept=helps or not kept)
+
+
+def _kept(site: Site) -> list[Tensors]:
+    held = site.state.tensors
+    return [held[name] for number in range(len(held)) if (name := f"level-{number}") in held]
+
+
+def _on_kept_levels(action: Action) -> Action:
+    def run(site: Site, request: Request) -> Answer:
+        site.build_on(_kept(site))
+        return action(site, request)
+
+    return run
+
+
+def _on_own_level(action: Action) -> Action:
+    """It starts as a blank copy of the first level, so the coordinator sends nothing."""
+
+    def run(site: Site, request: Request) -> Answer:
+        first = _kept(site)[0]
+        return action(
+            site, replace(request, tensors=blank_level(first, site.task.last_layer(first)))
+        )
+
+    return _on_kept_levels(run)
+
+
+ACTIONS = {
+    "score": steps.score,
+    "train": _on_kept_levels(fedprox.train),
+    "judge": _on_kept_levels(judge),
+    f"{OWN}train": _on_own_level(local.train),
+    f"{OWN}judge": _on_own_level(judge_own),
+    "keep": keep,
+}

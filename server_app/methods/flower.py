@@ -1,0 +1,14 @@
+"""FedAdam, FedYogi, FedMedian, FedTrimmedAvg and Krum: FedAvg's sites, Flower's aggregation."""
+
+from fedloom.tensors import Tensors
+from server_app.job import Job
+from server_app.methods import Result, stages
+from strategies.flowers_own import FlowersOwn
+from strategies.merger import Merger
+
+
+def run(job: Job, start: Tensors) -> Result:
+    stages.score_before(job, start)
+    strategy = FlowersOwn(Merger.from_recipe(job.recipe), start, job.recipe.method)
+    rounds = job.run_rounds("train", strategy)
+    return stages.end_together(job, rounds, strategy.model)

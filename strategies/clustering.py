@@ -1,0 +1,71 @@
+"""Groups sites by their uploads with k-means. Nothing here knows of Flower or rounds."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+
+from fedloom.lora import factor_names
+from fedloom.tensors import Tensors
+
+_RESTARTS = 10
+_MAX_FOUND = 16  # clusters, where their number is not given
+
+
+def inner_products(models: Sequence[Tensors], names: Collection[str]) -> torch.Tensor:
+    """Of each pair of models, over the tensors `names`.
+
+    A LoRA layer whose B is named counts as its product, by <B1 A1, B2 A2> = <B1' B2, A1 A2'>.
+    """
+    count, factors = len(models), dict(factor_names(models[0]))
+    products = torch.zeros(count, count, dtype=torch.float64)
+    for name in sorted(set(names) - set(factors.values())):
+        own = torch.stack([model[name] for model in models]).double()
+        if name in factors:
+            a = torch.stack([model[factors[name]] for model in models]).double()
+            left = torch.einsum("ior,jos->ijrs", own, own)
+            products += (left * torch.einsum("irn,jsn->ijrs", a, a)).sum(dim=(2, 3))
+        else:
+            products += own.view(count, -1) @ own.view(count, -1).T
+    return products
+
+
+def as_directions(products: torch.Tensor) -> torch.Tensor:
+    """The inner products of the same vectors at unit length. A zero vector stays zero."""
+    lengths = products.diagonal().clamp(min=1e-300).sqrt()
+    return products / lengths[:, None] / lengths
+
+
+def cluster(products: torch.Tensor, count: int | None, seed: int) -> list[int]:
+    """A cluster for each vector, numbered in order of appearance.
+
+    Without a `count`, it is the one with the best silhouette: the one at which the vectors are
+    most clearly nearer to their own cluster than to the next.
+    """
+    from sklearn.cluster import KMeans  # takes a second, which a job without clusters can save
+    from sklearn.metrics import silhouette_score
+
+    points = _points(products)
+    distinct = len(np.unique(points, axis=0))
+    counts = [count] if count else range(2, min(max(len(points) // 2, 2), _MAX_FOUND) + 1)
+    counts = sorted({min(one, distinct) for one in counts if count or one < len(points)} - {1})
+    if not counts:
+        return [0] * len(points)
+    tries = [
+        KMeans(one, n_init=_RESTARTS, random_state=seed % 2**32).fit_predict(points)
+        for one in counts
+    ]
+    best = tries[0] if len(tries) == 1 else max(tries, key=lambda t: silhouette_score(points, t))
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(best.tolist()))}
+    return [numbers[label] for label in best.tolist()]
+
+
+def _points(products: torch.Tensor) -> np.ndarray:
+    """As few coordinates as there are vectors, at the vectors' own distances from each other."""
+    centred = products - products.mean(dim=0) - products.mean(dim=1, keepdim=True) + products.mean()
+    strengths, axes = torch.linalg.eigh(centred)
+    noise = 1e-12 * products.diagonal().max()
+    points = axes * torch.where(strengths > noise, strengths, 0).sqrt()
+    # Rounded, so that equal vectors become equal points.
+    rounded: np.ndarray = (points / points.abs().max().clamp(min=1e-300)).round(decimals=8).numpy()
+    return rounded + 0.0  # -0.0 would differ from 0.0

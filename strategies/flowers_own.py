@@ -1,0 +1,89 @@
+"""Flower's own strategies, for their aggregation alone.
+
+Our loop chooses the sites, since their sampling is unseeded and waits for ever. Their moments,
+which they keep in memory only, are saved with the round.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flwr.app import MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
+
+from fedloom.errors import JobError
+from fedloom.messages import Reply
+from fedloom.recipe import MethodSettings
+from fedloom.tensors import Snapshot, Tensors, find_defect, is_statistic, layout_of
+from fedloom.wire import from_array_record, to_array_record
+from strategies.base import NO_UPDATE, RoundResult
+from strategies.fedavg import LoraFedAvg
+from strategies.merger import Merger
+from strategies.merging import weighted_mean
+
+_STRATEGIES: dict[str, Callable[[MethodSettings], Any]] = {
+    "fedadam": lambda settings: flower.FedAdam(eta=settings.server_rate),
+    "fedyogi": lambda settings: flower.FedYogi(eta=settings.server_rate),
+    "fedmedian": lambda settings: flower.FedMedian(),
+    "fedtrimmedavg": lambda settings: flower.FedTrimmedAvg(beta=settings.trim),
+    "krum": lambda settings: flower.Krum(num_malicious_nodes=settings.malicious),
+}
+_MOMENTS = ("m_t", "v_t")
+
+
+@dataclass(frozen=True)
+class _Upload:
+    """As much of a `Message` as aggregation reads. A real one can be made only inside a run."""
+
+    content: RecordDict
+
+    def has_error(self) -> bool:
+        return False
+
+
+class FlowersOwn(LoraFedAvg):
+    def __init__(self, merger: Merger, model: Tensors, settings: MethodSettings) -> None:
+        super().__init__(merger, model, settings.check_every)
+        self._flower = _STRATEGIES[settings.name](settings)
+        self._has_moments = isinstance(self._flower, flower.FedAdam | flower.FedYogi)
+
+    def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
+        self.merger.note(replies)
+        weights = self.merger.weights([site for site, reply in replies.items() if reply.tensors])
+        if not weights:
+            return NO_UPDATE
+        uploads = [replies[site].tensors for site in weights]
+        # An optimiser's step could make a running variance negative, so those are only averaged.
+        stepped = [name for name in uploads[0] if not (self._has_moments and is_statistic(name))]
+        if self._has_moments:
+            self._flower.current_arrays = {name: self.model[name].numpy() for name in stepped}
+        messages = [
+            _upload({name: upload[name] for name in stepped}, weight)
+            for upload, weight in zip(uploads, weights.values(), strict=True)
+        ]
+        arrays, _ = self._flower.aggregate_train(round_number, messages)
+        merged = {name: tensor.float() for name, tensor in from_array_record(arrays).items()}
+        model = self.model | weighted_mean(uploads, list(weights.values())) | merged
+        if defect := find_defect(model, layout_of(self.model)):
+            raise JobError(f"The updates are too large to merge: {defect}.")
+        self.model = model
+        return RoundResult(weights=weights if self._has_moments else {})
+
+    def save(self) -> Snapshot:
+        saved = super().save()
+        for moment in _MOMENTS:
+            if arrays := getattr(self._flower, moment, None):
+                saved.tensors[moment] = {name: torch.tensor(a) for name, a in arrays.items()}
+        return saved
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        for moment in snapshot.tensors.keys() & _MOMENTS:
+            arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors[moment].items()}
+            setattr(self._flower, moment, arrays)
+
+
+def _upload(tensors: Tensors, weight: float) -> _Upload:
+    metrics = MetricRecord({"num-examples": weight})
+    return _Upload(RecordDict({"arrays": to_array_record(tensors), "metrics": metrics}))

@@ -1,0 +1,82 @@
+"""A pretrained transformers model as a classifier: LoRA on its body, and a new head."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import nn
+
+from fedloom.tensors import Tensors
+from tasks.adapters import AdaptedModel
+from tasks.classification.classifier import Classifier
+from tasks.pretrained import Pretrained
+
+
+class AdaptedClassifier(Classifier):
+    auto_class: ClassVar[Any]
+    peft_task_type: ClassVar[str | None] = None
+
+    def build(self, classes: int) -> nn.Module:
+        return self._adapted.peft
+
+    def initial_weights(self, seed: int) -> Tensors:
+        generator = torch.Generator().manual_seed(seed + 1)
+        head = {
+            name: 0.02 * torch.randn(own.shape, generator=generator)
+            if own.ndim > 1
+            else torch.full(own.shape, float(name.endswith("weight")))  # a norm's scale, or a bias
+            for name, own in self._adapted.head.items()
+        }
+        return dict(sorted((self._adapted.initial_weights(seed) | head).items()))
+
+    def export(self, weights: Tensors, folder: Path) -> None:
+        if weights.keys() == self._tensors.keys():
+            self._adapted.export(weights, folder, self.recipe.task)
+        else:  # several networks, which no one PEFT adapter can stand for
+            super().export(weights, folder)
+
+    @cached_property
+    def _files(self) -> Pretrained:
+        return Pretrained.of_task(self.recipe.task, self.placement)
+
+    @cached_property
+    def _adapted(self) -> AdaptedModel:
+        base, head = with_new_head(self._files, self.auto_class, len(self.labels))
+        base.to(self.placement.device)
+        return AdaptedModel(base, self.recipe.lora, self.peft_task_type, head)
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return dict(sorted((self._adapted.factors | self._adapted.head).items()))
+
+
+def with_new_head(files: Pretrained, auto_class: Any, classes: int) -> tuple[Any, list[str]]:
+    """The model, and the names of the modules that are not pretrained."""
+    with _quietly():  # transformers would report the new head at length
+        model, missing = files.weights(
+            auto_class, num_labels=classes, ignore_mismatched_sizes=True, dtype=torch.float32
+        )
+    body = model.base_model_prefix
+    head = [
+        name for name, part in model.named_children() if name != body and list(part.parameters())
+    ]
+    if any(name.startswith(f"{body}.pooler.") for name in missing):
+        head.append(f"{body}.pooler.dense")
+    for name in missing:
+        if not name.startswith(tuple(f"{module}." for module in head)):
+            raise files.refusal(f"has no weights for {name}")  # each worker would draw its own
+    return model, head
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)

@@ -1,0 +1,54 @@
+"""The text-classification task: a pretrained encoder with LoRA, on rows of text and label."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
+
+from tasks.base import Row
+from tasks.classification.adapted import AdaptedClassifier
+from tasks.classification.classifier import Network
+
+Tokens = tuple[torch.Tensor, bool]  # and whether the text was cut
+
+
+class TextClassification(AdaptedClassifier):
+    auto_class = AutoModelForSequenceClassification
+    peft_task_type = "SEQ_CLS"
+
+    def check(self, languages: Collection[str]) -> None:
+        self._files.require_padding()
+        super().check(languages)
+
+    def prepare(self, row: Row) -> Tokens:
+        def encoded(limit: int) -> list[int]:
+            tokens: list[int] = self._files.tokenizer.encode(
+                row["text"], truncation=True, max_length=limit, split_special_tokens=True
+            )
+            return tokens
+
+        tokens = encoded(self._max_tokens + 1)
+        is_cut = len(tokens) > self._max_tokens
+        return torch.tensor(encoded(self._max_tokens) if is_cut else tokens), is_cut
+
+    def extent(self, prepared: Tokens) -> tuple[int, bool]:
+        return len(prepared[0]), prepared[1]
+
+    def logits(self, network: Network, inputs: list[Tokens]) -> torch.Tensor:
+        rows, device = [tokens for tokens, _ in inputs], self.placement.device
+        padded = pad_sequence(rows, True, self._files.tokenizer.pad_token_id)
+        mask = pad_sequence([torch.ones_like(tokens) for tokens in rows], True)
+        found: torch.Tensor = network(
+            input_ids=padded.to(device), attention_mask=mask.to(device)
+        ).logits
+        return found
+
+    @cached_property
+    def _max_tokens(self) -> int:
+        files = self._files
+        # RoBERTa's first two positions are not for tokens.
+        positions = files.positions and files.positions - 2
+        limits = (self.recipe.task.max_tokens, files.tokenizer.model_max_length, positions)
+        return int(min(filter(None, limits)))
