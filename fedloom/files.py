@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from urllib.parse import quote
 
+from fedloom.errors import InputError
+
 _WAITS_FOR_DISK = ContextVar("waits_for_disk", default=True)
 
 
@@ -66,6 +68,11 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         path.rename(retired)
     draft.rename(path)
     shutil.rmtree(retired, ignore_errors=True)
+
+
+def require_empty(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
 
 
 def folder_name(site: str) -> str:

@@ -44,5 +44,5 @@ def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
 
 
 def is_gain(before: float | None, after: float | None, min_gain: float) -> bool:
-    """Whether a level earns its place. With no loss to judge by, it gets the benefit of the doubt."""
+    """Whether a level earns its place. With no loss to judge by, it does."""
     return before is None or after is None or after < before * (1 - min_gain)

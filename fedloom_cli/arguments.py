@@ -49,13 +49,19 @@ def _for_researchers(command: AddCommand) -> None:
     init.add_argument("name", metavar="NAME", help="a built-in recipe, such as multilingual")
     init.add_argument("--out", type=_path, metavar="FILE", help="where (default: NAME.toml)")
 
-    predict = command("predict", "generate text with a job's result")
-    predict.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
-    predict.add_argument("instruction", nargs="?", help="what to ask the model")
-    predict.add_argument("--file", type=_path, help="rows to answer; prints JSON Lines")
+    predict = command("predict", "generate text or classify with a job's result")
+    predict.add_argument(
+        "folder", type=_path, metavar="DIR", help="a job's or a predictor's folder"
+    )
+    predict.add_argument(
+        "instruction", nargs="?", metavar="INPUT", help="an instruction, text, image file or label"
+    )
+    predict.add_argument(
+        "--file", type=_path, help="rows, or a folder of images; prints JSON Lines"
+    )
     predict.add_argument("--input", default="", help="the text that the instruction is about")
     predict.add_argument("--lang", default="", help="picks the prompt if there is no chat template")
-    predict.add_argument("--site", help="whose adapter to use, if each site has its own")
+    predict.add_argument("--site", help="whose predictor to use, if each site has its own")
     predict.add_argument("--base", action="store_true", help="use the model without the adapter")
     predict.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
 
@@ -126,6 +132,20 @@ def _for_servers(command: AddCommand) -> None:
     ledger.add_argument("--json", action="store_true")
     ledger.add_argument("--data", metavar="NAME", help="one data set, if the site has several")
     ledger.add_argument("--delta", type=float, help="(default: the site's own)")
+
+    export = command("export", "copy out the predictor that a site has kept")
+    export.add_argument("folder", type=_path, metavar="SITE_DIR", help="its kit or state folder")
+    export.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
+    export.add_argument("--job", help="as in summary.json (default: the latest)")
+
+    adopt = command("adopt", "pick a femam job's levels for a site that took no part in it")
+    adopt.add_argument("folder", type=_path, metavar="DIR", help="the job's output folder")
+    source = adopt.add_mutually_exclusive_group(required=True)
+    source.add_argument("--rows", type=_path, metavar="FILE", help="the site's rows")
+    source.add_argument("--kit", type=_path, metavar="DIR", help="or its kit, which names them")
+    adopt.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
+    adopt.add_argument("--no-training", action="store_true", help="try no personal level")
+    _add_overrides(adopt)
 
     health = command("health", "tell whether a coordinator or site is running")
     health.add_argument("state", type=_path, metavar="STATE", help="its state folder")

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedloom.errors import InputError, suggestion
 from fedloom.keys import PublicKey
 from fedloom.messages import ModelDigests
-from fedloom.recipe import Label, Recipe, SiteRecipe
+from fedloom.recipe import Label, Recipe, SiteRecipe, public_name
 from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
@@ -41,9 +41,9 @@ class RealVenue:
         self.sites = saved_sites or _chosen_sites(recipe, list(self._keys))
         self.warnings: list[str] = []
         self.model_folders: Mapping[str, Path] = {
-            name: kit.model_folders[_public_name(name)]
+            name: kit.model_folders[public_name(name)]
             for name in recipe.model_names()
-            if _public_name(name) in kit.model_folders
+            if public_name(name) in kit.model_folders
         }
 
     def describe(self) -> str:
@@ -68,7 +68,7 @@ class RealVenue:
         """The sites' owners have done that."""
 
     def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests]:
-        return recipe.for_sites().with_model_names(_public_name), model.digests()
+        return recipe.as_told_to_real_sites(), model.digests()
 
     def courier(self, grid: Grid) -> FleetCourier:
         return FleetCourier(grid, self._site_keys, self._rejoin_seconds)
@@ -80,11 +80,6 @@ class RealVenue:
         with suppress(InputError):  # a new roster is being copied in
             self._keys = self._kit.roster().site_keys()
         return self._keys
-
-
-def _public_name(model: str) -> str:
-    """A site opens no path of the coordinator's choosing, so a folder goes by its last part."""
-    return Path(model).name if Path(model).is_absolute() else model
 
 
 def _chosen_sites(recipe: Recipe, members: list[str]) -> list[str]:

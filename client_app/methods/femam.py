@@ -1,4 +1,4 @@
-"""FeMAM (arXiv 2405.16472) at the site: train the open level on top of the kept ones, then judge it.
+"""FeMAM (arXiv 2405.16472) at the site: train the open level on the kept ones, then judge it.
 
 A level is kept if it brings the validation loss below that of the levels kept so far, and is
 deleted otherwise. The first is always kept, and so is any at a site without validation rows.

@@ -38,6 +38,7 @@ __all__ = [
     "TaskSettings",
     "Text",
     "TrainSettings",
+    "public_name",
 ]
 
 MODEL_KEYS = (
@@ -47,6 +48,11 @@ MODEL_KEYS = (
     ("eval", "classifier"),
     ("eval", "tagger"),
 )
+
+
+def public_name(model: str) -> str:
+    """A site opens no path of the coordinator's choosing, so a folder goes by its last part."""
+    return Path(model).name if Path(model).is_absolute() else model
 
 
 class SiteRecipe(Section):
@@ -183,6 +189,9 @@ class Recipe(SiteRecipe):
         parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}
         data = SiteData(**self.data.model_dump(include=set(SiteData.model_fields)))
         return SiteRecipe.model_validate(parts | {"data": data})
+
+    def as_told_to_real_sites(self) -> SiteRecipe:
+        return self.for_sites().with_model_names(public_name)
 
     def without_simulation(self) -> "Recipe":
         """For a real federation, where the sites hold the rows."""

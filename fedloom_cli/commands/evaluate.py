@@ -7,13 +7,12 @@ from pathlib import Path
 from client_app.premises import OwnPremises
 from client_app.site_file import load_site_file
 from fedloom.errors import InputError
-from fedloom.recipe import Recipe
+from fedloom.recipe import Recipe, public_name
 from fedloom.recipe_file import load_recipe
-from fedloom.site_folder import SPLITS
 from server_app.outputs import OutputFolder
 from server_app.progress import counted, printable
 from server_app.report.text import aligned, comparison
-from tasks.base import Placement, Row
+from tasks.base import Placement
 from tasks.data.dealing import deal
 from tasks.data.reading import read_rows
 from tasks.registry import columns_of
@@ -28,8 +27,7 @@ def run(arguments: Namespace) -> None:
     if "synthetic" not in output.read_summary():
         raise InputError(f"{output.path} holds no finished job that made synthetic text.")
     recipe = load_recipe(output.recipe, arguments.set)
-    rows, placement = _real_rows(recipe, arguments.kit)
-    judge = Judge.of_rows(recipe, rows["train"], rows["test"], placement)
+    judge = _judge(recipe, arguments.kit)
     reader = TextReader(recipe.task)
     synthetic, pool = (
         reader.encode(read_rows(str(path), columns_of(recipe)).to_list())
@@ -47,12 +45,14 @@ def run(arguments: Namespace) -> None:
     print(printable("\n".join(lines)))
 
 
-def _real_rows(recipe: Recipe, kit: Path | None) -> tuple[dict[str, list[Row]], Placement]:
-    if kit is not None:
-        site = load_site_file(kit)
-        split = OwnPremises(site).split(recipe)
-        rows = {name: split.rows.select(split.numbers[name]).to_list() for name in SPLITS}
-        return rows, Placement(site.device, site.model_folders)
-    if recipe.data.path is None:
-        raise InputError("This job ran on real sites. Run the command at one, with --kit.")
-    return deal(recipe, columns_of(recipe)).pooled(), Placement()
+def _judge(recipe: Recipe, kit: Path | None) -> Judge:
+    if kit is None:
+        if recipe.data.path is None:
+            raise InputError("This job ran on real sites. Run the command at one, with --kit.")
+        rows = deal(recipe, columns_of(recipe)).pooled()
+        return Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
+    site = load_site_file(kit)
+    folders, split = site.model_folders, OwnPremises(site).split(recipe)
+    here = recipe.with_model_names(lambda name: str(folders.get(public_name(name), name)))
+    train, test = (split.rows.select(split.numbers[name]).to_list() for name in ("train", "test"))
+    return Judge.of_rows(here, train, test, Placement(site.device))

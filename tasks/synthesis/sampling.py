@@ -45,7 +45,7 @@ def sample(
         going = ~ended & ((texts != _PADDING).sum(dim=1) < max_tokens)
         if not going.any():
             return finished
-        if (cache := getattr(output, "past_key_values", None)) is not None:
+        if (cache := getattr(output, "cache", None)) is not None:
             cache.reorder_cache(sources[going])
         texts, writing, sources = texts[going], writing[going], torch.arange(int(going.sum()))
         output = _read(model, texts, cache)
@@ -69,7 +69,7 @@ def _read(model: Any, texts: torch.Tensor, cache: Any) -> Any:
     known = inspect.signature(model.get_base_model().forward).parameters
     if "position_ids" in known:
         inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, new]
-    options = {} if cache is None else {"past_key_values": cache}
+    options = {} if cache is None else {"cache": cache}
     if "logits_to_keep" in known:
         options["logits_to_keep"] = 1
     on_device = {name: tensor.to(model.device) for name, tensor in inputs.items()}

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from client_app.methods.steps import pull_towards
 from client_app.training import draw_batches, train
 from tasks.registry import build_task
 from tests.support import reference, tiny
@@ -36,10 +37,8 @@ def test_training_equals_a_plain_loop_however_the_batch_is_cut(
         optimiser.step()
         optimiser.zero_grad()
 
-    def penalty(parameters):
-        return sum(0.05 * p.square().sum() for p in parameters.values())
-
-    result = fit(task, settings.train, start, penalty=penalty)
+    origin = {name: torch.zeros_like(weight) for name, weight in start.items()}
+    result = fit(task, settings.train, start, rule=pull_towards(origin, mu=0.1))
     assert_close(result.weights, {n: p.detach() for n, p in stock.items()}, atol=2e-4, rtol=0)
     rows = [row for batch in BATCHES for row in batch]
     text = sum(len((row["instruction"] + row["input"] + row["output"]).encode()) for row in rows)

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from client_app.errors import SiteError
+from client_app.methods.steps import pull_towards
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
 from client_app.privacy.unit_gradients import UnitGradients
@@ -95,11 +96,8 @@ def test_without_noise_or_clipping_it_is_plain_training_with_the_penalty_kept(ta
     weights, batch = moved_weights(task), task.encode(ROWS)
 
     def fit(batches, strength):
-        def penalty(parameters):
-            return strength * sum(p.square().sum() for p in parameters.values())
-
-        settings = recipe().train
-        return train(task, weights, batches, settings, trainable=weights, seed=0, penalty=penalty)
+        pull = pull_towards({n: torch.zeros_like(w) for n, w in weights.items()}, 2 * strength)
+        return train(task, weights, batches, recipe().train, trainable=weights, seed=0, rule=pull)
 
     private = DpSgd([[row] for row in batch], Release(0.0, 1.0, 3), 1e6, len(batch))
     result = fit(private, 0.5).weights

@@ -1,0 +1,71 @@
+"""fedloom adopt DIR --out DIR"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from statistics import fmean
+
+from client_app.late_site import Choice, LateSite
+from client_app.premises import OwnPremises
+from client_app.site_file import load_site_file
+from client_app.training import measure_losses
+from fedloom.errors import InputError
+from fedloom.files import replacing_folder, require_empty
+from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe_file import load_recipe
+from fedloom.tensors import Tensors
+from server_app.outputs import OutputFolder
+from tasks.base import Example, Placement, Task
+from tasks.data.reading import read_rows
+from tasks.data.splits import SplitRows, split_rows
+from tasks.predictor import save_predictor
+from tasks.registry import build_task, columns_of
+from tasks.shared_levels import load_shared_levels
+
+
+def run(arguments: Namespace) -> None:
+    output = OutputFolder(arguments.folder)
+    if output.read_summary()["status"] != "completed" or not output.levels.is_dir():
+        raise InputError(f"{output.path} holds no finished femam job, and so no levels to pick.")
+    require_empty(arguments.out)
+    recipe, placement, split = _own(load_recipe(output.recipe, arguments.set), arguments)
+    task = build_task(recipe, placement)
+    rows = {name: task.encode(split.rows.select(n).to_list()) for name, n in split.numbers.items()}
+    if not rows["validation"]:
+        raise InputError(
+            f"None of the {len(split.rows):,} rows is a validation row with one of the job's "
+            "labels. Add rows, or --set data.validation_share=0.3."
+        )
+
+    site = LateSite(task, recipe, rows["validation"])
+    print(f"Judging by {len(rows['validation']):,} validation rows.")
+    for level, models in load_shared_levels(output.levels).items():
+        choice = site.offer(models)
+        _say(f"Level {level}" + (f", cluster {choice.number}" if level > 1 else ""), choice)
+    if rows["train"] and recipe.method.levels > 1 and not arguments.no_training:
+        _say("Personal level", site.offer([site.train_own_level(rows["train"])]))
+    with replacing_folder(arguments.out) as folder:
+        save_predictor(task, recipe, site.predictor, folder)
+    if rows["test"]:
+        print(_test_scores(task, recipe, site.predictor, rows["test"][: recipe.eval.test_rows]))
+    print(f"Wrote {arguments.out}. Use it with `fedloom predict`.")
+
+
+def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, SplitRows]:
+    if arguments.kit:
+        premises = OwnPremises(load_site_file(arguments.kit))
+        told = recipe.as_told_to_real_sites()
+        return premises.at_home(told), Placement(premises.device), premises.split(told)
+    columns = columns_of(recipe)
+    rows = read_rows(str(arguments.rows), columns)
+    return recipe, Placement(), split_rows(rows, None, columns, recipe.data, recipe.seed)
+
+
+def _say(level: str, choice: Choice) -> None:
+    print(f"{level}: loss {choice.loss:.3f}, {'kept' if choice.kept else 'not kept'}.", flush=True)
+
+
+def _test_scores(task: Task, recipe: SiteRecipe, weights: Tensors, rows: Sequence[Example]) -> str:
+    losses = measure_losses(task, weights, rows, recipe.train.micro_batch_tokens)
+    scores = {"loss": losses} | task.extra_scores(rows)
+    shown = ", ".join(f"{name} {fmean(values):.3f}" for name, values in scores.items())
+    return f"On {len(rows):,} test rows: {shown}."
