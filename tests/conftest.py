@@ -14,6 +14,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedloom.recipe_file import load_recipe
 from tests.support import tiny
 from tests.support.kits import Kits
+from tests.support.labelled import Recipes
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -45,6 +46,11 @@ def model(tmp_path_factory):
 @pytest.fixture
 def kits(tmp_path, model):
     return Kits(tmp_path / "federation", model)
+
+
+@pytest.fixture(scope="session")
+def recipes(tmp_path_factory, model):
+    return Recipes(tmp_path_factory.mktemp("recipes"), model)
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,8 @@ def test_a_dry_run_foretells_the_charges_the_values_and_a_refusal(
 def test_a_dry_run_of_a_submission_needs_no_coordinator(recipe, recipe_file, capsys):
     assert main(["submit", str(recipe_file), "--dry-run"]) == 0
     assert "there is no epsilon" in capsys.readouterr().out
-    assert disclosed(recipe(), Terms()).keys() == {*Report.model_fields, WEIGHTS} - {"privacy"}
+    of_other_jobs = {"privacy", "role", "kept"}
+    assert disclosed(recipe(), Terms()).keys() == {*Report.model_fields, WEIGHTS} - of_other_jobs
 
 
 @pytest.mark.parametrize(

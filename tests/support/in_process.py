@@ -74,12 +74,18 @@ class Outputs:
     def adapter(self, folder="adapter"):
         return safetensors.torch.load_file(self.path / folder / "adapter_model.safetensors")
 
+    def predictor(self, site=None):
+        folder = self.path / ("model" if (self.path / "model").exists() else "adapter")
+        [path] = (folder / (site or "")).glob("*.safetensors")
+        return safetensors.torch.load_file(path)
+
     def states(self, site):
         return [r["state"] for r in self.records if r["stage"] == "train" and r["site"] == site]
 
     def outcome(self):
-        """All that must be the same when a job is repeated: every adapter and every record."""
-        files = sorted(self.path.glob("*adapter/**/*.safetensors"))
+        """All that must be the same when a job is repeated: all weights, texts and records."""
+        patterns = ("*adapter/**/*.safetensors", "*model/**/*.safetensors", "synthetic.jsonl")
+        files = [file for pattern in patterns for file in self.path.glob(pattern)]
         assert files
         adapters = {str(file.relative_to(self.path)): file.read_bytes() for file in files}
         return adapters, [record | {"train_seconds": None} for record in self.records]

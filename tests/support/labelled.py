@@ -1,0 +1,143 @@
+"""Tiny models and rows for the tasks with labels."""
+
+import io
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from pyarrow import parquet
+from transformers import AutoConfig, AutoModel
+
+from fedloom.recipe_file import load_recipe
+from tests.support import tiny
+
+TOPICS = {"cat": "abc", "dog": "mno", "owl": "xyz"}  # each label's texts have letters of their own
+OWN_TASK = Path(__file__).parents[2] / "examples" / "own_task.py"
+_SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def texts(count=30):
+    chooser = random.Random(0)
+    return [
+        {"text": " ".join("".join(chooser.choices(letters, k=2)) for _ in range(3)), "label": label}
+        for _ in range(count)
+        for label, letters in TOPICS.items()
+    ]
+
+
+def png(label, seed, size=8):
+    """A bright row of pixels that tells the label, in noise."""
+    pixels = np.random.default_rng(seed).integers(0, 120, (size, size), dtype=np.uint8)
+    pixels[2 * list(TOPICS).index(label)] = 255
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def images(count=30):
+    labels = list(TOPICS) * count
+    return [{"image": png(label, seed), "label": label} for seed, label in enumerate(labels)]
+
+
+def points(sites=2, count=40, groups=1):
+    """Three clouds in the plane. Each group of sites has its own names for them."""
+    chooser, rows = random.Random(0), []
+    for site in range(sites):
+        for number in range(count):
+            x, y = [(2, 0), (-1, 2), (-1, -2)][number % 3]
+            rows.append(
+                {
+                    "x": round(chooser.gauss(x, 0.9), 4),
+                    "y": round(chooser.gauss(y, 0.9), 4),
+                    "label": list(TOPICS)[(number + site % groups) % 3],
+                    "site": f"site-{site}",
+                }
+            )
+    return rows
+
+
+def save_encoder(folder, architecture="bert", auto_class=AutoModel, seed=0, **settings):
+    tokenizer = tiny.byte_tokenizer(chat_template=None)
+    tokenizer.pad_token = "<end>"
+    config = AutoConfig.for_model(
+        architecture,
+        vocab_size=len(tokenizer),
+        pad_token_id=tokenizer.pad_token_id,
+        initializer_range=0.3,
+        **_SMALL | settings,
+    )
+    torch.manual_seed(seed)
+    auto_class.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_vision_model(folder):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        "vit", image_size=8, patch_size=4, initializer_range=0.3, **_SMALL
+    )
+    AutoModel.from_config(config).save_pretrained(folder)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+class Recipes:
+    """`recipes(kind, *overrides)` is a job of a second on two sites."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.encoder = save_encoder(folder / "encoder")
+        self.vision_model = save_vision_model(folder / "vit")
+        self.texts = tiny.save_rows(folder / "texts.jsonl", texts())
+        self.images = folder / "images.parquet"
+        parquet.write_table(pa.Table.from_pylist(images()), self.images)
+        self.file = tiny.save_recipe(folder, model)
+        self._overrides = {
+            "instruction": [],
+            "text-generation": [
+                f"data.path={self.texts}",
+                f"synthesis={{pool=30, keep_share=0.4, neighbours=2, embedder='{self.encoder}'}}",
+                "task.max_tokens=80",
+                "simulation.strong_share=0.5",
+                "synthesis.top_k=300",
+                "synthesis.top_p=1",
+                "synthesis.temperature=5",  # so that the random model ends a text often enough
+            ],
+            "text-classification": [f"data.path={self.texts}", f"task.model={self.encoder}"],
+            "image-classification": [
+                f"data.path={self.images}",
+                "task.model=cnn",
+                "task.image_size=8",
+            ],
+        }
+
+    def overrides(self, kind):
+        usual = ["partition={kind='iid', sites=2}", "method.name=fedavg", "lora.merge=frozen-a"]
+        return [*usual, f"task.kind={kind}", *self._overrides[kind]]
+
+    def __call__(self, kind, *overrides):
+        return load_recipe(self.file, [*self.overrides(kind), *overrides])
+
+    def on_points(self, rows, *overrides):
+        """Plain SGD on whole batches, which a few lines can reproduce."""
+        path = tiny.save_rows(self.folder / f"points-{hash(json.dumps(rows))}.jsonl", rows)
+        return self(
+            "instruction",
+            f"task={{kind='{OWN_TASK}:Points', model='none'}}",
+            f"data.path={path}",
+            "partition={kind='column', column='site'}",
+            "train={optimiser='sgd', learning_rate=0.1, batch_size=1000, clip_norm=1e9}",
+            "eval.max_rows=100",
+            *overrides,
+        )
