@@ -1,5 +1,6 @@
-"""Writes that a crash cannot leave half done, and safe folder names for sites."""
+"""Writes that a crash cannot leave half done, locks, and safe folder names for sites."""
 
+import fcntl
 import os
 import shutil
 import tempfile
@@ -73,6 +74,15 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def require_empty(path: Path) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Never waits. The lock lasts until the file is closed or its process dies."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def folder_name(site: str) -> str:

@@ -1,6 +1,5 @@
 """The output folder: claiming it, and writing the files that users read. Imports no torch."""
 
-import fcntl
 import json
 import os
 import time
@@ -16,7 +15,7 @@ import tomli_w
 
 from fedloom import __version__
 from fedloom.errors import InputError
-from fedloom.files import write_atomically
+from fedloom.files import try_lock, write_atomically
 from fedloom.recipe import Recipe
 
 FORMAT = 1
@@ -85,7 +84,7 @@ class OutputFolder:
             raise InputError(f"Cannot use {self.path} for output: {error.strerror}.") from None
         try:
             give_up_at = time.monotonic() + _LOCK_WAIT_SECONDS
-            while not _try_lock(descriptor):
+            while not try_lock(descriptor):
                 if time.monotonic() > give_up_at:
                     raise InputError(f"Another process is running the job in {self.path}.")
                 time.sleep(0.1)
@@ -156,14 +155,6 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
             "Upgrade Fedloom to open it."
         )
     return content
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _as_json(content: dict[str, Any]) -> str:

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedloom.files import try_lock
+
 Line = dict[str, Any]
 
 
@@ -51,11 +53,7 @@ class RunLog:
 
     def is_being_written(self) -> bool:
         with self.path.open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+            return not try_lock(file.fileno(), shared=True)
 
     def lines(self) -> list[Line]:
         return parse_lines(self.path.read_bytes())

@@ -1,6 +1,5 @@
 """What both supervisors do as a service: hold their state folder, show signs of life, reload."""
 
-import fcntl
 import logging
 import os
 import secrets
@@ -12,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.files import write_secret
+from fedloom.files import try_lock, write_secret
 
 _TICK_SECONDS = 0.5
 _STALE_SECONDS = 120  # a tick can wait on the network for a while
@@ -35,7 +34,7 @@ class Service:
                 self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self.folder.mkdir(mode=0o700, exist_ok=True)
                 lock = stack.enter_context(self._alive.open("a"))
-                if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX) for _ in _moments()):
+                if not any(try_lock(lock.fileno()) for _ in _moments()):
                     raise InputError(f"Another Fedloom is running on {self.folder.parent}.")
                 if not self.secret_file.exists():
                     write_secret(self.secret_file, secrets.token_hex(32))
@@ -78,7 +77,7 @@ class Service:
     def is_alive(self) -> bool:
         try:
             with self._alive.open() as lock:
-                is_held = not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+                is_held = not try_lock(lock.fileno(), shared=True)
             return is_held and time.time() - self._alive.stat().st_mtime < _STALE_SECONDS
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -100,14 +99,6 @@ def _moments() -> Iterator[None]:
     for _ in range(10):
         yield
         time.sleep(0.1)
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _contents(paths: Sequence[Path]) -> list[bytes | None]:
