@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedloom.errors import JobError
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom_cli.launcher.environment import child_environment
 from fedloom_cli.launcher.processes import end_session
 
 _SETTLED_SECONDS = 60
@@ -91,10 +91,7 @@ def flower_program(name: str) -> Path:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    environment = {"FLWR_LOG_LEVEL": "WARNING"} | dict(os.environ) | NO_OUTSIDE_CONNECTIONS
-    for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):  # children run in another folder
-        if environment.get(name):
-            environment[name] = str(Path(environment[name]).expanduser().absolute())
+    environment = child_environment(defaults={"FLWR_LOG_LEVEL": "WARNING"})
     return environment | {
         "FLWR_HOME": str(folder / "flwr"),
         "PATH": f"{flower_program('')}{os.pathsep}{environment.get('PATH', os.defpath)}",

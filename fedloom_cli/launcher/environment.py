@@ -14,6 +14,15 @@ NO_OUTSIDE_CONNECTIONS = {
 }
 
 
+def child_environment(defaults: dict[str, str]) -> dict[str, str]:
+    """The current environment, for a process that runs in another folder."""
+    environment = defaults | dict(os.environ) | NO_OUTSIDE_CONNECTIONS
+    for name in ("HF_HOME", "HF_HUB_CACHE", "RAY_AUTH_TOKEN_PATH", "XDG_CACHE_HOME"):
+        if environment.get(name):
+            environment[name] = str(Path(environment[name]).expanduser().absolute())
+    return environment
+
+
 def isolated_environment(scratch: Path) -> dict[str, str]:
     """The current environment, with a home and Ray's files in `scratch`.
 
@@ -29,11 +38,7 @@ def isolated_environment(scratch: Path) -> dict[str, str]:
     }
     if (token := Path.home() / ".ray" / "auth_token").is_file():
         under_real_home["RAY_AUTH_TOKEN_PATH"] = str(token)
-    environment = under_real_home | dict(os.environ) | NO_OUTSIDE_CONNECTIONS
-    # The engine runs in another folder.
-    for name in ("HF_HOME", "HF_HUB_CACHE", "RAY_AUTH_TOKEN_PATH", "XDG_CACHE_HOME"):
-        if environment.get(name):
-            environment[name] = str(Path(environment[name]).expanduser().absolute())
+    environment = child_environment(defaults=under_real_home)
     environment.pop("RAY_ADDRESS", None)
     return environment | {
         "HOME": str(scratch),
