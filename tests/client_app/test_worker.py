@@ -21,8 +21,7 @@ from flwr.supernode.start_client_internal import _pull_and_store_message
 
 from fedloom.flower_internals import NodeTasks
 from fedloom_cli.remote.bundle import bundle_files
-from tests.support.federation import free_ports
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_ports
 
 SECRET = b"secret"
 

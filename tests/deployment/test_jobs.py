@@ -8,10 +8,11 @@ import pytest
 from fedloom.recipe_file import load_recipe
 from tasks.data.cldr import cldr_rows
 from tasks.hub import find_model
-from tests.support.federation import MARKS, Federation, free_ports
+from tests.support.federation import MARKS, Federation
 from tests.support.hosts import COORDINATOR
 from tests.support.in_process import Outputs
 from tests.support.kits import LANGUAGES
+from tests.support.processes import free_ports
 from tests.support.tools import require_tool
 
 pytestmark = MARKS

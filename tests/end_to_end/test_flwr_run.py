@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import socket
 import subprocess
 import zipfile
 
@@ -13,7 +12,7 @@ from torch.testing import assert_close
 
 import recipes
 from tests.support.in_process import Outputs, run_job
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_ports
 
 PACKAGES = ("client_app", "fedloom", "recipes", "server_app", "strategies", "tasks")
 
@@ -26,12 +25,6 @@ def checkout(tmp_path):
     for name in ("pyproject.toml", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def test_the_bundle_holds_all_the_code_and_no_data_or_outputs(checkout, recipe):
@@ -55,13 +48,14 @@ def test_the_readmes_line_runs_three_sites_on_flowers_two_nodes(
     [settings] = [line for line in readme if line.startswith("export FLWR_")]
     config = f'recipe="{recipe_file}" out="runs/tiny" set="method.rounds=2"'
     (tmp_path / "home").mkdir()
+    http_port, control_port = map(str, free_ports(2))
     command = start(
         *("bash", "-c", f'{settings}\nflwr run . --stream --run-config "$0"', config),
         cwd=checkout,
         HOME=str(tmp_path / "home"),
         FLWR_HOME=str(tmp_path / "home" / "flwr"),
-        FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=free_port(),
-        FLWR_LOCAL_CONTROL_API_PORT=free_port(),
+        FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=http_port,
+        FLWR_LOCAL_CONTROL_API_PORT=control_port,
     )
     assert command.wait() == 0
     assert "2 simulated SuperNodes" in command.output

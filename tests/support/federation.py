@@ -2,10 +2,9 @@
 
 import io
 import json
-import socket
 import sqlite3
 import time
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from itertools import count
 
 import pytest
@@ -14,16 +13,10 @@ from fedloom_cli.main import main
 from tests.support.hosts import COORDINATOR, Hosts
 from tests.support.in_process import Outputs
 from tests.support.kits import LANGUAGES, Kits
-from tests.support.processes import Command
+from tests.support.processes import Command, free_ports
 
 # In one group, so that parallel test processes do not each start a federation.
 MARKS = [pytest.mark.deployment, pytest.mark.end_to_end, pytest.mark.xdist_group("deployment")]
-
-
-def free_ports(number):
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 class Federation:

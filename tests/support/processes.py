@@ -1,10 +1,11 @@
 """Runs a command as a user would, and watches every process that it starts."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,12 @@ from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 400
+
+
+def free_ports(number):
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 class Command:
