@@ -42,12 +42,13 @@ class RunEndedError(JobError):
     """Flower has ended the run, as it does when an operator stops it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Errand:
     site: str
     request: Request
     due: float
     called_off: Event
+    offline_since: float | None = None  # only once this errand has found the site offline
 
 
 class FleetCourier:
@@ -60,7 +61,7 @@ class FleetCourier:
         self._grid = grid
         self._site_keys = site_keys
         self._rejoin_seconds = rejoin_seconds
-        self._offline_since: dict[str, float] = {}
+        self._offline_since: dict[str, float] = {}  # an absence can span several exchanges
         self._sending = Lock()
 
     def capacity(self) -> int:
@@ -76,7 +77,6 @@ class FleetCourier:
         started = time.monotonic()
         news: SimpleQueue[tuple[str, bool | Reply | Absence | Exception]] = SimpleQueue()
         errands = {s: _Errand(s, r, started + deadline, Event()) for s, r in requests.items()}
-        online: dict[str, bool] = {}
 
         def run(errand: _Errand) -> None:
             try:
@@ -99,7 +99,7 @@ class FleetCourier:
                     site, item = news.get(timeout=_POLL_SECONDS)
                 except Empty:
                     for site in list(errands):
-                        if absence := self._overdue(errands[site], deadline, online, has_quorum()):
+                        if absence := self._overdue(errands[site], deadline, has_quorum()):
                             yield settle(site, absence)
                     continue
                 if site not in errands:
@@ -107,7 +107,6 @@ class FleetCourier:
                 if isinstance(item, Exception):
                     raise item
                 if isinstance(item, bool):
-                    online[site] = item
                     on_state(site, item)
                 else:
                     yield settle(site, item)
@@ -115,22 +114,18 @@ class FleetCourier:
             for errand in errands.values():
                 errand.called_off.set()
 
-    def _overdue(
-        self, errand: _Errand, deadline: float, online: Mapping[str, bool], has_quorum: bool
-    ) -> Absence | None:
-        now = time.monotonic()
-        is_offline = online.get(errand.site) is False
+    def _overdue(self, errand: _Errand, deadline: float, has_quorum: bool) -> Absence | None:
+        now, since = time.monotonic(), errand.offline_since
         if now > errand.due:
-            verb = "connect" if is_offline else "answer"
+            verb = "answer" if since is None else "connect"
             return Absence("late", f"it did not {verb} within {deadline:g} s")
-        away = now - self._offline_since.get(errand.site, now)
-        if is_offline and has_quorum and away >= self._rejoin_seconds:
+        if since is not None and has_quorum and now - since >= self._rejoin_seconds:
             return Absence("late", "it is not connected")
         return None
 
     def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
         content = wire.pack_request(errand.request)
-        losses, was_offline = 0, False
+        losses = 0
         while losses < _MAX_LOSSES and not errand.called_off.is_set():
             key = self._site_keys().get(errand.site)
             if key is None:
@@ -138,14 +133,14 @@ class FleetCourier:
             try:
                 node = online_nodes(self._grid).get(public_text(key))
                 if node is None:
-                    self._offline_since.setdefault(errand.site, time.monotonic())
-                    if not was_offline:
+                    if errand.offline_since is None:
                         on_state(False)
-                    was_offline = True
+                    since = self._offline_since.setdefault(errand.site, time.monotonic())
+                    errand.offline_since = since
                     errand.called_off.wait(2 * _POLL_SECONDS)
                     continue
                 self._offline_since.pop(errand.site, None)
-                was_offline = False
+                errand.offline_since = None
                 on_state(True)
                 patience = (_FETCH_SECONDS + byte_size(errand.request.tensors) / 1e6) * 2**losses
                 message = self._round_trip(errand, content, node, patience)
