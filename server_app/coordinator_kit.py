@@ -1,7 +1,9 @@
 """The coordinator's kit, which provisioning writes, and its state folder. Imports no torch."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -30,15 +32,24 @@ class Roster(Section):
     revoked_keys: list[str]
     operators: dict[Name, Annotated[str, Field(pattern="^[0-9A-F]+$")]]  # their keys' ids
 
-    def site_keys(self) -> dict[str, PublicKey]:
+    def site_keys(self) -> Mapping[str, PublicKey]:
+        return self._parsed_keys
+
+    @cached_property
+    def _parsed_keys(self) -> dict[str, PublicKey]:
         return {name: parse_public_key(key, f"{name}'s key") for name, key in self.sites.items()}
 
 
 def read_roster(path: Path) -> Roster:
     try:
-        return validated(Roster, json.loads(path.read_bytes()), str(path))
+        return _parsed_roster(path.read_bytes(), path)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the roster {path}: {error}") from None
+
+
+@lru_cache(maxsize=1)  # a job looks twice per site and request, and the file seldom changes
+def _parsed_roster(content: bytes, path: Path) -> Roster:
+    return validated(Roster, json.loads(content), str(path))
 
 
 class Listening(Section):
