@@ -30,12 +30,13 @@ class Command:
         self._output, self._outside = folder / "output", folder / "outside"
         self._outside.touch()
         environment = {k: v for k, v in os.environ.items() if k not in NO_OUTSIDE_CONNECTIONS}
+        search_path = [str(Path(__file__).with_name("network_guard")), os.getenv("PYTHONPATH")]
         self.environment = (
             environment
             | settings
             | {
                 "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-                "PYTHONPATH": str(Path(__file__).with_name("network_guard")),
+                "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
                 "NETWORK_GUARD_LOG": str(self._outside),
             }
         )
