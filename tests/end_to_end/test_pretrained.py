@@ -21,7 +21,8 @@ def test_smollm2_learns_and_stock_peft_agrees(start, tmp_path):
     except InputError as error:
         pytest.skip(str(error))
     short = ["partition.sites=2", "method.rounds=1", "eval.max_rows=2", "data.test_share=0.006"]
-    settings = [f"--set={setting}" for setting in short]
+    pool = ["simulation.workers=1", "simulation.threads=1"]  # loads the model once
+    settings = [f"--set={setting}" for setting in short + pool]
     command = start("fedloom", "simulate", "multilingual", f"--out={tmp_path / 'out'}", *settings)
     assert command.wait() == 0, command.output
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from torch.testing import assert_close
 
 from tests.support.in_process import Outputs, run_job
 from tests.support.processes import Command
@@ -17,19 +16,18 @@ pytestmark = pytest.mark.end_to_end
 
 @pytest.fixture
 def simulate(start, recipe_file, tmp_path):
-    def simulate_command(*overrides, resume=False, **options):
-        settings = [
-            f"--set={o}" for o in ("simulation.workers=2", "simulation.threads=1", *overrides)
-        ]
+    """One worker unless a test needs more, since each spends ten seconds on its imports."""
+
+    def simulate_command(*overrides, workers=1, resume=False, **options):
+        pool = (f"simulation.workers={workers}", "simulation.threads=1")
+        settings = [f"--set={o}" for o in (*pool, *overrides)]
         arguments = [f"--out={tmp_path / 'out'}", *settings, *["--resume"] * resume]
         return start("fedloom", "simulate", recipe_file, *arguments, **options)
 
     return simulate_command
 
 
-def test_a_job_stays_on_loopback_and_leaves_nothing_behind(simulate, recipe, tmp_path):
-    (tmp_path / "tasks.py").write_text("raise SystemExit('imported from the current folder')")
-    command = simulate(cwd=tmp_path)
+def finish_on_loopback_and_leave_nothing_behind(command):
     command.until_printed("site-0: done")
     processes = command.alive()
     listening = {
@@ -45,10 +43,6 @@ def test_a_job_stays_on_loopback_and_leaves_nothing_behind(simulate, recipe, tmp
     assert len(processes) > 4
     assert not command.alive()
     assert not scratch.exists()
-    assert "Round 3 of 3" in command.output
-    assert (tmp_path / "out" / "report.html").exists()
-    in_process = run_job(recipe(), tmp_path / "in-process")
-    assert_close(Outputs(tmp_path / "out").adapter(), in_process.adapter(), atol=1e-4, rtol=0)
 
 
 def kill_the_command(command, outputs):
@@ -86,7 +80,8 @@ def kill_a_worker(command, outputs):
     ids=["from outside", "from inside"],
 )
 def test_a_job_killed_and_resumed_equals_an_unbroken_one(simulate, recipe, tmp_path, blows):
-    job = ("method.rounds=8", "method.patience=8", "lora.merge=svd", "lora.dropout=0.1")
+    (tmp_path / "tasks.py").write_text("raise SystemExit('imported from the current folder')")
+    job = ("method.rounds=10", "method.patience=10", "lora.merge=svd", "lora.dropout=0.1")
     broken = Outputs(tmp_path / "out")
     for blow in blows:
         command = simulate(*job, resume=True, OMP_NUM_THREADS="1")
@@ -94,7 +89,11 @@ def test_a_job_killed_and_resumed_equals_an_unbroken_one(simulate, recipe, tmp_p
         blow(command, broken)
         assert not command.alive()
 
-    assert simulate(*job, resume=True, OMP_NUM_THREADS="1").wait() == 0
+    command = simulate(*job, workers=2, resume=True, cwd=tmp_path, OMP_NUM_THREADS="1")
+    finish_on_loopback_and_leave_nothing_behind(command)
+    assert "Workers: 2." in command.output
+    assert "Round 10 of 10" in command.output
+    assert (broken.path / "report.html").exists()
     assert broken.outcome() == run_job(recipe(*job), tmp_path / "unbroken").outcome()
 
 
@@ -112,24 +111,16 @@ def test_a_stuck_site_fails_the_job_without_a_hang(simulate, tmp_path):
     with closing(sqlite3.connect(tmp_path / "sites" / "site-1" / "site.sqlite")) as lock:
         lock.execute("BEGIN EXCLUSIVE")
         site_root = f"simulation.site_root={tmp_path / 'sites'}"
-        command = simulate(site_root, "federation.deadline_seconds=15")
+        command = simulate(site_root, "federation.deadline_seconds=15", workers=2)
         assert command.wait() == 1
     assert "did not answer within 15 s" in command.output
     assert not command.alive()
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("data.path=missing.jsonl", "There is no data file"),
-        ("task.model=org/no-such-model", "task.model: 'org/no-such-model'"),
-        ("partition.sites=500", "No training rows for"),
-    ],
-)
-def test_bad_input_exits_with_2_and_makes_no_folder(simulate, tmp_path, override, message):
-    command = simulate(override, HF_HUB_OFFLINE="1")
+def test_bad_input_exits_with_2_and_makes_no_folder(simulate, tmp_path):
+    command = simulate("task.model=org/no-such-model", HF_HUB_OFFLINE="1")
     assert command.wait() == 2
-    assert message in command.output
+    assert "task.model: 'org/no-such-model'" in command.output
     assert "Traceback" not in command.output
     assert not (tmp_path / "out").exists()
 

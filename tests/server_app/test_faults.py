@@ -170,6 +170,19 @@ def test_a_full_disk_at_the_coordinator_is_explained(recipe, tmp_path, monkeypat
         run_job(recipe(), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.path=missing.jsonl", "There is no data file"),
+        ("partition.sites=500", "No training rows for"),
+    ],
+)
+def test_bad_input_makes_no_folder(recipe, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        run_job(recipe(override), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_site_without_rows_is_refused_before_anything_is_written(recipe, tmp_path):
     path = tiny.save_rows(tmp_path / "few.jsonl", tiny.rows()[:2])
     with pytest.raises(InputError, match=r"No training rows for .*site-2"):
