@@ -18,11 +18,14 @@ lint: install
 
 install: .venv/installed
 
+# Most installed modules are never imported, so each is compiled on its first use. Only where
+# Python may not keep that work is it done ahead, and then a file that fails to compile is no harm.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Fedloom needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	test -d .venv || $(PYTHON) -m venv .venv
 	@echo "Installing Fedloom and its dependencies; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(if $(PYTHONDONTWRITEBYTECODE),$(BIN)/python -m compileall -qq -j0 -x '/tests/' .venv/lib || true)
 	touch $@
 
 # After upgrading a package in .venv and passing the tests, record the new versions.
