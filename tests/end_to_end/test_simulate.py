@@ -72,19 +72,21 @@ def kill_a_worker(command, outputs):
 
 
 @pytest.mark.parametrize(
-    "blows",
+    ("blows", "workers"),
     [
-        (kill_the_command, press_ctrl_c),
-        pytest.param((kill_the_engine, kill_a_worker), marks=pytest.mark.thorough),
+        ((kill_the_command, press_ctrl_c), 1),
+        pytest.param((kill_the_engine, kill_a_worker), 2, marks=pytest.mark.thorough),
     ],
     ids=["from outside", "from inside"],
 )
-def test_a_job_killed_and_resumed_equals_an_unbroken_one(simulate, recipe, tmp_path, blows):
+def test_a_job_killed_and_resumed_equals_an_unbroken_one(
+    simulate, recipe, tmp_path, blows, workers
+):
     (tmp_path / "tasks.py").write_text("raise SystemExit('imported from the current folder')")
     job = ("method.rounds=10", "method.patience=10", "lora.merge=svd", "lora.dropout=0.1")
     broken = Outputs(tmp_path / "out")
     for blow in blows:
-        command = simulate(*job, resume=True, OMP_NUM_THREADS="1")
+        command = simulate(*job, workers=workers, resume=True, OMP_NUM_THREADS="1")
         command.until(lambda command=command: command.output.count("Round") > 1)
         blow(command, broken)
         assert not command.alive()
