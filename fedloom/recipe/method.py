@@ -32,6 +32,7 @@ class MethodSettings(Section):
     levels: int = Field(default=5, ge=1, le=20)
     clusters: PositiveInt | None = None
     global_share: float = Field(default=0.4, gt=0, lt=1)
+    personal_share: float = Field(default=0.15, gt=0, lt=1)
     min_gain: float = Field(default=0.0, ge=0, lt=1)
     personal_mu: NonNegativeFloat = 0.1
     rho: NonNegativeFloat = 0.05
@@ -50,26 +51,34 @@ class MethodSettings(Section):
 
     @model_validator(mode="after")
     def _has_a_round_for_each_stage(self) -> Self:
-        if self.traits.grows_levels and self.rounds < self.levels:
+        if self.rounds < self._stages:
             raise ValueError(
-                f"{self.levels} levels need at least as many rounds, not {self.rounds}. Raise "
-                "method.rounds, or lower method.levels."
+                f"{self.name} needs a round for each of its {self._stages} stages, and "
+                f"method.rounds is {self.rounds}."
             )
-        is_in_two_stages = self.traits.staged and not (
-            self.traits.votes or self.traits.grows_levels
-        )
-        if is_in_two_stages and self.rounds < 2:
-            raise ValueError(f"{self.name} has two stages, and so needs at least two rounds.")
         return self
 
     @property
     def traits(self) -> Method:
         return METHODS[self.name]
 
-    def global_rounds(self, later_stages: int = 1) -> int:
-        """For a method that trains one global model first. Each later stage is left a round."""
-        wanted = round(self.global_share * self.rounds) if later_stages else self.rounds
-        return max(1, min(wanted, self.rounds - later_stages))
+    @property
+    def global_rounds(self) -> int:
+        """The most for the first stage, of a method that trains one global model first."""
+        wanted = round(self.global_share * self.rounds) if self._stages > 1 else self.rounds
+        return max(1, min(wanted, self.rounds - self._stages + 1))
+
+    @property
+    def personal_rounds(self) -> int:
+        """Those that cluster levels must leave to the personal one."""
+        spare = self.rounds - self.global_rounds - 1
+        return max(1, min(round(self.personal_share * self.rounds), spare))
+
+    @property
+    def _stages(self) -> int:
+        if self.traits.grows_levels:
+            return min(self.levels, 3)
+        return 2 if self.traits.staged and not self.traits.votes else 1
 
 
 class LoraSettings(Section):

@@ -11,5 +11,5 @@ def run(job: Job, start: Tensors) -> Result:
     method = job.recipe.method
     stages.score_before(job, start)
     shared = stages.fedavg(job, start)
-    job.run_rounds("train", shared, at_most=method.global_rounds())
+    job.run_rounds("train", shared, at_most=method.global_rounds)
     return stages.train_alone(job, "tune", Alone(shared.model, method.check_every, {}, prefix=OWN))

@@ -9,7 +9,7 @@ from strategies.additive import Additive
 def run(job: Job, start: Tensors) -> Result:
     stages.score_before(job, start)
     shared = stages.fedavg(job, start)
-    job.run_rounds("warm-up", shared, at_most=job.recipe.method.global_rounds(), name="warm-up")
+    job.run_rounds("warm-up", shared, at_most=job.recipe.method.global_rounds, name="warm-up")
     clustered = stages.cluster_level(job, shared.model)
     strategy = Additive(shared, clustered)
     rounds = job.run_rounds("train", strategy)

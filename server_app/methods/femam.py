@@ -2,7 +2,7 @@
 
 The first level is one global model, the last is each site's own, and those between have a model
 for each cluster. A site's predictor is the sum of the levels that it kept. A level ends when the
-sites' mean validation loss stops falling, or after its share of the rounds that are left.
+sites' mean validation loss stops falling, or when the rounds for such levels are used up.
 
 Departures: levels are summed and not averaged, so a new one changes no prediction; a level that
 has converged goes back to its best check; cluster levels end once no site keeps one.
@@ -28,14 +28,15 @@ def run(job: Job, start: Tensors) -> Result:
 
     as_one = Grouping((), by_direction=False, clusters=1, seed=0)
     first = Clustered(Merger.from_recipe(job.recipe), start, as_one, method.check_every)
-    rounds = _grow(job, 1, first, job.sites, method.global_rounds(later_stages=method.levels - 1))
+    rounds = _grow(job, 1, first, job.sites, method.global_rounds)
     sites = _offer_first_level(job, 1, first.models[0], holders=[])
     shared = {1: first.models}
 
     for level in range(2, method.levels):
+        if (left := method.rounds - method.personal_rounds - job.rounds_used) < 1:
+            break
         strategy = stages.cluster_level(job, first.models[0])
-        share = (method.rounds - job.rounds_used) // (method.levels - level + 1)
-        rounds = _grow(job, level, strategy, sites, share)
+        rounds = _grow(job, level, strategy, sites, left)
         orders = {
             site: _judging(level, "cluster", strategy.model_for(site), strategy.cluster_of(site))
             for site in sites
