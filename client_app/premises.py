@@ -145,7 +145,8 @@ class OwnPremises:
         if (files := self.site.data.get(recipe.data.name)) is None:
             raise InputError(f"The site offers no data set {recipe.data.name!r}.")
         terms = files.privacy
-        columns = columns_of(recipe).requiring(terms.unit_for(recipe) if recipe.privacy else None)
+        unit = terms.unit_for(recipe) if recipe.privacy else None
+        columns = files.offer(columns_of(recipe), unit)
         rows = read_rows(str(files.path), columns)
         tests = read_rows(str(files.test_path), columns) if files.test_path else None
         if recipe.privacy:

@@ -25,10 +25,10 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     path = find_recipe(source)
     table = read_toml(path)
     for key, value in list(leaves(table)):
-        _assign(table, key, _anchored(key, value, path.parent))
+        _assign(table, key, anchored(key, value, path.parent))
     for override in overrides:
         for key, value in _parse_override(override):
-            _assign(table, key, _anchored(key, value, Path.cwd()))
+            _assign(table, key, anchored(key, value, Path.cwd()))
     return validated(Recipe, table, f"The recipe {source}")
 
 
@@ -37,7 +37,7 @@ def as_overrides(table: Table, base: Path) -> list[str]:
     overrides = []
     for parts, value in leaves(table):
         name = ".".join(parts)
-        written = tomli_w.dumps({"value": _anchored(tuple(name.split(".")), value, base)})
+        written = tomli_w.dumps({"value": anchored(tuple(name.split(".")), value, base)})
         overrides.append(name + written.removeprefix("value"))
     return overrides
 
@@ -86,7 +86,7 @@ def _assign(table: Table, key: Key, value: Any) -> None:
     table[key[-1]] = value
 
 
-def _anchored(key: Key, value: Any, base: Path) -> Any:
+def anchored(key: Key, value: Any, base: Path) -> Any:
     """Makes a path absolute, since workers run in another folder. Hub names stay as they are."""
     if key == ("task", "kind") and isinstance(value, str) and ":" in value:
         source, _, name = value.rpartition(":")

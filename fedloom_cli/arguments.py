@@ -49,6 +49,15 @@ def _for_researchers(command: AddCommand) -> None:
     init.add_argument("name", metavar="NAME", help="a built-in recipe, such as multilingual")
     init.add_argument("--out", type=_path, metavar="FILE", help="where (default: NAME.toml)")
 
+    check = command("check", "show how a data file is read, and its problems")
+    check.add_argument("file", metavar="FILE", help="anything that data.path can be")
+    check.add_argument("--task", default="instruction", metavar="KIND", help="as task.kind")
+    check.add_argument("--json", action="store_true")
+    check.add_argument("--column", type=_pair, action="append", default=[], metavar="NAME=YOURS")
+    check.add_argument("--label-columns", metavar="A,B", help="as task.label_columns")
+    check.add_argument("--model", help="count tokens and truncated rows with its tokenizer")
+    check.add_argument("--max-tokens", type=_positive, metavar="N", help="as task.max_tokens")
+
     predict = command("predict", "generate text or classify with a job's result")
     predict.add_argument(
         "folder", type=_path, metavar="DIR", help="a job's or a predictor's folder"
@@ -178,6 +187,13 @@ def _add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = map(str.strip, text.partition("="))
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like output=answer")
+    return name, value
 
 
 def _positive(text: str) -> int:

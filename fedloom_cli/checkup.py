@@ -3,22 +3,28 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import psutil
 
 from client_app import audit
 from client_app.site_file import DataSet, SiteFile
 from fedloom import __version__, is_compatible
+from fedloom.catalog import TASKS
 from fedloom.errors import FedloomError, JobError, first_line
 from fedloom.keys import read_private_key
+from fedloom.recipe import SiteRecipe
+from fedloom.toml_file import validated
 from fedloom_cli.provisioning.certificates import days_left, read_certificate
 from fedloom_cli.remote.joining import greet, present_key
 from fedloom_cli.remote.link import LinkError
+
+if TYPE_CHECKING:
+    from tasks.base import Columns
 
 _RENEWAL_DAYS = 30
 _SPARE_BYTES = 10**9
@@ -48,7 +54,7 @@ def examine(site: SiteFile) -> Iterator[Finding]:
         yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
     yield _attempt("device", partial(_device, site.device))
     for name, files in site.data.items():
-        yield _attempt("data", partial(_data, name, files))
+        yield from _data(name, files, site.allow.tasks)
     for model in site.allow.models:
         yield _attempt("model", partial(_model, model, site))
 
@@ -124,16 +130,39 @@ def _device(device: str) -> str:
     return f"{device} works."
 
 
-def _data(name: str, files: DataSet) -> str:
-    from tasks.data.reading import read_rows
-    from tasks.instruction.task import InstructionTask
+def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[Finding]:
+    from tasks.data.reading import read_rows, row_labels, row_languages
 
-    paths = filter(None, (files.path, files.test_path))
-    columns = InstructionTask.columns.requiring(files.privacy.unit)
-    parts = [read_rows(str(path), columns) for path in paths]
-    languages = Counter(tag for rows in parts for tag in rows["lang"][:] if tag)
-    named = ", ".join(tag for tag, _ in languages.most_common(8))
-    return f"{name}: {sum(map(len, parts)):,} rows" + (f" ({named})." if named else ".")
+    notes: list[str] = []
+    try:
+        columns, kinds = _columns(files, own_tasks)
+        paths = filter(None, (files.path, files.test_path))
+        parts = [read_rows(str(path), columns, warn=notes.append) for path in paths]
+    except FedloomError as error:
+        yield _failure("data", error)
+        return
+    names = Counter[str]()
+    for rows in parts:
+        names.update(map(", ".join, row_labels(rows, columns)))
+        names.update([] if columns.labels else filter(None, row_languages(rows, columns)))
+    named = "; ".join(name for name, _ in names.most_common(8))
+    text = f"{name}: {sum(map(len, parts)):,} rows for {' or '.join(kinds)}"
+    yield Finding("data", "ok", text + (f" ({named})." if named else "."))
+    yield from (Finding("data", "warning", note) for note in notes)
+
+
+def _columns(files: DataSet, own_tasks: Sequence[str]) -> tuple["Columns", list[str]]:
+    """Those of the tasks that the file suits, since no recipe is known yet."""
+    from tasks.data.reading import count_missing
+    from tasks.registry import columns_of
+
+    offered = {}
+    for kind in (*own_tasks, *TASKS):
+        task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
+        asked = columns_of(validated(SiteRecipe, {"task": task}, "The data set's table"))
+        offered[kind] = files.offer(asked, files.privacy.unit)
+    nearest = min(offered.values(), key=partial(count_missing, str(files.path)))
+    return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 
 
 def _model(name: str, site: SiteFile) -> str:

@@ -80,7 +80,8 @@ def _write(task: Any, recipe: SiteRecipe, asked: Namespace) -> Iterator[Line]:
     codes = {labels.name(number): number for number in range(len(labels))}
     names = [asked.instruction]
     if asked.file:
-        rows = read_rows(str(asked.file), Columns(tuple(labels.columns), (), content=())).to_list()
+        columns = Columns(tuple(labels.columns), (), content=(), labels=tuple(labels.columns))
+        rows = read_rows(str(asked.file), columns).to_list()
         names = [", ".join(row[column].strip() for column in labels.columns) for row in rows]
     for name in set(names) - codes.keys():
         raise InputError(f"The model knows no label {name!r}. {suggestion(name, codes)}")

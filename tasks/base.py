@@ -20,6 +20,8 @@ class Columns:
     content: tuple[str, ...]  # what makes two rows the same row
     labels: tuple[str, ...] = ()  # those that together make a row's label
     images: tuple[str, ...] = ()  # those that hold an image file's bytes, and not text
+    # The user's own names for some of them. Never the coordinator's, at a real site.
+    sources: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @classmethod
     def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
@@ -35,6 +37,9 @@ class Columns:
     def has_plain(self, name: str) -> bool:
         """Whether rows have `lang` or `group` in its usual meaning, and not as a label."""
         return name in self.names and name not in self.labels
+
+    def read_from(self, sources: Mapping[str, str]) -> Self:
+        return replace(self, sources=dict(sources))
 
     def requiring(self, name: str | None) -> Self:
         if name is None or name in self.required:

@@ -20,6 +20,7 @@ class SiteData(Section):
 class DataSettings(SiteData):
     path: Text | None = None
     test_path: Text | None = None
+    columns: dict[Text, Text] = {}
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:

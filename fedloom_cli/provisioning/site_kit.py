@@ -25,6 +25,8 @@ device = "cpu"        # or "cuda", or "cuda:1"
 [data.default]
 path = "rows.jsonl"
 # test_path = "test.jsonl"    # absent: test rows are split from path
+# columns = {{ text = "note", label = "diagnosis" }}    # your own names for a task's columns
+# label_columns = ["label"]   # the only ones that a job may take its labels from
 
 # Differential privacy for this data set. Without these keys, a job may do without it.
 # `fedloom ledger` shows what has been spent.

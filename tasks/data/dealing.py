@@ -1,7 +1,9 @@
 """From a recipe's [data] and [partition] to each simulated site's three splits."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,10 @@ from tasks.base import Columns, Row
 from tasks.data import partitions
 from tasks.data.folders import is_site_folder, site_files
 from tasks.data.partitions import Partition
-from tasks.data.reading import read_rows, row_labels, row_languages
+from tasks.data.reading import read_rows, row_labels, row_languages, with_mapping
 from tasks.data.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
 from tasks.data.splits import SplitKey, at_most, fingerprint, split_rows, split_units, unit_keys
+from tasks.data.survey import lookalike_labels
 
 _FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -93,11 +96,14 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
     data = recipe.data
     if data.path is None:
         raise InputError("data.path: a simulation needs this key. It says where the rows are.")
-    site_column = _site_column(recipe, data.path, columns)
     columns = columns.requiring(recipe.privacy.unit if recipe.privacy else None)
-    rows = _read(data.path, columns, site_column, "train")
+    columns = with_mapping(columns, data.columns, "data.columns")
+    site_column = _site_column(recipe, data.path, columns)
+    notes: list[str] = []
+    read = partial(_read, columns=columns, site_column=site_column, warn=notes.append)
+    rows = read(data.path, "train")
     given = len(rows)
-    tests = _read(data.test_path, columns, site_column, "test") if data.test_path else None
+    tests = read(data.test_path, "test") if data.test_path else None
     if recipe.privacy:
         divided = split_units(rows, tests, columns, recipe, simulated_terms(recipe))
     else:
@@ -120,11 +126,13 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
     result.sites = {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites}
     for site, splits in result.sites.items():
         splits["train"] = at_most(splits["train"], data.max_train_rows, recipe.seed, site)
-    if divided.left_out and not recipe.privacy:  # the count would go into the outputs
-        result.warnings.append(
+    if divided.left_out:
+        notes.append(
             f"{divided.left_out} rows of data.path share a group or their text with a row of "
             "data.test_path, and are left out of training."
         )
+    if not recipe.privacy:  # these tell of the rows, and would go into the outputs
+        result.warnings += notes + lookalike_labels(set(row_labels(rows, columns)))
     if recipe.partition.column and site_column != recipe.partition.column:
         result.warnings.append(
             'partition.column is not used: it needs partition.kind = "column" and one data file.'
@@ -144,13 +152,20 @@ def _site_column(recipe: Recipe, path: str, columns: Columns) -> str | None:
     return recipe.partition.column if recipe.partition.kind == "column" else None
 
 
-def _read(source: str, columns: Columns, site_column: str | None, hub_split: str) -> Dataset:
+def _read(
+    source: str,
+    hub_split: str,
+    columns: Columns,
+    site_column: str | None,
+    warn: Callable[[str], None],
+) -> Dataset:
     if site_column == _FILE_COLUMN:
-        parts = {site: read_rows(str(p), columns) for site, p in site_files(Path(source)).items()}
+        files = site_files(Path(source))
+        parts = {site: read_rows(str(path), columns, warn=warn) for site, path in files.items()}
         return concatenate_datasets(
             [rows.add_column(_FILE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]
         )
-    return read_rows(source, columns.requiring(site_column), hub_split)
+    return read_rows(source, columns.requiring(site_column), hub_split, warn)
 
 
 def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from tasks.base import Columns
-from tasks.data.formats import Records, file_format, file_records
+from tasks.data.formats import file_format, file_records
+from tasks.data.layout import Layout, Records
 
 # With those that cannot be decoded, so that they are refused and not taken for stray files.
 _IMAGE_ENDINGS = {
@@ -26,7 +27,7 @@ def is_site_folder(source: str, columns: Columns) -> bool:
         return False
     if not columns.images:
         return True
-    lists_images = (_has_column(path, columns.images[0]) for path in _data_files(folder))
+    lists_images = (_lists_images(path, Layout(columns)) for path in _data_files(folder))
     return any(lists_images) or (bool(_data_files(folder)) and not any(_images_below(folder)))
 
 
@@ -43,20 +44,21 @@ def site_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def image_records(source: Path, columns: Columns) -> Records:
+def image_records(source: Path, layout: Layout) -> Records:
     """Each label column is one level of subfolders. Without labels, one image will do too."""
     root = source if source.is_dir() else source.parent
     found = _images_below(source) if source.is_dir() else [source]
     files = sorted(path.relative_to(root) for path in found)
     if not files:
         raise InputError(f"The folder {source} holds no image.")
-    depth = len(columns.labels)
-    if depth:
-        _require_label_folders(source, files, depth)
+    image, *labels = (
+        layout.mapped.get(name, name) for name in (layout.columns.images[0], *layout.columns.labels)
+    )
+    if labels:
+        _require_label_folders(source, files, len(labels))
     for file in files:
-        labels = dict(zip(columns.labels, file.parts, strict=False))
-        name = file.as_posix()
-        yield name, {"file": name, columns.images[0]: str(root / file), **labels}
+        name, folders = file.as_posix(), dict(zip(labels, file.parts, strict=False))
+        yield name, {"file": name, image: str(root / file), **folders}
 
 
 def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:
@@ -112,9 +114,9 @@ def _unreadable(error: OSError) -> InputError:
     return InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
 
-def _has_column(path: Path, column: str) -> bool:
+def _lists_images(path: Path, layout: Layout) -> bool:
     try:
-        _, record = next(file_records(path))
+        _, record = next(file_records(path, layout, []))
     except (InputError, StopIteration):
         return False
-    return isinstance(record, dict) and column.lower() in (n.strip().lower() for n in record)
+    return isinstance(record, dict) and layout.columns.images[0] in layout.sources(record)

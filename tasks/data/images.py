@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedloom.errors import first_line
-
-MAX_PIXELS = 100_000_000
+from tasks.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -32,8 +31,16 @@ def open_image(data: bytes) -> Image.Image:
         return image.convert("RGB")
 
 
+def image_size(data: bytes) -> tuple[int, int]:
+    """Width and height as they are stored."""
+    with _opened(data) as image:
+        return image.size
+
+
 def check_image(data: bytes) -> None:
     """Raises a `ValueError` that completes the sentence "The image ..."."""
+    if len(data) > MAX_IMAGE_BYTES:
+        raise ValueError(f"has more than {MAX_IMAGE_BYTES:,} bytes. Scale it down.")
     if _is_intact_png(data):
         return
     with _opened(data) as image:

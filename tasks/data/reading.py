@@ -1,7 +1,9 @@
 """Reads any source into a `datasets.Dataset` of text and image columns, checking every row."""
 
-import math
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +14,104 @@ from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Label
 from fedloom.recipe_file import BUILT_IN_DATA
 from tasks.base import Columns
+from tasks.data.cells import as_image, as_name, as_text
 from tasks.data.cldr import cldr_rows
+from tasks.data.conversations import EARLIER_TURNS, with_conversation
 from tasks.data.digits import digit_rows
 from tasks.data.folders import image_records, is_image_file
-from tasks.data.formats import Number, Records, file_records, hub_records
+from tasks.data.formats import file_records, hub_records
 from tasks.data.icd10 import icd10_rows
-from tasks.data.images import check_image
 from tasks.data.languages import normalise_language
+from tasks.data.layout import Layout, Records, column_key
+from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
 
 _BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {
     f"{BUILT_IN_DATA}cldr": cldr_rows,
     f"{BUILT_IN_DATA}digits": digit_rows,
     f"{BUILT_IN_DATA}icd10": icd10_rows,
 }
+_BATCH_ROWS = 5000  # held as Python objects, which take several times the room
+
+_log = logging.getLogger(__name__)
 
 
-def read_rows(source: str, columns: Columns, hub_split: str = "train") -> Dataset:
+@dataclass
+class Remarks:
+    """How a source was read."""
+
+    notes: list[str] = field(default_factory=list)  # what was guessed or passed over
+    headers: dict[str, str | None] = field(default_factory=dict)  # each with what it was read as
+
+
+def read_rows(
+    source: str,
+    columns: Columns,
+    hub_split: str = "train",
+    warn: Callable[[str], None] | None = None,
+) -> Dataset:
     """`source` is an absolute path, a built-in name or a hub name. Absent values become ""."""
-    table: dict[str, list[str | bytes]] = {name: [] for name in columns.names}
-    folder = Path(source).parent
-    for place, record in _records(source, columns, hub_split):
-        try:
-            row = _checked(record, columns, folder)
-        except ValueError as error:
-            raise InputError(f"{source}, {place}: {error}") from None
-        for name, values in table.items():
-            values.append(row[name])
-    if not table[columns.required[0]]:
+
+    def refuse(problem: str) -> None:
+        raise InputError(problem) from None
+
+    remarks = Remarks()
+    rows = read_usable_rows(source, columns, remarks, refuse, hub_split)
+    if not len(rows):
         raise InputError(f"{source} has no rows.")
-    types = {name: pa.large_binary() if name in columns.images else pa.string() for name in table}
-    return Dataset(pa.table(table, pa.schema(types)), fingerprint="rows")
+    for note in remarks.notes:
+        (warn or _log.warning)(f"{source}: {note}")
+    return rows
+
+
+def read_usable_rows(
+    source: str,
+    columns: Columns,
+    remarks: Remarks,
+    refuse: Callable[[str], None],
+    hub_split: str = "train",
+) -> Dataset:
+    """Tells `refuse` of each row that cannot be used, and goes on if that returns."""
+    layout, folder = Layout(columns), Path(source).parent
+
+    def usable() -> Iterator[dict[str, Any]]:
+        for place, record in _records(source, layout, remarks.notes, hub_split):
+            try:
+                if not isinstance(record, dict):
+                    raise ValueError("a row must be an object with named columns.")
+                if not record.keys() <= remarks.headers.keys():
+                    read_as = {found[0]: name for name, found in layout.sources(record).items()}
+                    remarks.headers |= {header: read_as.get(header) for header in record}
+                yield _checked(record, layout, folder)
+            except ValueError as error:
+                refuse(f"{source}, {place}: {error}")
+
+    table = _as_table(usable(), columns)
+    for name, header in layout.mapped.items():
+        if column_key(header) not in map(column_key, remarks.headers):
+            remarks.notes.append(f"It has no column {header!r} to read as {name}.")
+    return Dataset(table, fingerprint="rows")
+
+
+def count_missing(source: str, columns: Columns) -> int:
+    """How many of the columns that a task needs the first row lacks."""
+    layout = Layout(columns)
+    try:
+        _, record = next(_records(source, layout, [], "train"))
+    except (InputError, StopIteration):
+        record = None
+    if not isinstance(record, dict):
+        # If a folder has a fault, it is a task with images that can name it.
+        return len(columns.required) + (bool(columns.images) != Path(source).is_dir())
+    return 0 if layout.fits(record) else len(set(columns.required) - set(layout.sources(record)))
+
+
+def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Columns:
+    """Refuses a name that the task does not read, which is most likely a slip."""
+    known = Layout(columns).names
+    for name in mapping:
+        if column_key(name) not in map(column_key, known):
+            raise InputError(f"{key}: the task has no column {name!r}. {suggestion(name, known)}")
+    return columns.read_from(mapping)
 
 
 def row_labels(rows: Dataset, columns: Columns) -> list[Label]:
@@ -53,7 +123,7 @@ def row_languages(rows: Dataset, columns: Columns) -> list[str]:
     return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
 
 
-def _records(source: str, columns: Columns, hub_split: str) -> Records:
+def _records(source: str, layout: Layout, notes: list[str], hub_split: str) -> Records:
     if source.startswith(BUILT_IN_DATA):
         if source not in _BUILT_IN:
             raise InputError(f"There is no data set {source}. {suggestion(source, _BUILT_IN)}")
@@ -61,68 +131,47 @@ def _records(source: str, columns: Columns, hub_split: str) -> Records:
     path = Path(source)
     if not path.is_absolute():
         return hub_records(source, hub_split)
-    if columns.images and (path.is_dir() or is_image_file(path)):
-        return image_records(path, columns)
-    return file_records(path)
+    if layout.columns.images and (path.is_dir() or is_image_file(path)):
+        return image_records(path, layout)
+    return file_records(path, layout, notes)
 
 
-def _checked(record: Any, columns: Columns, folder: Path) -> dict[str, str | bytes]:
-    if not isinstance(record, dict):
-        raise ValueError("a row must be an object with named columns.")
-    by_name = {name.strip().lower(): value for name, value in record.items()}
-    row: dict[str, str | bytes] = {}
+def _checked(record: dict[str, Any], layout: Layout, folder: Path) -> dict[str, Any]:
+    columns, cells = layout.columns, layout.cells(record)
+    if layout.takes_conversations:
+        cells = with_conversation(cells, needs_response="output" in columns.required)
+    row: dict[str, Any] = {}
+    characters = 0
     for name in columns.names:
-        key = name.strip().lower()
-        if name in columns.required and key not in by_name:
-            raise ValueError(f"there is no column {name!r}, only {', '.join(map(repr, record))}.")
-        value = by_name.get(key)
+        value = cells.get(name)
         if name in columns.images:
-            row[name] = _image(value, name, folder)
-            continue
-        text = _label(value, name) if name in columns.labels else _text(value, name)
-        if name in columns.required and not text.strip():
+            row[name] = as_image(value, name, folder)
+        elif value is None:
+            row[name] = ""
+        else:
+            row[name] = as_name(value, name) if name in layout.naming else as_text(value, name)
+            characters += len(row[name])
+        if name in columns.required and not row[name].strip():
+            if name not in cells:
+                raise ValueError(layout.missing(name, record))
             raise ValueError(f"{name!r} is empty. Fill it in, or remove the row.")
-        if text and name in ("lang", "group") and name not in columns.labels:
-            text = normalise_language(text) if name == "lang" else text.strip()
-        row[name] = text
+    if row.get("file") == "" and columns.images and isinstance(cells[columns.images[0]], str):
+        row["file"] = as_text(cells[columns.images[0]], "file")
+    if row.get("lang") and columns.has_plain("lang"):
+        row["lang"] = normalise_language(row["lang"])
+    if earlier := cells.get(EARLIER_TURNS):
+        row[EARLIER_TURNS] = earlier
+    if characters + len(earlier or "") > MAX_ROW_CHARACTERS:
+        raise ValueError(ROW_TOO_LONG)
     return row
 
 
-def _label(value: Any, name: str) -> str:
-    """One gap in a column of whole numbers makes most tools save all of them as floats."""
-    if isinstance(value, float) or (isinstance(value, Number) and "." in value):
-        value = int(float(value)) if float(value).is_integer() else value
-    return _text(value, name).strip()
-
-
-def _image(value: Any, name: str, folder: Path) -> bytes:
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if not value:
-        raise ValueError(f"{name!r} is empty. Fill it in, or remove the row.")
-    if isinstance(value, str):
-        path = folder / value.strip()
-        try:
-            value = path.read_bytes()
-        except OSError as error:
-            raise ValueError(f"cannot read the image {path}: {error.strerror}.") from None
-    if not isinstance(value, bytes):
-        raise ValueError(f"{name!r} must be an image file or its path, not {type(value).__name__}.")
-    try:
-        check_image(value)
-    except ValueError as error:
-        raise ValueError(f"the image {error}") from None
-    return value
-
-
-def _text(value: Any, name: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{name!r} must be text, not {type(value).__name__}.")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{name!r} is not valid UTF-8. Save the file as UTF-8.") from None
-    return text
+def _as_table(rows: Iterator[dict[str, Any]], columns: Columns) -> pa.Table:
+    schema = pa.schema(
+        (name, pa.large_binary() if name in columns.images else pa.large_string())
+        for name in (*columns.names, EARLIER_TURNS)
+    )
+    batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+    table = pa.Table.from_batches((pa.RecordBatch.from_pylist(b, schema) for b in batches), schema)
+    has_turns = table[EARLIER_TURNS].null_count < len(table)
+    return table if has_turns else table.drop_columns(EARLIER_TURNS)

@@ -17,6 +17,7 @@ from fedloom.recipe import SiteData, SiteRecipe
 from fedloom.seeds import derive_seed, unit_interval
 from fedloom.site_folder import SPLITS
 from tasks.base import Columns
+from tasks.data.conversations import EARLIER_TURNS
 
 SplitKey = tuple[str, ...]
 
@@ -60,7 +61,7 @@ def split_units(
 def unit_keys(rows: Dataset, columns: Columns, unit: str | None) -> list[SplitKey]:
     if unit:
         return [("unit", value.strip()) for value in rows[unit][:]]
-    return [("content", *content) for content in _contents(rows, columns)]
+    return [("content", *content) for content in contents(rows, columns)]
 
 
 def _assign(
@@ -100,7 +101,7 @@ def split_keys(rows: Dataset, columns: Columns) -> list[SplitKey]:
     groups = rows["group"][:] if columns.has_plain("group") else [""] * len(rows)
     return [
         ("group", group) if group else ("content", *content)
-        for group, content in zip(groups, _contents(rows, columns), strict=True)
+        for group, content in zip(groups, contents(rows, columns), strict=True)
     ]
 
 
@@ -108,9 +109,9 @@ def reserved_keys(rows: Dataset, columns: Columns, first_test_row: int) -> set[S
     """The keys of given test rows and of their copies, which may carry another group or none."""
     if first_test_row == len(rows):
         return set()
-    contents = _contents(rows, columns)
-    tested = set(contents[first_test_row:])
-    keyed = zip(split_keys(rows, columns), contents, strict=True)
+    found = contents(rows, columns)
+    tested = set(found[first_test_row:])
+    keyed = zip(split_keys(rows, columns), found, strict=True)
     return {key for key, content in keyed if content in tested}
 
 
@@ -121,12 +122,18 @@ def split_of(key: SplitKey, seed: int, validation_share: float, test_share: floa
     return "test" if position >= 1 - test_share else "train"
 
 
-def _contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
+def contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
+    """Equal for rows that are copies of each other."""
     values = (
         map(_digest, rows[name][:]) if name in columns.images else rows[name][:]
         for name in columns.content
     )
-    return list(zip(*values, strict=True))
+    found = list(zip(*values, strict=True))
+    if EARLIER_TURNS not in rows.column_names:
+        return found
+    # Whether there is such a column depends on other rows, so an empty cell must add nothing.
+    pairs = zip(found, rows[EARLIER_TURNS][:], strict=True)
+    return [(*content, turns) if turns else content for content, turns in pairs]
 
 
 def _digest(image: bytes) -> str:

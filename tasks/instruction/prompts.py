@@ -1,14 +1,17 @@
 """Turns a row into tokens: the prompt as the model expects it, then the response."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, first_line
 from fedloom.recipe import PromptTemplate
 from tasks.base import Row
 from tasks.causal.loss import Prompted
+from tasks.data.conversations import Turn, earlier_turns
 from tasks.data.languages import normalise_language
 from tasks.instruction.templates import BUILT_IN_TEMPLATES
 
@@ -81,18 +84,38 @@ class Prompter:
         instruction, context, output = (
             self._quote(row.get(column) or "") for column in ("instruction", "input", "output")
         )
+        earlier = [turn | {"content": self._quote(turn["content"])} for turn in earlier_turns(row)]
         end = self._tokenizer.eos_token or ""
         if template := self.template_for(row.get("lang")):
-            values = {"instruction": instruction, "input": context}
-            text = template.with_input if context else template.without_input
-            prompt = _SLOTS.sub(lambda slot: values[slot[1]], text)
+            prompt = "".join(_written_out(turn, template, end) for turn in earlier)
+            prompt += _filled(template, instruction, context)
             return prompt, prompt + output + end
 
         ask = {"role": "user", "content": f"{instruction}\n\n{context}" if context else instruction}
+        turns = [*earlier, ask]
+        if turns[0]["role"] == "system" and not self._has_system_role:
+            system, first, *rest = turns
+            turns = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         chat = self._tokenizer.apply_chat_template
-        prompt = chat([ask], tokenize=False, add_generation_prompt=True)
-        full = chat([ask, {"role": "assistant", "content": output}], tokenize=False)
+        try:
+            prompt = chat(turns, tokenize=False, add_generation_prompt=True)
+            full = chat([*turns, {"role": "assistant", "content": output}], tokenize=False)
+        except TemplateError as error:
+            roles = ", ".join(turn["role"] for turn in turns[:10])
+            raise InputError(
+                f"The model's chat template refuses a row whose turns begin {roles}: "
+                f"{first_line(error)}"
+            ) from None
         return prompt, full if full.startswith(prompt) else prompt + output + end
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        """Some chat templates refuse a system turn, and some leave it out without a word."""
+        turns = [{"role": "system", "content": _CLOSE}, {"role": "user", "content": "a"}]
+        try:
+            return _CLOSE in self._tokenizer.apply_chat_template(turns, tokenize=False)
+        except TemplateError:
+            return False
 
     def _quote(self, text: str) -> str:
         """Marks control tokens that a row spells out, so that they are read as plain text."""
@@ -115,6 +138,19 @@ class Prompter:
         """Drops what a chat template writes after the turn's end, such as a line break."""
         ends = [i for i, token in enumerate(response) if token in self._special_ids]
         return response[: ends[-1] + 1] if ends else response
+
+
+def _filled(template: PromptTemplate, instruction: str, context: str = "") -> str:
+    values = {"instruction": instruction, "input": context}
+    text = template.with_input if context else template.without_input
+    return _SLOTS.sub(lambda slot: values[slot[1]], text)
+
+
+def _written_out(turn: Turn, template: PromptTemplate, end: str) -> str:
+    """An earlier turn, for a model without a chat template."""
+    if turn["role"] == "user":
+        return _filled(template, turn["content"])
+    return turn["content"] + (end if turn["role"] == "assistant" else "") + "\n\n"
 
 
 def _cut_middle(tokens: list[int], limit: int) -> list[int]:

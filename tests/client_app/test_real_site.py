@@ -68,6 +68,16 @@ def test_the_coordinator_can_name_no_path(answer, request_for, model, kits):
     assert not (kits.site("north") / "state" / "jobs").exists()
 
 
+def test_only_the_site_says_which_columns_are_read(answer, request_for, kits):
+    rows = [{"Ask": row["input"], "Say": row["output"]} for row in tiny.rows()]
+    files = {"path": str(tiny.save_rows(kits.data / "own.jsonl", rows))}
+    kits.edit("north", data={"default": files})
+    assert wire.unpack_reply(answer(request_for())) == refusal("INPUT")
+    files["columns"] = {"instruction": "ask", "output": "say"}
+    kits.edit("north", data={"default": files})
+    assert wire.unpack_reply(answer(request_for(job="mapped"))).tensors
+
+
 def test_a_site_downloads_only_the_main_branch(model, monkeypatch):
     held, fetched = {None: model}, []
     monkeypatch.setattr(hub, "_cached", lambda name, revision: held.get(revision))

@@ -2,15 +2,23 @@ import csv
 import gzip
 import io
 import json
+import re
 from collections import Counter
+from datetime import datetime
+from zipfile import ZipFile
 
+import pyarrow as pa
 import pytest
-from datasets import Dataset
-from hypothesis import given
+from datasets import ClassLabel, Dataset, Features, Value
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from openpyxl import Workbook
+from pyarrow import parquet
 
 from fedloom.errors import InputError
-from tasks.data import formats
+from tasks.base import Columns
+from tasks.data import formats, json_files
+from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask
 
@@ -20,8 +28,30 @@ ROWS = [
 ]
 
 
-def read(path):
-    return read_rows(str(path), InstructionTask.columns).to_list()
+LABELLED = Columns.labelled("text", ["label"])
+
+
+def read(path, columns=InstructionTask.columns, notes=None):
+    return read_rows(str(path), columns, warn=([] if notes is None else notes).append).to_list()
+
+
+def as_workbook(*sheets, formats=(), as_text=False):
+    book = Workbook()
+    for number, lines in enumerate(sheets):
+        sheet = book.create_sheet(f"S{number}") if number else book.active
+        for line in lines:
+            sheet.append(line)
+    for cell, number_format in dict(formats).items():
+        book.active[cell].number_format = number_format
+    for cell in (cell for line in book.active for cell in line if as_text and cell.value):
+        cell.data_type = "s"
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+def as_table(rows):
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
 def as_lines(rows):
@@ -47,12 +77,25 @@ FILES = {
     "rows.csv": lambda rows: as_csv(rows).encode(),
     "semicolons.csv": lambda rows: as_csv(rows, ";").encode("utf-8-sig"),
     "rows.tsv": lambda rows: as_csv(rows, "\t").encode(),
+    "wrapped.json": lambda rows: json.dumps({"version": 2, "data": rows}).encode(),
+    "indented.json": lambda rows: "".join(json.dumps(row, indent=1) for row in rows).encode(),
+    "unmarked.csv": lambda rows: as_csv(rows).encode("utf-16-le"),
+    "declared.csv": lambda rows: ("sep=~\r\n" + as_csv(rows, "~")).encode("utf-8-sig"),
+    "titled.csv": lambda rows: ("Ward 3, 4, 5, 6, 7, 8\n;;;;\n" + as_csv(rows, ";")).encode(),
+    "joined.csv": lambda rows: b"".join(as_csv([row]).encode("utf-8-sig") for row in rows),
+}
+WORKBOOKS = {
+    "rows.xlsx": lambda rows: as_workbook(as_table(rows), as_text=True),
+    "titled.xlsx": lambda rows: as_workbook(
+        [["Export"], [], *([None, *r] for r in as_table(rows))]
+    ),
+    "second.xlsx": lambda rows: as_workbook([["Notes", "on", "the", "rows"]], as_table(rows)),
 }
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", FILES | WORKBOOKS)
 def test_every_format_gives_the_same_text(tmp_path, name):
-    (tmp_path / name).write_bytes(FILES[name](ROWS))
+    (tmp_path / name).write_bytes((FILES | WORKBOOKS)[name](ROWS))
     assert read(tmp_path / name) == ROWS
 
 
@@ -62,6 +105,121 @@ def test_any_text_survives(tmp_path_factory, output, context, name):
     path = tmp_path_factory.getbasetemp() / name
     path.write_bytes(FILES[name](rows))
     assert read(path) == rows
+
+
+XML_TEXT = st.text(st.characters(exclude_categories=["Cc", "Cs", "Cn"], include_characters="\n\t"))
+
+
+@settings(max_examples=20)
+@given(XML_TEXT.filter(str.strip), XML_TEXT)
+def test_any_text_survives_a_workbook_and_parquet(tmp_path_factory, output, context):
+    rows, folder = [ROWS[0] | {"output": output, "input": context}], tmp_path_factory.getbasetemp()
+    (folder / "rows.xlsx").write_bytes(WORKBOOKS["rows.xlsx"](rows))
+    parquet.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
+    assert read(folder / "rows.xlsx") == read(folder / "rows.parquet") == rows
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "array.json", "windows.jsonl"])
+def test_rows_and_line_numbers_do_not_depend_on_where_reading_pauses(tmp_path, monkeypatch, name):
+    path = tmp_path / name
+    for chunk in (1, 7, 50, 2**20):
+        monkeypatch.setattr(json_files, "_CHUNK", chunk)
+        path.write_bytes(FILES[name](ROWS * 3))
+        assert read(path) == ROWS * 3
+        path.write_bytes(FILES[name]([*ROWS, ROWS[0] | {"output": ""}]))
+        line = {"rows.jsonl": 3, "array.json": 16, "windows.jsonl": 5}[name]
+        with pytest.raises(InputError, match=f"line {line}: 'output' is empty"):
+            read(path)
+
+
+@pytest.mark.parametrize("text", ["„groß“ für 5 €", "canción", "Ærø"])
+def test_windows_text_is_read_and_said_so(tmp_path, text):
+    notes, filler = [], "plain,a\n" * 3
+    (tmp_path / "a.csv").write_bytes(f"text,label\n{filler}{text},b\n".encode("cp1252"))
+    assert read(tmp_path / "a.csv", LABELLED, notes)[-1]["text"] == text
+    assert "Windows-1252" in notes[0]
+
+
+def test_what_is_passed_over_is_said(tmp_path):
+    notes = []
+    (tmp_path / "a.csv").write_text("Export\ntext,label,\na,b,\ntext,label,\nc,d,e\n")
+    assert [row["text"] for row in read(tmp_path / "a.csv", LABELLED, notes)] == ["a", "c"]
+    assert [note.split(": ", 1)[1] for note in notes] == [
+        "The header is on line 2, and what is above it is not read.",
+        "1 repeated headers are not read, first on line 4.",
+        "1 cells without a header are not read, first on line 5.",
+    ]
+
+
+def test_a_workbooks_cells_read_as_the_sheet_shows_them(tmp_path):
+    values = [7, 1.5, 0.07, 0.1 + 0.2, 1.256, datetime(2021, 3, 5), True, "a_x000D_\nb"]
+    shown = {"A2": "000", "A3": "0.00", "A4": "0%", "A6": "0.0"}
+    lines = [["text", "label", "unread"], *([value, 1.0, "=1/0"] for value in values)]
+    (tmp_path / "a.xlsx").write_bytes(as_workbook(lines, formats=shown))
+    rows = read(tmp_path / "a.xlsx", LABELLED)
+    expected = ["007", "1.50", "7%", "0.3", "1.256", "2021-03-05", "true", "a\r\nb"]
+    assert [(row["text"], row["label"]) for row in rows] == [(text, "1") for text in expected]
+
+
+def test_a_formula_reads_as_its_saved_result(tmp_path):
+    made = ZipFile(io.BytesIO(as_workbook([["text", "label"], ["a", 1], ["b", "=1+1"], ["c", 3]])))
+    with ZipFile(tmp_path / "a.xlsx", "w") as saved:
+        for name in made.namelist():
+            saved.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", made.read(name)))
+    assert [row["label"] for row in read(tmp_path / "a.xlsx", LABELLED)] == ["1", "2", "3"]
+
+
+def test_labels_agree_whatever_wrote_them(tmp_path):
+    labels = ["1", "1.0", '" 1 "']
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "a", "label": {v}}}\n' for v in labels))
+    parquet.write_table(pa.table({"text": ["a"], "label": [1.0]}), tmp_path / "a.parquet")
+    rows = read(tmp_path / "a.jsonl", LABELLED) + read(tmp_path / "a.parquet", LABELLED)
+    assert [row["label"] for row in rows] == ["1"] * 4
+    (tmp_path / "a.csv").write_text("text,label\na,250.0\nb,007\nc,cafe\u0301\n", "utf-8")
+    assert [row["label"] for row in read(tmp_path / "a.csv", LABELLED)] == ["250.0", "007", "café"]
+
+
+def test_class_numbers_become_their_names(tmp_path, monkeypatch):
+    features = Features(text=Value("string"), label=ClassLabel(names=["no", "yes"]))
+    stored = Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features)
+    stored.to_parquet(tmp_path / "a.parquet")
+    monkeypatch.setattr(formats, "load_dataset", lambda name, split: stored)
+    for source in (tmp_path / "a.parquet", "org/rows"):
+        assert [row["label"] for row in read(source, LABELLED)] == ["yes", "no"]
+
+
+def test_columns_under_the_users_own_names(tmp_path):
+    (tmp_path / "a.csv").write_text("Input,The Answer,Patient  ID\nq,a,7\n")
+    names = {"instruction": "input", "output": "the_answer", "group": "patient id", "lang": "taal"}
+    notes = []
+    assert read(tmp_path / "a.csv", InstructionTask.columns.read_from(names), notes) == [
+        {"instruction": "q", "output": "a", "input": "", "lang": "", "group": "7"}
+    ]
+    assert notes[0].endswith("It has no column 'taal' to read as lang.")
+
+
+@pytest.mark.parametrize(
+    ("name", "frame"), [("a.jsonl", '{"label": "a", "text": "%s"}'), ("a.csv", "label,text\na,%s")]
+)
+def test_a_row_may_be_very_long_but_not_endless(tmp_path, name, frame):
+    path, text = tmp_path / name, "a" * (MAX_ROW_CHARACTERS - 200)
+    path.write_text(frame % text)
+    assert read(path, LABELLED)[0]["text"] == text
+    path.write_text(frame % (text * 2))
+    with pytest.raises(InputError, match="the row has more than 10,000,000 characters"):
+        read(path, LABELLED)
+
+
+def test_nesting_has_a_limit_that_brackets_in_text_do_not_count_towards(tmp_path):
+    def nested(depth):
+        inner = "[" * (depth - 1) + "]" * (depth - 1)
+        return f'{{"text": "\\"{"[" * 200}", "label": "a", "more": {inner}}}'
+
+    (tmp_path / "a.jsonl").write_text(nested(MAX_NESTING))
+    assert len(read(tmp_path / "a.jsonl", LABELLED)) == 1
+    (tmp_path / "a.jsonl").write_text(nested(MAX_NESTING + 1))
+    with pytest.raises(InputError, match="line 1: the row is nested more than 100 levels"):
+        read(tmp_path / "a.jsonl", LABELLED)
 
 
 def test_parquet_and_hub_data_sets(tmp_path, monkeypatch):
@@ -97,9 +255,24 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
         ("a.jsonl", GOOD + b'{"instruction": "a"}', "line 2: there is no column 'output'"),
         ("a.jsonl", b'{"instruction": "a", "output": null}', "line 1: 'output' is empty"),
         ("a.jsonl", b'{"instruction": "a", "output": ["b"]}', "'output' must be text, not list"),
-        ("a.jsonl", GOOD + GOOD.replace(b"b", b"\xe9"), "line 2: 'output' is not valid UTF-8"),
+        (
+            "a.jsonl",
+            GOOD.replace(b"b", "é".encode()) + GOOD.replace(b"b", b"\xe9"),
+            "line 2: 'output' is not valid UTF-8",
+        ),
         ("a.jsonl", b"[1]", "a row must be an object"),
-        ("a.jsonl", b"[" * 100_000, "Cannot read"),
+        ("a.jsonl", b"[" * 100_000, "nested more than"),
+        ("a.json", b"[" + GOOD + b",", "ends before its last"),
+        ("a.jsonl", GOOD[:-2] + b"\n" + GOOD, "line 1: not valid JSON"),
+        ("a.jsonl", GOOD[:-2] + b', "output": "c"}', "two columns have the same name"),
+        ("a.jsonl", GOOD[:-2] + b', "Output": "c"}', "two columns have the same name"),
+        ("a.csv", "instruction,output\nПривет,b".encode("cp1251"), "line 2: .* not valid UTF-8"),
+        ("a.csv", b"Export\nask,output\na,b\n", "line 3: .*only 'ask', 'output'.*data.columns"),
+        ("a.csv", as_workbook([["a"]]), "Correct its ending"),
+        ("a.xlsx", GOOD, "as a workbook"),
+        ("a.xlsx", as_workbook(as_table(ROWS), as_table(ROWS)), "'Sheet' and 'S1' all have"),
+        ("a.xlsx", as_workbook([list(ROWS[0]), ["a", "b", "=A1"]]), "row 2: 'input' is a formula"),
+        ("a.xlsx", as_workbook([list(ROWS[0]), ["a", "#NAME?"]]), "holds the error #NAME"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.jsonl.gz", gzip.compress(GOOD)[:-9], "Cannot read"),
         ("a.csv", b'instruction,output\n"a\nb",c\nd,e,f\n', "line 4: 3 cells"),

@@ -1,0 +1,78 @@
+"""Turns one stored value into what a row holds. Each function raises a `ValueError` if it can't."""
+
+import math
+import re
+import stat
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tasks.data.images import check_image
+from tasks.data.limits import MAX_IMAGE_BYTES
+
+_ZERO_FRACTION = re.compile(r"\.0+$")
+
+
+class Number(str):
+    """A JSON number as it was written: 1.50 is an answer, not 1.5."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A cell that is an error only if its column is read."""
+
+    reason: str
+
+
+def as_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        if isinstance(value, Unusable):
+            raise ValueError(f"{name!r} {value.reason}")
+        if isinstance(value, list | dict | bytes):
+            raise ValueError(f"{name!r} must be text, not {type(value).__name__}.")
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name!r} is not valid UTF-8. Save the file as UTF-8.") from None
+    return str(value)
+
+
+def as_name(value: Any, name: str) -> str:
+    """For labels and ids, which must agree between files that different programs wrote."""
+    text = as_text(value, name)
+    if isinstance(value, float | Number):  # one gap makes most tools save a whole column as floats
+        return _ZERO_FRACTION.sub("", text)
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def as_image(value: Any, name: str, folder: Path) -> bytes:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if not value:
+        return b""
+    if isinstance(value, str):
+        value = _image_file(folder, value.strip())
+    if not isinstance(value, bytes):
+        raise ValueError(f"{name!r} must be an image file or its path, not {type(value).__name__}.")
+    try:
+        check_image(value)
+    except ValueError as error:
+        raise ValueError(f"the image {error}") from None
+    return value
+
+
+def _image_file(folder: Path, written: str) -> bytes:
+    path = folder / written
+    try:
+        if "\\" in written and not path.exists():  # the table was made on Windows
+            path = folder / written.replace("\\", "/")
+        facts = path.stat()
+        if not stat.S_ISREG(facts.st_mode) or not 0 < facts.st_size <= MAX_IMAGE_BYTES:
+            raise ValueError(f"the image {path} must be a file of 1 to {MAX_IMAGE_BYTES:,} bytes.")
+        return path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read the image {str(path)[:300]}: {error.strerror}.") from None

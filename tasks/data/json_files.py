@@ -1,0 +1,118 @@
+"""Reads JSON Lines and JSON arrays alike, one row at a time, whatever the file's ending says."""
+
+import json
+import re
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from fedloom.errors import InputError
+from tasks.data.cells import Number
+from tasks.data.layout import Layout, Records
+from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from tasks.data.text_files import open_text
+
+_CHUNK = 2**20
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{])|([\]}])')
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
+
+
+def json_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+    with open_text(path, notes) as file:
+        records = _Scanner(file, path).records()
+        first = list(islice(records, 2))
+        if len(first) == 1 and (key := _wrapped_list(first[0][1], layout)):
+            yield from ((f"row {n} of {key!r}", row) for n, row in enumerate(first[0][1][key], 1))
+        else:
+            yield from chain(first, records)
+
+
+def _wrapped_list(only: Any, layout: Layout) -> str | None:
+    """The key of the rows in a file such as {"version": 2, "data": [...]}."""
+    if not isinstance(only, dict) or layout.fits(only):
+        return None
+    lists = [key for key, v in only.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    named = dict(pairs)
+    if len(named) < len(pairs):
+        raise ValueError("two columns have the same name.")
+    return named
+
+
+class _Scanner:
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._position, self._line = "", 0, 1
+        self._decoder = json.JSONDecoder(
+            parse_int=str, parse_float=Number, object_pairs_hook=_without_repeats
+        )
+
+    def records(self) -> Records:
+        in_array, number = False, 0
+        while mark := self._next_mark():
+            if mark == ("]" if in_array else "["):
+                in_array = not in_array
+                self._position += 1
+                continue
+            number += 1
+            place = f"row {number} on line {self._line}" if in_array else f"line {self._line}"
+            try:
+                row = self._value()
+            except ValueError as error:
+                raise InputError(f"{self._path}, {place}: {error}") from None
+            yield place, row
+        if in_array:
+            raise InputError(f"{self._path}, line {self._line}: the file ends before its last ].")
+
+    def _next_mark(self) -> str:
+        while True:
+            gap = _BETWEEN_ROWS.match(self._text, self._position)
+            self._move_to(gap.end() if gap else self._position)
+            if self._position < len(self._text) or not self._read_on():
+                return self._text[self._position : self._position + 1]
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                row, end = self._decoder.raw_decode(self._text, self._position)
+                break
+            except RecursionError:
+                raise ValueError(_TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                is_long = len(self._text) - self._position > MAX_ROW_CHARACTERS
+                if is_long or not self._read_on():  # else the row may only have been cut short
+                    raise ValueError(self._explain(error, is_long)) from None
+        written = self._text[self._position : end]
+        if len(written) > MAX_ROW_CHARACTERS:
+            raise ValueError(self._too_long())
+        if written.count("[") + written.count("{") > MAX_NESTING:
+            steps = (bool(hit[1]) - bool(hit[2]) for hit in _STRING_OR_BRACKET.finditer(written))
+            if max(accumulate(steps)) > MAX_NESTING:
+                raise ValueError(_TOO_DEEP)
+        self._move_to(end)
+        return row
+
+    def _explain(self, error: json.JSONDecodeError, is_long: bool) -> str:
+        is_far = error.pos - self._position > MAX_ROW_CHARACTERS // 2
+        if is_long and (is_far or error.msg.startswith("Unterminated string")):
+            return self._too_long()
+        line = self._line + self._text.count("\n", self._position, error.pos)
+        where = f" on line {line}" if line > self._line else ""
+        return f"not valid JSON ({error.msg.removesuffix(' at')}{where})."
+
+    def _too_long(self) -> str:
+        return f"{ROW_TOO_LONG} If it holds a list of all the rows, save that list by itself."
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_on(self) -> bool:
+        rest = self._text[self._position :]
+        if more := self._file.read(max(_CHUNK, len(rest))):  # doubling keeps a long row linear
+            self._text, self._position = rest + more, 0
+        return bool(more)

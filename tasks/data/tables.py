@@ -1,0 +1,124 @@
+"""Finds the header of a table, below any title, and names the cells of the rows under it."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from fedloom.errors import InputError
+from tasks.data.layout import Layout, Records, column_key
+from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from tasks.data.text_files import open_text
+
+Line = tuple[int, Sequence[Any]]  # its number in the file, and its cells
+
+HEADER_SEARCH_LINES = 50
+_DELIMITERS = ",;\t|"
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's own first line
+
+
+def header_rank(line: Line, layout: Layout) -> tuple[int, ...]:
+    """The first line with the needed columns wins. Else the likeliest does, for the message."""
+    number, cells = line
+    names = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
+    if layout.fits(names):
+        return 1, -number, len(names)
+    return 0, len(layout.sources(names)), len(names), -number
+
+
+def table_records(
+    lines: Iterable[Line], path: Path, layout: Layout, notes: list[str], delimiter: str | None
+) -> Records:
+    """With a delimiter, each row must have the header's length: a stray one would shift it."""
+    filled = (line for line in lines if any(str(cell).strip() for cell in line[1]))
+    first = list(islice(filled, HEADER_SEARCH_LINES))
+    if not first:
+        return
+    place = first.index(max(first, key=lambda line: header_rank(line, layout)))
+    unit = "line" if delimiter else "row"
+    header_number, header = first[place][0], [str(cell) for cell in first[place][1]]
+    keys = [column_key(name) for name in header]
+    named = {index: header[index] for index, key in enumerate(keys) if key}
+    if len(set(filter(None, keys))) < len(named):
+        raise InputError(f"{path}, {unit} {header_number}: two columns have the same name.")
+    if place:
+        notes.append(f"The header is on {unit} {header_number}, and what is above it is not read.")
+
+    last = max(named, default=0)
+    repeats, overhangs = [], []
+    for number, cells in chain(first[place + 1 :], filled):
+        if delimiter and len(cells) != len(header):
+            raise InputError(
+                f"{path}, line {number}: {len(cells)} cells, but the header on line "
+                f"{header_number} has {len(header)}. Put text that contains {delimiter!r} or a "
+                "line break in double quotes, and remove any line that is not a row."
+            )
+        row = {name: cells[index] if index < len(cells) else "" for index, name in named.items()}
+        if len(row) > 1 and all(_repeats(cell, name) for name, cell in row.items()):
+            repeats.append(number)
+            continue
+        if any(str(cell).strip() for cell in cells[last + 1 :]):
+            overhangs.append(number)
+        yield f"{unit} {number}", row
+    for numbers, what in ((repeats, "repeated headers"), (overhangs, "cells without a header")):
+        if numbers:
+            notes.append(f"{len(numbers):,} {what} are not read, first on {unit} {numbers[0]}.")
+
+
+def delimited_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path, notes, newline="") as file:
+        lines = _bounded_lines(file, path)
+        first = list(islice(lines, HEADER_SEARCH_LINES))
+        delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
+        if first and (declared := _DECLARED.fullmatch(first[0])):
+            delimiters, first[0] = declared[1], "\n"
+        delimiter, heading = _find_delimiter(first, delimiters, layout)
+        spaced = f"{delimiter} " in heading  # then a space follows the delimiter in the rows too
+        cells = _cells(chain(first, lines), path, delimiter, spaced)
+        yield from table_records(cells, path, layout, notes, delimiter)
+
+
+def _repeats(cell: Any, name: str) -> bool:
+    """Files that were joined end to end keep their headers, and their byte-order marks."""
+    return isinstance(cell, str) and cell.removeprefix("\ufeff") == name
+
+
+def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[str, str]:
+    """The one that gives the best header, and that header's line."""
+
+    def rank(choice: tuple[str, int]) -> tuple[int, ...]:
+        delimiter, index = choice
+        # Long enough for any header, and too short for the reader to raise an error.
+        line = first[index][: MAX_ROW_CHARACTERS // 100]
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return header_rank((index, cells), layout)
+
+    if not first:
+        return delimiters[0], ""
+    delimiter, index = max(((d, i) for d in delimiters for i in range(len(first))), key=rank)
+    return delimiter, first[index]
+
+
+def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: {ROW_TOO_LONG}")
+        yield line
+
+
+def _cells(lines: Iterable[str], path: Path, delimiter: str, spaced: bool) -> Iterator[Line]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    number = 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        cause = ROW_TOO_LONG if "limit" in str(error) else f"not valid CSV ({error})."
+        raise InputError(
+            f"{path}, line {number}: {cause} A cell that starts with a double quote must end with "
+            "one, and have those within it doubled."
+        ) from None

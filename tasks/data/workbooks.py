@@ -1,0 +1,110 @@
+"""Reads the one sheet of an Excel workbook that holds the rows."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from openpyxl import load_workbook
+
+from fedloom.errors import InputError, first_line
+from tasks.data.cells import Unusable
+from tasks.data.layout import Layout, Records
+from tasks.data.limits import MAX_WORKBOOK_BYTES
+from tasks.data.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
+
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
+_SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000, 0.00 or 0%
+_NEVER_CALCULATED = Unusable(
+    "is a formula without a result. Open the workbook in a spreadsheet program, and save it."
+)
+
+
+def workbook_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+    # openpyxl warns of each feature that it would lose by saving, which we never do.
+    warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
+    try:
+        with ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
+                raise InputError(
+                    f"{path} unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV."
+                )
+        with closing(load_workbook(path, read_only=True)) as book:
+            sheet = _sheet_with_rows(book, path, layout, notes)
+            yield from table_records(_lines(sheet, path), path, layout, notes, delimiter=None)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
+        raise InputError(
+            f"Cannot read {path} as a workbook ({first_line(error)}). Save it as .xlsx, without a "
+            "password."
+        ) from error
+
+
+def _sheet_with_rows(book: Any, path: Path, layout: Layout, notes: list[str]) -> Any:
+    def rank(sheet: Any) -> tuple[int, ...]:
+        first = islice(_lines(sheet, path), HEADER_SEARCH_LINES)
+        return max((header_rank(line, layout) for line in first), default=(0,))
+
+    ranks = {sheet: rank(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+    fitting = [repr(sheet.title) for sheet, rank in ranks.items() if rank[0]]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path}: the sheets {' and '.join(fitting)} all have the needed columns. Put the rows "
+            "on one sheet, or hide the others."
+        )
+    chosen = max(ranks, key=ranks.__getitem__)
+    if len(book.worksheets) > 1:
+        notes.append(f"Only the sheet {chosen.title!r} is read.")
+    return chosen
+
+
+def _lines(sheet: Any, path: Path) -> Iterator[Line]:
+    """openpyxl gives either formulas or their results, and an absent result looks empty."""
+    with ExitStack() as stack:
+        results = None
+        for number, cells in enumerate(_rows(sheet), start=1):
+            if results is None and any(cell.data_type == "f" for cell in cells):
+                book = load_workbook(path, read_only=True, data_only=True)
+                stack.callback(book.close)
+                results = islice(_rows(book[sheet.title]), number - 1, None)
+            pairs = zip(cells, next(results) if results else cells, strict=True)
+            yield number, [_shown(result, cell.data_type == "f") for cell, result in pairs]
+
+
+def _rows(sheet: Any) -> Any:
+    sheet.reset_dimensions()  # some programs write a wrong size, and rows beyond it would be lost
+    return sheet.iter_rows()
+
+
+def _shown(cell: Any, is_formula: bool) -> Any:
+    value = cell.value
+    if value is None:
+        return _NEVER_CALCULATED if is_formula and cell.data_type == "n" else ""
+    if cell.data_type == "e":
+        return Unusable(f"holds the error {value}. Correct the cell.")
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda hit: chr(int(hit[1], 16)), value)
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date()
+    if cell.data_type == "n":
+        return _number(value, cell.number_format)
+    return value
+
+
+def _number(value: float, number_format: str) -> str:
+    """With the zeros and the percent sign that the sheet shows, but never rounded as it is."""
+    shown = _SHOWN_DIGITS.fullmatch(number_format)
+    digits, decimals, percent = shown.groups("") if shown else ("", "", "")
+    value = value * 100 if percent else value
+    text = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel's precision
+    if "e" in text:
+        return text + percent
+    whole, _, fraction = text.partition(".")
+    fraction = fraction.ljust(len(decimals), "0")
+    return whole.zfill(len(digits)) + (f".{fraction}" if fraction else "") + percent

@@ -1,0 +1,101 @@
+"""`fedloom check`, and what `fedloom doctor` and a real site make of a data set's columns."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from client_app.site_file import DataSet
+from fedloom.errors import InputError
+from fedloom_cli import checkup
+from fedloom_cli.main import main
+from tasks.base import Columns
+from tests.support import tiny
+
+NOTES = "Notes\nNote;Label;Name\nrash;Skin;A\nrash;skin;B\ncough;lung;C\n"
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        assert main(["check", *arguments]) == status
+        output = capsys.readouterr()
+        return json.loads(output.out) if "--json" in arguments else output.out + output.err
+
+    return run
+
+
+@pytest.fixture
+def images(tmp_path):
+    for label, width in (("cat", 4), ("dog", 9)):
+        (tmp_path / "images" / label).mkdir(parents=True)
+        Image.new("L", (width, 3)).save(tmp_path / "images" / label / "a.png")
+    return tmp_path / "images"
+
+
+def data_set(path, **settings):
+    return DataSet.model_construct(path=path, **settings)
+
+
+def test_labelled_text(check, tmp_path):
+    (tmp_path / "a.csv").write_text(NOTES)
+    found = check("a.csv", "--task=text-generation", "--column=text=note", "--json")
+    assert (found["rows"], found["duplicates"], found["problems"]) == (3, 1, [])
+    assert found["labels"] == {"Skin": 1, "lung": 1, "skin": 1}
+    assert found["columns"] == {"Note": "text", "Label": "label", "Name": None}
+    assert found["sample"][2] == {"text": "cough", "label": "lung", "lang": "", "group": ""}
+    assert found["lengths"] == {"text": {"min": 4, "median": 4, "max": 5}}
+    assert "'Skin' and 'skin' count as different labels." in found["notes"]
+
+
+def test_the_share_of_rows_that_a_model_would_truncate(check, tmp_path, model):
+    rows = [{"prompt": "q", "completion": "a" * length, "lang": "EN"} for length in (1, 2, 10, 11)]
+    tiny.save_rows(tmp_path / "a.jsonl", rows)
+    found = check("a.jsonl", f"--model={model}", "--max-tokens=20", "--json")
+    assert found["lengths"]["tokens"] == {"min": 11, "median": 12, "max": 20}  # the template has 9
+    assert (found["truncated"], found["languages"]) == (0.25, {"en": 4})
+
+
+def test_every_bad_row_is_listed_and_none_can_steer_the_terminal(check, tmp_path):
+    rows = [{"instruction": "a"}, {"instruction": "a", "output": "b", "lang": "\x1b[2J"}, {}]
+    tiny.save_rows(tmp_path / "a.jsonl", rows)
+    output = check("a.jsonl", status=2)
+    assert "1 usable" in output
+    assert "line 1: there is no column 'output'" in output
+    assert "line 3: there is no column 'instruction'" in output
+    assert "\x1b" not in output
+
+
+def test_an_image_folder(check, images):
+    found = check("images", "--task=image-classification", "--json")
+    assert found["labels"] == {"cat": 1, "dog": 1}
+    assert found["lengths"]["width"] == {"min": 4, "median": 4, "max": 9}
+    assert found["sample"][1]["image"].startswith("9 x 3 pixels")
+
+
+def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
+    def findings(path, **settings):
+        return [(f.verdict, f.text) for f in checkup._data("d", data_set(path, **settings))]
+
+    (tmp_path / "a.csv").write_text(NOTES)
+    (verdict, text), (warning, _) = findings(tmp_path / "a.csv", columns={"text": "note"})
+    assert (verdict, warning) == ("ok", "warning")
+    assert "3 rows for text-generation or text-classification" in text
+    assert "there is no column 'text'" in findings(tmp_path / "a.csv")[0][1]
+    assert findings(images) == [("ok", "d: 2 rows for image-classification (cat; dog).")]
+    (images / "loose.png").touch()
+    assert "loose.png has no label" in findings(images)[0][1]
+
+
+def test_a_recipe_reaches_only_the_columns_that_the_site_offers(tmp_path, recipe):
+    offered = data_set(tmp_path, columns={"label": "diagnosis"}, label_columns=["label", "ward"])
+    asked = Columns.labelled("text", ["ward", "label"]).read_from({"text": "name"})
+    assert offered.offer(asked, "group").sources == {"label": "diagnosis"}
+    for labels in (["name"], ["label", "group"]):
+        with pytest.raises(InputError, match="label_columns in site"):
+            offered.offer(Columns.labelled("text", labels), None)
+    with pytest.raises(InputError, match="unit in site"):
+        offered.offer(asked, "name")
+    assert "secret" not in recipe("data.columns.output=secret").for_sites().model_dump_json()
