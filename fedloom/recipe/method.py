@@ -123,10 +123,10 @@ class TrainSettings(Section):
 
 
 class SynthesisSettings(Section):
-    pool: int = Field(default=1000, ge=1, le=10**7)
+    pool: int = Field(default=2000, ge=1, le=10**7)
     keep_share: float = Field(default=0.2, gt=0, le=1)
     neighbours: int = Field(default=5, ge=1, le=1000)
-    selection: Literal["sample", "top"] = "sample"
+    selection: Literal["sample", "top"] = "top"
     embedder: Text = "sentence-transformers/all-MiniLM-L6-v2"
     strong_sites_vote: bool = False
     site_scores: bool = True
