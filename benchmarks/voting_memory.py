@@ -25,7 +25,9 @@ def main() -> None:
     records = torch.randn(arguments.records, arguments.width)
     candidates = torch.randn(arguments.candidates, arguments.width, dtype=torch.float16)
     before, started = psutil.Process().memory_info().rss, time.process_time()
-    choices = nearest(records, torch.zeros(len(records)), candidates, torch.zeros(len(candidates)), 5)
+    choices = nearest(
+        records, torch.zeros(len(records)), candidates, torch.zeros(len(candidates)), 5
+    )
     votes = noisy_tally(choices, [1] * len(records), len(candidates), 5, noise_multiplier=0.0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(

@@ -1,6 +1,7 @@
 """What a site allows. It belongs to the site: no request can widen it."""
 
 import re
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +23,7 @@ class Policy:
     methods: frozenset[str] | None = None
     models: frozenset[str] | None = None
     tasks: frozenset[str] | None = None  # of the user's own, which are code to import
-    data_sets: frozenset[str] | None = None
+    data_sets: Mapping[str, frozenset[str]] | None = None  # each with its columns of labels
     max_reply_bytes: int | None = None
     # An error's text may quote a record, and pooled rows are other sites' records.
     simulated: bool = False
@@ -34,7 +35,7 @@ class Policy:
             methods=frozenset(site.allow.methods),
             models=frozenset(site.allow.models),
             tasks=frozenset(site.allow.tasks),
-            data_sets=frozenset(site.data),
+            data_sets={name: frozenset(files.label_columns) for name, files in site.data.items()},
             max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
         )
 
@@ -46,6 +47,9 @@ class Policy:
             raise SiteError(Failure.METHOD_REFUSED, recipe.method.name)
         _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
         _require(recipe.data.name, self.data_sets, Failure.NO_DATA_SET)
+        if self.data_sets is not None and recipe.task.traits.labelled:
+            for column in recipe.task.label_columns:  # or a job could count any column's values
+                _require(column, self.data_sets[recipe.data.name], Failure.COLUMN_REFUSED)
         if recipe.task.is_own:
             _require(recipe.task.kind, self.tasks, Failure.TASK_REFUSED)
         if role == "weak" and not recipe.method.traits.votes:
@@ -66,6 +70,6 @@ class Policy:
             raise SiteError(Failure.REPLY_TOO_LARGE, f"{size:,} bytes")
 
 
-def _require(name: str, allowed: frozenset[str] | None, failure: Failure) -> None:
+def _require(name: str, allowed: Container[str] | None, failure: Failure) -> None:
     if allowed is not None and name not in allowed:
         raise SiteError(failure, f"{name!r} was asked for")

@@ -146,7 +146,7 @@ class OwnPremises:
             raise InputError(f"The site offers no data set {recipe.data.name!r}.")
         terms = files.privacy
         unit = terms.unit_for(recipe) if recipe.privacy else None
-        columns = files.offer(columns_of(recipe), unit)
+        columns = columns_of(recipe).requiring(unit).read_from(files.columns)
         rows = read_rows(str(files.path), columns)
         tests = read_rows(str(files.test_path), columns) if files.test_path else None
         if recipe.privacy:

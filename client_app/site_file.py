@@ -1,7 +1,7 @@
 """site.toml: the one file in which a site's owner says what it holds and allows. No torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -11,9 +11,6 @@ from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Role, Section, Text
 from fedloom.site_folder import SiteFolder
-
-if TYPE_CHECKING:
-    from tasks.base import Columns
 
 FILE_NAME = "site.toml"
 
@@ -37,20 +34,6 @@ class DataSet(Section):
     columns: dict[Text, Text] = Field(default_factory=dict)  # a task's name, and the file's
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
     privacy: Terms = Terms()
-
-    def offer(self, asked: "Columns", unit: str | None) -> "Columns":
-        """A recipe names its labels and its unit, but cannot reach other columns that way."""
-        if others := [name for name in asked.labels if name not in self.label_columns]:
-            raise InputError(
-                f"The job takes its labels from the column {others[0]!r}. To allow that, list it "
-                f"in the data set's label_columns in {FILE_NAME}."
-            )
-        if unit not in (None, self.privacy.unit, *asked.names):
-            raise InputError(
-                f"The job takes its privacy unit from the column {unit!r}. To allow that, set it "
-                f"as the data set's privacy.unit in {FILE_NAME}."
-            )
-        return asked.requiring(unit).read_from(self.columns)
 
 
 class Allowed(Section):

@@ -78,6 +78,7 @@ class Failure(StrEnum):
     OTHER_TOKENIZER = "its copy of the tokenizer differs from the coordinator's"
     OTHER_EMBEDDER = "its copy of synthesis.embedder differs from the coordinator's"
     TASK_REFUSED = "its policy does not allow the task"
+    COLUMN_REFUSED = "its data set's label_columns do not include all of task.label_columns"
     WEAK_SITE = "it has declared itself weak, and trains no model"
     PRIVACY_REQUIRED = (
         "its policy requires differential privacy, and the recipe has no privacy table"

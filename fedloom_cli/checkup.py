@@ -160,7 +160,7 @@ def _columns(files: DataSet, own_tasks: Sequence[str]) -> tuple["Columns", list[
     for kind in (*own_tasks, *TASKS):
         task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
         asked = columns_of(validated(SiteRecipe, {"task": task}, "The data set's table"))
-        offered[kind] = files.offer(asked, files.privacy.unit)
+        offered[kind] = asked.requiring(files.privacy.unit).read_from(files.columns)
     nearest = min(offered.values(), key=partial(count_missing, str(files.path)))
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 

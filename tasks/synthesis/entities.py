@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 from sklearn.feature_extraction import DictVectorizer
-from sklearn.linear_model import SGDClassifier
+from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from transformers import AutoModelForTokenClassification
 
@@ -55,7 +55,7 @@ def entity_f1(tagger: Tagger, synthetic: Sequence[str], real: Sequence[str]) -> 
     tags = [tag for words in taught for tag in tagger.tags(words)]
     if len(set(tags)) < 2:
         return 0.0
-    pupil = make_pipeline(DictVectorizer(), SGDClassifier(random_state=0))
+    pupil = make_pipeline(DictVectorizer(), RidgeClassifier(alpha=0.1))
     pupil.fit([features for words in taught for features in _features(words)], tags)
     found = [spans(pupil.predict(_features(words)).tolist()) for words in tested]
     right = sum(len(ours & theirs) for ours, theirs in zip(found, wanted, strict=True))

@@ -11,13 +11,15 @@ from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize("name", recipes.built_in())
-@pytest.mark.parametrize("method", METHODS)
-def test_any_method_runs_on_any_built_in_recipe_by_its_name_alone(name, method):
-    if METHODS[method].pools_rows and load_recipe(name).privacy:
-        with pytest.raises(InputError, match="cannot be private"):
-            load_recipe(name, [f"method.name={method}"])
-        return
-    assert load_recipe(name, [f"method.name={method}"]).method.name == method
+def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(name):
+    recipe = load_recipe(name)
+    for method, traits in METHODS.items():
+        suits = traits.needs in recipe.task.traits.offers
+        if suits and not (recipe.privacy and traits.why_not_private):
+            assert load_recipe(name, [f"method.name={method}"]).method.name == method
+        else:
+            with pytest.raises(InputError, match=r"does not offer|cannot be private|a round for"):
+                load_recipe(name, [f"method.name={method}"])
 
 
 def test_multilingual_checks_every_round():

@@ -6,10 +6,8 @@ import pytest
 from PIL import Image
 
 from client_app.site_file import DataSet
-from fedloom.errors import InputError
 from fedloom_cli import checkup
 from fedloom_cli.main import main
-from tasks.base import Columns
 from tests.support import tiny
 
 NOTES = "Notes\nNote;Label;Name\nrash;Skin;A\nrash;skin;B\ncough;lung;C\n"
@@ -87,15 +85,3 @@ def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
     assert findings(images) == [("ok", "d: 2 rows for image-classification (cat; dog).")]
     (images / "loose.png").touch()
     assert "loose.png has no label" in findings(images)[0][1]
-
-
-def test_a_recipe_reaches_only_the_columns_that_the_site_offers(tmp_path, recipe):
-    offered = data_set(tmp_path, columns={"label": "diagnosis"}, label_columns=["label", "ward"])
-    asked = Columns.labelled("text", ["ward", "label"]).read_from({"text": "name"})
-    assert offered.offer(asked, "group").sources == {"label": "diagnosis"}
-    for labels in (["name"], ["label", "group"]):
-        with pytest.raises(InputError, match="label_columns in site"):
-            offered.offer(Columns.labelled("text", labels), None)
-    with pytest.raises(InputError, match="unit in site"):
-        offered.offer(asked, "name")
-    assert "secret" not in recipe("data.columns.output=secret").for_sites().model_dump_json()

@@ -79,15 +79,13 @@ def test_the_vote_picks_what_is_like_the_rows_and_samples_stay_text(
     dp_vote, tmp_path, monkeypatch, capsys
 ):
     real = labelled.texts()
-    like, unlike = iter(real), (f"<script>{n}!</script> QQQ" for n in range(999))
 
     def write(self, codes, settings, seed):
-        own = (
-            r["text"]
-            for code in codes
-            for r in [next(r for r in like if r["label"] == list(labelled.TOPICS)[code])]
-        )
-        return [next(unlike) if n % 2 else text for n, text in enumerate(own)]
+        like = [iter(real[code::3]) for code in range(3)]
+        return [
+            f"<script>{n}!</script> QQQ" if n % 2 else next(like[code])["text"]
+            for n, code in enumerate(codes)
+        ]
 
     monkeypatch.setattr(TextGenerationTask, "write", write)
     job = run_job(
@@ -184,12 +182,16 @@ def test_on_real_sites_the_weak_load_no_generator_and_shapes_tell_nothing(
     assert "Random part of the pool" in capsys.readouterr().out
 
 
-def test_a_weak_site_refuses_training_and_another_embedder_before_it_spends(
+def test_a_weak_site_refuses_training_other_columns_and_another_embedder_before_it_spends(
     dp_vote, consortium, tmp_path
 ):
     only = "federation.sites=south"
     with pytest.raises(JobError, match="declared itself weak"):
         run_federated(dp_vote(only, "method.name=fedavg"), FleetGrid(consortium), tmp_path / "a")
+    with pytest.raises(JobError, match="label_columns do not include"):
+        run_federated(
+            dp_vote(only, "task.label_columns=hiv"), FleetGrid(consortium), tmp_path / "c"
+        )
     other = labelled.save_encoder(tmp_path / "encoder", seed=1)
     with pytest.raises(JobError, match=r"synthesis\.embedder differs"):
         run_federated(

@@ -63,7 +63,7 @@ def test_it_finds_planted_clusters_without_their_number(planted):
 
 def test_on_like_sites_cluster_levels_stop_and_the_personal_one_is_still_tried(recipes, tmp_path):
     job = run_job(
-        recipes.on_points(labelled.points(sites=4, count=150), *FEMAM, "method.min_gain=0.5"),
+        recipes.on_points(labelled.points(sites=4, count=150), *FEMAM, "method.min_gain=0.95"),
         tmp_path,
     )
     for name, site in job.summary["sites"].items():

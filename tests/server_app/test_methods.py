@@ -16,7 +16,9 @@ from tests.support.tiny import products
 # Few rows and a high rate, so that sites overfit and stop within a few rounds.
 OVERFITTING = ("data.max_train_rows=6", "train.learning_rate=0.1", "method.rounds=40")
 PAIRS = [
-    *((method, "average") for method in METHODS),
+    *((m, "average") for m in ("fedavg", "fedprox", "ldes", "early-stop", "local", "central")),
+    ("femam", "frozen-a"),
+    ("fedcam", "average"),
     *(("fedavg", rule) for rule in MERGE_RULES if rule != "average"),
     *(("ldes", rule) for rule in ("frozen-a", "svd", "fedsvd")),
     ("fedprox", "shared-a"),
@@ -51,9 +53,9 @@ def global_adapters(grid):
 
 @pytest.mark.parametrize(("method", "rule"), PAIRS)
 def test_each_site_gains_and_stock_peft_confirms_its_score(recipe, model, tmp_path, method, rule):
-    settings = (f"method.name={method}", f"lora.merge={rule}", "lora.site_ranks.site-1=2")
-    outputs = run_job(recipe(*settings), tmp_path)
-    personal = method == "local" or rule == "shared-a"
+    ranks = [] if METHODS[method].fixed_basis else ["lora.site_ranks.site-1=2"]
+    outputs = run_job(recipe(f"method.name={method}", f"lora.merge={rule}", *ranks), tmp_path)
+    personal = method in ("local", "femam", "fedcam") or rule == "shared-a"
     assert outputs.summary["status"] == "completed"
     for site, scores in outputs.summary["sites"].items():
         adapter = tmp_path / "adapter" / site if personal else tmp_path / "adapter"

@@ -78,12 +78,12 @@ class Federation:
             lambda: all(self.status()["sites"].get(s) == "online" for s in sites or LANGUAGES)
         )
 
-    def submit(self, job, *overrides, resume=False):
-        """The main recipe, with this federation's model."""
+    def submit(self, job, *overrides, resume=False, recipe="multilingual"):
+        """With this federation's model."""
         settings = [f"--set={o}" for o in (f"task.model={self.kits.model}", *overrides)]
         options = [f"--kit={self.kits.operator}", f"--out={self.folder / job}", *settings]
         return self.spawn(
-            COORDINATOR, "fedloom", "submit", "multilingual", *options, *["--resume"] * resume
+            COORDINATOR, "fedloom", "submit", recipe, *options, *["--resume"] * resume
         )
 
     def outputs(self, job):

@@ -1,0 +1,60 @@
+"""The built-in recipes for labelled rows, unchanged, on real SuperLink and SuperNode processes."""
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from fedloom.recipe_file import load_recipe
+from tasks.data.digits import digit_rows
+from tasks.data.icd10 import icd10_rows
+from tasks.hub import find_model
+from tests.support import tiny
+from tests.support.federation import MARKS, Federation
+from tests.support.in_process import run_job
+from tests.support.kits import LANGUAGES
+from tests.support.tools import require_tool
+
+pytestmark = [*MARKS, pytest.mark.thorough]
+
+
+@pytest.mark.pretrained
+def test_synthetic_text_with_one_strong_and_two_weak_sites(tmp_path):
+    require_tool("nginx")
+    recipe, rows = load_recipe("synthetic-text"), list(icd10_rows())
+    federation = Federation(tmp_path, recipe.task.model)
+    kits = federation.kits
+    for turn, site in enumerate(LANGUAGES):
+        role, model = ("weak", recipe.synthesis.embedder) if turn else ("strong", recipe.task.model)
+        find_model(model)
+        kits.furnish(site, tiny.save_rows(kits.data / f"{site}.jsonl", rows[turn::4]))
+        kits.edit(site, role=role, allow={"methods": ["dp-vote"], "models": [model]})
+    with federation:
+        federation.until_online()
+        command = federation.submit("text", recipe="synthetic-text")
+        assert command.process.wait(timeout=1800) == 0, command.output
+    job = federation.outputs("text")
+    assert sorted(job.summary["synthetic"]["roles"].values()) == ["strong", "weak", "weak"]
+    assert len((job.path / "synthetic.jsonl").read_bytes().splitlines()) == 400
+    assert all(7.9 < site["epsilon"] <= 8 for site in job.summary["sites"].values())
+
+
+def test_femam_with_a_site_that_is_killed_after_its_first_level(tmp_path):
+    require_tool("nginx")
+    federation = Federation(tmp_path, "cnn")
+    kits, held = federation.kits, tmp_path / "held"
+    held.mkdir()
+    for turn, site in enumerate(LANGUAGES):
+        own = [row for row in digit_rows() if int(row["label"]) % 3 == turn]
+        parquet.write_table(pa.Table.from_pylist(own), held / f"{site}.parquet")
+        kits.furnish(site, held / f"{site}.parquet")
+    with federation:
+        federation.until_online()
+        command = federation.submit("levels", recipe="femam")
+        federation.until(lambda: any(e.get("stage") == "level-2" for e in kits.audit("south")))
+        federation.daemons["south"].end()
+        federation.start("south")
+        assert command.process.wait(timeout=900) == 0, command.output
+    simulated = run_job(load_recipe("femam", [f"data.path={held}"]), tmp_path / "simulated")
+    assert federation.outputs("levels").summary["sites"] == simulated.summary["sites"]
+    [kept] = (kits.site("south") / "state").glob("jobs/*/model/model.safetensors")
+    assert kept.read_bytes() == (simulated.path / "model/south/model.safetensors").read_bytes()
