@@ -35,7 +35,7 @@ def summarise(
         steps[record["site"]] += record.get("steps", 0)
     languages = _by_language(scored)
     spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
-    by_site = {site: _site(site, scored) | {"steps": steps[site]} for site in sites}
+    by_site: dict[str, Record] = {s: _site(s, scored) | {"steps": steps[s]} for s in sites}
     for record in records:
         if "kept" in record:
             by_site[record["site"]].setdefault("levels", []).append(_judgement(record))

@@ -67,5 +67,5 @@ def _points(products: torch.Tensor) -> np.ndarray:
     noise = 1e-12 * products.diagonal().max()
     points = axes * torch.where(strengths > noise, strengths, 0).sqrt()
     # Rounded, so that equal vectors become equal points.
-    rounded: np.ndarray = (points / points.abs().max().clamp(min=1e-300)).round(decimals=8).numpy()
-    return rounded + 0.0  # -0.0 would differ from 0.0
+    rounded = (points / points.abs().max().clamp(min=1e-300)).round(decimals=8)
+    return (rounded + 0.0).numpy()  # -0.0 would differ from 0.0

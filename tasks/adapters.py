@@ -4,10 +4,10 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, LoraModel, PeftModel, get_peft_model
 
 from fedloom.errors import InputError, first_line, suggestion
 from fedloom.lora import is_a, is_b, rank_of
@@ -73,7 +73,7 @@ class AdaptedModel:
             self._slots[slot] = self._find_parameters(slot, rank)
         if list(wanted) != self._active:
             self._active = list(wanted)
-            self.peft.base_model.set_adapter(self._active)
+            cast(LoraModel, self.peft.base_model).set_adapter(self._active)
         with torch.no_grad():
             for slot, values in wanted.items():
                 for name, parameter in self._slots[slot].items():

@@ -16,7 +16,7 @@ from fedloom.privacy.terms import Terms
 from fedloom.privacy.votes import hearing
 from fedloom.recipe import Role
 from fedloom.seeds import derive_seed
-from fedloom.tensors import Snapshot, Tensors
+from fedloom.tensors import Layout, Snapshot, Tensors
 from server_app.job import Job
 from server_app.methods import Result
 from server_app.methods.candidates import generate_pool
@@ -76,7 +76,7 @@ def run(job: Job, start: Tensors) -> Result:
 
 
 def _profile(job: Job, vectors: Embedder) -> dict[str, Reply]:
-    counts = {"counts": ((len(job.recipe.task.labels),), torch.float32)}
+    counts: Layout = {"counts": ((len(job.recipe.task.labels),), torch.float32)}
     order = Order("profile", options={"embedder": vectors.digest}, expected=counts)
     return job.ask("profile", "Counting the codes", dict.fromkeys(job.sites, order))
 
@@ -103,7 +103,7 @@ def _vote(job: Job, voters: list[str], vectors: Embedder, pool: Texts, rounds: i
 
     # Saved, since a pool that differed in one digit would be a new request, and a new charge.
     saved = job.compute("embed", "Embedding the candidates", embed)
-    expected = {"votes": ((len(pool),), torch.float32)}
+    expected: Layout = {"votes": ((len(pool),), torch.float32)}
     order = Order("vote", saved.tensors["ballot"], saved.values, expected)
     job.expect(len(voters))
     replies = job.ask("vote", "Voting", dict.fromkeys(voters, order), round_number=rounds)

@@ -85,3 +85,7 @@ def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
     assert findings(images) == [("ok", "d: 2 rows for image-classification (cat; dog).")]
     (images / "loose.png").touch()
     assert "loose.png has no label" in findings(images)[0][1]
+
+
+def test_sites_are_not_told_how_a_simulation_maps_its_columns(recipe):
+    assert "secret" not in recipe("data.columns.output=secret").for_sites().model_dump_json()
