@@ -92,7 +92,7 @@ class Election:
             (_noise(recipe, role), nearest(*own, vectors.half(), codes, picks))
             for role, own in self._voters
         ]
-        wanted = voting.quotas(self.profile, round(settings.keep_share * settings.pool))
+        wanted = voting.quotas(codes.bincount(), round(settings.keep_share * len(pool)))
         sets: dict[str, list[Texts]] = {"voted": [], "random": [], "pool": [pool], "real": []}
         for draw in range(draws):
             tallies = [

@@ -114,6 +114,8 @@ class OwnPremises:
         return named.at_revision(here.revision)
 
     def model_files(self, name: str, key: str) -> ModelFiles:
+        if name not in self.site.allow.models:
+            raise SiteError(Failure.MODEL_REFUSED, f"{name!r} was asked for")
         return find_model(name, key=key, folders=self.site.model_folders)
 
     def terms(self, asked: Instructions) -> Terms:

@@ -68,6 +68,7 @@ def _for_researchers(command: AddCommand) -> None:
     predict.add_argument(
         "--file", type=_path, help="rows, or a folder of images; prints JSON Lines"
     )
+    predict.add_argument("--column", type=_pair, action="append", default=[], metavar="NAME=YOURS")
     predict.add_argument("--input", default="", help="the text that the instruction is about")
     predict.add_argument("--lang", default="", help="picks the prompt if there is no chat template")
     predict.add_argument("--site", help="whose predictor to use, if each site has its own")

@@ -58,14 +58,14 @@ def dry_run_submission(recipe: Recipe) -> str:
 
 
 def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
-    yield f"Dry run of {recipe.method.name} on {recipe.task.model}. No row is used.\n"
+    yield f"Dry run of {recipe.method.name} on {recipe.task.model}. Nothing is charged.\n"
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
         yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
-        steps = rounds * recipe.train.steps * recipe.method.traits.fits
+        steps = recipe.method.fits * recipe.train.steps
         yield f"Each site takes up to {steps:,} steps in {rounds} rounds."
         return
-    roles: list[Role] = ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
+    roles = _roles(recipe)
     budgets = {role: plan_budget(recipe, terms, role) for role in roles}
     unit = f"all rows of one {privacy.unit}" if privacy.unit else "one row"
     epsilon = max(epsilon_of(one.releases.values(), privacy.delta) for one in budgets.values())
@@ -79,19 +79,29 @@ def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
             yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {effect}"
 
 
+def _roles(recipe: Recipe) -> list[Role]:
+    return ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
+
+
 def _votes_in_simulation(recipe: Recipe, terms: Terms) -> Iterator[str]:
     """The one thing that a dry run reads from the rows is how many there are."""
     if not recipe.method.traits.votes:
         return
     from server_app.simulated_sites import weak_sites  # these import torch
     from tasks.data.dealing import deal
+    from tasks.data.reading import row_labels
     from tasks.registry import columns_of
 
-    sites = deal(recipe, columns_of(recipe)).sites
+    dealt = deal(recipe, columns_of(recipe))
+    sites, labels, known = (
+        dealt.sites,
+        row_labels(dealt.rows, dealt.columns),
+        set(dealt.label_set()),
+    )
     weak = weak_sites(recipe, list(sites))
     roles: dict[str, Role] = {site: "weak" if site in weak else "strong" for site in sites}
     voters = {site: role for site, role in roles.items() if recipe.synthesis.votes_as(role)}
-    rows = sum(len(sites[site]["train"]) for site in voters)
+    rows = sum(labels[row] in known for site in voters for row in sites[site]["train"])
     heard = hearing(recipe, terms, list(voters.values()), rows)
     yield (
         f"\n{len(sites) - len(weak)} of {len(sites)} sites train, and {len(voters)} vote with "
@@ -137,14 +147,15 @@ def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
             if (store := SiteFolder(path).store).is_file():
                 ledgers[path.name] = read_ledgers(store).get(recipe.data.name, [])
     delta, cap = terms.delta_for(recipe), terms.epsilon_cap
-    planned = list(plan_budget(recipe, terms).releases.values()) if recipe.privacy else None
+    plans = [plan_budget(recipe, terms, role) for role in _roles(recipe) if recipe.privacy]
     ledgers = ledgers or {"every site": []}
     width = max(map(len, ledgers))
     yield f"Epsilon at delta {delta:g}, {f'with a cap of {cap:g}' if cap else 'with no cap'}:"
     for site, events in ledgers.items():
         earlier = [event.release for event in events]
         before = epsilon_of(earlier, delta)
-        after = epsilon_of(earlier + planned, delta) if planned else math.inf
+        afters = [epsilon_of([*earlier, *plan.releases.values()], delta) for plan in plans]
+        after = max(afters, default=math.inf)  # whichever role the site has
         verdict = ", so the site would refuse it" if cap and after > cap else ""
         yield f"  {site:<{width}}  {_shown(before)} so far, {_shown(after)} after this job{verdict}"
 

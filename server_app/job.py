@@ -84,8 +84,8 @@ class Job:
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
 
-    def warn(self, text: str) -> None:
-        self.warnings.append(text)
+    def warn(self, text: str, in_outputs: bool = True) -> None:
+        self.warnings += [text] * in_outputs
         self._progress.warn(text)
 
     def compute(self, stage: str, title: str | None, work: Callable[[], Snapshot]) -> Snapshot:
@@ -120,8 +120,9 @@ class Job:
         """
         saved = self._checkpoint.stage(stage)
         missed = saved is not None and orders.keys() - saved.values["reports"].keys()
-        # While no later stage builds on it, the sites that missed it get another chance.
-        if saved is None or (missed and self._checkpoint.reopen_if_last(stage)):
+        # While no later stage builds on it, the sites that missed it get another chance. Not so if
+        # they keep its state: the others may have moved on from it in a round that is not saved.
+        if saved is None or (missed and not keep_state and self._checkpoint.reopen_if_last(stage)):
             members = among or list(orders)
             done = self._exchange(stage, title, round_number, orders, members, "scoring")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
@@ -271,6 +272,8 @@ def _headline_loss(report: Report) -> float | None:
 def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:
     causes = "".join(f"\n  {site}: {absence.reason}" for site, absence in sorted(absences.items()))
     remedy = "Finished rounds are saved. Fix the cause or lower federation.quorum, and resume."
+    if needed == 1:
+        remedy = remedy.replace(" or lower federation.quorum", "")
     if any(absence.state == "late" for absence in absences.values()):
         remedy += " For slow sites, raise federation.deadline_seconds."
     elif all(absence.reason.startswith(Failure.DIVERGED) for absence in absences.values()):

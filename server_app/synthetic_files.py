@@ -4,14 +4,17 @@ import json
 from collections.abc import Sequence
 
 from fedloom.files import write_atomically
+from fedloom.recipe import Recipe
 from server_app.outputs import OutputFolder
 from tasks.labels import Labels
 from tasks.synthesis.word_classifier import CodedText
 
 
 def write_texts(
-    output: OutputFolder, labels: Labels, synthetic: Sequence[CodedText], pool: Sequence[CodedText]
+    output: OutputFolder, recipe: Recipe, synthetic: Sequence[CodedText], pool: Sequence[CodedText]
 ) -> None:
+    labels, names = Labels(recipe.task), recipe.data.columns
     for path, texts in ((output.pool, pool), (output.synthetic, synthetic)):
         rows = ({"text": one.text} | labels.cells(one.code) for one in texts)
-        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        named = ({names.get(column, column): cell for column, cell in row.items()} for row in rows)
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in named))

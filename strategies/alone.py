@@ -31,7 +31,9 @@ class Alone(RoundStrategy):
         self._stopped: set[str] = set()
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
-        check = check_is_due(round_number, self._check_every)
+        # A start that earlier rounds have trained may well stay the best, so it is checked too.
+        is_opening = round_number > 1 and not (self._started or self._stopped)
+        check = is_opening or check_is_due(round_number, self._check_every)
         return {
             site: Order(
                 f"{self._prefix}train", self._start_for(site), {"check": check, **self.size}

@@ -22,12 +22,13 @@ class Grouping:
     clusters: int | None  # None: as many as the uploads show
     seed: int
 
-    def clusters_of(self, uploads: Sequence[Tensors], round_number: int) -> list[int]:
-        if self.clusters == 1:
+    def clusters_of(self, uploads: Sequence[Tensors], round_number: int, absent: int) -> list[int]:
+        count = self.clusters and max(1, self.clusters - absent)
+        if count == 1:
             return [0] * len(uploads)
         products = inner_products(uploads, self.names)
         products = as_directions(products) if self.by_direction else products
-        return cluster(products, self.clusters, derive_seed(self.seed, "clusters", round_number))
+        return cluster(products, count, derive_seed(self.seed, "clusters", round_number))
 
 
 class Clustered(RoundStrategy):
@@ -61,21 +62,26 @@ class Clustered(RoundStrategy):
         if not heard:
             return NO_UPDATE
         uploads = {s: merger.complete(self.model_for(s), s, replies[s].tensors) for s in heard}
-        found = self._grouping.clusters_of(list(uploads.values()), round_number)
+        # A cluster of which no site was heard keeps its model, and its place among the clusters.
+        silent = sorted({*self._members.values()} - {self._members.get(site) for site in heard})
+        found = self._grouping.clusters_of(list(uploads.values()), round_number, len(silent))
         members = dict(zip(uploads, found, strict=True))
         shares = [
             merger.weights([site for site in members if members[site] == number])
             for number in range(max(found) + 1)
         ]
-        self.models = [merger.merge(self.model, uploads, own).adapter for own in shares]
-        self._members = self._followers(members) | members
+        merged = [merger.merge(self.model, uploads, own).adapter for own in shares]
+        self.models = merged + [self.models[number] for number in silent]
+        self._members = self._followers(members, silent) | members
         return RoundResult(weights={site: w for own in shares for site, w in own.items()})
 
-    def _followers(self, members: Mapping[str, int]) -> dict[str, int]:
+    def _followers(self, members: Mapping[str, int], silent: Sequence[int]) -> dict[str, int]:
         """A site that missed the round goes where most of its old cluster went."""
-        old = self._members
+        old, first_free = self._members, max(members.values()) + 1
         return {
-            site: _commonest([members[s] for s in members if old.get(s) == old[site]])
+            site: first_free + silent.index(old[site])
+            if old[site] in silent
+            else _commonest([members[s] for s in members if old.get(s) == old[site]])
             for site in old.keys() - members.keys()
         }
 

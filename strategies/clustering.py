@@ -1,6 +1,7 @@
 """Groups sites by their uploads with k-means. Nothing here knows of Flower or rounds."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from fedloom.lora import factor_names
 from fedloom.tensors import Tensors
 
-_RESTARTS = 10
+_RESTARTS, _TRIAL_RESTARTS = 10, 3
 _MAX_FOUND = 16  # clusters, where their number is not given
 
 
@@ -51,11 +52,13 @@ def cluster(products: torch.Tensor, count: int | None, seed: int) -> list[int]:
     counts = sorted({min(one, distinct) for one in counts if count or one < len(points)} - {1})
     if not counts:
         return [0] * len(points)
-    tries = [
-        KMeans(one, n_init=_RESTARTS, random_state=seed % 2**32).fit_predict(points)
-        for one in counts
-    ]
-    best = tries[0] if len(tries) == 1 else max(tries, key=lambda t: silhouette_score(points, t))
+
+    def fit(count: int, restarts: int) -> Any:
+        return KMeans(count, n_init=restarts, random_state=seed % 2**32).fit_predict(points)
+
+    if len(counts) > 1:
+        counts = [max(counts, key=lambda one: silhouette_score(points, fit(one, _TRIAL_RESTARTS)))]
+    best = fit(counts[0], _RESTARTS)
     numbers = {label: number for number, label in enumerate(dict.fromkeys(best.tolist()))}
     return [numbers[label] for label in best.tolist()]
 

@@ -84,6 +84,15 @@ class FlowersOwn(LoraFedAvg):
             setattr(self._flower, moment, arrays)
 
 
+def lack_of_sites(settings: MethodSettings, sites: int) -> str | None:
+    """Why a robust rule would not be robust with so few."""
+    if settings.name == "krum" and sites < (needed := 2 * settings.malicious + 3):
+        return f"Krum withstands {settings.malicious} malicious sites only among {needed} or more."
+    if settings.name == "fedtrimmedavg" and settings.trim and int(settings.trim * sites) == 0:
+        return f"method.trim = {settings.trim:g} of {sites} sites is none, so nothing is trimmed."
+    return None
+
+
 def _upload(tensors: Tensors, weight: float) -> _Upload:
     metrics = MetricRecord({"num-examples": weight})
     return _Upload(RecordDict({"arrays": to_array_record(tensors), "metrics": metrics}))

@@ -40,6 +40,8 @@ def train(site: Site, request: Request) -> Answer:
 
 
 def vote(site: Site, request: Request) -> Answer:
+    if not site.recipe.synthesis.votes_as(site.role):
+        raise SiteError(Failure.BAD_REQUEST, "a strong site does not vote in this job")
     embedder = site.embedder(str(request.instructions.options["embedder"]))
     candidates, codes = request.tensors["vectors"], request.tensors["codes"]
     texts, picks = site.holding(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours

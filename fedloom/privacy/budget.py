@@ -42,7 +42,7 @@ def plan_budget(recipe: SiteRecipe, terms: Terms, role: Role = "strong") -> Budg
     size = terms.declared_size
     rate = privacy.sample_rate or (min(train.batch_size / size, 1.0) if size else None)
     rate = rate or DEFAULT_SAMPLE_RATE
-    purpose, steps = TRAINING, recipe.method.rounds * train.steps * recipe.method.traits.fits
+    purpose, steps = TRAINING, recipe.method.fits * train.steps
     if role == "weak":
         purpose, rate, steps = VOTE, 1.0, 1
     noise = calibrate(privacy.epsilon, privacy.delta, rate, steps, statistics.values())
@@ -71,5 +71,6 @@ def _statistics(recipe: SiteRecipe, terms: Terms, role: Role) -> dict[str, tuple
         }
     validates = terms.shares_for(recipe)[0] > 0 and "validation" not in terms.public_splits
     closing = method.levels if method.traits.grows_levels else 1
-    checks = (method.rounds - 1) // method.check_every + closing
+    opening = method.traits.staged and method.check_every > 1  # before a site goes on alone
+    checks = (method.rounds - 1) // method.check_every + closing + opening
     return {SIZE: size, CHECK: (0.45 * share, checks if validates else 0), SCORE: score}

@@ -10,11 +10,14 @@ from fedloom.recipe import Role, SiteRecipe
 
 @dataclass(frozen=True)
 class Hearing:
+    voters: int
     votes: float  # of all sites for an average candidate
     noise: float  # the standard deviation of the noise in that sum
 
     @property
     def warning(self) -> str | None:
+        if not self.voters:
+            return "No site votes, so the result is a random part of the pool."
         if self.votes >= self.noise:
             return None
         return (
@@ -31,4 +34,4 @@ def hearing(recipe: SiteRecipe, terms: Terms, voters: list[Role], units: float) 
     for role in set(voters) if recipe.privacy else ():
         noise = plan_budget(recipe, terms, role).releases[VOTE].noise_multiplier
         variance += voters.count(role) * settings.neighbours * noise**2
-    return Hearing(units * settings.neighbours / settings.pool, math.sqrt(variance))
+    return Hearing(len(voters), units * settings.neighbours / settings.pool, math.sqrt(variance))

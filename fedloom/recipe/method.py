@@ -69,6 +69,12 @@ class MethodSettings(Section):
         return max(1, min(wanted, self.rounds - self._stages + 1))
 
     @property
+    def fits(self) -> int:
+        """The most times that a site takes `train.steps`. A warm-up trains one model only."""
+        warm_up = self.global_rounds if self._stages > 1 else 0
+        return warm_up + (self.rounds - warm_up) * self.traits.fits
+
+    @property
     def personal_rounds(self) -> int:
         """Those that cluster levels must leave to the personal one."""
         spare = self.rounds - self.global_rounds - 1

@@ -13,9 +13,10 @@ from fedloom.files import replacing_folder, require_empty
 from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.recipe_file import load_recipe
 from fedloom.tensors import Tensors
+from fedloom_cli.foreign import require_allowed, require_no_code_from
 from server_app.outputs import OutputFolder
 from tasks.base import Example, Placement, Task
-from tasks.data.reading import read_rows
+from tasks.data.reading import read_rows, with_mapping
 from tasks.data.splits import SplitRows, split_rows
 from tasks.predictor import save_predictor
 from tasks.registry import build_task, columns_of
@@ -27,6 +28,9 @@ def run(arguments: Namespace) -> None:
     if output.read_summary()["status"] != "completed" or not output.levels.is_dir():
         raise InputError(f"{output.path} holds no finished femam job, and so no levels to pick.")
     require_empty(arguments.out)
+    for override in arguments.set:
+        if not override.strip().startswith(("data.", "method.", "train.", "eval.", "seed")):
+            raise InputError(f"--set {override}: the levels fit only the job's own task and model.")
     recipe, placement, split = _own(load_recipe(output.recipe, arguments.set), arguments)
     task = build_task(recipe, placement)
     rows = {name: task.encode(split.rows.select(n).to_list()) for name, n in split.numbers.items()}
@@ -53,9 +57,11 @@ def run(arguments: Namespace) -> None:
 def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, SplitRows]:
     if arguments.kit:
         premises = OwnPremises(load_site_file(arguments.kit))
-        told = recipe.as_told_to_real_sites()
+        told = recipe.without_simulation().as_told_to_real_sites()
+        require_allowed(premises.site, told.task, [told.task.model])
         return premises.at_home(told), Placement(premises.device), premises.split(told)
-    columns = columns_of(recipe)
+    require_no_code_from(arguments.folder, recipe.task)
+    columns = with_mapping(columns_of(recipe), recipe.data.columns, "data.columns")
     rows = read_rows(str(arguments.rows), columns)
     return recipe, Placement(), split_rows(rows, None, columns, recipe.data, recipe.seed)
 

@@ -9,6 +9,7 @@ from client_app.site_file import load_site_file
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe, public_name
 from fedloom.recipe_file import load_recipe
+from fedloom_cli.foreign import require_allowed
 from server_app.outputs import OutputFolder
 from server_app.progress import counted, printable
 from server_app.report.text import aligned, comparison
@@ -27,10 +28,13 @@ def run(arguments: Namespace) -> None:
     if "synthetic" not in output.read_summary():
         raise InputError(f"{output.path} holds no finished job that made synthetic text.")
     recipe = load_recipe(output.recipe, arguments.set)
-    judge = _judge(recipe, arguments.kit)
+    if not recipe.method.traits.votes:
+        raise InputError(f"{output.recipe} is not that of a job that makes synthetic text.")
+    judge = _judge(recipe, arguments.kit, {o.partition("=")[0].strip() for o in arguments.set})
+    columns = columns_of(recipe).read_from(recipe.data.columns)
     reader = TextReader(recipe.task)
     synthetic, pool = (
-        reader.encode(read_rows(str(path), columns_of(recipe)).to_list())
+        reader.encode(read_rows(str(path), columns).to_list())
         for path in (output.synthetic, output.pool)
     )
     evaluation, copies = judge.compare(synthetic, pool), judge.copied_texts(synthetic)
@@ -45,14 +49,24 @@ def run(arguments: Namespace) -> None:
     print(printable("\n".join(lines)))
 
 
-def _judge(recipe: Recipe, kit: Path | None) -> Judge:
+def _judge(recipe: Recipe, kit: Path | None, overridden: set[str]) -> Judge:
     if kit is None:
         if recipe.data.path is None:
             raise InputError("This job ran on real sites. Run the command at one, with --kit.")
         rows = deal(recipe, columns_of(recipe)).pooled()
         return Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
     site = load_site_file(kit)
+    models = {
+        "synthesis.embedder": recipe.synthesis.embedder,
+        "eval.classifier": recipe.eval.classifier,
+        "eval.tagger": recipe.eval.tagger,
+    }
+    foreign = [public_name(name) for key, name in models.items() if name and key not in overridden]
+    require_allowed(site, recipe.task, foreign)
     folders, split = site.model_folders, OwnPremises(site).split(recipe)
-    here = recipe.with_model_names(lambda name: str(folders.get(public_name(name), name)))
+    own = {models[key] for key in overridden & models.keys()}
+    here = recipe.with_model_names(
+        lambda name: name if name in own else str(folders.get(public_name(name), public_name(name)))
+    )
     train, test = (split.rows.select(split.numbers[name]).to_list() for name in ("train", "test"))
     return Judge.of_rows(here, train, test, Placement(site.device))

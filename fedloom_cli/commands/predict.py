@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe_file import load_recipe
+from fedloom_cli.foreign import require_no_code_from
 from fedloom_cli.prediction import predict
 from server_app.outputs import OutputFolder
 from server_app.progress import printable
@@ -18,6 +19,7 @@ def run(arguments: Namespace) -> None:
     if (arguments.instruction is None) == (arguments.file is None):
         raise InputError("Give either an instruction (or a text, image or label) or --file.")
     predictor = load_predictor(_predictor_folder(arguments.folder, arguments.site))
+    require_no_code_from(arguments.folder, predictor.recipe.task)
     for line in predict(predictor, arguments):
         if arguments.file:
             print(json.dumps(line, ensure_ascii=False))

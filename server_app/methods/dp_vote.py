@@ -8,9 +8,11 @@ the result is drawn from the pool by those votes.
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
+from statistics import fmean
 
 import torch
 
+from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply
 from fedloom.privacy.terms import Terms
 from fedloom.privacy.votes import hearing
@@ -32,6 +34,8 @@ from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts
 from tasks.synthesis.word_classifier import learn
 
+_ROWS_SAMPLED = 500
+
 
 def run(job: Job, start: Tensors) -> Result:
     recipe, labels = job.recipe, Labels(job.recipe.task)
@@ -39,6 +43,7 @@ def run(job: Job, start: Tensors) -> Result:
     files = find_model(settings.embedder, key=embedder.KEY, folders=job.placement.model_folders)
     vectors = Embedder(files)
 
+    _warn_of_long_rows(job)
     profiles = _profile(job, vectors)
     roles: dict[str, Role] = {site: reply.report.role or "weak" for site, reply in profiles.items()}
     strong = [site for site, role in roles.items() if role == "strong"]
@@ -46,18 +51,19 @@ def run(job: Job, start: Tensors) -> Result:
     counts = _summed(profiles, "counts", len(labels))
     units = _summed({site: profiles[site] for site in voters}, "counts", len(labels)).sum().item()
     heard = hearing(recipe, Terms(), list(voters.values()), units)
-    if heard.warning or not voters:
-        job.warn(heard.warning or "No site votes, so the result is a random part of the pool.")
+    if heard.warning:
+        job.warn(heard.warning)
 
-    rounds, generator = _tune(job, start, strong)
+    rounds, generator = _tune(job, start, strong, all_heard=len(roles) == len(job.sites))
     pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool))
     codes = torch.tensor([one.code for one in pool])
     votes = _vote(job, list(voters), vectors, pool, rounds)
-    wanted = voting.quotas(counts, max(1, round(settings.keep_share * settings.pool)))
+    held = codes.bincount(minlength=len(labels))
+    wanted = voting.quotas(held, max(1, round(settings.keep_share * len(pool))))
     seed = derive_seed(recipe.seed, "resample")
     chosen = voting.select(votes, codes, wanted, settings.selection == "sample", seed)
     synthetic = [pool[number] for number in chosen]
-    write_texts(job.output, labels, synthetic, pool)
+    write_texts(job.output, recipe, synthetic, pool)
 
     if settings.site_scores:
         _score(job, list(roles), rounds, pool, synthetic)
@@ -75,13 +81,30 @@ def run(job: Job, start: Tensors) -> Result:
     return Result(rounds, shared=generator if rounds else None, facts={"synthetic": facts})
 
 
+def _warn_of_long_rows(job: Job) -> None:
+    """In simulation only, and in a private job only on the screen: it tells of the rows."""
+    rows = (job.venue.real_rows() or {}).get("train", [])
+    examples = job.task.encode(rows[:: max(1, len(rows) // _ROWS_SAMPLED)])
+    if examples and (share := fmean(one.truncated for one in examples)) >= 0.05:
+        job.warn(
+            f"About {share:.0%} of the rows are longer than task.max_tokens. The generator learns "
+            "only their opening sentences, and writes texts as short.",
+            in_outputs=job.recipe.privacy is None,
+        )
+
+
 def _profile(job: Job, vectors: Embedder) -> dict[str, Reply]:
     counts: Layout = {"counts": ((len(job.recipe.task.labels),), torch.float32)}
     order = Order("profile", options={"embedder": vectors.digest}, expected=counts)
     return job.ask("profile", "Counting the codes", dict.fromkeys(job.sites, order))
 
 
-def _tune(job: Job, start: Tensors, strong: list[str]) -> tuple[int, Tensors]:
+def _tune(job: Job, start: Tensors, strong: list[str], all_heard: bool) -> tuple[int, Tensors]:
+    if not strong and not all_heard:
+        raise JobError(
+            "No site that answered is strong, and some did not answer. Resume the job once they "
+            "are back, or start one without them, with federation.sites."
+        )
     if not strong:
         job.warn("No site is strong, so the pretrained model writes the candidates.")
         return 0, start
@@ -128,7 +151,15 @@ def _evaluate(job: Job, synthetic: Texts, pool: Texts) -> dict[str, object] | No
         return None
     judge = Judge.of_rows(job.recipe, rows["train"], rows["test"], job.placement)
     title = "Comparing with the real rows"
-    return job.compute("evaluate", title, lambda: Snapshot(judge.compare(synthetic, pool))).values
+    try:
+        return job.compute(
+            "evaluate", title, lambda: Snapshot(judge.compare(synthetic, pool))
+        ).values
+    except Exception as error:  # the text is paid for and written, and must not be lost to this
+        job.warn(
+            f"The comparison with real rows failed ({first_line(error)}). Try `fedloom evaluate`."
+        )
+        return None
 
 
 def _summed(replies: Mapping[str, Reply], name: str, size: int) -> torch.Tensor:

@@ -41,7 +41,8 @@ def run(job: Job, start: Tensors) -> Result:
             site: _judging(level, "cluster", strategy.model_for(site), strategy.cluster_of(site))
             for site in sites
         }
-        gained = any(reply.report.kept for reply in _prune(job, level, orders, rounds).values())
+        reports = [reply.report for reply in _prune(job, level, orders, rounds).values()]
+        gained = any(one.kept and one.validation_loss is not None for one in reports)
         sites = _offer_first_level(job, level, first.models[0], sites)
         if not gained:
             break

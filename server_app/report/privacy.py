@@ -35,6 +35,8 @@ def privacy(recipe: Recipe, summary: Json) -> Iterator[Section]:
         if public
         else "No split was declared public, so all losses and scores here are noised and charged"
     )
+    if summary.get("synthetic", {}).get("evaluation"):
+        held_out += ", except for the comparison with real rows, which only a simulation can make"
     yield Section(
         "Privacy",
         "Each site added its own full noise, and trained only by DP-SGD. Its epsilon bounds what "

@@ -64,7 +64,12 @@ def site_scores(summary: Json) -> Iterator[Section]:
     pairs = {name: _pair(site, metric) for name, site in sites.items()}
     complete = {name: (b, a) for name, (b, a) in pairs.items() if b is not None and a is not None}
     rows = [
-        [name, *_counts(site), f"{site['steps']:,}", *score_cells(site, metric)]
+        [
+            name,
+            *_counts(site, knows_cuts="synthetic" not in summary),
+            f"{site['steps']:,}",
+            *score_cells(site, metric),
+        ]
         for name, site in sites.items()
     ]
     text = f"Each site's test {metric} with the starting model and with its final predictor."
@@ -143,11 +148,11 @@ def merging(rule: str, records: Sequence[Json]) -> Iterator[Section]:
         )
 
 
-def _counts(site: Json) -> list[str]:
+def _counts(site: Json, knows_cuts: bool) -> list[str]:
     if None in site["rows"].values():
         return ["withheld", "withheld"]
     rows = f"{site['rows']['train']:,}" if site["rows"] else "n/a"
-    return [rows, f"{sum(site['truncated'].values()):,}"]
+    return [rows, f"{sum(site['truncated'].values()):,}" if knows_cuts else "n/a"]
 
 
 def _pair(scores: Json, metric: str) -> tuple[float | None, float | None]:

@@ -3,7 +3,7 @@
 import json
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedloom.recipe import Recipe
@@ -20,8 +20,7 @@ _MAX_CODES = 40
 def synthetic(recipe: Recipe, summary: Json, output: OutputFolder) -> Iterator[Section]:
     if not (facts := summary.get("synthetic")):
         return
-    columns = recipe.task.label_columns
-    pool, kept = (_by_code(path, columns) for path in (output.pool, output.synthetic))
+    pool, kept = (_by_code(path) for path in (output.pool, output.synthetic))
     yield from _usefulness(recipe, facts["evaluation"])
     yield _making(facts, pool, kept)
     yield _samples(pool, kept)
@@ -31,8 +30,8 @@ def _usefulness(recipe: Recipe, evaluation: Json | None) -> Iterator[Section]:
     if evaluation is None:
         yield Section(
             "Against real rows",
-            "The coordinator has no real rows. Before the text is shared, each site can compare it "
-            "with its own, and look for copied records, with `fedloom evaluate`.",
+            "This job made no comparison. Before the text is shared, each site can compare it with "
+            "its own rows, and look for copied records, with `fedloom evaluate`.",
         )
         return
     header, *rows = comparison(evaluation)
@@ -43,7 +42,7 @@ def _usefulness(recipe: Recipe, evaluation: Json | None) -> Iterator[Section]:
         "for text that cannot be told from theirs. Code distance is 0 if the codes have the shares "
         "of the real rows. A text is copied if it equals a training row, and partly copied if they "
         "share eight words in a row; the last line shows how often real test rows do so by chance."
-        + (" Only a simulation can show this table: it is not private." if recipe.privacy else ""),
+        + (" This table and the headline are exact, and not private." if recipe.privacy else ""),
         table=Table(header, rows),
     )
 
@@ -82,10 +81,10 @@ def _some(texts: list[str]) -> list[str]:
     return [f"• {text}" for text in random.Random(0).sample(texts, min(_SAMPLES, len(texts)))]
 
 
-def _by_code(path: Path, columns: Sequence[str]) -> dict[str, list[str]]:
+def _by_code(path: Path) -> dict[str, list[str]]:
     texts = defaultdict(list)
     # A user may well have moved the result away.
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        row = json.loads(line)
-        texts[", ".join(row[column] for column in columns)].append(row["text"])
+        text, *code = json.loads(line).values()
+        texts[", ".join(code)].append(text)
     return dict(texts)

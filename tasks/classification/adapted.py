@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from fedloom.tensors import Tensors
 from tasks.adapters import AdaptedModel
@@ -46,6 +47,8 @@ class AdaptedClassifier(Classifier):
     @cached_property
     def _adapted(self) -> AdaptedModel:
         base, head = with_new_head(self._files, self.auto_class, len(self.labels))
+        if not any(isinstance(layer, nn.Linear | Conv1D) for layer in base.base_model.modules()):
+            raise self._files.refusal('has no linear layer for LoRA. Set task.tune = "head"')
         base.to(self.placement.device)
         return AdaptedModel(base, self.recipe.lora, self.peft_task_type, head)
 

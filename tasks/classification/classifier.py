@@ -14,10 +14,10 @@ from torch.nn.functional import cross_entropy
 from fedloom.errors import InputError, first_line
 from fedloom.levels import blank_level, is_lasting, unstacked
 from fedloom.recipe import SiteRecipe, TaskSettings
-from fedloom.tensors import Tensors, is_statistic, save_tensors
+from fedloom.tensors import Tensors, is_statistic, layout_of, save_tensors
 from tasks.base import Columns, Placement, Row
 from tasks.classification.examples import FrozenLevels, Labelled, in_blocks, in_passes
-from tasks.classification.mixture import Mixture, is_mixture
+from tasks.classification.mixture import Mixture, is_mixture, second_expert
 from tasks.classification.scores import hits, macro_f1
 from tasks.data.images import made_up_image
 from tasks.labels import Labels
@@ -77,10 +77,27 @@ class Classifier(ABC):
                 "task.model: a model with batch normalisation cannot be private, as each row "
                 "affects the others in its batch. Use group normalisation, as cnn and resnet18 do."
             )
-        if self.recipe.method.traits.needs == "weights":
-            return
-        self.load(blank_level(start, self.last_layer(start)), training=False)
-        if self._logits_for_scores(self.dummy_examples()).any():
+        examples, train = self.dummy_examples(), self.recipe.train
+        whole_batch = train.batch_size * max(example.length for example in examples)
+        if any(map(is_statistic, start)) and whole_batch > train.micro_batch_tokens:
+            raise InputError(
+                "train.micro_batch_tokens: batch normalisation needs each batch in one pass. Raise "
+                f"it to {whole_batch}, or lower train.batch_size."
+            )
+        needs = self.recipe.method.traits.needs
+        if needs != "weights":
+            start = blank_level(start, self.last_layer(start))
+        if needs == "head":
+            start = start | second_expert(start, self.last_layer(start))
+        self.load(start, training=False)
+        try:
+            logits = self._logits_for_scores(examples)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"task.model: {self.recipe.method.name} cannot run {self.recipe.task.model} on "
+                f"made-up rows: {first_line(error)}"
+            ) from error
+        if needs != "weights" and logits.any():
             raise InputError(
                 f"task.model: {self.recipe.method.name} needs a network whose output is that of "
                 "its last linear layer. Remove whatever follows that layer, such as a softmax."
@@ -112,6 +129,9 @@ class Classifier(ABC):
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
         frozen, current = unstacked(weights)
+        # Other shapes could broadcast, so that one row's result depended on its place in a batch.
+        if any(layout_of(level) != layout_of(self._tensors) for level in frozen):
+            raise InputError("A frozen level does not have the shapes of the task's network.")
         self._frozen = FrozenLevels(frozen, is_lasting(weights))
         self._is_mixture, self._scored = is_mixture(current), None
         tensors = self._tensors | (self._mixture.tensors if self._is_mixture else {})
@@ -119,6 +139,8 @@ class Classifier(ABC):
             for name, tensor in tensors.items():
                 tensor.copy_(current[name])
                 tensor.grad = None
+            for buffer, start in self._other_buffers:
+                buffer.copy_(start)
         self._set_mode(training)
         return tensors
 
@@ -196,6 +218,16 @@ class Classifier(ABC):
     def _tensors(self) -> Tensors:
         """The network's own trainable tensors, under the names by which they travel."""
         return _trainable(self.network)
+
+    @cached_property
+    def _other_buffers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each with its first value. They do not travel, and must not outlast a site's turn."""
+        held = {id(tensor) for tensor in self._tensors.values()}
+        return [
+            (b, b.clone())
+            for b in self.network.buffers()
+            if id(b) not in held and b.is_contiguous()
+        ]
 
     @cached_property
     def _paths(self) -> dict[str, str]:

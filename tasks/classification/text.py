@@ -22,6 +22,12 @@ class TextClassification(AdaptedClassifier):
         self._files.require_padding()
         super().check(languages)
 
+    def build(self, classes: int) -> torch.nn.Module:
+        network = super().build(classes)
+        # A decoder classifies by its last token, which it finds by this one.
+        self._adapted.peft.get_base_model().config.pad_token_id = self._files.tokenizer.pad_token_id
+        return network
+
     def prepare(self, row: Row) -> Tokens:
         def encoded(limit: int) -> list[int]:
             tokens: list[int] = self._files.tokenizer.encode(

@@ -1,23 +1,15 @@
 """ROUGE in any script. The library's own tokenizer keeps only a-z and 0-9."""
 
-import unicodedata
 from collections.abc import Sequence
 
-import regex
 from rouge_score.rouge_scorer import RougeScorer
 
-# Scripts that put no spaces between words are compared character by character.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_WORD = regex.compile(
-    rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+",
-    regex.VERSION1,
-)
+from tasks.words import words_of
 
 
 class _AnyScript:
     def tokenize(self, text: str) -> list[str]:
-        words: list[str] = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-        return words
+        return list(words_of(text))
 
 
 def rouge_f1(kind: str, responses: Sequence[str], references: Sequence[str]) -> list[float]:

@@ -1,15 +1,10 @@
 """Finds texts that repeat a record, whole or in a long stretch."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 
+from tasks.words import words_of
+
 STRETCH = 8  # words in a row
-
-
-def words_of(text: str) -> tuple[str, ...]:
-    """What is left of a text without case, spacing and punctuation."""
-    return tuple(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))
 
 
 class Records:

@@ -21,6 +21,7 @@ from tasks.synthesis.entities import Tagger
 from tasks.synthesis.sampling import sample
 
 _MIN_TEXT_TOKENS = 4
+_SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।")
 _BATCH_ROWS, _BATCH_TOKENS = 256, 2**14
 
 
@@ -88,12 +89,26 @@ class TextGenerationTask(CausalTask):
     def _example(self, text: str, code: int) -> Prompted:
         prompt = self._prompts[code]
         if self._recipe.task.multiline:
-            response = [*self._tokens(f" {text.strip()}"), self._files.tokenizer.eos_token_id]
+            body, end = self._tokens(f" {text.strip()}"), [self._files.tokenizer.eos_token_id]
         else:  # a pretrained model already ends a line, so no privacy is spent on teaching it to
-            response = self._tokens(f" {_one_line(text)}\n")
-        tokens = np.array((prompt + response)[: self._max_tokens], dtype=np.int32)
-        is_cut = len(prompt) + len(response) > self._max_tokens
+            *body, last = self._tokens(f" {_one_line(text)}\n")
+            end = [last]
+        room = self._max_tokens - len(prompt)
+        if is_cut := len(body) >= room:
+            body, end = self._whole_sentences(body[: room - 1]) or body, self._ending
+        tokens = np.array((prompt + body + end)[: self._max_tokens], dtype=np.int32)
         return Prompted(tokens, len(prompt), is_cut, None, text)
+
+    def _whole_sentences(self, tokens: list[int]) -> list[int]:
+        """Cut anywhere else, long rows would teach the model never to end a text."""
+        pieces = self._files.tokenizer.batch_decode([[token] for token in tokens])
+        ends = [n for n, piece in enumerate(pieces, start=1) if piece.endswith(_SENTENCE_ENDS)]
+        return tokens[: max(ends, default=0)]
+
+    @cached_property
+    def _ending(self) -> list[int]:
+        is_multiline = self._recipe.task.multiline
+        return [self._files.tokenizer.eos_token_id] if is_multiline else self._tokens("a\n")[-1:]
 
     def _tokens(self, text: str) -> list[int]:
         """A control token that a row spells out stays plain text."""

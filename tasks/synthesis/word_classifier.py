@@ -17,13 +17,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 from torch.nn.functional import cross_entropy
 
+from fedloom.errors import InputError
 from fedloom.recipe import TaskSettings
-from fedloom.tensors import Tensors
+from fedloom.tensors import Layout, Tensors, find_defect
 from tasks.base import Row
 from tasks.classification.scores import hits, macro_f1
 from tasks.labels import Labels
+from tasks.words import words_of
 
-_COUNTER = HashingVectorizer(token_pattern=r"\w+", alternate_sign=False, norm=None)
+_COUNTER = HashingVectorizer(analyzer=words_of, alternate_sign=False, norm=None)
 _NEVER = -30.0  # the logit of a code that the classifier has seen no text of
 
 
@@ -75,6 +77,21 @@ class TextReader:
         return [CodedText("a b", 0)]
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
+        """Checked in full, since a shape that failed on some rows only would tell of them."""
+        words, codes = weights.get("words", torch.zeros(0)), len(self.labels)
+        count = words.numel()
+        expected: Layout = {
+            "words": ((count,), torch.long),
+            "idf": ((count,), torch.float32),
+            "weight": ((codes, count), torch.float32),
+            "bias": ((codes,), torch.float32),
+        }
+        if defect := find_defect(weights, expected):
+            raise InputError(f"The classifier cannot be used: {defect}.")
+        if not (
+            count and words[0] >= 0 and (words.diff() > 0).all() and words[-1] < _COUNTER.n_features
+        ):
+            raise InputError("The classifier cannot be used: its words are not in order and range.")
         self._classifier = weights
         return weights
 

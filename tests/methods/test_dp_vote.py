@@ -178,6 +178,8 @@ def test_on_real_sites_the_weak_load_no_generator_and_shapes_tell_nothing(
     assert job.summary["synthetic"]["evaluation"] is None
 
     assert main(["evaluate", str(job.path)]) == 2
+    assert main(["evaluate", str(job.path), f"--kit={consortium.site('north')}"]) == 2
+    assert "allow.models in site.toml does not list 'encoder'" in capsys.readouterr().err
     assert main(["evaluate", str(job.path), f"--kit={consortium.site('south')}"]) == 0
     assert "Random part of the pool" in capsys.readouterr().out
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -12,15 +13,18 @@ from client_app.methods import femam
 from client_app.worker_cache import CACHE
 from fedloom.errors import InputError
 from fedloom.levels import stacked, unstacked
+from fedloom.messages import Reply, Report
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot
 from fedloom_cli.main import main
+from strategies.clustered import Clustered, Grouping
 from strategies.clustering import as_directions, cluster, inner_products
+from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
 from tasks.shared_levels import load_shared_levels
 from tests.support import labelled, tiny
 from tests.support.fleet import FleetGrid, run_federated
-from tests.support.in_process import MemoryGrid, run_job, serve
+from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
 
 FEMAM = (
@@ -195,3 +199,42 @@ def test_clusters_go_by_direction_and_are_no_more_than_the_distinct_uploads():
 def test_levels_survive_being_flattened():
     levels = [{"a/b": torch.tensor(n)} for n in range(12)]
     assert unstacked(stacked(levels[:-1], levels[-1])) == (levels[:-1], levels[-1])
+
+
+def test_a_job_resumes_after_a_missed_judgement_that_others_have_built_on(recipes, tmp_path):
+    def lose_one_then_crash(asked, message):
+        reply = None if (asked.site, asked.stage) == ("site-2", "level-1/judge") else serve(message)
+        if (asked.site, asked.stage) == ("site-1", "level-2"):
+            raise Crash
+        return reply
+
+    patient = ("federation={quorum=0.5, deadline_seconds=0.3}", "method.rounds=4")
+    recipe = recipes.on_points(labelled.points(sites=3, groups=3), *FEMAM, *patient)
+    with pytest.raises(Crash):
+        run_job(recipe, tmp_path, MemoryGrid(nodes=4, intercept=lose_one_then_crash))
+    sites = run_job(recipe, tmp_path, resume=True).summary["sites"]
+    assert all(site["after"]["loss"] for site in sites.values())
+
+
+def test_a_cluster_whose_sites_all_miss_a_round_keeps_its_model():
+    def play(**uploads):
+        replies = {
+            s: Reply(Report(train_rows=1), {"w": torch.tensor([w])}) for s, w in uploads.items()
+        }
+        strategy.apply(1, replies)
+        strategy.restore(strategy.save())
+        return [strategy.model_for(site)["w"].item() for site in "abcd"]
+
+    strategy = Clustered(Merger(), {"w": torch.zeros(1)}, Grouping(["w"], False, 2, 0), 1)
+    assert play(a=-9.0, b=1.0, c=2.0, d=3.0) == pytest.approx([-9, 2, 2, 2])
+    assert play(b=1.0, c=5.0) == [-9, 3, 3, 3]
+
+
+def test_code_in_a_jobs_folder_is_not_run(planted, kits, tmp_path, capsys):
+    folder = shutil.copytree(planted.path, tmp_path / "job")
+    (folder / "mine.py").write_text("raise SystemExit(9)")
+    recipe = (folder / "recipe.toml").read_text().replace(str(labelled.OWN_TASK), "mine")
+    (folder / "recipe.toml").write_text(recipe)
+    for source, reason in [(f"--kit={kits.site('north')}", "allow.tasks"), ("--rows=a", "its own")]:
+        assert main(["adopt", str(folder), source, f"--out={tmp_path / 'out'}"]) == 2
+        assert reason in capsys.readouterr().err

@@ -13,6 +13,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from fedloom.errors import InputError
 from fedloom.recipe import SynthesisSettings
 from tasks.base import Placement
 from tasks.pretrained import Pretrained
@@ -134,3 +135,32 @@ def test_a_word_is_tagged_by_its_first_token(tmp_path):
     model = AutoModelForTokenClassification.from_pretrained(tmp_path)
     guesses = model(**files.tokenizer("".join(words), return_tensors="pt")).logits[0].argmax(dim=1)
     assert Tagger(files).tags(words) == [names[int(guesses[n])] for n in (0, 2, 3, 6)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bias": torch.zeros(2, 1)},
+        {"bias": torch.zeros(50, 3)},
+        {"words": torch.tensor([5, 5, 6])},
+        {"words": torch.tensor([0, 5, 2**20])},
+    ],
+)
+def test_a_classifier_that_could_fail_on_some_rows_only_is_refused_for_all(recipes, change):
+    reader = TextReader(recipes("text-generation", LABELS).task)
+    reader.load(sound := learn([CodedText("a", 0), CodedText("b", 1)], 3), training=False)
+    with pytest.raises(InputError, match="cannot be used"):
+        reader.load(sound | change, training=False)
+
+
+def test_a_long_row_ends_after_its_last_whole_sentence(recipes):
+    task = build_task(recipes("text-generation", LABELS, "task.max_tokens=16"))
+    examples = task.encode([{"text": t, "label": "cat"} for t in ("Ab. Cd! Efghijk.", "a" * 30)])
+    texts = [tiny.byte_tokenizer().decode(example.tokens) for example in examples]
+    assert texts == ["cat: Ab. Cd!\n", "cat: " + "a" * 11]
+    assert all(example.truncated for example in examples)
+
+
+def test_copies_are_found_in_any_script():
+    assert not Records(["दिल"]).holds("दाल")
+    assert Records(["患者于五月三日因胸痛入院治疗"]).shares_a_stretch("患者于五月三日因胸痛入院治")

@@ -1,0 +1,26 @@
+"""Checks on a folder that someone else has written, before a command acts on what it says."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from client_app.site_file import FILE_NAME, SiteFile
+from fedloom.catalog import NO_MODEL
+from fedloom.errors import InputError
+from fedloom.recipe import TaskSettings
+
+
+def require_no_code_from(folder: Path, task: TaskSettings) -> None:
+    """A result may name a task of the user's own, but may not bring that code along."""
+    source = Path(task.kind.rpartition(":")[0])
+    if source.suffix == ".py" and source.resolve().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"{folder} names code of its own as its task: {source}. If you trust it, move that "
+            "file out of the folder, and correct task.kind."
+        )
+
+
+def require_allowed(site: SiteFile, task: TaskSettings, models: Iterable[str]) -> None:
+    if task.is_own and task.kind not in site.allow.tasks:
+        raise InputError(f"allow.tasks in {FILE_NAME} does not list the job's task {task.kind!r}.")
+    for name in set(models) - {*site.allow.models, NO_MODEL}:
+        raise InputError(f"allow.models in {FILE_NAME} does not list {name!r}, which this needs.")

@@ -1,0 +1,16 @@
+"""The words of a text in any script, without case, spacing or punctuation."""
+
+import unicodedata
+
+import regex
+
+# Scripts that put no spaces between words go character by character.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_WORD = regex.compile(
+    rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+",
+    regex.VERSION1,
+)
+
+
+def words_of(text: str) -> tuple[str, ...]:
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
