@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 
 from fedloom.errors import InputError, JobError, suggestion
 from fedloom.lora import is_b
@@ -14,7 +15,7 @@ from fedloom.recipe import SiteRecipe
 from tasks.base import Columns
 from tasks.classification.classifier import Classifier
 from tasks.data.languages import normalise_language
-from tasks.data.reading import read_rows
+from tasks.data.reading import read_rows, with_mapping
 from tasks.labels import Labels
 from tasks.predictor import Predictor
 from tasks.registry import build_task
@@ -41,7 +42,7 @@ def predict(predictor: Predictor, asked: Namespace) -> Iterator[Line]:
 
 def _respond(task: Any, asked: Namespace) -> Iterator[Line]:
     if asked.file:
-        rows = read_rows(str(asked.file), _INSTRUCTIONS).to_list()
+        rows = _read(asked, _INSTRUCTIONS).to_list()
     else:
         language = normalise_language(asked.lang)
         rows = [{"instruction": asked.instruction, "input": asked.input, "lang": language}]
@@ -58,7 +59,7 @@ def _classify(task: Classifier, asked: Namespace) -> Iterator[Line]:
     else:
         optional = ("file",) if task.images else ()
         columns = Columns(task.inputs, optional, content=(), images=task.images)
-        rows = read_rows(str(source or _path(asked)), columns)
+        rows = _read(asked, columns)
         chunks = (
             rows.select(range(n, min(n + _CHUNK_ROWS, len(rows)))).to_list()
             for n in range(0, len(rows), _CHUNK_ROWS)
@@ -81,7 +82,7 @@ def _write(task: Any, recipe: SiteRecipe, asked: Namespace) -> Iterator[Line]:
     names = [asked.instruction]
     if asked.file:
         columns = Columns(tuple(labels.columns), (), content=(), labels=tuple(labels.columns))
-        rows = read_rows(str(asked.file), columns).to_list()
+        rows = _read(asked, columns).to_list()
         names = [", ".join(row[column].strip() for column in labels.columns) for row in rows]
     for name in set(names) - codes.keys():
         raise InputError(f"The model knows no label {name!r}. {suggestion(name, codes)}")
@@ -91,6 +92,11 @@ def _write(task: Any, recipe: SiteRecipe, asked: Namespace) -> Iterator[Line]:
         if not asked.file and texts == [None]:
             raise JobError("The text did not end within task.max_tokens. Try again.")
         yield from (labels.cells(c) | {"prediction": t} for c, t in zip(batch, texts, strict=True))
+
+
+def _read(asked: Namespace, columns: Columns) -> Dataset:
+    mapped = with_mapping(columns, dict(asked.column), "--column")
+    return read_rows(str(asked.file or _path(asked)), mapped)
 
 
 def _path(asked: Namespace) -> Path:
