@@ -17,7 +17,7 @@ from fedloom.site_folder import SPLITS, SiteFolder
 from tasks.base import Placement, Reader, Row, Task
 from tasks.data.formats import read_parquet
 from tasks.data.languages import is_registered_language
-from tasks.data.reading import read_rows
+from tasks.data.reading import read_rows, row_labels
 from tasks.data.splits import SplitRows, at_most, fingerprint, split_rows, split_units
 from tasks.hub import ModelFiles, find_model, find_own_model
 from tasks.registry import columns_of
@@ -60,7 +60,9 @@ class SimulatedPremises:
         return Terms.model_validate_json(path.read_bytes())
 
     def task(self, asked: Instructions) -> Task:
-        return CACHE.task(asked.job, asked.recipe, Placement())
+        link = self.folder.features
+        placement = Placement(feature_cache=link.resolve() if link.is_symlink() else None)
+        return CACHE.task(asked.job, asked.recipe, placement)
 
     def role(self, asked: Instructions) -> Role:
         return "weak" if self.folder.weak_mark(asked.job).exists() else "strong"
@@ -122,7 +124,9 @@ class OwnPremises:
     def task(self, asked: Instructions) -> Task:
         settings, folders = asked.recipe.task, self.site.model_folders
         here = find_own_model(settings.model, settings.revision, folders)
-        placement = Placement(self.site.device, folders | {settings.model: here.folder})
+        placement = Placement(
+            self.site.device, folders | {settings.model: here.folder}, self.folder.features
+        )
         digests = here.digests()
         if asked.model is None or digests.weights != asked.model.weights:
             raise SiteError(Failure.OTHER_MODEL, f"its copy is in {here.folder}")
@@ -158,7 +162,8 @@ class OwnPremises:
         split = self.split(recipe)
         # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
         self._require_same_rows(asked.job, fingerprint(split.rows, split.given))
-        kept = at_most(split.numbers["train"], recipe.data.max_train_rows, recipe.seed, asked.site)
+        labels = row_labels(split.rows, columns_of(recipe))
+        kept = at_most(split.numbers["train"], labels, recipe.data, recipe.seed, asked.site)
         chosen = split.numbers | {"train": kept}
         return {
             name: _encode(asked, terms, task, split.rows.select(n).to_list())

@@ -45,6 +45,7 @@ class Site:
         self, premises: Premises, instructions: Instructions, state: Snapshot, account: Account
     ) -> None:
         self.recipe = instructions.recipe
+        self.name = instructions.site
         self.role = account.role
         self.state = state  # the method's to change; committed together with the reply
         self.measured: dict[str, Any] = {}  # fields of `Report`

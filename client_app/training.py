@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
+from typing import Any
 
 import torch
 
@@ -24,6 +26,8 @@ from tasks.batching import micro_batches
 class StepRule:
     """How a method's step differs from a plain one. Each part is given the trained tensors."""
 
+    # Each example's loss, in place of the task's own.
+    losses: Callable[[Tensors, Sequence[Any]], torch.Tensor] | None = None
     # Called once the rows' gradient is there, in a private job with its noise. It may read that
     # gradient, and add one of its own, such as a penalty's.
     correct: Callable[[Tensors], None] | None = None
@@ -83,7 +87,7 @@ def train(
 
     losses: list[float] = []
     if isinstance(batches, DpSgd):
-        assert rule.look_ahead is None  # it would use the rows once more than is charged
+        assert (rule.look_ahead, rule.losses) == (None, None)  # DP-SGD covers neither
         gradients = batches.gradients(task, trained, settings.micro_batch_tokens)
     else:
         gradients = _plain_gradients(task, trained, batches, rule, settings, losses)
@@ -153,19 +157,24 @@ def _plain_gradients(
     losses: list[float],
 ) -> Iterator[None]:
     """Sets the parameters' gradients once per batch, and adds the batch's loss to `losses`."""
+    measure = partial(rule.losses, trained) if rule.losses else task.losses
     for batch in batches:
         first, second = (batch[::2], batch[1::2] or batch) if rule.in_halves else (batch, batch)
-        losses.append(_backward(task, first, settings.micro_batch_tokens))
+        losses.append(_backward(measure, first, settings.micro_batch_tokens))
         if rule.look_ahead is not None:
             with _moved(trained, rule.look_ahead(gradient_of(trained))):
-                _backward(task, second, settings.micro_batch_tokens)
+                _backward(measure, second, settings.micro_batch_tokens)
         yield
 
 
-def _backward(task: Task, batch: Sequence[Example], micro_batch_tokens: int) -> float:
+def _backward(
+    measure: Callable[[Sequence[Any]], torch.Tensor],
+    batch: Sequence[Example],
+    micro_batch_tokens: int,
+) -> float:
     loss = 0.0
     for part in micro_batches([example.length for example in batch], micro_batch_tokens):
-        share = task.losses([batch[index] for index in part]).sum() / len(batch)
+        share = measure([batch[index] for index in part]).sum() / len(batch)
         share.backward()
         loss += share.item()
     if not math.isfinite(loss):

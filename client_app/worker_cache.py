@@ -22,7 +22,8 @@ class WorkerCache:
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
-        wanted = (model, recipe.task, recipe.lora, recipe.eval, placement)
+        words = (recipe.prompt.words, recipe.prompt.start)
+        wanted = (model, recipe.task, recipe.lora, recipe.eval, words, placement)
         if self._task is None or wanted != self._built_for:
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 Weighting = Literal["size", "equal", "loss"]
-Ability = Literal["weights", "levels", "head", "codes"]
+Ability = Literal["weights", "levels", "head", "codes", "prompts"]
 
 ABILITIES: dict[Ability, str] = {
     "weights": "weights to train",
     "levels": "models that can be added up",
     "head": "a classifier with a last layer of its own",
     "codes": "text that is generated for a control code",
+    "prompts": "a frozen model that takes soft prompts",
 }
 
 
@@ -24,6 +25,7 @@ class TaskKind:
     offers: tuple[Ability, ...]
     labelled: bool = False  # needs task.labels
     scores: tuple[str, ...] = ()  # besides loss, and whatever the recipe says
+    why_not_private: str | None = None
 
 
 def _classifier(source: str) -> TaskKind:
@@ -37,6 +39,13 @@ TASKS = {
     ),
     "text-classification": _classifier("tasks.classification.text:TextClassification"),
     "image-classification": _classifier("tasks.classification.images:image_classifier"),
+    "vision-language": TaskKind(
+        "tasks.vision_language.task:VisionLanguageTask",
+        ("weights", "prompts"),
+        labelled=True,
+        scores=("accuracy",),
+        why_not_private="each row's own gradient would take a pass through the text tower",
+    ),
 }
 
 # Models that are built from code, and have no files. A task of one's own may need none at all.
@@ -52,6 +61,7 @@ def task_kind(kind: str) -> TaskKind:
 # Prefixes on which a method's two halves agree.
 OWN = "own-"  # of the actions in which a site trains alone, after training with the others
 CLUSTER, CONTROL = "cluster/", "control/"  # of tensors that travel beside the global model's
+GLOBAL, LOCAL, MIX = "global", "local", "mix"  # the names of a vision-language task's weights
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,10 @@ METHODS = {
         why_not_private="its two experts run through the same layers, whose per-example "
         "gradients could not be told apart",
     ),
+    "sdfed": Method("fedavg", "sdfed", needs="prompts", personal=True),
+    "coop": Method("local", "coop", needs="prompts"),
+    "promptfl": Method("fedavg", "fedavg", needs="prompts"),
+    "zero-shot": Method("zero_shot", "fedavg", needs="prompts"),
     "fedadam": _FLOWERS_OWN,
     "fedyogi": _FLOWERS_OWN,
     "fedmedian": _FLOWERS_OWN,

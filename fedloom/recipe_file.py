@@ -16,7 +16,7 @@ from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
 BUILT_IN_DATA = "builtin:"
 
-_PATHS = {("simulation", "site_root")}
+_PATHS = {("simulation", "site_root"), ("simulation", "feature_cache")}
 _PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), *MODEL_KEYS}
 
 
@@ -92,6 +92,8 @@ def anchored(key: Key, value: Any, base: Path) -> Any:
         source, _, name = value.rpartition(":")
         file = base / f"{source.removesuffix('.py')}.py"
         return f"{file.resolve()}:{name}" if file.is_file() or source.endswith(".py") else value
+    if key[:2] == ("task", "site_models"):
+        key = ("task", "model")
     if key not in _PATHS | _PATHS_OR_HUB_NAMES or not isinstance(value, str) or not value:
         return value
     if value.startswith(BUILT_IN_DATA) or (key in MODEL_KEYS and value in UNTRAINED_MODELS):

@@ -23,6 +23,11 @@ class SiteFolder:
     def audit_log(self) -> Path:
         return self.root / "audit.jsonl"
 
+    @property
+    def features(self) -> Path:
+        """Of the site's images. Simulated sites have a link to one folder for all."""
+        return self.root / "features"
+
     def rows_digest(self, job: str) -> Path:
         """What a real site's rows were when the job first read them."""
         return self.root / "jobs" / job / "rows.sha256"

@@ -18,6 +18,7 @@ from tasks.data.reading import read_rows
 from tasks.labels import Labels
 from tasks.predictor import Predictor
 from tasks.registry import build_task
+from tasks.vision_language.task import VisionLanguageTask
 
 Line = dict[str, Any]
 
@@ -27,12 +28,14 @@ _CHUNK_ROWS = 1024
 
 def predict(predictor: Predictor, asked: Namespace) -> Iterator[Line]:
     task, weights = build_task(predictor.recipe), predictor.weights
+    if asked.base and isinstance(task, VisionLanguageTask):
+        weights = {}  # the plain words
     if asked.base and isinstance(task, Classifier):
         raise InputError("--base is for language models: a classifier has no head without the job.")
     if asked.base:
         weights = weights | {name: torch.zeros_like(b) for name, b in weights.items() if is_b(name)}
     task.load(weights, training=False)
-    if isinstance(task, Classifier):
+    if isinstance(task, Classifier | VisionLanguageTask):
         return _classify(task, asked)
     if predictor.recipe.task.traits.labelled:
         return _write(task, predictor.recipe, asked)
@@ -49,7 +52,7 @@ def _respond(task: Any, asked: Namespace) -> Iterator[Line]:
         yield row | {"prediction": response}
 
 
-def _classify(task: Classifier, asked: Namespace) -> Iterator[Line]:
+def _classify(task: Classifier | VisionLanguageTask, asked: Namespace) -> Iterator[Line]:
     source = asked.file
     if source is None and (len(task.inputs) > 1 or (task.images and _path(asked).is_dir())):
         raise InputError("For several columns or a folder of images, use --file.")

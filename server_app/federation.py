@@ -67,8 +67,11 @@ class RealVenue:
     def set_up(self, job: str, out: Path) -> None:
         """The sites' owners have done that."""
 
-    def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests]:
-        return recipe.as_told_to_real_sites(), model.digests()
+    def told(self, recipe: Recipe) -> SiteRecipe:
+        return recipe.as_told_to_real_sites()
+
+    def digests(self, models: Mapping[str, ModelFiles]) -> dict[str, ModelDigests]:
+        return {site: files.digests() for site, files in models.items()}
 
     def courier(self, grid: Grid) -> FleetCourier:
         return FleetCourier(grid, self._site_keys, self._rejoin_seconds)
@@ -88,7 +91,7 @@ def _chosen_sites(recipe: Recipe, members: list[str]) -> list[str]:
     sites = sorted(set(recipe.federation.sites or members))
     for key, named, known in (
         ("federation.sites", sites, members),
-        ("lora.site_ranks", recipe.lora.site_ranks, sites),
+        *((key, named, sites) for key, named in recipe.named_sites().items()),
     ):
         for site in named:
             if site not in known:

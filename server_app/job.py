@@ -23,11 +23,11 @@ from tasks.base import Placement, Task
 
 @dataclass(frozen=True)
 class Briefing:
-    """What every request of a job says."""
+    """What a job's requests say, by site."""
 
     job: str
-    recipe: SiteRecipe
-    model: ModelDigests | None
+    recipes: Mapping[str, SiteRecipe]
+    models: Mapping[str, ModelDigests]  # none in simulation, where all share the same files
 
 
 @dataclass(frozen=True)
@@ -228,8 +228,8 @@ class Job:
             round=number,
             action=order.action,
             options=order.options,
-            recipe=self._briefing.recipe,
-            model=self._briefing.model,
+            recipe=self._briefing.recipes[site],
+            model=self._briefing.models.get(site),
             basis=self._basis.get(site),
         )
         return Request(instructions, order.tensors)

@@ -16,6 +16,7 @@ from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
+from fedloom.site_folder import POOL
 from fedloom.tensors import Tensors
 from server_app.checkpoint import Checkpoint, Record
 from server_app.courier import Courier
@@ -83,8 +84,7 @@ class OpenJob(Setting):
         self.output.write_summary(summary | {"job": self.name} | facts)
 
     def _export(self, result: Result) -> None:
-        has_weights = result.shared is not None or result.kept_at_sites
-        if has_weights and not any(record.get("steps") for record in self.checkpoint.records()):
+        if result.rounds and not any(record.get("steps") for record in self.checkpoint.records()):
             raise JobError("No site trained in any round, so there is no result.")
         name = self.recipe.task.result_name
         for folder_name, weights in ((name, result.shared), (f"last_{name}", result.last)):
@@ -127,6 +127,10 @@ def open_job(
         venue = find_venue(saved.sites if saved else None)
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=venue.model_folders)
+        others = {
+            site: find_model(name, key=f"task.site_models.{site}", folders=venue.model_folders)
+            for site, name in given.task.site_models.items()
+        }
         recipe = given.at_revision(model.revision)
         if recipe.task.traits.labelled and not recipe.task.labels:
             recipe = recipe.with_labels(venue.label_set())
@@ -141,7 +145,7 @@ def open_job(
             revision=model.revision,
             sites=venue.sites,
             data=partition["fingerprint"],
-            model=model.fingerprint(),
+            model="".join(files.fingerprint() for files in (model, *others.values())),
         )
         if saved:
             require_same_inputs(saved, identity)
@@ -157,7 +161,10 @@ def open_job(
             output.write_recipe(recipe)
             # Counts and a hash of the rows would undo a private job's guarantee.
             output.write_partition({"sites": {}} if recipe.privacy else partition)
-            briefing = Briefing(name, *venue.briefing(recipe, model))
+            told, models = venue.told(recipe), dict.fromkeys(venue.sites, model) | others
+            recipes = {POOL: told.for_site(POOL, 0)}
+            recipes |= {site: told.for_site(site, n) for n, site in enumerate(venue.sites)}
+            briefing = Briefing(name, recipes, venue.digests(models))
             job = OpenJob(briefing, recipe, task, venue, output, checkpoint, progress, start)
             job.publish("running")
 

@@ -15,6 +15,7 @@ _FREE_TO_CHANGE = (
     "federation.rejoin_seconds",
     "simulation.ray_address",
     "simulation.epsilon_cap",
+    "simulation.feature_cache",
     "simulation.threads",
     "simulation.workers",
 )

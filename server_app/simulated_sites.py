@@ -29,11 +29,12 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
             f"No training rows for {_listed(empty)}: {len(deal.rows)} rows were split and dealt "
             f"to {len(deal.sites)} sites. Add rows, or use fewer sites."
         )
-    for site in recipe.lora.site_ranks:
-        if site not in deal.sites:
-            raise InputError(
-                f"lora.site_ranks: there is no site {site!r}. {suggestion(site, deal.sites)}"
-            )
+    for key, named in recipe.named_sites().items():
+        for site in named:
+            if site not in deal.sites:
+                raise InputError(
+                    f"{key}: there is no site {site!r}. {suggestion(site, deal.sites)}"
+                )
     if recipe.method.traits.pools_rows and POOL in deal.sites:
         raise InputError(f"Central training needs the site name {POOL!r}. Rename that site.")
     if recipe.method.traits.needs_validation and len(without("validation")) == len(deal.sites):
@@ -74,6 +75,11 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
     for site, splits in rows_by_site.items():
         folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folders[site].terms(job), terms)
+        if "prompts" in recipe.task.traits.offers:
+            folders[site].features.unlink(missing_ok=True)
+            folders[site].features.symlink_to(
+                recipe.simulation.feature_cache or Path("..", ".features")
+            )
         if site in weak:
             write_atomically(folders[site].weak_mark(job), "")
         if folders[site].rows(job).is_dir():

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from pyarrow import parquet
 
 from fedloom.files import replacing_folder
+from fedloom.messages import ModelDigests
 from fedloom.recipe import Label, Recipe, SiteRecipe
 from fedloom.site_folder import SiteFolder
 from server_app.courier import SimulationCourier
@@ -68,8 +69,11 @@ class SimulatedVenue:
         if not self._recipe.privacy:
             parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
 
-    def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, None]:
-        return recipe.for_sites(), None
+    def told(self, recipe: Recipe) -> SiteRecipe:
+        return recipe.for_sites()
+
+    def digests(self, models: Mapping[str, ModelFiles]) -> dict[str, ModelDigests]:
+        return {}
 
     def courier(self, grid: Grid) -> SimulationCourier:
         return SimulationCourier(grid, {site: folder.root for site, folder in self.folders.items()})

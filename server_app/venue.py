@@ -34,8 +34,11 @@ class Venue(Protocol):
 
     def set_up(self, job: str, out: Path) -> None: ...
 
-    def briefing(self, recipe: Recipe, model: ModelFiles) -> tuple[SiteRecipe, ModelDigests | None]:
-        """What every request tells a site about the job."""
+    def told(self, recipe: Recipe) -> SiteRecipe:
+        """As much of the recipe as sites are sent."""
+
+    def digests(self, models: Mapping[str, ModelFiles]) -> dict[str, ModelDigests]:
+        """Those that each site's own copy of its model must have."""
 
     def courier(self, grid: Grid) -> Courier: ...
 

@@ -54,6 +54,7 @@ class Placement:
 
     device: str = "cpu"
     model_folders: Mapping[str, Path] = field(default_factory=dict)  # in place of the hub's copy
+    feature_cache: Path | None = None
 
 
 class Example(Protocol):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from fedloom.errors import InputError
 from fedloom.recipe import Label, TaskSettings
 from tasks.base import Row
 
@@ -18,6 +19,10 @@ class Labels:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def require_choice(self) -> None:
+        if len(self) < 2:
+            raise InputError(f"task.labels: a classifier needs two or more, not {len(self)}.")
 
     def name(self, number: int) -> str:
         return ", ".join(self.values[number])

@@ -21,7 +21,7 @@ class Predictor:
 
 def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
     task.export(weights, folder)
-    tables = recipe.model_dump(include={"task", "lora"}, exclude_none=True)
+    tables = recipe.model_dump(include={"task", "lora", "prompt"}, exclude_none=True)
     text = json.dumps({"format": FORMAT} | tables, indent=2, ensure_ascii=False)
     (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 

@@ -18,7 +18,8 @@ class Pretrained:
         """`key` is the recipe key that named the model."""
         self.name = name
         self._key = key
-        self._folder = find_model(name, revision, key, placement.model_folders).folder
+        found = find_model(name, revision, key, placement.model_folders)
+        self._folder, self.fingerprint = found.folder, found.fingerprint
 
     @classmethod
     def of_task(cls, settings: TaskSettings, placement: Placement) -> Self:

@@ -17,7 +17,7 @@ from fedloom.recipe.sites import (
     Role,
     SimulationSettings,
 )
-from fedloom.recipe.task import EvalSettings, Label, PromptTemplate, TaskSettings
+from fedloom.recipe.task import EvalSettings, Label, PromptSettings, PromptTemplate, TaskSettings
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Label",
     "LoraSettings",
     "MethodSettings",
+    "PromptSettings",
     "PromptTemplate",
     "PublicSplits",
     "Recipe",
@@ -65,6 +66,7 @@ class SiteRecipe(Section):
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
     synthesis: SynthesisSettings = SynthesisSettings()
+    prompt: PromptSettings = PromptSettings()
     eval: EvalSettings = EvalSettings()
     privacy: PrivacySettings | None = None
 
@@ -98,8 +100,10 @@ class SiteRecipe(Section):
                 f'method.name = "{self.method.name}" keeps the head at the site, so with task.tune '
                 '= "head" nothing would be shared. Set task.tune = "lora".'
             )
-        if self.lora.site_ranks and "head" in self.task.traits.offers:
+        if self.lora.site_ranks and "accuracy" in self.task.traits.scores:
             raise ValueError("lora.site_ranks is for causal language models, not for classifiers.")
+        if self.data.shots and not self.task.traits.labelled:
+            raise ValueError("data.shots counts rows by label, and this task has no labels.")
         if self.eval.metrics and self.task.kind != "instruction":
             raise ValueError(
                 "eval.metrics compares generated responses: it needs an instruction task."
@@ -136,10 +140,12 @@ class SiteRecipe(Section):
             return self
         if reason := self.method.traits.why_not_private:
             raise ValueError(f'method.name = "{self.method.name}" cannot be private: {reason}.')
-        if self.data.max_train_rows:
+        if reason := self.task.traits.why_not_private:
+            raise ValueError(f'task.kind = "{self.task.kind}" cannot be private: {reason}.')
+        if self.data.max_train_rows or self.data.shots:
             raise ValueError(
-                "data.max_train_rows cannot be used with [privacy]: one row could displace "
-                "another. Remove it, and lower privacy.sample_rate to train on fewer rows."
+                "data.max_train_rows and data.shots cannot be used with [privacy]: one row could "
+                "displace another. Remove them, and lower privacy.sample_rate to train on fewer rows."
             )
         synthesis = self.synthesis
         shares = synthesis.profile_share + synthesis.vote_share * synthesis.strong_sites_vote
@@ -169,10 +175,30 @@ class SiteRecipe(Section):
         tables = self.model_dump()
         for table, key in MODEL_KEYS:
             tables[table][key] = tables[table][key] and rename(tables[table][key])
+        tables["task"]["site_models"] = {s: rename(m) for s, m in self.task.site_models.items()}
         return self.model_validate(tables)
 
     def model_names(self) -> list[str]:
-        return [name for table, key in MODEL_KEYS if (name := getattr(getattr(self, table), key))]
+        names = [getattr(getattr(self, table), key) for table, key in MODEL_KEYS]
+        return [*filter(None, names), *self.task.site_models.values()]
+
+    def for_site(self, site: str, place: int) -> Self:
+        """With the site's own model and prompt length. `place` is its number among the sites."""
+        lengths = self.prompt.local_length
+        length = self.prompt.site_lengths.get(site, lengths[place % len(lengths)])
+        prompt = self.prompt.model_copy(update={"local_length": [length], "site_lengths": {}})
+        own = self.model_copy(update={"prompt": prompt})._with_task(site_models={})
+        if model := self.task.site_models.get(site):
+            return own._with_task(model=model, revision=None)
+        return own
+
+    def named_sites(self) -> dict[str, list[str]]:
+        """The sites that keys of the recipe speak of."""
+        return {
+            "lora.site_ranks": list(self.lora.site_ranks),
+            "prompt.site_lengths": list(self.prompt.site_lengths),
+            "task.site_models": list(self.task.site_models),
+        }
 
     def _with_task(self, **changes: Any) -> Self:
         return self.model_copy(update={"task": self.task.model_copy(update=changes)})

@@ -15,6 +15,7 @@ class SiteData(Section):
     validation_share: Share = 0.1
     test_share: Share = 0.1
     max_train_rows: PositiveInt | None = None
+    shots: PositiveInt | None = None
 
 
 class DataSettings(SiteData):
@@ -31,7 +32,15 @@ class DataSettings(SiteData):
 
 class PartitionSettings(Section):
     kind: Literal[
-        "iid", "language", "column", "dirichlet", "shards", "quantity", "cluster", "multi-level"
+        "iid",
+        "language",
+        "column",
+        "dirichlet",
+        "shards",
+        "class-split",
+        "quantity",
+        "cluster",
+        "multi-level",
     ] = "iid"
     sites: PositiveInt = 8
     own_share: Share = 1.0

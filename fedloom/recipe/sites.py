@@ -32,6 +32,7 @@ class FederationSettings(Section):
 
 class SimulationSettings(Section):
     site_root: Text | None = None
+    feature_cache: Text | None = None
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
     ray_address: Text = "local"

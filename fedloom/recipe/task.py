@@ -4,7 +4,15 @@ import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fedloom.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.errors import suggestion
@@ -23,6 +31,12 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value).strip() if isinstance(value, int | str) else value
+
+
+def _in_turn(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+(, ?\d+)*", value):
+        return [int(part) for part in value.split(",")]
+    return value if isinstance(value, list) else [value]
 
 
 class PromptTemplate(Section):
@@ -44,6 +58,7 @@ class TaskSettings(Section):
     kind: Text = "instruction"
     model: Text
     revision: Text | None = None
+    site_models: dict[str, Text] = {}
     max_tokens: int = Field(default=512, ge=8)
     templates: dict[str, PromptTemplate] = {}
     label_columns: Annotated[list[Text], CommaSeparated, Field(min_length=1)] = ["label"]
@@ -83,6 +98,8 @@ class TaskSettings(Section):
                 raise ValueError(f"labels lists {', '.join(label)} twice")
         if not self.is_pretrained and not self.is_own and self.kind != "image-classification":
             raise ValueError(f'kind "{self.kind}" needs a pretrained model, not "{self.model}"')
+        if self.site_models and "prompts" not in self.traits.offers:
+            raise ValueError("site_models is for vision-language only: other sites share weights")
         if self.tune == "head" and self.kind != "image-classification":
             raise ValueError('tune = "head" is for image-classification only')
         return self
@@ -101,7 +118,8 @@ class TaskSettings(Section):
 
     @property
     def uses_lora(self) -> bool:
-        return self.is_pretrained and not self.is_own and self.tune == "lora"
+        is_tuned = not self.is_own and "prompts" not in self.traits.offers
+        return self.is_pretrained and is_tuned and self.tune == "lora"
 
     @property
     def result_name(self) -> str:
@@ -111,6 +129,32 @@ class TaskSettings(Section):
     @property
     def label_set(self) -> list[Label]:
         return [(label,) if isinstance(label, str) else tuple(label) for label in self.labels]
+
+
+class PromptSettings(Section):
+    words: Text = "a photo of a"
+    start: Literal["words", "random"] = "words"
+    length: PositiveInt = 16
+    local_length: Annotated[list[PositiveInt], BeforeValidator(_in_turn), Field(min_length=1)] = [
+        16
+    ]
+    site_lengths: dict[str, PositiveInt] = {}
+    projector: Literal["null-space", "row-space"] = "null-space"
+    dominant: NonNegativeInt = 3
+    stretch: NonNegativeFloat = 1.0
+    separate: NonNegativeFloat = 1.0
+    margin: NonNegativeFloat = 1.0
+    mix_global: bool = False
+
+    @model_validator(mode="after")
+    def _leaves_some_directions(self) -> Self:
+        if self.stretch and self.dominant >= self.length:
+            raise ValueError(f"dominant must be fewer than the {self.length} tokens of length")
+        return self
+
+    @property
+    def all_lengths(self) -> list[int]:
+        return [self.length, *self.local_length, *self.site_lengths.values()]
 
 
 class EvalSettings(Section):

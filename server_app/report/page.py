@@ -24,7 +24,7 @@ def write_report(output: OutputFolder) -> None:
     page = template.render(
         subject=f"{recipe.method.name} on {recipe.task.model}, {len(summary['sites'])} sites",
         headline=_headline(summary),
-        figures=_figures(summary, counts_tokens="head" not in recipe.task.traits.offers),
+        figures=_figures(summary, counts_tokens=not recipe.task.traits.scores),
         warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
         sections=[
             *synthetic(recipe, summary, output),

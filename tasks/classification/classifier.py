@@ -67,10 +67,7 @@ class Classifier(ABC):
         )
 
     def check(self, languages: Collection[str]) -> None:
-        if len(self.labels) < 2:
-            raise InputError(
-                f"task.labels: a classifier needs two or more, not {len(self.labels)}."
-            )
+        self.labels.require_choice()
         start = self.initial_weights(0)
         if self.recipe.privacy and any(map(is_statistic, start)):
             raise InputError(

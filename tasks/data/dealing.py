@@ -124,15 +124,16 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
         }
 
     result.sites = {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites}
+    labels = row_labels(rows, columns)
     for site, splits in result.sites.items():
-        splits["train"] = at_most(splits["train"], data.max_train_rows, recipe.seed, site)
+        splits["train"] = at_most(splits["train"], labels, data, recipe.seed, site)
     if divided.left_out:
         notes.append(
             f"{divided.left_out} rows of data.path share a group or their text with a row of "
             "data.test_path, and are left out of training."
         )
     if not recipe.privacy:  # these tell of the rows, and would go into the outputs
-        result.warnings += notes + lookalike_labels(set(row_labels(rows, columns)))
+        result.warnings += notes + lookalike_labels(set(labels))
     if recipe.partition.column and site_column != recipe.partition.column:
         result.warnings.append(
             'partition.column is not used: it needs partition.kind = "column" and one data file.'

@@ -91,6 +91,15 @@ def _shards(settings: PartitionSettings, sizes: Counts, generator: Generator) ->
     return held / pieces[:, None]
 
 
+def _class_split(settings: PartitionSettings, sizes: Counts, generator: Generator) -> Shares:
+    if len(sizes) < settings.sites:
+        raise InputError(
+            f'partition.kind = "class-split" gives each site labels of its own, and there are '
+            f'{len(sizes)} for {settings.sites} sites. Use fewer sites, or "shards".'
+        )
+    return np.eye(settings.sites)[generator.permutation(len(sizes)) % settings.sites]
+
+
 def _cluster(settings: PartitionSettings, sizes: Counts, generator: Generator) -> Shares:
     labels, groups = len(sizes), settings.groups
     fewest = math.ceil(labels / groups)
@@ -180,6 +189,7 @@ _KINDS: dict[str, tuple[Callable[[PartitionSettings, Counts, Generator], Shares]
     "dirichlet": (_dirichlet, "Raise partition.alpha"),
     "quantity": (_quantity, "Lower partition.sigma"),
     "shards": (_shards, "Raise partition.shards_per_site"),
+    "class-split": (_class_split, "Choose shards"),
     "cluster": (_cluster, "Raise partition.labels_per_group"),
     "multi-level": (_multi_level, "Use a smaller partition.tree"),
 }

@@ -8,12 +8,14 @@ and adding rows to a file moves none of the old ones.
 import hashlib
 import json
 import random
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from datasets import Dataset, concatenate_datasets
 
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import SiteData, SiteRecipe
+from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.seeds import derive_seed, unit_interval
 from fedloom.site_folder import SPLITS
 from tasks.base import Columns
@@ -83,10 +85,19 @@ def _assign(
     return SplitRows(rows, numbers, len(keys), len(rows) - sum(map(len, numbers.values())))
 
 
-def at_most(rows: list[int], limit: int | None, seed: int, site: str) -> list[int]:
-    if limit is None or len(rows) <= limit:
+def at_most(
+    rows: list[int], labels: Sequence[Label], data: SiteData, seed: int, site: str
+) -> list[int]:
+    """A site's training rows, within `data.shots` for each label and `data.max_train_rows`."""
+    chooser = random.Random(derive_seed(seed, "keep", site))
+    if data.shots:
+        by_label = defaultdict(list)
+        for row in chooser.sample(rows, len(rows)):
+            by_label[labels[row]].append(row)
+        rows = sorted(row for own in by_label.values() for row in own[: data.shots])
+    if data.max_train_rows is None or len(rows) <= data.max_train_rows:
         return rows
-    return random.Random(derive_seed(seed, "keep", site)).sample(rows, limit)
+    return chooser.sample(rows, data.max_train_rows)
 
 
 def fingerprint(rows: Dataset, assignment: object) -> str:

@@ -21,6 +21,8 @@ STAYS_HOME = {
     "fedavg-tune": lambda name: True,
     "ditto": lambda name: True,
     "per-fedavg": lambda name: True,
+    "coop": lambda name: True,
+    "sdfed": lambda name: name == "local",
     "fedper": lambda name: "classifier." in name or name.startswith("12."),
     "pfedmoe": lambda name: "classifier." in name or name.startswith(("12.", "expert/", "gate/")),
 }
@@ -51,7 +53,7 @@ def test_resuming_and_repeating_change_nothing_and_private_weights_stay(
 
     def crash_after_saving(*arguments):
         save(*arguments)
-        if next(saves) == 3 or kind == "image-classification":
+        if next(saves) == 3 or kind == "image-classification" or method == "zero-shot":
             raise Crash
 
     monkeypatch.setattr(Checkpoint, "save_stage", crash_after_saving)
@@ -65,7 +67,7 @@ def test_resuming_and_repeating_change_nothing_and_private_weights_stay(
             continue
     assert crashes > 0
     assert broken.outcome() == unbroken.outcome()
-    assert unbroken.summary["cost"]["steps"] > 0
+    assert unbroken.summary["cost"]["steps"] > 0 or method == "zero-shot"
 
     sent = {to_bytes({"": t}) for _, upload in witness.uploads for t in upload.values()}
     assert not any(upload for asked, upload in witness.uploads if asked.action.startswith("own-"))

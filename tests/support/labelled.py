@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from pyarrow import parquet
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModel
 
 from fedloom.recipe_file import load_recipe
@@ -17,6 +18,7 @@ from tests.support import tiny
 
 TOPICS = {"cat": "abc", "dog": "mno", "owl": "xyz"}  # each label's texts have letters of their own
 OWN_TASK = Path(__file__).parents[2] / "examples" / "own_task.py"
+_PROCESSOR = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
 _SMALL = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -87,8 +89,24 @@ def save_vision_model(folder):
         "vit", image_size=8, patch_size=4, initializer_range=0.3, **_SMALL
     )
     AutoModel.from_config(config).save_pretrained(folder)
-    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PROCESSOR))
+    return folder
+
+
+def save_two_towers(folder, family="siglip", text_width=16, image_width=16):
+    tokenizer = tiny.byte_tokenizer(chat_template=None)
+    tokenizer.pad_token, tokenizer.bos_token = "<end>", "<turn>"
+    marks = {"<turn>": tokenizer.bos_token_id, "<end>": tokenizer.eos_token_id}
+    frame = "<turn> $A <end>" if family == "clip" else "$A <end>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(frame, None, [*marks.items()])
+    text = {"vocab_size": len(tokenizer), "max_position_embeddings": 24, "hidden_size": text_width}
+    text |= {"bos_token_id": marks["<turn>"], "eos_token_id": marks["<end>"], "pad_token_id": None}
+    vision = {"image_size": 8, "patch_size": 4, "hidden_size": image_width}
+    config = AutoConfig.for_model(family, text_config=_SMALL | text, vision_config=_SMALL | vision)
+    torch.manual_seed(0)
+    AutoModel.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(_PROCESSOR))
     return folder
 
 
@@ -99,12 +117,18 @@ class Recipes:
         self.folder, self.model = folder, model
         self.encoder = save_encoder(folder / "encoder")
         self.vision_model = save_vision_model(folder / "vit")
+        self.two_towers = save_two_towers(folder / "towers")
         self.texts = tiny.save_rows(folder / "texts.jsonl", texts())
         self.images = folder / "images.parquet"
         parquet.write_table(pa.Table.from_pylist(images()), self.images)
         self.file = tiny.save_recipe(folder, model)
         self._overrides = {
             "instruction": [],
+            "vision-language": [
+                f"data.path={self.images}",
+                f"task.model={self.two_towers}",
+                "prompt={words='a ', length=4, local_length=[3, 6]}",
+            ],
             "text-generation": [
                 f"data.path={self.texts}",
                 f"synthesis={{pool=30, keep_share=0.4, neighbours=2, embedder='{self.encoder}'}}",

@@ -1,0 +1,77 @@
+"""SDFed (arXiv 2602.08590) at the site: train the global prompt G and a local one L together.
+
+The loss is the cross-entropy of each, plus two terms on the labels' text features. Stretch draws
+those of L towards those of L without G's dominant directions, and separate keeps them a margin
+away from those of G. The site predicts with L alone, unless `prompt.mix_global` is set.
+
+Leaves the site: G. Departure: the projector is found once a round and has no gradient.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from client_app.methods import coop, steps
+from client_app.site import Answer, Site
+from client_app.training import StepRule
+from fedloom.catalog import GLOBAL, LOCAL, MIX
+from fedloom.messages import Request
+from fedloom.recipe import PromptSettings
+from fedloom.tensors import Tensors
+from tasks.vision_language.task import VisionLanguageTask
+
+_MIXES = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+def projector(shared: Tensor, settings: PromptSettings) -> Tensor:
+    """Onto all but G's strongest directions or, as the authors have it, onto its other ones."""
+    directions = torch.linalg.svd(shared, full_matrices=False).Vh
+    if settings.projector == "row-space":
+        weak: Tensor = directions[settings.dominant :]
+        return weak.T @ weak
+    strong: Tensor = directions[: settings.dominant]
+    return torch.eye(shared.shape[1]) - strong.T @ strong
+
+
+def separation(local: Tensor, shared: Tensor, margin: float) -> Tensor:
+    # The norm's gradient is zero, and so finite, where the features coincide.
+    distances: Tensor = torch.linalg.vector_norm(local - shared, dim=-1)
+    return (margin - distances).relu().mean()
+
+
+def train(site: Site, request: Request) -> Answer:
+    settings, task = site.recipe.prompt, cast(VisionLanguageTask, site.task)
+    refine = projector(request.tensors[GLOBAL], settings) if settings.stretch else None
+
+    def losses(trained: Tensors, examples: Sequence[Any]) -> Tensor:
+        prompts = [trained[GLOBAL], trained[LOCAL]]
+        if refine is not None:
+            prompts.append(trained[LOCAL] @ refine.to(trained[LOCAL].device))
+        shared, local, *refined = task.label_features(prompts)
+        terms = settings.separate * separation(local, shared, settings.margin)
+        if refined:
+            terms = terms + settings.stretch * (local - refined[0]).square().mean()
+        return task.losses_with(local, examples) + task.losses_with(shared, examples) + terms
+
+    if "private" not in site.state.tensors:
+        site.state.tensors["private"] = coop.own_prompt(site)
+    return steps.train_from_global(site, request, StepRule(losses=losses), private=[LOCAL])
+
+
+def _predictor(site: Site, request: Request) -> Tensors:
+    prompts = steps.received(site, request)
+    if not (site.recipe.prompt.mix_global and request.instructions.options.get("keep")):
+        return prompts
+    if LOCAL not in prompts:  # the site never trained
+        return prompts
+    mixes = [prompts | {MIX: torch.tensor(mix)} for mix in _MIXES]
+    losses = [site.check(mixed) for mixed in mixes]
+    if None in losses:  # with nothing to judge by, both prompts count alike
+        return mixes[_MIXES.index(0.5)]
+    site.measured["validation_loss"] = best = min(loss for loss in losses if loss is not None)
+    return mixes[losses.index(best)]
+
+
+ACTIONS = {"train": train} | steps.measuring(_predictor)

@@ -1,0 +1,218 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy, normalize
+from torch.testing import assert_close
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+
+from client_app.methods.sdfed import projector, separation
+from client_app.worker_cache import CACHE
+from fedloom import wire
+from fedloom.errors import InputError
+from fedloom.recipe import PromptSettings
+from fedloom.seeds import derive_seed
+from fedloom_cli.main import main
+from tasks.data.dealing import deal
+from tasks.data.images import open_image
+from tasks.registry import build_task, columns_of
+from tasks.vision_language import towers
+from tasks.vision_language.towers import Towers
+from tests.support import labelled
+from tests.support.fleet import FleetGrid, run_federated
+from tests.support.in_process import MemoryGrid, run_job, serve
+from tests.support.kits import LANGUAGES
+
+LABELS = "task.labels=cat,dog,owl"
+
+
+@pytest.fixture(scope="module")
+def sdfed(recipes):
+    return lambda *overrides: recipes("vision-language", "method.name=sdfed", LABELS, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("null-space", [0, 1, 1]), ("row-space", [0, 1, 0])]
+)
+def test_the_worked_example_of_refinement(kind, expected):
+    refine = projector(
+        torch.tensor([[2.0, 0, 0], [0, 1, 0]]), PromptSettings(projector=kind, dominant=1)
+    )
+    assert (torch.ones(3) @ refine).tolist() == pytest.approx(expected)
+
+
+@given(st.integers(0, 99), st.sampled_from(["null-space", "row-space"]))
+def test_a_projector_is_one_and_removes_the_dominant_directions(seed, kind):
+    shared = torch.randn(6, 10, generator=torch.Generator().manual_seed(seed))
+    refine = projector(shared, PromptSettings(projector=kind, dominant=2))
+    assert_close(refine, refine.T)
+    assert_close(refine @ refine, refine)
+    assert round(refine.trace().item()) == {"null-space": 8, "row-space": 4}[kind]
+    dominant = torch.linalg.eigh(shared.T.double() @ shared.double()).eigenvectors[:, -2:]
+    assert (refine.double() @ dominant).abs().max() < 1e-3
+
+
+def test_the_worked_example_of_separation():
+    def at(cosine):
+        local = torch.tensor([[cosine, (1 - cosine**2) ** 0.5]], requires_grad=True)
+        (term := separation(local, torch.tensor([[1.0, 0]]), 1)).backward()
+        assert local.grad.isfinite().all()
+        return term.item()
+
+    assert [at(0.2), at(0.5), at(0.8), at(1.0)] == pytest.approx([0, 0, 0.3675, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_a_soft_prompt_of_words_is_those_words(sdfed, tmp_path, family, monkeypatch):
+    monkeypatch.setattr(towers, "_TEXTS_PER_PASS", 4)
+    folder = labelled.save_two_towers(tmp_path, family)
+    task = build_task(sdfed(f"task.model={folder}", "task.labels=cat,sea_lion,owl"))
+    stock, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    padding = {"padding": "max_length", "max_length": 24} if family == "siglip" else {}
+
+    def plain(words):
+        texts = [
+            tokenizer(words + name, **padding)["input_ids"] for name in ("cat", "sea lion", "owl")
+        ]
+        features = [stock.get_text_features(torch.tensor([text])).pooler_output for text in texts]
+        return normalize(torch.cat(features), dim=1)
+
+    prompts = [task._towers.words(words).requires_grad_() for words in ("a ", "some other ")]
+    features = task.label_features(prompts)
+    assert_close(features, torch.stack([plain("a "), plain("some other ")]))
+    together = torch.autograd.grad(features[..., 0].sum(), prompts)
+    alone = [torch.autograd.grad(task.label_features([p])[..., 0].sum(), p)[0] for p in prompts]
+    assert_close(together, alone)
+
+    task.load({}, training=False)
+    rows = labelled.images(1)
+    pixels = AutoImageProcessor.from_pretrained(folder)(
+        [open_image(r["image"]) for r in rows], return_tensors="pt"
+    )
+    images = normalize(stock.get_image_features(**pixels).pooler_output, dim=1)
+    assert_close(
+        task.classify(rows), (stock.logit_scale.exp() * images @ plain("a ").T).softmax(dim=1)
+    )
+
+
+def test_a_round_follows_the_papers_loss(sdfed, tmp_path):
+    whole = "train={steps=2, optimiser='sgd', learning_rate=0.5, batch_size=999, clip_norm=1e9}"
+    recipe = sdfed(whole, "method.rounds=1", "partition.sites=1", "prompt={stretch=50, dominant=2}")
+    task, dealt = build_task(recipe), deal(recipe, columns_of(recipe))
+    rows = dealt.rows.select(dealt.sites["site-0"]["train"]).to_list()
+    images = torch.stack([task._towers.image_features(row["image"]) for row in rows])
+    labels = torch.tensor([list(labelled.TOPICS).index(row["label"]) for row in rows])
+    shared = task.new_prompt(4, derive_seed(0, "start"))
+    local = task.new_prompt(3, derive_seed(0, "site-0", "local prompt"))
+    strongest = torch.linalg.svd(shared).Vh[:2]
+    for _ in range(2):
+        shared, local = shared.detach().requires_grad_(), local.detach().requires_grad_()
+        g, own, refined = (
+            task.label_features([p])[0]
+            for p in (shared, local, local - local @ strongest.T @ strongest)
+        )
+        loss = sum(
+            cross_entropy(task.network.logit_scale.exp() * images @ f.T, labels) for f in (g, own)
+        )
+        (
+            loss
+            + 50 * ((own - refined) ** 2).mean()
+            + (1 - (own - g).norm(dim=1)).clamp(min=0).mean()
+        ).backward()
+        shared, local = shared - 0.5 * shared.grad, local - 0.5 * local.grad
+    assert_close(
+        run_job(recipe, tmp_path).predictor("site-0"),
+        {"global": shared, "local": local},
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_only_the_global_prompt_travels_and_each_image_is_seen_once(sdfed, tmp_path, monkeypatch):
+    seen, uploads, features = [], [], Towers.image_features
+    monkeypatch.setattr(Towers, "image_features", lambda s, f: seen.append(f) or features(s, f))
+
+    def record(asked, message):
+        uploads.append(wire.unpack_reply((reply := serve(message)).content).tensors)
+        return reply
+
+    settings = (
+        f"simulation.feature_cache={tmp_path / 'features'}",
+        "data.shots=2",
+        "prompt.mix_global=true",
+    )
+    job = run_job(sdfed(*settings), tmp_path / "a", MemoryGrid(intercept=record))
+    assert {(name, t.shape) for upload in uploads for name, t in upload.items()} == {
+        ("global", (4, 16))
+    }
+    assert [len(job.predictor(site)["local"]) for site in job.summary["sites"]] == [3, 6]
+    assert job.summary["sites"]["site-0"]["rows"]["train"] == 2 * 3
+    checked, mixed = (
+        r["validation_loss"]
+        for r in job.records
+        if r["site"] == "site-0" and r["stage"] in ("check", "after")
+    )
+    assert mixed <= checked  # the local prompt alone is one of the mixes
+    assert len(seen) == len(set(seen)) > 12
+    seen.clear()
+    run_job(sdfed(*settings, "method.name=coop"), tmp_path / "b")
+    assert len(seen) == 1  # the coordinator's made-up one
+
+
+def test_without_its_two_terms_the_local_prompt_is_coops(sdfed, tmp_path):
+    settings = ("train={optimiser='sgd', clip_norm=1e9}", "data.validation_share=0")
+    ablated = run_job(sdfed(*settings, "prompt={stretch=0, separate=0}"), tmp_path / "a")
+    alone = run_job(sdfed(*settings, "method.name=coop"), tmp_path / "b")
+    assert_close(ablated.predictor("site-1")["local"], alone.predictor("site-1")["local"])
+
+
+def test_real_sites_with_other_towers_keep_their_prompts_over_restarts(
+    sdfed, recipes, kits, tmp_path, capsys
+):
+    other = labelled.save_two_towers(tmp_path / "other", "clip", image_width=24)
+    for site in LANGUAGES:
+        model = other if site == "west" else recipes.two_towers
+        kits.furnish(site, recipes.images)
+        kits.edit(
+            site,
+            allow={"methods": ["sdfed"], "models": [model.name]},
+            model_folders={model.name: str(model)},
+        )
+    recipe = sdfed(
+        f"task.site_models.west={other}", "method.rounds=2", "prompt.site_lengths.west=5"
+    )
+
+    def restart_before_each_request(site, asked, message):
+        CACHE.__init__()
+        return grid.serve(site, message)
+
+    grid = FleetGrid(kits, restart_before_each_request)
+    restarted, steady = (
+        run_federated(recipe, grid, tmp_path / "a"),
+        run_federated(recipe, FleetGrid(kits), tmp_path / "b"),
+    )
+    assert restarted.summary["sites"] == steady.summary["sites"]
+    assert any((kits.site("west") / "state" / "features").iterdir())
+    assert main(["export", str(kits.site("west")), f"--out={tmp_path / 'west'}"]) == 0
+    assert str(other) in (tmp_path / "west" / "predictor.json").read_text()
+    (tmp_path / "new.png").write_bytes(labelled.png("owl", seed=999))
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "west"), str(tmp_path / "new.png")]) == 0
+    assert capsys.readouterr().out.strip() in labelled.TOPICS
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("task.site_models.site-0={narrow}", "in 8 numbers, and task.model in 16"),
+        ("task.site_models.sit-0={narrow}", "Did you mean site-0"),
+        ("task.model={encoder}", "not of the CLIP or SigLIP family"),
+        ("prompt.local_length=23", "do not fit into the 24 tokens"),
+        ("prompt.dominant=4", "fewer than"),
+        ("privacy.epsilon=1", "cannot be private"),
+    ],
+)
+def test_bad_input_is_refused_with_the_reason(sdfed, recipes, tmp_path, override, reason):
+    narrow = labelled.save_two_towers(tmp_path / "narrow", "clip", text_width=8)
+    with pytest.raises(InputError, match=reason):
+        run_job(sdfed(override.format(narrow=narrow, encoder=recipes.encoder)), tmp_path / "out")
