@@ -145,7 +145,7 @@ class SiteRecipe(Section):
         if self.data.max_train_rows or self.data.shots:
             raise ValueError(
                 "data.max_train_rows and data.shots cannot be used with [privacy]: one row could "
-                "displace another. Remove them, and lower privacy.sample_rate to train on fewer rows."
+                "displace another. Lower privacy.sample_rate instead, to train on fewer rows."
             )
         synthesis = self.synthesis
         shares = synthesis.profile_share + synthesis.vote_share * synthesis.strong_sites_vote

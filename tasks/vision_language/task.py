@@ -1,4 +1,4 @@
-"""The vision-language task: an image gets the label whose name, after a soft prompt, is most like it.
+"""The vision-language task: an image gets the label whose prompted name is most like it.
 
 The weights are up to two prompts. The local one predicts if it is there, else the global one, and
 with neither, the plain words. With a `MIX`, that share of the logits is the global prompt's.
