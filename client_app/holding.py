@@ -4,6 +4,7 @@ In a private job, whatever comes out of here is noised and charged, or is from a
 site declared public.
 """
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -59,7 +60,7 @@ class Holding:
         return loss
 
     def score(self, weights: Tensors) -> None:
-        """Measures the test scores, overall and by language, and counts the rows."""
+        """Measures the test scores, overall, by language and by subgroup, and counts the rows."""
         counts = {split: _count(self._rows(split)) for split in SPLITS if self._is_exact(split)}
         self._measured["splits"] = counts or None
         if not self._is_exact("test"):
@@ -69,7 +70,7 @@ class Holding:
         examples = self._sample("test", self._recipe.eval.test_rows)
         if not examples:
             return
-        values = {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
+        values = self._row_scores(weights, examples)
         by_language = defaultdict(list)
         for row, example in enumerate(examples):
             if example.language:
@@ -79,6 +80,8 @@ class Holding:
         self._measured["languages"] = {
             language: _means(values, rows) for language, rows in sorted(by_language.items())
         }
+        if column := self._recipe.eval.subgroup:
+            self._measured["subgroups"] = self._subgroup_scores(weights, column)
 
     def size(self) -> int:
         """What the site weighs in an average."""
@@ -118,6 +121,18 @@ class Holding:
         noise, units = self._noise(purpose), self._splits["train"]
         choices = choose(self._rows("train"))
         return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
+
+    def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, list[float]]:
+        return {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
+
+    def _subgroup_scores(self, weights: Tensors, column: str) -> dict[str, Scores]:
+        """Each gets a sample of its own, so that a rare one is not judged by a handful of rows."""
+        scores = {}
+        for name, units in self._premises.subgroups(self._asked, self._reader, column).items():
+            if rows := [example for unit in units for example in unit]:
+                examples = self._sample("test", self._recipe.eval.test_rows, among=rows)
+                scores[name] = _means(self._row_scores(weights, examples), range(len(examples)))
+        return scores
 
     def _noise(self, purpose: str) -> float:
         return self._account.charge(purpose).noise_multiplier if self._privacy else 0.0
@@ -162,8 +177,9 @@ class Holding:
         tokens = self._recipe.train.micro_batch_tokens
         return measure_losses(self._reader, weights, examples, tokens)
 
-    def _sample(self, split: str, limit: int) -> list[Example]:
-        examples, seed = self._rows(split), derive_seed(self._recipe.seed, self._asked.site, split)
+    def _sample(self, split: str, limit: int, among: list[Example] | None = None) -> list[Example]:
+        examples = among or self._rows(split)
+        seed = derive_seed(self._recipe.seed, self._asked.site, split)
         return random.Random(seed).sample(examples, min(limit, len(examples)))
 
 
@@ -173,4 +189,11 @@ def _count(examples: Sequence[Example]) -> SplitCount:
 
 def _means(values: dict[str, list[float]], rows: Sequence[int], **others: float) -> Scores:
     means = {name: fmean(column[row] for row in rows) for name, column in values.items()}
-    return Scores(rows=len(rows), means=means | others)
+    if len(rows) < 2:
+        return Scores(rows=len(rows), means=means | others)
+    errors = {
+        name: math.dist([column[row] for row in rows], [means[name]] * len(rows))
+        / math.sqrt(len(rows) * (len(rows) - 1))
+        for name, column in values.items()
+    }
+    return Scores(rows=len(rows), means=means | others, errors=errors)

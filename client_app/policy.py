@@ -24,6 +24,7 @@ class Policy:
     models: frozenset[str] | None = None
     tasks: frozenset[str] | None = None  # of the user's own, which are code to import
     data_sets: Mapping[str, frozenset[str]] | None = None  # each with its columns of labels
+    subgroups: Mapping[str, frozenset[str]] | None = None  # columns, by data set
     max_reply_bytes: int | None = None
     # An error's text may quote a record, and pooled rows are other sites' records.
     simulated: bool = False
@@ -36,6 +37,7 @@ class Policy:
             models=frozenset(site.allow.models),
             tasks=frozenset(site.allow.tasks),
             data_sets={name: frozenset(files.label_columns) for name, files in site.data.items()},
+            subgroups={name: frozenset(files.subgroups) for name, files in site.data.items()},
             max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
         )
 
@@ -50,6 +52,8 @@ class Policy:
         if self.data_sets is not None and recipe.task.traits.labelled:
             for column in recipe.task.label_columns:  # or a job could count any column's values
                 _require(column, self.data_sets[recipe.data.name], Failure.COLUMN_REFUSED)
+        if self.subgroups is not None and (subgroup := recipe.eval.subgroup):
+            _require(subgroup, self.subgroups[recipe.data.name], Failure.SUBGROUP_REFUSED)
         if recipe.task.is_own:
             _require(recipe.task.kind, self.tasks, Failure.TASK_REFUSED)
         if role == "weak" and not recipe.method.traits.votes:

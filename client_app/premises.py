@@ -1,6 +1,7 @@
 """Where a site's rows and model come from: its own files, or a simulation's folder."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -44,6 +45,9 @@ class Premises(Protocol):
 
     def examples(self, asked: Instructions, task: Reader) -> Splits: ...
 
+    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
+        """The test rows, by the name under which their value in `column` may leave the site."""
+
     def language_label(self, tag: str) -> str:
         """The name under which scores for rows with this `lang` may leave the site."""
 
@@ -85,6 +89,15 @@ class SimulatedPremises:
         return CACHE.examples(
             (rows, type(task)), lambda: {split: encode(split) for split in SPLITS}
         )
+
+    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
+        path = self.folder.rows(asked.job) / "test.parquet"
+
+        def encode() -> Splits:
+            rows = read_parquet(path).to_list()
+            return _by_subgroup(asked, self.terms(asked), task, rows, column, bool)
+
+        return CACHE.examples((path, type(task), column), encode)
 
     def language_label(self, tag: str) -> str:
         return tag
@@ -131,11 +144,17 @@ class OwnPremises:
         return CACHE.task(digests, asked.recipe, placement)
 
     def examples(self, asked: Instructions, task: Reader) -> Splits:
-        recipe = asked.recipe
-        files = self.site.data[recipe.data.name]
-        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
-        key = (self.folder, asked.job, type(task), *rules)
-        return CACHE.examples(key, lambda: self._read(asked, task))
+        return CACHE.examples(self._key(asked, task), lambda: self._read(asked, task))
+
+    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
+        listed = self.site.data[asked.recipe.data.name].subgroups[column]
+
+        def encode() -> Splits:
+            split = self._unchanged_split(asked)
+            rows = split.rows.select(split.numbers["test"]).to_list()
+            return _by_subgroup(asked, self.terms(asked), task, rows, column, listed.__contains__)
+
+        return CACHE.examples((self._key(asked, task), column), encode)
 
     def language_label(self, tag: str) -> str:
         """In a file whose columns have slipped, `lang` holds a record's text."""
@@ -153,11 +172,20 @@ class OwnPremises:
             return split_units(rows, tests, columns, recipe, terms)
         return split_rows(rows, tests, columns, recipe.data, recipe.seed)
 
-    def _read(self, asked: Instructions, task: Reader) -> Splits:
-        recipe, terms = asked.recipe, self.terms(asked)
-        split = self.split(recipe)
+    def _key(self, asked: Instructions, task: Reader) -> Hashable:
+        recipe = asked.recipe
+        files = self.site.data[recipe.data.name]
+        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
+        return (self.folder, asked.job, type(task), *rules)
+
+    def _unchanged_split(self, asked: Instructions) -> SplitRows:
+        split = self.split(asked.recipe)
         # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
         self._require_same_rows(asked.job, fingerprint(split.rows, split.given))
+        return split
+
+    def _read(self, asked: Instructions, task: Reader) -> Splits:
+        recipe, terms, split = asked.recipe, self.terms(asked), self._unchanged_split(asked)
         kept = at_most(split.numbers["train"], recipe.data.max_train_rows, recipe.seed, asked.site)
         chosen = split.numbers | {"train": kept}
         return {
@@ -173,6 +201,20 @@ class OwnPremises:
             write_atomically(noted, digest)
         elif noted.read_text(encoding="utf-8") != digest:
             raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")
+
+
+def _by_subgroup(
+    asked: Instructions,
+    terms: Terms,
+    task: Reader,
+    rows: Sequence[Row],
+    column: str,
+    may_be_named: Callable[[str], bool],
+) -> Splits:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[column] if may_be_named(row[column]) else "other"].append(row)
+    return {name: _encode(asked, terms, task, groups[name]) for name in sorted(groups)}
 
 
 def _encode(asked: Instructions, terms: Terms, task: Reader, rows: Sequence[Row]) -> list[Unit]:

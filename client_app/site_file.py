@@ -33,6 +33,7 @@ class DataSet(Section):
     test_path: KitPath | None = None
     columns: dict[Text, Text] = Field(default_factory=dict)  # a task's name, and the file's
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
+    subgroups: dict[Text, list[Text]] = Field(default_factory=dict)  # values, by column
     privacy: Terms = Terms()
 
 

@@ -79,6 +79,7 @@ class Failure(StrEnum):
     OTHER_EMBEDDER = "its copy of synthesis.embedder differs from the coordinator's"
     TASK_REFUSED = "its policy does not allow the task"
     COLUMN_REFUSED = "its data set's label_columns do not include all of task.label_columns"
+    SUBGROUP_REFUSED = "its data set's subgroups do not include eval.subgroup"
     WEAK_SITE = "it has declared itself weak, and trains no model"
     PRIVACY_REQUIRED = (
         "its policy requires differential privacy, and the recipe has no privacy table"
@@ -100,6 +101,7 @@ class Scores(Header):
 
     rows: Count
     means: dict[str, float]
+    errors: dict[str, NonNegativeFloat] | None = None  # standard errors, of exact means only
     # Of the noise in each mean. If there is any, `rows` is a noisy count of privacy units.
     deviations: dict[str, float] | None = None
 
@@ -145,6 +147,7 @@ class Report(Header):
     splits: dict[str, SplitCount] | None = None
     scores: Scores | None = None
     languages: dict[str, Scores] | None = None
+    subgroups: dict[str, Scores] | None = None  # by the value of eval.subgroup
 
     privacy: Spend | None = None
 

@@ -41,6 +41,8 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
             f"{recipe.method.name} stops by validation loss, but no site has validation rows. "
             "Add rows, or raise data.validation_share."
         )
+    if (column := recipe.eval.subgroup) and not any(deal.rows[column][:]):
+        raise InputError(f"eval.subgroup: no row has a value in a column {column!r}.")
     strangers = _strangers(recipe, deal)
     if recipe.privacy:
         return []  # they would go into the outputs, and tell of the rows

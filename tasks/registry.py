@@ -1,6 +1,7 @@
 """Builds the task that a recipe names."""
 
 import sys
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -21,7 +22,11 @@ def build_task(recipe: SiteRecipe, placement: Placement | None = None) -> Task:
 def columns_of(recipe: SiteRecipe) -> Columns:
     """Known without the model, so that a bad data file is refused before any download."""
     columns: Columns = _task_class(recipe.task).columns_for(recipe.task)
-    return columns
+    if (subgroup := recipe.eval.subgroup) in (*columns.content, *columns.images):
+        raise InputError(f"eval.subgroup: {subgroup!r} holds the rows' content, not their group.")
+    if subgroup is None or subgroup in columns.names:
+        return columns
+    return replace(columns, optional=(*columns.optional, subgroup))  # a row may lack a value
 
 
 def _task_class(settings: TaskSettings) -> Any:

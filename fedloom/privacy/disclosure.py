@@ -19,8 +19,8 @@ _EXACT = {
     "train_loss": "the training loss",
     "validation_loss": "the validation loss",
     "splits": "the number of rows, and of cut rows, in each split",
-    "scores": "the test scores and the number of rows behind them",
-    "languages": "the test scores and their number of rows, by language",
+    "scores": "the test scores, their standard errors and the number of rows behind them",
+    "languages": "the test scores, their standard errors and numbers of rows, by language",
 }
 
 
@@ -30,6 +30,8 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
         always["kept"] = "whether the site keeps a level, which follows from its validation loss"
     if recipe.method.traits.votes:
         always["role"] = "whether the site is strong or weak"
+    if recipe.eval.subgroup and (recipe.privacy is None or "test" in terms.public_splits):
+        always["subgroups"] = _EXACT["languages"].replace("language", recipe.eval.subgroup)
     if recipe.privacy is None:
         return _EXACT | {WEIGHTS: f"{_tensors(recipe)}, without noise"} | always
 
@@ -41,11 +43,12 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     values = {
         WEIGHTS: f"{_tensors(recipe)}, noised and charged",
         "train_rows": f"the number of training units, {size}",
-        "scores": f"{_EXACT['scores']}, {held_out('test')}",
+        "scores": f"the test scores and the number of rows behind them, {held_out('test')}",
     }
     if terms.shares_for(recipe)[0] > 0 and not recipe.method.traits.votes:
         values["validation_loss"] = f"the validation loss, {held_out('validation')}"
     if "test" in terms.public_splits:
+        values["scores"] = f"{_EXACT['scores']}, {held_out('test')}"
         values["languages"] = _EXACT["languages"]
     if terms.public_splits:
         values["splits"] = "the number of rows, and of cut rows, in each public split"

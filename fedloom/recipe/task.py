@@ -116,6 +116,7 @@ class TaskSettings(Section):
 class EvalSettings(Section):
     max_rows: PositiveInt = 64
     test_rows: PositiveInt = 512
+    subgroup: Text | None = None
     metrics: Annotated[list[Metric], CommaSeparated] = []
     max_new_tokens: PositiveInt = 64
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"

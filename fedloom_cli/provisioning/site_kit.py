@@ -27,6 +27,7 @@ path = "rows.jsonl"
 # test_path = "test.jsonl"    # absent: test rows are split from path
 # columns = {{ text = "note", label = "diagnosis" }}    # your own names for a task's columns
 # label_columns = ["label"]   # the only ones that a job may take its labels from
+# subgroups.sex = ["f", "m"]  # a column that test scores may be divided by, and its values
 
 # Differential privacy for this data set. Without these keys, a job may do without it.
 # `fedloom ledger` shows what has been spent.

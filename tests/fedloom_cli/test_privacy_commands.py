@@ -65,7 +65,10 @@ def test_a_dry_run_of_a_submission_needs_no_coordinator(recipe, recipe_file, cap
     assert main(["submit", str(recipe_file), "--dry-run"]) == 0
     assert "there is no epsilon" in capsys.readouterr().out
     of_other_jobs = {"privacy", "role", "kept"}
-    assert disclosed(recipe(), Terms()).keys() == {*Report.model_fields, WEIGHTS} - of_other_jobs
+    assert (
+        disclosed(recipe("eval.subgroup=sex"), Terms()).keys()
+        == {*Report.model_fields, WEIGHTS} - of_other_jobs
+    )
 
 
 @pytest.mark.parametrize(
