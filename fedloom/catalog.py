@@ -129,6 +129,12 @@ METHODS = {
     "krum": _FLOWERS_OWN,
 }
 
+# What a verdict calls the predictor that a site ends with. Any other is "federated".
+ROLES = {"local": "alone", "central": "pooled"} | dict.fromkeys(
+    ("femam", "fedavg-tune", "ditto", "per-fedavg", "fedper", "fesem", "fedcam", "pfedmoe"),
+    "personalised",
+)
+
 
 @dataclass(frozen=True)
 class MergeRule:

@@ -86,8 +86,16 @@ def _for_researchers(command: AddCommand) -> None:
     _add_overrides(evaluate)
     evaluate.add_argument("--json", action="store_true")
 
-    report = command("report", "rebuild a job's report.html")
-    report.add_argument("folder", type=_path, metavar="DIR", help="a job's output folder")
+    _add_verdict_options(command("verdict", "tell which sites and subgroups are better off"))
+
+    report = command("report", "rebuild the report.html of a job or a study")
+    report.add_argument("folder", type=_path, metavar="DIR", help="its output folder")
+
+    track = command("track", "copy a job's or a study's curves to TensorBoard or MLflow")
+    track.add_argument("folder", type=_path, metavar="DIR", help="its output folder")
+    track.add_argument("--tensorboard", type=_path, metavar="LOGDIR")
+    track.add_argument("--mlflow", type=_path, metavar="FILE", help="an SQLite tracking store")
+    track.add_argument("--follow", action="store_true", help="keep copying until it ends")
 
 
 def _for_operators(command: AddCommand) -> None:
@@ -173,6 +181,22 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run nothing; print the noise, the epsilon and all that would leave a site",
     )
+
+
+def _add_verdict_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", type=_path, nargs="+", metavar="DIR", help="a study, or jobs of the same sites")
+    add(
+        "--baseline",
+        metavar="NAME",
+        help="a method of the study, a DIR's name, or start (default: training alone, else start)",
+    )
+    add("--judge", action="append", default=[], metavar="NAME", help="(default: all the others)")
+    add("--score", metavar="NAME", help="(default: accuracy, else loss)")
+    add("--gate", type=float, metavar="MARGIN", help="exit with 1 if anyone loses more than this")
+    add("--strict", action="store_true", help="with --gate: go by the interval's worse end")
+    add("--report", type=_path, metavar="FILE", help="also write the verdict as a web page")
+    add("--json", action="store_true")
 
 
 def _add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -2,11 +2,16 @@
 
 from argparse import Namespace
 
+from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.report.page import write_study_report
 from server_app.outputs import OutputFolder
 from server_app.report.page import write_report
 
 
 def run(arguments: Namespace) -> None:
-    output = OutputFolder(arguments.folder)
-    write_report(output)
+    output, study = OutputFolder(arguments.folder), StudyFolder(arguments.folder)
+    if study.holds_study():
+        write_study_report(study)
+    else:
+        write_report(output)
     print(f"Wrote {output.report}")

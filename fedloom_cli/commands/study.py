@@ -7,6 +7,7 @@ from fedloom.errors import JobError
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import load_study
 from fedloom_cli.study.progress import open_screen
+from fedloom_cli.study.report.page import write_study_report
 from fedloom_cli.study.runner import HOW_TO_RESUME, run_study
 from fedloom_cli.study.text import closing_text
 from server_app.progress import printable
@@ -24,7 +25,9 @@ def run(arguments: Namespace) -> None:
             print(f"Interrupted. Finished rounds are saved; {HOW_TO_RESUME}.", file=sys.stderr)
             raise
         summary = folder.read_summary()
-    print(printable(f"{closing_text(summary)}\n\nResults: {folder.results}"))
+        print(printable(f"{closing_text(summary)}\n\nResults: {folder.results}"), flush=True)
+        write_study_report(folder)
+    print(printable(f"Report:  {folder.report}"))
     if failed := sum(cell["status"] == "failed" for cell in summary["cells"]):
         raise JobError(
             f"{failed} of {len(study.cells)} runs failed; summary.json says why. The same command "

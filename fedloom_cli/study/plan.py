@@ -25,6 +25,7 @@ _SAME_FOR_ALL_METHODS = (
     "lora.rank",
     "lora.targets",
     "eval.test_rows",
+    "eval.subgroup",
     "privacy.unit",
     "simulation",
 )
@@ -50,6 +51,8 @@ class StudyFile(Section):
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
         for name, count in Counter(self.methods).items():
+            if name == "start":
+                raise ValueError('methods: "start" names the starting model. Choose another name.')
             if count > 1:
                 raise ValueError(
                     f"methods lists {name} twice. For a second setting, list another name, and "

@@ -9,13 +9,16 @@ from typing import Any
 
 from fedloom.files import write_atomically
 from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.heterogeneity import heterogeneity
+from fedloom_cli.study.method_verdicts import comparisons
 from fedloom_cli.study.plan import Cell, Study
-from fedloom_cli.study.tails import describe
+from fedloom_cli.study.tails import describe, leading_first
 from server_app.outputs import FORMAT
 
 Record = dict[str, Any]
 
 _KEYS = ("method", "partition", "replicate", "site")
+_AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
 
 
@@ -27,16 +30,20 @@ def write_results(
         job = folder.job_of(cell).read_summary() if folder.is_finished(cell) else None
         cells.append(_cell(folder, cell, job, errors.get(number)))
         rows += [_row(cell, *site) for site in job["sites"].items()] if job else []
-    scores = _score_names(cells)
+    scores = leading_first(score for cell in cells for score in cell.get("scores", ()))
+    baseline = study.cells[0].method
     write_atomically(folder.results, as_csv([*_KEYS, *scores], rows))
     folder.write_summary(
         {
             "format": FORMAT,
             "study": study.name,
             "status": status,
-            "baseline": study.cells[0].method,
+            "baseline": baseline,
             "scores": scores,
             "methods": _over_replicates(cells),
+            "partitions": _partitions(cells),
+            # Not while it runs: they take seconds, and stopping at a pleasing p would void them.
+            "comparisons": [] if status == "running" else comparisons(cells, baseline, scores),
             "cells": cells,
         }
     )
@@ -92,6 +99,7 @@ def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None
         for score, value in site["after"].items():
             if value is not None:
                 by_score[score].append(value)
+    spent = [site["privacy"]["job_epsilon"] for site in job["sites"].values() if site["privacy"]]
     return facts | {
         "hashes": {
             # It was compared all the same, but would undo a private job's guarantee.
@@ -103,14 +111,25 @@ def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None
         "cost": job["cost"],
         "models": mean_of([site.get("models") for site in job["sites"].values()]),
         "scores": {score: describe(values, score) for score, values in by_score.items()},
+        "sites_missing": [
+            name
+            for name, site in job["sites"].items()
+            if set(site["after"].values()) <= {None} and site["rows"].get("test") != 0
+        ],
+        "heterogeneity": heterogeneity(folder.job_of(cell).read_partition()["sites"]),
+        "epsilon": max(spent) if spent else None,
         "warnings": job["warnings"],
     }
 
 
-def _score_names(cells: Iterable[Record]) -> list[str]:
-    """The first is the one that verdicts go by."""
-    names = dict.fromkeys(score for cell in cells for score in cell.get("scores", ()))
-    return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
+def _partitions(cells: Iterable[Record]) -> dict[str, Record | None]:
+    """Each one's heterogeneity, as a mean over its replicates."""
+    found: dict[str, dict[int, Record | None]] = {}
+    for cell in cells:
+        known = found.setdefault(cell["partition"], {})
+        if cell["status"] == "completed":
+            known[cell["replicate"]] = cell["heterogeneity"]
+    return {name: mean_of(list(known.values())) for name, known in found.items()}
 
 
 def _over_replicates(cells: Iterable[Record]) -> list[Record]:
@@ -120,6 +139,6 @@ def _over_replicates(cells: Iterable[Record]) -> list[Record]:
         group += [cell] if cell["status"] == "completed" else []
     return [
         {"partition": partition, "method": method, "replicates": len(group)}
-        | {k: mean_of([cell[k] for cell in group]) for k in ("scores", "models", "rounds", "cost")}
+        | {k: mean_of([cell[k] for cell in group]) for k in _AVERAGED}
         for (partition, method), group in completed.items()
     ]

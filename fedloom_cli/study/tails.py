@@ -1,7 +1,7 @@
 """How one run's score is spread over its sites, and above all how the worst-served ones fare."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, median, pstdev
 
 import numpy as np
@@ -10,6 +10,11 @@ import numpy as np
 def direction(score: str) -> int:
     """1 if more of the score is better, and -1 if less is."""
     return -1 if score.endswith("loss") else 1
+
+
+def leading_first(scores: Iterable[str]) -> list[str]:
+    """Each name once. The first is the one that verdicts go by."""
+    return sorted(dict.fromkeys(scores), key=lambda name: (name != "accuracy", name != "loss"))
 
 
 def describe(values: Sequence[float], score: str) -> dict[str, float | None]:

@@ -1,12 +1,18 @@
-"""A study's results in a few lines, for the terminal."""
+"""Results and verdicts in plain words and small tables, for the terminal and the report."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from fedloom_cli.study.estimates import Estimate
+from fedloom_cli.study.method_verdicts import TAIL
+from fedloom_cli.study.site_verdicts import START, Finding, SiteVerdicts, tally
 from fedloom_cli.study.tails import direction
 from server_app.report.text import number
 
 Record = dict[str, Any]
+
+_MAX_ROWS = 25
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
@@ -21,6 +27,79 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     ]
 
 
+def amount(difference: float, score: str) -> str:
+    """The size of a difference, as people say it."""
+    size = abs(difference)
+    return f"{size:.3f}" if direction(score) < 0 else f"{100 * size:.1f} points"
+
+
+def with_interval(estimate: Estimate | None, sign: str = "") -> str:
+    if estimate is None:
+        return "n/a"
+    if estimate.interval is None:
+        return f"{estimate.value:{sign}.3f}"
+    low, high = estimate.interval
+    return f"{estimate.value:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
+
+
+def change(comparison: Record, score: str, statistic: str) -> str:
+    gain = comparison["scores"][score][statistic]["gain"]
+    return f"{amount(gain, score)} {'worse' if gain < 0 else 'better'}" if gain else "the same"
+
+
+def method_sentence(one: Record, score: str) -> str:
+    return (
+        f"{one['method']} against {one['baseline']}: {one['verdict']}. {one['text']} "
+        f"Mean: {change(one, score, 'mean')}. Worst tenth: {change(one, score, TAIL)}."
+    )
+
+
+def baseline_words(verdicts: SiteVerdicts) -> str:
+    if verdicts.roles[verdicts.baseline] == "alone":
+        return "training alone"
+    return "with the starting model" if verdicts.baseline == START else f"with {verdicts.baseline}"
+
+
+def site_sentence(verdicts: SiteVerdicts, candidate: str) -> str:
+    counts = tally(verdicts.sites, candidate)
+    unscored = f" Without a score: {counts['no score']}." if counts["no score"] else ""
+    return (
+        f"With {candidate}, {counts['better']} of {len(verdicts.sites)} sites are clearly better "
+        f"off than {baseline_words(verdicts)}, and {counts['worse']} clearly worse off.{unscored}"
+    )
+
+
+def withholding_note(verdicts: SiteVerdicts) -> list[str]:
+    sites = ", ".join(verdicts.withholding)
+    return [f"Subgroups are not checked at {sites}, whose test rows are private."] * bool(sites)
+
+
+def worst_first(findings: Sequence[Finding], candidate: str) -> list[Finding]:
+    return sorted(findings, key=lambda f: g.value if (g := f.gains[candidate]) else -math.inf)
+
+
+def verdicts_text(verdicts: SiteVerdicts) -> str:
+    lines = [] if verdicts.partition is None else [f"Partition {verdicts.partition}"]
+    for candidate in verdicts.candidates:
+        shown = list(dict.fromkeys([START, verdicts.baseline, candidate]))
+        findings = worst_first(verdicts.findings, candidate)
+        rows = [
+            [
+                str(finding.subject),
+                finding.standing(candidate),
+                with_interval(finding.gains[candidate], "+"),
+                *(number(s.value if (s := finding.scores[name]) else None) for name in shown),
+            ]
+            for finding in findings[:_MAX_ROWS]
+        ]
+        head = [f"Test {verdicts.score}", "verdict", "gain (95% interval)", *shown]
+        lines += [site_sentence(verdicts, candidate), "", *aligned([head, *rows], left=2)]
+        if more := len(findings) - len(rows):
+            lines.append(f"{more} more gained at least as much; --json lists all.")
+        lines.append("")
+    return "\n".join([*lines, *withholding_note(verdicts)])
+
+
 def closing_text(summary: Record) -> str:
     if not summary["scores"]:
         return "No run has any scores."
@@ -31,6 +110,8 @@ def closing_text(summary: Record) -> str:
         head = [partition, "runs", "mean", "worst tenth", "worst", *others]
         rows = [_row(e, main, others) for e in summary["methods"] if e["partition"] == partition]
         lines += ["", *aligned([[*head, "models", "steps", "MB sent"], *rows])]
+        compared = [one for one in summary["comparisons"] if one["partition"] == partition]
+        lines += [""] * bool(compared) + [f"  {method_sentence(one, main)}" for one in compared]
     return "\n".join(lines)
 
 

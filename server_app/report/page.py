@@ -3,8 +3,6 @@
 import math
 from statistics import fmean
 
-import jinja2
-
 from fedloom.files import write_atomically
 from fedloom.recipe_file import load_recipe
 from server_app.outputs import OutputFolder
@@ -13,15 +11,14 @@ from server_app.report.levels import levels
 from server_app.report.privacy import privacy
 from server_app.report.sections import Json
 from server_app.report.synthetic import synthetic
-from server_app.report.template import PAGE
+from server_app.report.template import render
 from server_app.report.text import largest_epsilon, main_metric, spends_of
 
 
 def write_report(output: OutputFolder) -> None:
     summary, records = output.read_summary(), output.read_metrics()
     recipe = load_recipe(output.recipe)
-    template = jinja2.Template(PAGE, autoescape=True, undefined=jinja2.StrictUndefined)
-    page = template.render(
+    page = render(
         subject=f"{recipe.method.name} on {recipe.task.model}, {len(summary['sites'])} sites",
         headline=_headline(summary),
         figures=_figures(summary, counts_tokens="head" not in recipe.task.traits.offers),

@@ -17,9 +17,9 @@ from matplotlib.ticker import MaxNLocator
 Curve = Mapping[int, float]  # by round
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_BLUE, _ORANGE, _GREY = "#0072B2", "#E69F00", "#8A8F98"
-_SERIES = (_BLUE, _ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", _GREY)
-_MARKERS = "os^Dv<>P"
+_BLUE, _ORANGE, GREY = "#0072B2", "#E69F00", "#8A8F98"
+SERIES = (_BLUE, _ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", GREY)
+MARKERS = "os^Dv<>P"
 _STATE_COLOURS = {"training": _BLUE, "paused": _ORANGE, "no rows": "#D9DCE1", "missing": "#000000"}
 _MAX_LABELS = 30
 _WIDTH = 8.0
@@ -27,7 +27,7 @@ _WIDTH = 8.0
 _P = ParamSpec("_P")
 
 
-def _image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
+def image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
     @wraps(draw)
     def as_data_uri(*args: _P.args, **kwargs: _P.kwargs) -> str:
         with matplotlib.rc_context(), warnings.catch_warnings():
@@ -43,33 +43,33 @@ def _image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
     return as_data_uri
 
 
-@_image
+@image
 def gains(pairs: Mapping[str, tuple[float, float]], metric: str) -> Figure:
     """A line from before to after for each name."""
-    figure, axes = _figure(rows=len(pairs))
+    figure, axes = new_figure(rows=len(pairs))
     before, after = zip(*pairs.values(), strict=True)
     rows = range(len(pairs))
-    axes.hlines(rows, before, after, color=_GREY, zorder=1)
-    axes.scatter(before, rows, facecolor="white", edgecolor=_GREY, linewidth=1.5, label="before")
+    axes.hlines(rows, before, after, color=GREY, zorder=1)
+    axes.scatter(before, rows, facecolor="white", edgecolor=GREY, linewidth=1.5, label="before")
     axes.scatter(after, rows, color=_BLUE, label="after")
-    _label_rows(axes, list(pairs))
+    label_rows(axes, list(pairs))
     axes.set_xlabel(metric)
     axes.grid(axis="x", alpha=0.25)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-@_image
+@image
 def curves(by_site: Mapping[str, Curve], measure: str, along: str = "after round") -> Figure:
-    figure, axes = _figure(rows=9)
-    named = len(by_site) <= len(_SERIES)
+    figure, axes = new_figure(rows=9)
+    named = len(by_site) <= len(SERIES)
     lines = []
     for index, curve in enumerate(by_site.values()):
         lines += axes.plot(
             list(curve),
             list(curve.values()),
-            color=_SERIES[index] if named else _BLUE,
-            marker=_MARKERS[index] if named else ".",
+            color=SERIES[index] if named else _BLUE,
+            marker=MARKERS[index] if named else ".",
             markersize=4,
             markevery=max(1, len(curve) // 25),
             alpha=1 if named else 0.35,
@@ -82,10 +82,10 @@ def curves(by_site: Mapping[str, Curve], measure: str, along: str = "after round
     return figure
 
 
-@_image
+@image
 def activity(states: Mapping[str, Sequence[str]]) -> Figure:
     """A cell per site and round, coloured by what the site did."""
-    figure, axes = _figure(rows=len(states))
+    figure, axes = new_figure(rows=len(states))
     names = list(_STATE_COLOURS)
     cells = [[names.index(state) for state in row] for row in states.values()]
     rounds = len(cells[0])
@@ -100,7 +100,7 @@ def activity(states: Mapping[str, Sequence[str]]) -> Figure:
         edgecolors="white" if is_small else "none",
         rasterized=not is_small,
     )
-    _label_rows(axes, list(states))
+    label_rows(axes, list(states))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_xlabel("round")
     seen = {state for row in states.values() for state in row}
@@ -109,15 +109,15 @@ def activity(states: Mapping[str, Sequence[str]]) -> Figure:
     return figure
 
 
-@_image
+@image
 def composition(rows: Mapping[str, Mapping[str, int]]) -> Figure:
     """Each site's training rows by language or label, shaded by their share of the site."""
-    figure, axes = _figure(rows=len(rows))
+    figure, axes = new_figure(rows=len(rows))
     languages = sorted({language for counts in rows.values() for language in counts})
     counts = [[held.get(language, 0) for language in languages] for held in rows.values()]
     shares = [[count / max(1, sum(row)) for count in row] for row in counts]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
-    _label_rows(axes, list(rows))
+    label_rows(axes, list(rows))
     step = -(-len(languages) // (2 * _MAX_LABELS))
     is_roomy = len(languages) * max(map(len, languages)) <= 80
     names = [_shortened(name) for name in languages[::step]]
@@ -131,25 +131,25 @@ def composition(rows: Mapping[str, Mapping[str, int]]) -> Figure:
     return figure
 
 
-@_image
+@image
 def parts(counts: Mapping[str, tuple[int, int]], part: str, whole: str, unit: str) -> Figure:
     """A bar within a bar for each name."""
-    figure, axes = _figure(rows=len(counts))
+    figure, axes = new_figure(rows=len(counts))
     inner, outer = zip(*counts.values(), strict=True)
     axes.barh(range(len(counts)), outer, color="#D9DCE1", label=whole)
     axes.barh(range(len(counts)), inner, color=_BLUE, label=part)
-    _label_rows(axes, list(counts))
+    label_rows(axes, list(counts))
     axes.set_xlabel(unit)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-@_image
+@image
 def levels(
     cells: Mapping[str, Sequence[tuple[bool | None, int | None]]], names: Sequence[str]
 ) -> Figure:
     """A cell per site and level: whether it was kept (None: not judged), and the cluster."""
-    figure, axes = _figure(rows=len(cells))
+    figure, axes = new_figure(rows=len(cells))
     colours = {True: _BLUE, False: "#D9DCE1", None: "#FFFFFF"}
     shades = [[to_rgb(colours[kept]) for kept, _ in row] for row in cells.values()]
     is_small = len(cells) <= _MAX_LABELS
@@ -160,7 +160,7 @@ def levels(
             if cluster is not None:
                 colour = "white" if kept else "black"
                 axes.text(x, y, str(cluster), ha="center", va="center", color=colour, size=9)
-    _label_rows(axes, list(cells))
+    label_rows(axes, list(cells))
     axes.set_xticks(range(len(names)), names)
     keys = [Patch(color=colours[True], label="kept"), Patch(color=colours[False], label="deleted")]
     figure.legend(handles=keys, loc="outside upper right", ncols=2, frameon=False)
@@ -171,14 +171,14 @@ def _shortened(name: str) -> str:
     return name if len(name) <= 28 else name[:27] + "…"
 
 
-def _figure(rows: int) -> tuple[Figure, Axes]:
+def new_figure(rows: int) -> tuple[Figure, Axes]:
     figure = Figure((_WIDTH, 1.0 + 0.27 * min(rows, _MAX_LABELS)), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
-def _label_rows(axes: Axes, names: list[str]) -> None:
+def label_rows(axes: Axes, names: list[str]) -> None:
     step = -(-len(names) // _MAX_LABELS)
     shortened = [_shortened(name) for name in names]
     axes.set_yticks(range(0, len(names), step), shortened[::step])

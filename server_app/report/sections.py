@@ -35,6 +35,7 @@ class Section:
     text: str
     image: str | None = None
     table: Table | None = None
+    folded: bool = False  # until the reader opens it
 
 
 def language_scores(summary: Json) -> Iterator[Section]:

@@ -1,6 +1,8 @@
 """The page's Jinja template. It lives in a module because Flower's bundles drop .html files."""
 
-PAGE = """\
+import jinja2
+
+_PAGE = """\
 {% macro table(content) %}
 <div class="scroll"><table{% if content.is_prose %} class="prose"{% endif %}>
 <thead><tr>{% for cell in content.header %}<th>{{ cell }}</th>{% endfor %}</tr></thead>
@@ -41,6 +43,7 @@ th { font-size: .85rem; color: #555c66; }
                        font-size: .9rem; overflow-wrap: anywhere; min-width: 6rem; }
 tfoot { font-weight: 600; }
 details { margin-top: 2.4rem; }
+details + details { margin-top: .6rem; }
 pre { background: #f3f5f7; padding: 1rem; font-size: .85rem; }
 </style>
 </head>
@@ -53,12 +56,20 @@ pre { background: #f3f5f7; padding: 1rem; font-size: .85rem; }
 {% if warnings %}<ul class="warnings">{% for warning in warnings %}<li>{{ warning }}</li>\
 {% endfor %}</ul>{% endif %}
 {% for section in sections %}
-<h2>{{ section.title }}</h2>
+{% if section.folded %}<details><summary>{{ section.title }}</summary>
+{% else %}<h2>{{ section.title }}</h2>{% endif %}
 <p>{{ section.text }}</p>
 {% if section.image %}<img src="{{ section.image }}" alt="Plot: {{ section.title }}">{% endif %}
 {% if section.table %}{{ table(section.table) }}{% endif %}
+{% if section.folded %}</details>{% endif %}
 {% endfor %}
-<details><summary>Recipe and versions</summary><pre>{{ recipe }}</pre></details>
+{% if recipe %}<details><summary>Recipe and versions</summary><pre>{{ recipe }}</pre></details>
+{% endif %}
 </body>
 </html>
 """
+
+
+def render(**parts: object) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(_PAGE).render(parts)

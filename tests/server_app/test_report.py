@@ -1,7 +1,3 @@
-import base64
-from html.parser import HTMLParser
-from xml.etree import ElementTree
-
 import pytest
 
 from fedloom.errors import JobError
@@ -10,24 +6,7 @@ from server_app.progress import Event, Progress, plain_line
 from server_app.report.page import write_report
 from tests.support import tiny
 from tests.support.in_process import run_job
-
-
-class Page(HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.links, self.texts = set(), [], []
-        self.feed((folder / "report.html").read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    def plot_texts(self):
-        images = [base64.b64decode(link.split(",")[1]) for link in self.links]
-        return {text for image in images for text in ElementTree.fromstring(image).itertext()}
+from tests.support.pages import Page
 
 
 def test_the_page_is_self_contained_and_shows_each_languages_gain(recipe, tmp_path):

@@ -1,0 +1,65 @@
+"""The sections that answer a site's own question: am I better off?"""
+
+from collections.abc import Iterator
+
+from fedloom_cli.study.report import plots
+from fedloom_cli.study.site_verdicts import START, SiteVerdicts, Standing, tally
+from fedloom_cli.study.text import baseline_words, with_interval, worst_first
+from server_app.report.sections import Section, Table
+
+_STANDINGS: tuple[Standing, ...] = ("better", "unclear", "worse", "no score")
+
+
+def overview(verdicts: SiteVerdicts, suffix: str) -> Iterator[Section]:
+    rows = []
+    for candidate in verdicts.candidates:
+        counts = tally(verdicts.sites, candidate)
+        subgroups = [str(tally(verdicts.subgroups, candidate)["worse"])] * bool(verdicts.subgroups)
+        rows.append(
+            [_titled(verdicts, candidate), *(str(counts[s]) for s in _STANDINGS), *subgroups]
+        )
+    header = ["Method", "Better off", "Unclear", "Worse off", "No score"]
+    is_redrawn = any(finding.subject.replicate is not None for finding in verdicts.sites)
+    yield Section(
+        f"Is each site better off than {baseline_words(verdicts)}?{suffix}",
+        f"Sites by their test {verdicts.score}. Unclear means that a site has too few test rows to "
+        "tell its difference from chance."
+        + " Each replicate draws other sites, and all of them are counted."
+        * is_redrawn,
+        table=Table(header + ["Subgroups worse off"] * bool(verdicts.subgroups), rows),
+    )
+
+
+def details(verdicts: SiteVerdicts, suffix: str, folded: bool) -> Iterator[Section]:
+    for candidate in verdicts.candidates:
+        found = [
+            (str(finding.subject), change, finding.standing(candidate))
+            for finding in worst_first(verdicts.findings, candidate)
+            if (change := finding.gains[candidate])
+        ]
+        if found:
+            yield Section(
+                f"Who gains with {candidate}{suffix}",
+                f"Right of the line is better than {baseline_words(verdicts)}. Bars are 95% "
+                "intervals.",
+                plots.gains(found, f"gain in test {verdicts.score}"),
+                folded=folded,
+            )
+    for noun, findings in (("Site", verdicts.sites), ("Subgroup", verdicts.subgroups)):
+        if findings:
+            yield Section(
+                f"Test {verdicts.score} of every {noun.lower()}{suffix}",
+                "With 95% intervals.",
+                table=Table(
+                    [noun, *(_titled(verdicts, name) for name in verdicts.roles)],
+                    [
+                        [str(f.subject), *(with_interval(f.scores[n]) for n in verdicts.roles)]
+                        for f in findings
+                    ],
+                ),
+                folded=folded,
+            )
+
+
+def _titled(verdicts: SiteVerdicts, name: str) -> str:
+    return "Starting model" if name == START else f"{name} ({verdicts.roles[name]})"

@@ -1,0 +1,83 @@
+"""Reads what each site and subgroup scored in a job, simulated or downloaded from a real one."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from fedloom.catalog import ROLES
+from fedloom.recipe import Recipe
+from fedloom.recipe_file import load_recipe
+from fedloom_cli.study.estimates import Estimate, Scores, estimate, pooled
+from server_app.outputs import OutputFolder
+
+# Within one site, a smaller subgroup counts only towards that subgroup over all sites.
+MIN_ROWS_WITHIN_SITE = 30
+
+
+class Subject(NamedTuple):
+    """Who a verdict is about: a site, a subgroup at all sites, or a subgroup at one."""
+
+    site: str | None
+    subgroup: str | None = None
+    replicate: int | None = None  # where each replicate draws other sites
+
+    def __str__(self) -> str:
+        parts = " at ".join(part for part in (self.subgroup, self.site) if part is not None)
+        return parts if self.replicate is None else f"{parts}, replicate {self.replicate}"
+
+
+@dataclass(frozen=True)
+class ScoredJob:
+    output: OutputFolder
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return load_recipe(self.output.recipe)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return self.output.read_summary()
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return self.output.read_metrics()
+
+    @property
+    def role(self) -> str:
+        has_own_factor = self.recipe.task.uses_lora and self.recipe.lora.rule.private_b
+        role = ROLES.get(self.recipe.method.name, "federated")
+        return "personalised" if role == "federated" and has_own_factor else role
+
+    def replies(self, moment: str) -> dict[str, dict[str, Any]]:
+        return {r["site"]: r for r in self.records if r["stage"] == moment and "scores" in r}
+
+    def estimates(self, moment: str, score: str) -> dict[Subject, Estimate | None]:
+        """Every site is listed, with None if it gave no such score."""
+        replies = self.replies(moment)
+        found: dict[Subject, Scores | None] = {
+            Subject(site): replies.get(site, {}).get("scores") for site in self.summary["sites"]
+        }
+        parts: dict[str, list[Scores]] = defaultdict(list)
+        within: dict[Subject, Scores] = {}
+        for site, reply in replies.items():
+            for column, groups in self._subgroups(reply).items():
+                for value, scores in groups.items():
+                    parts[f"{column} {value}"].append(scores)
+                    if len(groups) > 1 and scores["rows"] >= MIN_ROWS_WITHIN_SITE:
+                        within[Subject(site, f"{column} {value}")] = scores
+        found |= {Subject(None, name): pooled(parts[name], score) for name in sorted(parts)}
+        max_loss = self.recipe.privacy.max_loss if self.recipe.privacy else None
+        return {
+            subject: estimate(scores, score, max_loss) if scores else None
+            for subject, scores in (found | within).items()
+        }
+
+    def sites_withholding_subgroups(self) -> list[str]:
+        replies = self.replies("after").items()
+        return [site for site, reply in replies if reply["scores"].get("deviations")]
+
+    def _subgroups(self, reply: dict[str, Any]) -> dict[str, dict[str, Scores]]:
+        column = self.recipe.eval.subgroup
+        chosen = {column: reply.get("subgroups", {})} if column else {}
+        return {"lang": reply.get("languages", {})} | chosen

@@ -1,0 +1,189 @@
+"""Verdicts on output folders whose scores are planted."""
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from fedloom_cli.commands import track
+from fedloom_cli.main import main
+from fedloom_cli.study.folder import StudyFolder
+from server_app.outputs import FORMAT, OutputFolder
+from server_app.summary import summarise
+from tests.support.pages import Page
+
+
+def scores(accuracy, rows=1000):
+    return {"rows": rows, "means": {"loss": 2 - accuracy, "accuracy": accuracy}}
+
+
+@pytest.fixture
+def job(recipe, tmp_path):
+    """Each site's accuracy is None, a number, or numbers by sex."""
+
+    def write(folder, method, sites, *overrides, rows="same"):
+        settings = recipe(f"method.name={method}", "eval.subgroup=sex", *overrides)
+        records = []
+        for site, value in sites.items():
+            line = {"format": FORMAT, "site": site, "state": "done"}
+            records.append(line | {"stage": "before", "round": 0, "scores": scores(0.1)})
+            trained = {"counted": True, "train_loss": 0.5, "validation_loss": len(site)}
+            records.append(line | {"stage": "train", "round": 1} | trained)
+            if value is not None:
+                by_sex = value if isinstance(value, dict) else {}
+                mean = sum(by_sex.values()) / 2 if by_sex else value
+                subgroups = {sex: scores(accuracy, 500) for sex, accuracy in by_sex.items()}
+                after = {"scores": scores(mean), "subgroups": subgroups}
+                records.append(line | {"stage": "after", "round": 1} | after)
+        output = OutputFolder(tmp_path / folder)
+        output.path.mkdir(parents=True)
+        output.write_recipe(settings)
+        output.write_partition({"fingerprint": rows, "sites": {}})
+        output.write_metrics(records)
+        output.write_summary(summarise(settings, list(sites), records, "completed") | {"job": "j"})
+        return str(output.path)
+
+    return write
+
+
+@pytest.fixture
+def verdict(capsys):
+    def run(*arguments):
+        status = main(["verdict", *map(str, arguments), "--json"])
+        printed = capsys.readouterr()
+        return status, json.loads(printed.out) if printed.out else printed.err
+
+    return run
+
+
+def standings(answer, candidate):
+    return {
+        (f["subject"]["site"], f["subject"]["subgroup"]): f["verdicts"][candidate]
+        for f in answer["verdicts"][0]["findings"]
+    }
+
+
+def test_each_site_is_judged_against_training_alone(job, verdict, tmp_path):
+    alone = job("alone", "local", {"a": 0.7, "b": 0.7, "c": 0.7})
+    shared = job("shared", "fedavg", {"a": 0.9, "b": 0.69, "c": 0.6})
+    own = job("own", "ditto", {"a": 0.9, "b": 0.8, "c": 0.8})
+    status, answer = verdict(own, shared, alone, f"--report={tmp_path / 'report.html'}")
+    assert status == 0
+    assert list(standings(answer, "shared").values()) == ["better", "unclear", "worse"]
+    roles = ["starting model", "alone", "federated", "personalised"]
+    assert list(answer["verdicts"][0]["roles"].values()) == roles
+    assert "Under shared, some are clearly worse off than training alone." in Page(tmp_path).texts
+    assert set(standings(verdict(shared)[1], "shared").values()) == {"better"}  # than the start
+
+    assert verdict(alone, shared, "--gate=0.1")[0] == 0
+    status, answer = verdict(alone, shared, "--gate=0.05")
+    assert (status, answer["gate"]["breaches"]) == (
+        1,
+        ["shared: c is worse off than training alone, by 10.0 points of accuracy."],
+    )
+    assert verdict(alone, shared, "--gate=0.1", "--strict")[0] == 1
+    assert verdict(alone, shared, "--gate=0.05", "--score=loss")[0] == 1
+    assert verdict(alone, shared, own, "--gate=0", f"--baseline={shared}/", "--judge=own")[0] == 0
+
+
+def test_a_subgroup_that_loses_closes_the_gate_though_its_site_gains(job, verdict):
+    alone = job("alone", "local", {"a": {"f": 0.6, "m": 0.6}, "b": {"f": 0.6, "m": 0.6}})
+    shared = job("shared", "fedavg", {"a": {"f": 0.5, "m": 0.9}, "b": {"f": 0.8, "m": 0.8}})
+    status, answer = verdict(alone, shared, "--gate=0.02")
+    found = standings(answer, "shared")
+    assert (found["a", None], found[None, "sex f"], found["a", "sex f"]) == (
+        "better",
+        "better",
+        "worse",
+    )
+    assert (status, len(answer["gate"]["breaches"])) == (1, 1)
+
+
+def test_a_missing_score_closes_the_gate(job, verdict):
+    alone = job("alone", "local", {"a": 0.5, "b": 0.5})
+    status, answer = verdict(alone, job("shared", "fedavg", {"a": 0.9, "b": None}), "--gate=1")
+    assert (status, answer["gate"]["breaches"]) == (1, ["shared: b has no accuracy to compare."])
+
+
+@pytest.mark.parametrize(("kind", "status"), [("iid", 1), ("language", 0)])
+def test_replicates_are_averaged_only_for_the_same_sites(job, verdict, tmp_path, kind, status):
+    cells = []
+    for method, accuracies in (("local", (0.7, 0.7)), ("fedavg", (0.9, 0.6))):
+        for r, accuracy in enumerate(accuracies):
+            job(f"cells/p/{method}/{r}", method, {"site-0": accuracy}, f"partition.kind={kind}")
+            place = {"partition": "p", "method": method, "replicate": r}
+            cells.append(place | {"status": "completed", "scores": {"accuracy": {}}})
+    StudyFolder(tmp_path).write_summary({"format": FORMAT, "cells": cells})
+    assert verdict(tmp_path, "--gate=0.02")[0] == status
+
+
+@pytest.mark.parametrize(
+    ("rows", "option", "message"),
+    [
+        ("other", "--gate=0", "did not run on the same task and sites"),
+        ("same", "--baseline=alon", "Did you mean alone?"),
+        ("same", "--score=acuracy", "Did you mean accuracy?"),
+        ("same", "--gate=nan", "a margin of 0 or more"),
+        ("same", "--strict", "needs --gate"),
+    ],
+)
+def test_bad_questions_exit_with_2(job, verdict, rows, option, message):
+    jobs = job("alone", "local", {"a": 0.5}), job("shared", "fedavg", {"a": 0.5}, rows=rows)
+    status, error = verdict(*jobs, option)
+    assert status == 2
+    assert message in error
+
+
+def test_tracking_names_the_missing_extra(job, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    assert main(["track", job("a", "fedavg", {"a": 0.5}), f"--tensorboard={tmp_path}"]) == 2
+    assert 'pip install -e ".[tensorboard]"' in capsys.readouterr().err
+
+
+def test_following_copies_what_is_new_until_the_job_ends(job, tmp_path):
+    output = OutputFolder(Path(job("run", "fedavg", {"a": 0.5})))
+    records = output.read_metrics()
+    output.write_metrics(records[:1])
+    output.note_end("running")
+
+    def finish(seconds):
+        output.write_metrics(records)
+        output.note_end("completed")
+
+    with mock.patch.object(track, "TensorBoard") as board, mock.patch("time.sleep", finish):
+        assert main(["track", str(output.path), "--tensorboard=logs", "--follow"]) == 0
+    first, second = (call.args[2] for call in board.return_value.add.call_args_list)
+    assert (first["test_accuracy/mean", 0], second["test_accuracy/mean", 1]) == (0.1, 0.5)
+    assert not first.keys() & second.keys()
+
+
+def test_tensorboard_gets_each_value_once(job, tmp_path):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    folder = job("run", "fedavg", {"a": 0.5, "../b": 0.75})
+    for _ in range(2):
+        assert main(["track", folder, f"--tensorboard={tmp_path / 'logs'}"]) == 0
+    events = reading.EventAccumulator(str(tmp_path / "logs" / "run" / "j")).Reload()
+    as_array = import_module("tensorboard.util.tensor_util").make_ndarray
+
+    def values(tag):
+        return [(event.step, as_array(event.tensor_proto).item()) for event in events.Tensors(tag)]
+
+    assert values("validation_loss") == [(0, 2.5)]
+    assert values("test_accuracy/mean") == [(0, pytest.approx(0.1)), (1, 0.625)]
+
+
+@pytest.mark.thorough
+def test_mlflow_gets_each_job_once(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    folder = job("run", "fedavg", {"<a>": 0.5, "../a=": 0.75})
+    for _ in range(2):
+        assert main(["track", folder, f"--mlflow={tmp_path / 'mlflow.db'}"]) == 0
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path / 'mlflow.db'}")
+    [run] = client.search_runs([client.get_experiment_by_name("fedloom").experiment_id])
+    assert (run.info.status, run.data.params["method.name"]) == ("FINISHED", "fedavg")
+    by_site = [v for key, v in run.data.metrics.items() if key.startswith("test_accuracy_by_site")]
+    assert sorted(by_site) == [0.5, 0.75]

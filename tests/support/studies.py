@@ -1,0 +1,44 @@
+"""Runs `fedloom study` without Ray: the real command and worker, one cell after another."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import tomli_w
+
+from fedloom_cli.main import main
+from fedloom_cli.study import engine
+from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.plan import Cell
+
+
+def save_study(path, recipe, **content):
+    path.write_text(tomli_w.dumps({"recipe": str(recipe), "replicates": 1} | content))
+    return path
+
+
+def run_study(path, out, *options, report=False):
+    """Returns the exit status, and the cells that were run. Plots take longer than tiny cells."""
+    ran = []
+
+    def supervise(module, order, hear, debug, how_to_resume):
+        for number, values in enumerate(order["cells"]):
+            cell = Cell.model_validate(values)
+            if not StudyFolder(Path(order["out"])).is_finished(cell):
+                ran.append((cell.method, cell.replicate))
+                hear({"started": number})
+                hear({"ended": number, "error": engine.attempt(order["out"], values)})
+
+    with (
+        mock.patch("fedloom_cli.study.runner.supervise", supervise),
+        mock.patch("fedloom_cli.commands.study.write_study_report") as skipped,
+    ):
+        status = main(["study", str(path), f"--out={out}", *options])
+    if report:
+        assert skipped.called
+        assert main(["report", str(out)]) == 0
+    return status, ran
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
