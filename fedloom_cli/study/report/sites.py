@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedloom_cli.study.estimates import Estimate
 from fedloom_cli.study.report import plots
 from fedloom_cli.study.site_verdicts import START, SiteVerdicts, Standing, tally
 from fedloom_cli.study.text import baseline_words, with_interval, worst_first
@@ -53,12 +54,17 @@ def details(verdicts: SiteVerdicts, suffix: str, folded: bool) -> Iterator[Secti
                 table=Table(
                     [noun, *(_titled(verdicts, name) for name in verdicts.roles)],
                     [
-                        [str(f.subject), *(with_interval(f.scores[n]) for n in verdicts.roles)]
+                        [str(f.subject), *(_on_two_lines(f.scores[n]) for n in verdicts.roles)]
                         for f in findings
                     ],
+                    is_prose=True,
                 ),
                 folded=folded,
             )
+
+
+def _on_two_lines(estimate: Estimate | None) -> str:
+    return with_interval(estimate).replace(" (", "\n(")
 
 
 def _titled(verdicts: SiteVerdicts, name: str) -> str:
