@@ -41,7 +41,9 @@ def main() -> None:
     parser.add_argument("study", type=Path)
     study = parser.parse_args().study
     for cell in json.loads((study / "summary.json").read_text(encoding="utf-8"))["cells"]:
-        if cell["status"] == "completed" and (line := describe(OutputFolder(study / cell["folder"]))):
+        if cell["status"] == "completed" and (
+            line := describe(OutputFolder(study / cell["folder"]))
+        ):
             print(f"{cell['method']} on {cell['partition']}, replicate {cell['replicate']}: {line}")
 
 

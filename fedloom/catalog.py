@@ -143,6 +143,27 @@ METHODS = {
     "krum": _FLOWERS_OWN,
 }
 
+# What a verdict calls the predictor that a site ends with. Any other is "federated".
+ROLES = {
+    "local": "alone",
+    "coop": "alone",
+    "zero-shot": "alone",
+    "central": "pooled",
+} | dict.fromkeys(
+    (
+        "femam",
+        "fedavg-tune",
+        "ditto",
+        "per-fedavg",
+        "fedper",
+        "fesem",
+        "fedcam",
+        "pfedmoe",
+        "sdfed",
+    ),
+    "personalised",
+)
+
 
 @dataclass(frozen=True)
 class MergeRule:

@@ -160,6 +160,7 @@ class PromptSettings(Section):
 class EvalSettings(Section):
     max_rows: PositiveInt = 64
     test_rows: PositiveInt = 512
+    subgroup: Text | None = None
     metrics: Annotated[list[Metric], CommaSeparated] = []
     max_new_tokens: PositiveInt = 64
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"
