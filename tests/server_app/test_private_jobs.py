@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from client_app import site as site_module
+from client_app import holding
 from client_app.privacy.ledger import Ledger
 from fedloom.errors import InputError, JobError
 from fedloom.messages import Failure
@@ -229,14 +229,14 @@ def test_every_method_stays_within_its_epsilon(private, tmp_path, events, settin
 def test_ldes_pauses_by_the_noisy_loss_and_a_paused_round_costs_only_its_check(
     private, tmp_path, events, monkeypatch
 ):
-    real, rising = site_module.noisy_sum, itertools.count()
+    real, rising = holding.noisy_sum, itertools.count()
 
     def worse_each_time(vectors, size, *arguments):
         total = real(vectors, size, *arguments)
         total[0], total[-1] = 500, 10 * next(rising)  # no real loss would give these
         return total
 
-    monkeypatch.setattr(site_module, "noisy_sum", worse_each_time)
+    monkeypatch.setattr(holding, "noisy_sum", worse_each_time)
     job = run_job(private("method.name=ldes", "method.rounds=4"), tmp_path / "out")
     assert job.states("site-0") == ["done", "done", "paused"]
     assert [event.purpose for event in events() if event.round == 3] == ["check"]
