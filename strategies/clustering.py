@@ -71,4 +71,4 @@ def _points(products: torch.Tensor) -> np.ndarray:
     points = axes * torch.where(strengths > noise, strengths, 0).sqrt()
     # Rounded, so that equal vectors become equal points.
     rounded = (points / points.abs().max().clamp(min=1e-300)).round(decimals=8)
-    return (rounded + 0.0).numpy()  # -0.0 would differ from 0.0
+    return np.asarray(rounded + 0.0)  # -0.0 would differ from 0.0

@@ -40,7 +40,7 @@ th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #e3e6
 th:first-child, td:first-child { text-align: left; }
 th { font-size: .85rem; color: #555c66; }
 .prose th, .prose td { text-align: left; vertical-align: top; white-space: pre-line;
-                       font-size: .9rem; overflow-wrap: anywhere; min-width: 6rem; }
+                       font-size: .9rem; overflow-wrap: anywhere; min-width: 9rem; }
 tfoot { font-weight: 600; }
 details { margin-top: 2.4rem; }
 details + details { margin-top: .6rem; }

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -25,7 +26,8 @@ class TextClassification(AdaptedClassifier):
     def build(self, classes: int) -> torch.nn.Module:
         network = super().build(classes)
         # A decoder classifies by its last token, which it finds by this one.
-        self._adapted.peft.get_base_model().config.pad_token_id = self._files.tokenizer.pad_token_id
+        config: Any = self._adapted.peft.get_base_model().config
+        config.pad_token_id = self._files.tokenizer.pad_token_id
         return network
 
     def prepare(self, row: Row) -> Tokens:

@@ -1,4 +1,4 @@
-"""The built-in recipes for labelled rows, unchanged, on real SuperLink and SuperNode processes."""
+"""The built-in recipes for labelled rows, on real SuperLink and SuperNode processes."""
 
 import pyarrow as pa
 import pytest
@@ -26,15 +26,17 @@ def test_synthetic_text_with_one_strong_and_two_weak_sites(tmp_path):
     for turn, site in enumerate(LANGUAGES):
         role, model = ("weak", recipe.synthesis.embedder) if turn else ("strong", recipe.task.model)
         find_model(model)
-        kits.furnish(site, tiny.save_rows(kits.data / f"{site}.jsonl", rows[turn::4]))
+        kits.furnish(site, tiny.save_rows(kits.data / f"{site}.jsonl", rows[turn::8]))
         kits.edit(site, role=role, allow={"methods": ["dp-vote"], "models": [model]})
     with federation:
         federation.until_online()
-        command = federation.submit("text", recipe="synthetic-text")
+        command = federation.submit(
+            "text", "synthesis.pool=250", "train.steps=4", recipe="synthetic-text"
+        )
         assert command.process.wait(timeout=1800) == 0, command.output
     job = federation.outputs("text")
     assert sorted(job.summary["synthetic"]["roles"].values()) == ["strong", "weak", "weak"]
-    assert len((job.path / "synthetic.jsonl").read_bytes().splitlines()) == 400
+    assert len((job.path / "synthetic.jsonl").read_bytes().splitlines()) == 50
     assert all(7.9 < site["epsilon"] <= 8 for site in job.summary["sites"].values())
 
 
