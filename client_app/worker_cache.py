@@ -34,9 +34,9 @@ class WorkerCache:
     def examples(self, key: Hashable, encode: Callable[[], Splits]) -> Splits:
         if key not in self._examples:
             self._examples[key] = encode()
+            while len(self._examples) > 1 and self._row_count() > _MAX_CACHED_ROWS:
+                self._examples.popitem(last=False)
         self._examples.move_to_end(key)
-        while len(self._examples) > 1 and self._row_count() > _MAX_CACHED_ROWS:
-            self._examples.popitem(last=False)
         return self._examples[key]
 
     def _row_count(self) -> int:
