@@ -82,7 +82,9 @@ def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
     assert (verdict, warning) == ("ok", "warning")
     assert "3 rows for text-generation or text-classification" in text
     assert "there is no column 'text'" in findings(tmp_path / "a.csv")[0][1]
-    assert findings(images) == [("ok", "d: 2 rows for image-classification (cat; dog).")]
+    assert findings(images) == [
+        ("ok", "d: 2 rows for image-classification or vision-language (cat; dog).")
+    ]
     (images / "loose.png").touch()
     assert "loose.png has no label" in findings(images)[0][1]
 

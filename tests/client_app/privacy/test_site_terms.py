@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 
+from client_app import holding
 from client_app import site as site_module
 from client_app.gate import Gate
 from client_app.methods import fedavg
@@ -242,16 +243,16 @@ def test_a_row_that_cannot_be_encoded_is_left_out_in_silence(tmp_path, recipe, c
 def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site, monkeypatch):
     held_out = ("data.test_share=0.7", "data.validation_share=0.2", "eval.test_rows=1000")
     exact = site.ask(*held_out, action="score", private=False, job="plain").scores
-    real, draws = site_module.noisy_sum, []
+    real, draws = holding.noisy_sum, []
 
     def many_times(vectors, *arguments):
         vectors = list(vectors)
         draws.extend(real(vectors, *arguments) for _ in range(600))
         return torch.stack(draws).mean(dim=0)
 
-    monkeypatch.setattr(site_module, "noisy_sum", many_times)
+    monkeypatch.setattr(holding, "noisy_sum", many_times)
     scores = site.ask(*held_out, action="score").scores
-    losses = torch.tensor([site_module.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
+    losses = torch.tensor([holding.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
     assert scores.rows == pytest.approx(exact.rows, abs=6)
     assert scores.means["loss"] == pytest.approx(exact.means["loss"], abs=0.25)
     assert losses.std() == pytest.approx(scores.deviations["loss"], rel=0.25)
@@ -265,7 +266,8 @@ def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monk
                 held[:3] = torch.tensor([sum(r.language == w for r in unit) for w in tiny.WORDS])
                 yield held
 
-        return Answer(upload={"counts": site.noisy_sum(SCORE, "train", counts, 20_000, 5**0.5)})
+        rows = site.holding(site.task)
+        return Answer(upload={"counts": rows.noisy_sum(SCORE, "train", counts, 20_000, 5**0.5)})
 
     monkeypatch.setitem(fedavg.ACTIONS, "count", count_languages)
     site.offer('unit = "patient"')
