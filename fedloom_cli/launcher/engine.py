@@ -18,6 +18,7 @@ Backend = dict[str, dict[str, Any]]  # Flower's backend_config
 
 def _run(order: dict[str, Any], send: Send) -> None:
     # Imported here, so that the watchdog already runs during these seconds.
+    import torch
     from flwr.app import Context
     from flwr.serverapp import Grid, ServerApp
     from flwr.simulation import run_simulation
@@ -46,6 +47,8 @@ def _run(order: dict[str, Any], send: Send) -> None:
 
         @server_app.main()
         def serve(grid: Grid, context: Context) -> None:
+            if recipe.method.traits.votes:  # the workers are idle while this thread writes text
+                torch.set_num_threads(Machine.detect().cores)
             with reporting_errors(send):
                 simulation.run(grid)
                 send({"exit": 0})
