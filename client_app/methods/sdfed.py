@@ -55,9 +55,19 @@ def train(site: Site, request: Request) -> Answer:
             terms = terms + settings.stretch * (local - refined[0]).square().mean()
         return task.losses_with(local, examples) + task.losses_with(shared, examples) + terms
 
-    if "private" not in site.state.tensors:
-        site.state.tensors["private"] = coop.own_prompt(site)
-    return steps.train_from_global(site, request, StepRule(losses=losses), private=[LOCAL])
+    kept = site.state.tensors
+    if "private" not in kept:
+        kept["private"] = coop.own_prompt(site)
+    prompts = steps.received(site, request)
+    if request.instructions.options["check"]:
+        site.check(prompts)
+    if not site.can_train:
+        return Answer("abstained")
+    fit = site.fit(prompts, prompts, StepRule(losses=losses), moments=kept.get("moments"))
+    kept["private"] = {LOCAL: fit.weights[LOCAL]}
+    # L is never replaced by an average, so its optimiser goes on as it would at a site alone.
+    kept["moments"] = {n: m for n, m in fit.moments.items() if n.startswith(f"{LOCAL}/")}
+    return Answer(upload={GLOBAL: fit.weights[GLOBAL]})
 
 
 def _predictor(site: Site, request: Request) -> Tensors:

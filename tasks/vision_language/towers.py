@@ -30,6 +30,10 @@ class Towers:
         model, missing = self.files.weights(AutoModel, dtype=torch.float32)
         if missing:
             raise self.files.refusal(f"has no weights for {missing[0]}")
+        if self.files.config.model_type == "siglip":
+            # Only the last position is read, so the last feed-forward block skips all others.
+            last_norm = model.text_model.encoder.layers[-1].layer_norm2
+            last_norm.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
         return model.requires_grad_(False).to(self._device).eval()
 
     def tokens(self, text: str) -> list[int]:

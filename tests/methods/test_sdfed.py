@@ -160,7 +160,8 @@ def test_only_the_global_prompt_travels_and_each_image_is_seen_once(sdfed, tmp_p
 
 
 def test_without_its_two_terms_the_local_prompt_is_coops(sdfed, tmp_path):
-    settings = ("train={optimiser='sgd', clip_norm=1e9}", "data.validation_share=0")
+    settings = ("train={optimiser='adamw', clip_norm=1e9}", "data.validation_share=0")
+    settings += ("method.rounds=2",)  # so that the optimiser's state has to last
     ablated = run_job(sdfed(*settings, "prompt={stretch=0, separate=0}"), tmp_path / "a")
     alone = run_job(sdfed(*settings, "method.name=coop"), tmp_path / "b")
     assert_close(ablated.predictor("site-1")["local"], alone.predictor("site-1")["local"])
