@@ -1,4 +1,4 @@
-"""The loss on the response only, with the output head run at those positions alone."""
+"""The loss on the responses only, with the output head run at those positions alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from tasks.causal import packing
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,34 +20,50 @@ class Prompted:
     truncated: bool
     language: str | None
     reference: str
+    earlier_responses: tuple[tuple[int, int], ...] = ()  # spans of the prompt that are learnt too
 
     @property
     def length(self) -> int:
         return len(self.tokens)
 
+    @property
+    def is_label(self) -> torch.Tensor:
+        marks = torch.zeros(self.length, dtype=torch.bool)
+        for start, end in (*self.earlier_responses, (self.prompt_length, self.length)):
+            marks[max(start, 1) : end] = True  # nothing predicts the first token
+        return marks
 
-def response_losses(model: Any, examples: Sequence[Prompted]) -> torch.Tensor:
-    """Each example's mean cross-entropy over its own response tokens."""
-    shape = (len(examples), max(example.length for example in examples))
-    tokens = torch.zeros(shape, dtype=torch.long)
-    real = torch.zeros(shape, dtype=torch.long)
-    is_label = torch.zeros(shape, dtype=torch.bool)
-    for row, example in enumerate(examples):
-        tokens[row, : example.length] = torch.from_numpy(example.tokens)
-        real[row, : example.length] = 1
-        is_label[row, example.prompt_length : example.length] = True
 
-    tokens, real, is_label = (tensor.to(model.device) for tensor in (tokens, real, is_label))
-    predicts_label = is_label[:, 1:]
-    logits = _logits_at(model, tokens[:, :-1], real[:, :-1], predicts_label)
-    per_token = cross_entropy(logits.float(), tokens[is_label], reduction="none")
-    counts = predicts_label.sum(dim=1).tolist()
+def response_losses(model: Any, examples: Sequence[Prompted], packed: bool = False) -> torch.Tensor:
+    """Each example's mean cross-entropy over its own response tokens.
+
+    If `packed`, the examples share one row where the model allows that.
+    """
+    tokens = [torch.from_numpy(example.tokens).long() for example in examples]
+    read = [row[:-1] for row in tokens]
+    predicts_label = [example.is_label[1:] for example in examples]
+    if packed and len(examples) > 1 and packing.fits(model, max(map(len, read))):
+        inputs, wanted = packing.pack(read, predicts_label, model.device)
+    else:
+        inputs, wanted = _pad(read, predicts_label, model.device)
+
+    labels = torch.cat([row[1:][at] for row, at in zip(tokens, predicts_label, strict=True)])
+    logits = _logits_at(model, inputs, wanted)
+    per_token = cross_entropy(logits.float(), labels.to(model.device), reduction="none")
+    counts = [int(at.sum()) for at in predicts_label]
     return torch.stack([losses.mean() for losses in per_token.split(counts)])
 
 
-def _logits_at(
-    model: Any, tokens: torch.Tensor, mask: torch.Tensor, wanted: torch.Tensor
-) -> torch.Tensor:
+def _pad(
+    rows: list[torch.Tensor], wanted: list[torch.Tensor], device: torch.device
+) -> tuple[dict[str, Any], torch.Tensor]:
+    # No token attends to what follows it, so padding on the right needs no mask of its own.
+    tokens = pad_sequence(rows, batch_first=True).to(device)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    return inputs, pad_sequence(wanted, batch_first=True).to(device)
+
+
+def _logits_at(model: Any, inputs: dict[str, Any], wanted: torch.Tensor) -> torch.Tensor:
     """Logits of shape (wanted positions, vocabulary).
 
     A hook narrows the head's input inside the model's own forward pass, so whatever an
@@ -52,16 +71,16 @@ def _logits_at(
     """
     narrowed = False
 
-    def narrow(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+    def narrow(_: torch.nn.Module, hidden: tuple[torch.Tensor, ...]) -> Any:
         nonlocal narrowed
-        narrowed = len(inputs) == 1 and inputs[0].shape[:-1] == wanted.shape
-        return (inputs[0][wanted].unsqueeze(0),) if narrowed else None
+        narrowed = len(hidden) == 1 and hidden[0].shape[:-1] == wanted.shape
+        return (hidden[0][wanted].unsqueeze(0),) if narrowed else None
 
     head = model.get_output_embeddings()
     hook = head.register_forward_pre_hook(narrow) if head is not None else None
     try:
-        logits: torch.Tensor = model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        logits: torch.Tensor = model(**inputs, use_cache=False).logits
     finally:
         if hook is not None:
             hook.remove()
-    return logits[0] if narrowed else logits[wanted]
+    return logits.squeeze(0) if narrowed else logits[wanted]
