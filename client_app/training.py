@@ -19,7 +19,7 @@ from fedloom.recipe import TrainSettings
 from fedloom.seeds import derive_seed
 from fedloom.tensors import Tensors, is_statistic
 from tasks.base import Example, Reader, Task
-from tasks.batching import micro_batches
+from tasks.batching import passes_for
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def measure_losses(
 ) -> list[float]:
     task.load(weights, training=False)
     losses: dict[int, float] = {}
-    for part in micro_batches([example.length for example in examples], micro_batch_tokens):
+    for part in passes_for(task, examples, micro_batch_tokens):
         losses.update(zip(part, task.losses([examples[i] for i in part]).tolist(), strict=True))
     if not all(map(math.isfinite, losses.values())):
         raise SiteError(Failure.DIVERGED)
@@ -160,20 +160,21 @@ def _plain_gradients(
     measure = partial(rule.losses, trained) if rule.losses else task.losses
     for batch in batches:
         first, second = (batch[::2], batch[1::2] or batch) if rule.in_halves else (batch, batch)
-        losses.append(_backward(measure, first, settings.micro_batch_tokens))
+        losses.append(_backward(task, measure, first, settings.micro_batch_tokens))
         if rule.look_ahead is not None:
             with _moved(trained, rule.look_ahead(gradient_of(trained))):
-                _backward(measure, second, settings.micro_batch_tokens)
+                _backward(task, measure, second, settings.micro_batch_tokens)
         yield
 
 
 def _backward(
+    task: Task,
     measure: Callable[[Sequence[Any]], torch.Tensor],
     batch: Sequence[Example],
     micro_batch_tokens: int,
 ) -> float:
     loss = 0.0
-    for part in micro_batches([example.length for example in batch], micro_batch_tokens):
+    for part in passes_for(task, batch, micro_batch_tokens):
         share = measure([batch[index] for index in part]).sum() / len(batch)
         share.backward()
         loss += share.item()

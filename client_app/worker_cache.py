@@ -4,6 +4,7 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
+from client_app.allocator import keep_freed_memory
 from client_app.privacy.units import Unit
 from fedloom.recipe import SiteRecipe
 from tasks.base import Placement, Task
@@ -22,9 +23,10 @@ class WorkerCache:
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
-        words = (recipe.prompt.words, recipe.prompt.start)
-        wanted = (model, recipe.task, recipe.lora, recipe.eval, words, placement)
+        details = (recipe.prompt.words, recipe.prompt.start, recipe.privacy is None)
+        wanted = (model, recipe.task, recipe.lora, recipe.eval, details, placement)
         if self._task is None or wanted != self._built_for:
+            keep_freed_memory()
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()
             gc.collect()

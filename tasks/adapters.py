@@ -13,6 +13,7 @@ from fedloom.errors import InputError, first_line, suggestion
 from fedloom.lora import is_a, is_b, rank_of
 from fedloom.recipe import LoraSettings, TaskSettings
 from fedloom.tensors import Tensors, save_tensors
+from tasks.fused_lora import fuse
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -36,6 +37,7 @@ class AdaptedModel:
             except ValueError as error:
                 raise InputError(f"lora.targets: {first_line(error)}") from error
         assert isinstance(peft, PeftModel)
+        fuse(peft)
         self.peft = peft
         self.factors = self._find_parameters(slot, settings.rank)  # of the adapter of full rank
         self.head: Tensors = {

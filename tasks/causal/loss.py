@@ -37,7 +37,7 @@ class Prompted:
 def response_losses(model: Any, examples: Sequence[Prompted], packed: bool = False) -> torch.Tensor:
     """Each example's mean cross-entropy over its own response tokens.
 
-    If `packed`, the examples share one row where the model allows that.
+    If `packed`, the examples share one row unless one is longer than the model's sliding window.
     """
     tokens = [torch.from_numpy(example.tokens).long() for example in examples]
     read = [row[:-1] for row in tokens]

@@ -1,7 +1,7 @@
 """Several examples in one row without padding, and their common opening in it only once.
 
-Every layer but attention treats each position by itself. For attention alone, the row is spread
-out into a padded batch, so no example sees another and the cost does not grow with the row's square.
+Every layer but attention treats each position by itself. Attention runs example by example, so no
+example sees another, and the cost does not grow with the square of the row's length.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 
 # Those that mix positions in attention only, and take them from `position_ids`. Each is tested.
@@ -20,11 +19,12 @@ _ATTENTION = "packed_sdpa"
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Indices between the row and the batch."""
+class Parts:
+    """The row holds the first example whole, and then the others without the opening."""
 
-    to_batch: Tensor  # of shape (example, position)
-    to_row: Tensor  # into the flattened batch
+    opening: int
+    sizes: list[int]
+    masks: list[Tensor | None]  # None where the part is causal by itself
 
 
 def allow(model: Any) -> None:
@@ -37,9 +37,12 @@ def allow(model: Any) -> None:
         model.set_attn_implementation(_ATTENTION)
 
 
+def is_allowed(model: Any) -> bool:
+    return bool(model.config._attn_implementation == _ATTENTION)
+
+
 def fits(model: Any, longest: int) -> bool:
-    window = getattr(model.config, "sliding_window", None)
-    return model.config._attn_implementation == _ATTENTION and longest <= (window or longest)
+    return longest <= (getattr(model.config, "sliding_window", None) or longest)
 
 
 def pack(
@@ -47,27 +50,25 @@ def pack(
 ) -> tuple[dict[str, Any], Tensor]:
     """The model's arguments, and where in the packed row the `wanted` positions are."""
     opening = _common_opening(rows, wanted)
-    lengths, to_batch, used = [len(row) for row in rows], [], opening
-    for length in lengths:
-        to_batch.append(torch.cat([torch.arange(opening), used + torch.arange(length - opening)]))
-        used += length - opening
+    starts = [0] + [opening] * (len(rows) - 1)
 
-    def joined(parts: list[Tensor]) -> Tensor:
-        return torch.cat([parts[0], *(part[opening:] for part in parts[1:])]).to(device)
+    def joined(whole: list[Tensor]) -> Tensor:
+        return torch.cat([row[at:] for row, at in zip(whole, starts, strict=True)])[None].to(device)
 
-    positions = [torch.arange(length) for length in lengths]
-    spread = Spread(
-        to_batch=pad_sequence(to_batch, batch_first=True).to(device),
-        to_row=joined([n * max(lengths) + own for n, own in enumerate(positions)]),
-    )
-    tokens = joined(rows)[None]
+    def mask(size: int, start: int) -> Tensor | None:
+        if start == 0:
+            return None
+        return torch.ones(1, 1, size, start + size, dtype=torch.bool, device=device).tril(start)
+
+    sizes = [len(row) - start for row, start in zip(rows, starts, strict=True)]
+    tokens = joined(rows)
     inputs = {
         "input_ids": tokens,
-        "position_ids": joined(positions)[None],
+        "position_ids": joined([torch.arange(len(row)) for row in rows]),
         "attention_mask": torch.ones_like(tokens),  # or transformers would build one for the row
-        "spread": spread,
+        "parts": Parts(opening, sizes, list(map(mask, sizes, starts))),
     }
-    return inputs, joined(wanted)[None]
+    return inputs, joined(wanted)
 
 
 def _common_opening(rows: list[Tensor], wanted: list[Tensor]) -> int:
@@ -84,16 +85,19 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    spread: Spread | None = None,
+    parts: Parts | None = None,
     **options: Any,
 ) -> Any:
+    """The tensors are of shape (1, head, position, feature)."""
     plain = AttentionInterface()["sdpa"]
-    if spread is None:
+    if parts is None:
         return plain(layer, query, key, value, attention_mask, **options)
 
-    def as_batch(heads: Tensor) -> Tensor:
-        by_position = heads.squeeze(0).transpose(0, 1).index_select(0, spread.to_batch.flatten())
-        return by_position.unflatten(0, spread.to_batch.shape).transpose(1, 2)
+    def seen_by_each(heads: Tensor) -> list[Tensor]:
+        first, *others = heads.split(parts.sizes, dim=2)
+        opening = first[:, :, : parts.opening]
+        return [first, *(torch.cat([opening, own], dim=2) for own in others)]
 
-    attended, _ = plain(layer, as_batch(query), as_batch(key), as_batch(value), None, **options)
-    return attended.flatten(0, 1).index_select(0, spread.to_row)[None], None
+    each = (query.split(parts.sizes, dim=2), seen_by_each(key), seen_by_each(value), parts.masks)
+    attended = [plain(layer, *part, **options)[0] for part in zip(*each, strict=True)]
+    return torch.cat(attended, dim=1), None

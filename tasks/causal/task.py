@@ -18,7 +18,9 @@ from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
 from tasks.adapters import AdaptedModel
 from tasks.base import Placement
+from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
+from tasks.fused_lora import may_take_short_cuts
 from tasks.pretrained import Pretrained
 
 
@@ -50,7 +52,11 @@ class CausalTask:
         return parameters
 
     def losses(self, examples: Sequence[Prompted]) -> torch.Tensor:
-        return response_losses(self._model.peft, examples)
+        return response_losses(self._model.peft, examples, self.packs())
+
+    def packs(self) -> bool:
+        model = self._model.peft
+        return not self._recipe.privacy and may_take_short_cuts(model) and packing.is_allowed(model)
 
     def pooled_scores(self, examples: Sequence[Prompted]) -> dict[str, float]:
         return {}
@@ -68,6 +74,7 @@ class CausalTask:
     def _model(self) -> AdaptedModel:
         # float32 whatever the checkpoint says: on most CPUs bfloat16 is many times slower.
         base = self._open_weights(dtype=torch.float32).to(self._placement.device)
+        packing.allow(base)
         return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
 
     @cached_property

@@ -1,0 +1,130 @@
+"""Each short cut of the training path, against stock transformers and PEFT one row at a time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from tasks.batching import packed_batches
+from tasks.causal import packing
+from tasks.registry import build_task
+from tests.support import reference, tiny
+
+ROWS = [*tiny.rows(2), {"instruction": "A much longer question", "output": "and its answer"}]
+TWO_LAYERS = tiny.ARCHITECTURES["llama"] | {"num_hidden_layers": 2}
+WITHOUT_DROPOUT = {"n_layer": 2, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+
+
+@pytest.fixture
+def both(recipe, tmp_path, monkeypatch):
+    """A task in training mode, and the stock model with the same adapter."""
+
+    def build(architecture, *overrides, **config):
+        gpt2 = tiny.ARCHITECTURES["gpt2"] | WITHOUT_DROPOUT
+        sizes = (gpt2 if architecture == "gpt2" else TWO_LAYERS) | config
+        monkeypatch.setitem(tiny.ARCHITECTURES, architecture, sizes)
+        folder = tiny.save_model(tmp_path / "model", architecture)
+        task = build_task(recipe(f"task.model={folder}", *overrides))
+        generator = torch.Generator().manual_seed(0)
+        start = task.initial_weights(0)
+        weights = {n: 0.1 * torch.randn(t.shape, generator=generator) for n, t in start.items()}
+        task.export(weights, tmp_path / "adapter")
+        stock, _ = reference.load(folder, tmp_path / "adapter")
+        return task, task.load(weights, training=True), stock
+
+    return build
+
+
+def shapes_read(task):
+    shapes = []
+    embedding = task.network.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    return shapes
+
+
+def assert_like_stock(task, ours, stock, examples):
+    theirs = {n.replace(".default", ""): p for n, p in stock.named_parameters() if "lora_" in n}
+    for name, parameter in theirs.items():
+        parameter.requires_grad_(ours[name].requires_grad)
+    expected = []
+    for example in examples:
+        tokens = torch.from_numpy(example.tokens).long()[None]
+        labels = torch.full_like(tokens, -100)
+        for start, end in (*example.earlier_responses, (example.prompt_length, None)):
+            labels[:, start:end] = tokens[:, start:end]
+        expected.append(stock(input_ids=tokens, labels=labels).loss)
+    weights = torch.arange(1.0, len(examples) + 1)  # so that losses in another order would show
+    (torch.stack(expected) @ weights).backward()
+    losses = task.losses(examples)
+    (losses @ weights).backward()
+
+    assert_close(losses, torch.stack(expected), atol=1e-5, rtol=1e-5)
+    gradients = [{name: p.grad for name, p in side.items()} for side in (ours, theirs)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", sorted(packing.ARCHITECTURES))
+def test_a_packed_row_gives_each_examples_own_loss_and_gradient(both, architecture):
+    task, ours, stock = both(architecture)
+    examples, shapes = task.encode(ROWS), shapes_read(task)
+    assert_like_stock(task, ours, stock, examples)
+    opening = len(["<turn>", "u", ":"])
+    assert shapes == [(1, sum(example.length - 1 - opening for example in examples) + opening)]
+
+
+def test_equal_rows_and_early_labels_still_count_for_each_example(both):
+    task, ours, stock = both("llama")
+    same, other = task.encode(ROWS[:2])
+    assert_like_stock(task, ours, stock, [same, same, replace(other, earlier_responses=((1, 4),))])
+
+
+def test_a_frozen_a_gets_no_gradient(both):
+    task, ours, stock = both("llama")
+    for name, parameter in ours.items():
+        parameter.requires_grad_("lora_B" in name)
+    assert_like_stock(task, ours, stock, task.encode(ROWS[:1] * 2))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "config"),
+    [
+        ("gemma2", [], {}),
+        ("mistral", [], {"sliding_window": 8}),
+        ("llama", ["privacy.epsilon=1"], {}),
+    ],
+)
+def test_what_does_not_fit_is_padded_instead(both, architecture, overrides, config):
+    task, ours, stock = both(architecture, *overrides, **config)
+    shapes = shapes_read(task)
+    assert_like_stock(task, ours, stock, task.encode(ROWS))
+    assert [rows for rows, _ in shapes] == [len(ROWS)]
+
+
+def test_only_private_gradients_and_dropout_go_through_pefts_own_layers(both, recipe):
+    def calls(task, training):
+        called = []
+        for name, layer in task.network.train(training).named_modules():
+            if ".lora_B." in name:
+                layer.register_forward_hook(lambda *_: called.append(1))
+        task.losses(task.encode(ROWS))
+        return bool(called)
+
+    task, _, _ = both("llama")
+    assert not calls(task, training=True)
+    assert calls(task, training=False)
+    assert calls(build_task(recipe("lora.dropout=0.1")), training=True)
+
+
+@given(st.lists(st.integers(1, 300), max_size=30), st.integers(1, 600))
+def test_packed_batches_cover_the_batch_within_the_limit(lengths, limit):
+    batches = packed_batches(lengths, limit)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or sum(lengths[i] for i in batch) <= limit for batch in batches)
+
+
+def test_packed_batches_are_few_and_alike():
+    assert packed_batches([10, 100, 11, 95], 400) == [[1, 3, 2, 0]]
+    assert packed_batches([50] * 6, 250) == [[0, 2, 4], [1, 3, 5]]
