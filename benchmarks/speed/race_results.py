@@ -49,11 +49,11 @@ def table(runs: list[Run], workers: int) -> str:
         padded = [run for run in own if "padding" in run]
         cells = (
             contender,
-            _spread([run["seconds"] for run in own], ".1f"),
-            _spread([run["seconds"] / ours[run["repeat"]] for run in paired], ".2f"),
-            _spread([run["seconds"] - run["train_seconds"] / workers for run in own], ".1f"),
-            _spread([run["padding"] / (run["padding"] + run["tokens"]) for run in padded], ".0%"),
-            _spread([run["loss"] for run in own], ".3f"),
+            spread([run["seconds"] for run in own], ".1f"),
+            spread([run["seconds"] / ours[run["repeat"]] for run in paired], ".2f"),
+            spread([run["seconds"] - run["train_seconds"] / workers for run in own], ".1f"),
+            spread([run["padding"] / (run["padding"] + run["tokens"]) for run in padded], ".0%"),
+            spread([run["loss"] for run in own], ".3f"),
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -80,7 +80,7 @@ def faults(runs: list[Run], work: dict[str, int], start_loss: float, tolerance: 
     return found
 
 
-def _spread(values: list[float], form: str) -> str:
+def spread(values: list[float], form: str) -> str:
     if not values:
         return ""
     low, middle, high = (format(pick(values), form) for pick in (min, median, max))

@@ -90,12 +90,12 @@ def build_trainer(
         args=arguments,
         train_dataset=[encode(tokenizer, row) for row in job.rows(site)],
         data_collator=tally.collate,
-        compute_loss_func=_mean_over_rows,
+        compute_loss_func=mean_over_rows,
         callbacks=[tally],
     )
 
 
-def _mean_over_rows(outputs: Any, labels: torch.Tensor, **_: Any) -> torch.Tensor:
+def mean_over_rows(outputs: Any, labels: torch.Tensor, **_: Any) -> torch.Tensor:
     targets = pad(labels[:, 1:], (0, 1), value=IGNORED)  # shifting the logits would copy them
     losses = cross_entropy(outputs.logits.flatten(0, 1), targets.flatten(), reduction="none")
     return (losses.view_as(targets).sum(dim=1) / (targets != IGNORED).sum(dim=1)).mean()

@@ -1,0 +1,141 @@
+"""The ways to take one training step at a site. Each lives in a process of its own."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from race_job import ALPHA, BATCH_SIZE, MAX_TOKENS, RANK, Row
+from stock_trainer import IGNORED, encode, load_model, load_tokenizer, mean_over_rows
+from transformers import DataCollatorForSeq2Seq
+
+from client_app.privacy.dp_sgd import DpSgd
+from client_app.training import train
+from client_app.worker_cache import CACHE
+from fedloom.privacy.accounting import Release
+from fedloom.recipe import SiteRecipe
+from fedloom.tensors import Tensors
+from tasks.base import Placement
+
+LEARNING_RATE = 5e-4
+NOISE_MULTIPLIER = CLIP_NORM = 1.0
+
+
+class Stock:
+    """A plain loop on stock PEFT: padded batches, and logits at every position."""
+
+    def __init__(self, model: str, checkpointing: bool = False) -> None:
+        self.tokenizer, self.model = load_tokenizer(model), load_model(model).train()
+        if checkpointing:
+            self.model.gradient_checkpointing_enable()
+        self.trained = [p for p in self.model.parameters() if p.requires_grad]
+        self.optimiser: Any = torch.optim.AdamW(
+            self.trained, LEARNING_RATE, weight_decay=0, fused=True
+        )
+
+    def step(self, rows: list[Row]) -> float:
+        """Returns the rows' mean loss before the step."""
+        loss = self._backward(rows)
+        torch.nn.utils.clip_grad_norm_(self.trained, CLIP_NORM)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss
+
+    def start_from(self, adapter: Tensors) -> None:
+        with torch.no_grad():
+            for name, parameter in self.model.named_parameters():
+                if parameter.requires_grad:
+                    parameter.copy_(adapter[name.removeprefix("_module.").replace(".default", "")])
+
+    def _backward(self, rows: list[Row]) -> float:
+        examples = [encode(self.tokenizer, row) for row in rows]
+        batch = DataCollatorForSeq2Seq(self.tokenizer, label_pad_token_id=IGNORED)(examples)
+        labels = batch.pop("labels")
+        (loss := mean_over_rows(self.model(**batch, use_cache=False), labels)).backward()
+        return loss.item()
+
+
+class PlainOpacus(Stock):
+    """Opacus's hooks and optimiser, on physical batches as its BatchMemoryManager cuts them."""
+
+    def __init__(self, model: str, batch_size: int) -> None:
+        from opacus import GradSampleModule
+        from opacus.optimizers import DPOptimizer
+
+        super().__init__(model)
+        self.model = GradSampleModule(self.model)
+        self.optimiser = DPOptimizer(
+            self.optimiser,
+            noise_multiplier=NOISE_MULTIPLIER,
+            max_grad_norm=CLIP_NORM,
+            expected_batch_size=batch_size,
+        )
+
+    def step(self, rows: list[Row]) -> float:
+        total = 0.0
+        for start in range(0, len(rows), BATCH_SIZE):
+            part = rows[start : start + BATCH_SIZE]
+            self.optimiser.signal_skip_step(start + BATCH_SIZE < len(rows))
+            total += self._backward(part) * len(part)
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+        return total / len(rows)
+
+
+class Fedloom:
+    """The site's own `train`, called for each step, so with a round's set-up in every one."""
+
+    def __init__(self, model: str, private: bool) -> None:
+        self.recipe = site_recipe(model, private)
+        self.task = CACHE.task(model, self.recipe, Placement())
+        self.moments: Tensors = {}
+
+    def start_from(self, adapter: Tensors) -> None:
+        self.weights = adapter
+
+    def step(self, rows: list[Row]) -> float | None:
+
+        batch = self.task.encode(rows)
+        # A sample rate of 1 makes it work on the very rows that Opacus gets.
+        noisy = DpSgd([[row] for row in batch], Release(NOISE_MULTIPLIER), CLIP_NORM, len(batch))
+        fit = train(
+            self.task,
+            self.weights,
+            noisy if self.recipe.privacy else [batch],
+            self.recipe.train,
+            trainable=self.weights,
+            seed=0,
+            moments=self.moments,
+        )
+        self.weights, self.moments = fit.weights, fit.moments
+        return fit.loss
+
+
+def site_recipe(model: str, private: bool) -> SiteRecipe:
+    return SiteRecipe.model_validate(
+        {
+            "task": {"model": model, "max_tokens": MAX_TOKENS},
+            "lora": {"rank": RANK, "alpha": ALPHA, "merge": "average"},
+            "train": {"learning_rate": LEARNING_RATE, "clip_norm": CLIP_NORM},
+            "privacy": {"epsilon": 8} if private else None,
+        }
+    )
+
+
+def matmul_peak() -> float:
+    """Operations a second: the best of a few large products in float32."""
+    best = 0.0
+    for size in (1024, 2048):
+        left, right, out = torch.randn(size, size), torch.randn(size, size), torch.zeros(size, size)
+        for _ in range(3):
+            seconds, _ = timed(partial(torch.mm, left, right.T, out=out))
+            best = max(best, 2 * size**3 / seconds)
+    return best
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """In CPU seconds, which on one thread differ from the clock only if the machine is busy."""
+    started = time.process_time()
+    result = work()
+    return time.process_time() - started, result
