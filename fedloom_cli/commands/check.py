@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(asdict(found), indent=2))
     else:
         for heading, text in _lines(found, has_text=not columns.images):
-            print(printable(f"{heading:<12}{text}"))
+            print(printable(f"{heading:<15}{text}"))
     if found.problem_count:
         count = f" It is the first of {found.problem_count:,} problems."
         raise InputError(found.problems[0] + (count if found.problem_count > 1 else ""))

@@ -5,6 +5,7 @@ import re
 import stat
 import unicodedata
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from tasks.data.images import check_image
 from tasks.data.limits import MAX_IMAGE_BYTES
 
 _ZERO_FRACTION = re.compile(r"\.0+$")
+_INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\xa0 "  # what pasting from a page brings along
+_IF_WHOLE_COLUMN = ' If it is a whole column, save one object per row (pandas: orient="records").'
 
 
 class Number(str):
@@ -25,6 +28,10 @@ class Unusable:
     reason: str
 
 
+def is_filled(value: Any) -> bool:
+    return value not in (None, "", []) and not (isinstance(value, float) and math.isnan(value))
+
+
 def as_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -32,11 +39,16 @@ def as_text(value: Any, name: str) -> str:
         if isinstance(value, Unusable):
             raise ValueError(f"{name!r} {value.reason}")
         if isinstance(value, list | dict | bytes):
-            raise ValueError(f"{name!r} must be text, not {type(value).__name__}.")
+            fix = "" if isinstance(value, bytes) else _IF_WHOLE_COLUMN
+            raise ValueError(f"{name!r} must be text, not {type(value).__name__}.{fix}")
         return str(value).lower() if isinstance(value, bool) else str(value)
     try:
         value.encode()
-    except UnicodeEncodeError:
+    except UnicodeEncodeError as error:
+        if not "\udc80" <= (half := value[error.start]) <= "\udcff":  # those stand for bytes
+            raise ValueError(
+                f"{name!r} holds {half!a}, the half of an emoji or of another pair. Remove it."
+            ) from None
         raise ValueError(f"{name!r} is not valid UTF-8. Save the file as UTF-8.") from None
     return str(value)
 
@@ -44,9 +56,9 @@ def as_text(value: Any, name: str) -> str:
 def as_name(value: Any, name: str) -> str:
     """For labels and ids, which must agree between files that different programs wrote."""
     text = as_text(value, name)
-    if isinstance(value, float | Number):  # one gap makes most tools save a whole column as floats
+    if isinstance(value, float | Decimal | Number):  # one gap turns a whole column into floats
         return _ZERO_FRACTION.sub("", text)
-    return unicodedata.normalize("NFC", text.strip())
+    return unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE))
 
 
 def as_image(value: Any, name: str, folder: Path) -> bytes:

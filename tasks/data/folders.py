@@ -8,12 +8,16 @@ from fedloom.errors import InputError
 from tasks.base import Columns
 from tasks.data.formats import file_format, file_records
 from tasks.data.layout import Layout, Records
+from tasks.data.text_files import open_text
 
 # With those that cannot be decoded, so that they are refused and not taken for stray files.
 _IMAGE_ENDINGS = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
     *(".avif", ".dcm", ".heic", ".heif", ".jp2"),
 }
+_UNREADABLE_TABLES = (".xls", ".xlsb", ".ods", ".numbers")
+_ENDINGS_SHOWN = 10
+_HEADER_CHARACTERS = 10_000
 
 
 def is_image_file(path: Path) -> bool:
@@ -28,7 +32,9 @@ def is_site_folder(source: str, columns: Columns) -> bool:
     if not columns.images:
         return True
     lists_images = (_lists_images(path, Layout(columns)) for path in _data_files(folder))
-    return any(lists_images) or (bool(_data_files(folder)) and not any(_images_below(folder)))
+    return any(lists_images) or (
+        bool(_data_files(folder)) and not any(map(is_image_file, _files_below(folder)))
+    )
 
 
 def site_files(folder: Path) -> dict[str, Path]:
@@ -39,18 +45,24 @@ def site_files(folder: Path) -> dict[str, Path]:
         if site in files:
             raise InputError(f"{files[site]} and {path} are both the file of site {site}.")
         files[site] = path
+    for path in _listed(folder):
+        if path.suffix.lower() in _UNREADABLE_TABLES and path.stem not in files:
+            raise InputError(f"Cannot read the site's file {path}. Save it as .xlsx or .csv.")
     if not files:
         raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
     return files
 
 
-def image_records(source: Path, layout: Layout) -> Records:
+def image_records(source: Path, layout: Layout, notes: list[str]) -> Records:
     """Each label column is one level of subfolders. Without labels, one image will do too."""
     root = source if source.is_dir() else source.parent
-    found = _images_below(source) if source.is_dir() else [source]
-    files = sorted(path.relative_to(root) for path in found)
+    found = list(_files_below(source)) if source.is_dir() else [source]
+    files = sorted(path.relative_to(root) for path in found if is_image_file(path))
     if not files:
         raise InputError(f"The folder {source} holds no image.")
+    if others := [path.suffix.lower() or "none" for path in found if not is_image_file(path)]:
+        endings = ", ".join(ending[:10] for ending in sorted(set(others))[:_ENDINGS_SHOWN])
+        notes.append(f"{len(others):,} of the files are not read as images (endings: {endings}).")
     image, *labels = (
         layout.mapped.get(name, name) for name in (layout.columns.images[0], *layout.columns.labels)
     )
@@ -80,22 +92,34 @@ def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:
 
 def _is_stray(name: str) -> bool:
     """What file managers, archivers and an open spreadsheet leave behind."""
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+    return name.startswith((".", "~$")) or name in (
+        "__MACOSX",
+        "@eaDir",
+        "Thumbs.db",
+        "desktop.ini",
+    )
 
 
-def _data_files(folder: Path) -> list[Path]:
+def _listed(folder: Path) -> list[Path]:
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise _unreadable(error) from None
-    return [path for path in paths if not _is_stray(path.name) and _is_data_file(path)]
+    return [path for path in paths if not _is_stray(path.name) and not path.is_dir()]
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return list(filter(_is_data_file, _listed(folder)))
 
 
 def _is_data_file(path: Path) -> bool:
-    return not path.is_dir() and file_format(path) is not None
+    if file_format(path) != ".txt":
+        return file_format(path) is not None
+    with open_text(path, []) as file:  # a table, or notes on the other files
+        return "\t" in file.readline(_HEADER_CHARACTERS).strip()
 
 
-def _images_below(folder: Path) -> Iterator[Path]:
+def _files_below(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise _unreadable(error)
 
@@ -106,8 +130,7 @@ def _images_below(folder: Path) -> Iterator[Path]:
             for name in folders
             if not _is_stray(name) and not here.is_relative_to((here / name).resolve())  # a loop
         ]
-        paths = (Path(parent, name) for name in names if not _is_stray(name))
-        yield from filter(is_image_file, paths)
+        yield from (Path(parent, name) for name in names if not _is_stray(name))
 
 
 def _unreadable(error: OSError) -> InputError:

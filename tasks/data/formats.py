@@ -27,7 +27,7 @@ disable_progress_bars()
 def file_format(path: Path) -> str | None:
     """The ending that decides how `path` is read, or None if it is no data file."""
     ending = Path(path.name.lower().removesuffix(".gz")).suffix
-    is_packed_twice = ending in (".parquet", ".xlsx") and path.suffix.lower() == ".gz"
+    is_packed_twice = ending in (".parquet", ".xlsx", ".xlsm") and path.suffix.lower() == ".gz"
     return ending if ending in _READERS and not is_packed_twice else None
 
 
@@ -40,8 +40,8 @@ def file_records(path: Path, layout: Layout, notes: list[str]) -> Records:
     ending = file_format(path)
     if ending is None:
         raise InputError(
-            f"Cannot tell the format of {path}. Use .jsonl, .json, .csv or .tsv (plain or .gz), "
-            ".xlsx or .parquet."
+            f"Cannot tell the format of {path}. Save it as .jsonl, .json, .csv or .tsv (plain or "
+            ".gz), .xlsx or .parquet."
         )
     return _READERS[ending](path, layout, notes)
 
@@ -98,6 +98,8 @@ _READERS: dict[str, Callable[[Path, Layout, list[str]], Records]] = {
     ".json": json_records,
     ".csv": delimited_records,
     ".tsv": delimited_records,
+    ".txt": delimited_records,  # Excel's "Unicode Text"
     ".xlsx": workbook_records,
+    ".xlsm": workbook_records,
     ".parquet": _parquet_records,
 }

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base
 
 from fedloom.errors import first_line
 from tasks.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
@@ -16,6 +17,7 @@ from tasks.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_ON_ITS_SIDE = (5, 6, 7, 8)
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
 
 
@@ -32,9 +34,11 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def image_size(data: bytes) -> tuple[int, int]:
-    """Width and height as they are stored."""
+    """Width and height when upright."""
     with _opened(data) as image:
-        return image.size
+        # Without the first test, Pillow would decode a PNG to look for the tag.
+        is_turned = "exif" in image.info and image.getexif().get(Base.Orientation) in _ON_ITS_SIDE
+        return (image.height, image.width) if is_turned else image.size
 
 
 def check_image(data: bytes) -> None:
@@ -89,9 +93,14 @@ def _is_intact_png(data: bytes) -> bool:
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion cuts off at 255, which turns a 16-bit scan white.
 
-    Scanners use 10, 12 or 16 of the bits without saying so. The brightest value becomes white.
+    Scanners use 10, 12 or 16 of the bits without saying so. The brightest value becomes white,
+    unless the image is plainly an 8-bit one that was widened.
     """
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    if image.mode != "F" and 0 <= values.min() <= values.max() < 2**16:
+        for factor in (257, 256):
+            if not (values % factor).any():
+                return Image.fromarray((values // factor).astype(np.uint8))
     values = values - min(values.min(), 0)
     return Image.fromarray(np.rint(values * (255 / (values.max() or 1))).astype(np.uint8))
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,14 @@ _CHUNK = 2**20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{])|([\]}])')
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
+_FIXES = {  # by what stands where the parser stopped
+    ("```",): " Remove the lines with ```.",
+    ("#", "//", "/*"): " JSON has no comments.",
+    ("'", "“", "„"): " JSON has only straight double quotes.",
+    ("None", "True", "False"): " Write null, true or false.",
+    ("\n", "\t"): " Close the text with a quote, or write a line break as \\n and a tab as \\t.",
+    ("}", "]"): " Look for a comma, bracket or value too many or too few before the bracket.",
+}
 
 
 def json_records(path: Path, layout: Layout, notes: list[str]) -> Records:
@@ -39,7 +48,8 @@ def _wrapped_list(only: Any, layout: Layout) -> str | None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     named = dict(pairs)
     if len(named) < len(pairs):
-        raise ValueError("two columns have the same name.")
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"two columns have the same name: {name[:40]!r}.")
     return named
 
 
@@ -102,7 +112,8 @@ class _Scanner:
             return self._too_long()
         line = self._line + self._text.count("\n", self._position, error.pos)
         where = f" on line {line}" if line > self._line else ""
-        return f"not valid JSON ({error.msg.removesuffix(' at')}{where})."
+        fixes = (fix for found, fix in _FIXES.items() if self._text.startswith(found, error.pos))
+        return f"not valid JSON ({error.msg.removesuffix(' at')}{where}).{next(fixes, '')}"
 
     def _too_long(self) -> str:
         return f"{ROW_TOO_LONG} If it holds a list of all the rows, save that list by itself."

@@ -4,9 +4,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from tasks.base import Columns
+from tasks.data.cells import is_filled
 
 Records = Iterator[tuple[str, Any]]  # each with the place that it came from
 
@@ -61,13 +63,11 @@ class Layout:
         supplied = ("instruction", "output") if "messages" in sources else ()
         return all(name in sources or name in supplied for name in self.columns.required)
 
-    def cells(self, record: dict[str, Any]) -> dict[str, Any]:
-        cells = {}
-        for name, claims in self.sources(record).items():
-            if len(claims) > 1:
-                raise ValueError(f"two columns have the same name: {claims[0]!r}, {claims[1]!r}.")
-            cells[name] = record[claims[0]]
-        return cells
+    def cells(self, record: dict[str, Any], passed_over: list[str]) -> dict[str, Any]:
+        return {
+            name: record[claims[0]] if len(claims) == 1 else _choose(record, claims, passed_over)
+            for name, claims in self.sources(record).items()
+        }
 
     def missing(self, name: str, found: Iterable[str]) -> str:
         others = ", ".join(repr(other[:40]) for other in list(found)[:_NAMES_SHOWN]) or "none"
@@ -90,8 +90,22 @@ class Layout:
             if name in _INSTRUCTION_NAMES and name not in self.mapped:
                 keys = [key for key in keys if key not in taken]
             if keys:
-                sources[name] = by_key[keys[0]]
+                sources[name] = [claim for key in keys for claim in by_key[key]]
         # Beside plain rows, a column called "system" may as well name an organ system.
         if self.takes_conversations and "system" not in self.mapped and "messages" not in sources:
             sources.pop("system", None)
         return sources
+
+
+def _choose(record: dict[str, Any], claims: list[str], passed_over: list[str]) -> Any:
+    """A table that mixes shapes has `input` and `context`, say, and each row fills in one."""
+    for one, other in pairwise(claims):
+        if column_key(one) == column_key(other):
+            raise ValueError(f"two columns have the same name: {one!r}, {other!r}.")
+    chosen, *others = [claim for claim in claims if is_filled(record[claim])] or claims[:1]
+    passed_over += [
+        f"{other!r} is not read, since {chosen!r} is filled in too"
+        for other in others
+        if record[other] != record[chosen]
+    ]
+    return record[chosen]

@@ -1,6 +1,7 @@
 """Reads any source into a `datasets.Dataset` of text and image columns, checking every row."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -72,6 +73,7 @@ def read_usable_rows(
 ) -> Dataset:
     """Tells `refuse` of each row that cannot be used, and goes on if that returns."""
     layout, folder = Layout(columns), Path(source).parent
+    counts, first_places = Counter[str](), dict[str, str]()  # of what rows had passed over
 
     def usable() -> Iterator[dict[str, Any]]:
         for place, record in _records(source, layout, remarks.notes, hub_split):
@@ -79,13 +81,25 @@ def read_usable_rows(
                 if not isinstance(record, dict):
                     raise ValueError("a row must be an object with named columns.")
                 if not record.keys() <= remarks.headers.keys():
-                    read_as = {found[0]: name for name, found in layout.sources(record).items()}
+                    sources = layout.sources(record).items()
+                    read_as = {claim: name for name, claims in sources for claim in claims}
                     remarks.headers |= {header: read_as.get(header) for header in record}
-                yield _checked(record, layout, folder)
+                passed_over: list[str] = []
+                yield _checked(record, layout, folder, passed_over)
+                for what in passed_over:
+                    counts[what] += 1
+                    first_places.setdefault(what, place)
             except ValueError as error:
                 refuse(f"{source}, {place}: {error}")
 
     table = _as_table(usable(), columns)
+    for what, count in counts.items():
+        remarks.notes.append(f"In {count:,} of the rows, {what} (first: {first_places[what]}).")
+    unread = [column_key(header) for header, name in remarks.headers.items() if not name]
+    if layout.takes_conversations and "system" in unread and "system" not in layout.mapped:
+        remarks.notes.append(
+            'The column "system" is not read. If it is a system prompt, set columns.system to it.'
+        )
     for name, header in layout.mapped.items():
         if column_key(header) not in map(column_key, remarks.headers):
             remarks.notes.append(f"It has no column {header!r} to read as {name}.")
@@ -132,14 +146,16 @@ def _records(source: str, layout: Layout, notes: list[str], hub_split: str) -> R
     if not path.is_absolute():
         return hub_records(source, hub_split)
     if layout.columns.images and (path.is_dir() or is_image_file(path)):
-        return image_records(path, layout)
+        return image_records(path, layout, notes)
     return file_records(path, layout, notes)
 
 
-def _checked(record: dict[str, Any], layout: Layout, folder: Path) -> dict[str, Any]:
-    columns, cells = layout.columns, layout.cells(record)
+def _checked(
+    record: dict[str, Any], layout: Layout, folder: Path, passed_over: list[str]
+) -> dict[str, Any]:
+    columns, cells = layout.columns, layout.cells(record, passed_over)
     if layout.takes_conversations:
-        cells = with_conversation(cells, needs_response="output" in columns.required)
+        cells = with_conversation(cells, "output" in columns.required, passed_over)
     row: dict[str, Any] = {}
     characters = 0
     for name in columns.names:

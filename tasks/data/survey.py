@@ -13,7 +13,7 @@ from datasets import Dataset, concatenate_datasets
 
 from fedloom.errors import InputError
 from tasks.base import Columns, Task
-from tasks.data.conversations import EARLIER_TURNS
+from tasks.data.conversations import EARLIER_TURNS, earlier_turns, is_learnt
 from tasks.data.folders import is_site_folder, site_files
 from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
@@ -80,8 +80,8 @@ def lookalike_labels(labels: Iterable[Sequence[str]]) -> list[str]:
     """A warning for labels that differ only as two people's typing would."""
     alike = defaultdict(list)
     for label in sorted(map(tuple, labels)):
-        plain = (unicodedata.normalize("NFKC", part).casefold() for part in label)
-        alike[tuple(_IDLE_ENDING.sub("", part) for part in plain)].append(label)
+        plain = (unicodedata.normalize("NFKC", part).casefold().split() for part in label)
+        alike[tuple(_IDLE_ENDING.sub("", " ".join(words)) for words in plain)].append(label)
     return [
         f"{' and '.join(repr(', '.join(label)) for label in same)} count as different labels."
         for same in alike.values()
@@ -106,6 +106,8 @@ def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
             found.lengths[name] = _spread([len(text) for text in rows[name][:]])
 
     found.notes += lookalike_labels(set(labels))
+    if single := [repr(name[:40]) for name, count in found.labels.items() if count == 1]:
+        found.notes.append(f"These labels have only one row: {', '.join(single[:_PROBLEMS_KEPT])}.")
     if labels and (disputed := len(set(zip(keys, labels, strict=True))) - len(set(keys))):
         found.notes.append(f"{disputed:,} duplicates have another label than their first copy.")
     if odd := [repr(tag[:20]) for tag in found.languages if not is_registered_language(tag)]:
@@ -114,9 +116,32 @@ def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
         if 0 < (empty := rows[name][:].count("")) < len(rows):
             found.notes.append(f"{empty:,} of the rows have no {name}.")
     if EARLIER_TURNS in rows.column_names:
+        _describe_conversations(found, rows)
+
+
+def _describe_conversations(found: Survey, rows: Dataset) -> None:
+    """Some tools write one row for each response, with all that came before it."""
+    characters, learnt, wholes = [], 0, []
+    groups_within: defaultdict[int, set[str]] = defaultdict(set)  # by the hash of a beginning
+    for row in rows:
+        turns, so_far, group = earlier_turns(row), 0, row.get("group", "")
+        characters.append(sum(len(turn["content"]) for turn in turns))
+        for turn in turns:
+            so_far = hash((so_far, turn["content"]))
+            if is_learnt(turn):
+                learnt += 1
+                groups_within[so_far].add(group)
+        wholes.append((hash((hash((so_far, row["instruction"])), row["output"])), group))
+    found.lengths[EARLIER_TURNS] = _spread(characters)
+    if learnt:
+        found.notes.append(f"{learnt:,} responses in earlier turns are learnt too.")
+    if parted := sum(
+        whole in groups_within and (not group or groups_within[whole] != {group})
+        for whole, group in wholes
+    ):
         found.notes.append(
-            f"{sum(map(bool, rows[EARLIER_TURNS][:])):,} rows have earlier turns. Those are part "
-            "of the prompt, and only the last response is learnt."
+            f"{parted:,} of the rows are the beginning of another row, which may be in another "
+            "split. Keep only the longest row of each conversation, or give its rows one group."
         )
 
 

@@ -16,6 +16,7 @@ Line = tuple[int, Sequence[Any]]  # its number in the file, and its cells
 
 HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's own first line
 
 
@@ -41,8 +42,13 @@ def table_records(
     header_number, header = first[place][0], [str(cell) for cell in first[place][1]]
     keys = [column_key(name) for name in header]
     named = {index: header[index] for index, key in enumerate(keys) if key}
-    if len(set(filter(None, keys))) < len(named):
-        raise InputError(f"{path}, {unit} {header_number}: two columns have the same name.")
+    read = [claim for claims in layout.sources(header).values() for claim in claims]
+    for name in read:
+        if keys.count(column_key(name)) > 1:
+            raise InputError(
+                f"{path}, {unit} {header_number}: two columns have the same name: {name!r}."
+            )
+    telling = read if len(read) > 1 else list(named.values())  # of a repeated header
     if place:
         notes.append(f"The header is on {unit} {header_number}, and what is above it is not read.")
 
@@ -56,7 +62,7 @@ def table_records(
                 "line break in double quotes, and remove any line that is not a row."
             )
         row = {name: cells[index] if index < len(cells) else "" for index, name in named.items()}
-        if len(row) > 1 and all(_repeats(cell, name) for name, cell in row.items()):
+        if len(telling) > 1 and all(_repeats(row[name], name) for name in telling):
             repeats.append(number)
             continue
         if any(str(cell).strip() for cell in cells[last + 1 :]):
@@ -72,13 +78,36 @@ def delimited_records(path: Path, layout: Layout, notes: list[str]) -> Records:
     with open_text(path, notes, newline="") as file:
         lines = _bounded_lines(file, path)
         first = list(islice(lines, HEADER_SEARCH_LINES))
-        delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
+        delimiters = _DELIMITERS if ".csv" in path.name.lower() else "\t" + _DELIMITERS
         if first and (declared := _DECLARED.fullmatch(first[0])):
             delimiters, first[0] = declared[1], "\n"
-        delimiter, heading = _find_delimiter(first, delimiters, layout)
-        spaced = f"{delimiter} " in heading  # then a space follows the delimiter in the rows too
-        cells = _cells(chain(first, lines), path, delimiter, spaced)
+        delimiter, place = _find_delimiter(first, delimiters, layout)
+        heading = first[place] if first else ""
+        # Then a space follows the delimiter in the rows too.
+        spaced = f"{delimiter} " in _QUOTED.sub("", heading)
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+        if delimiter == "\t" and _has_bare_quotes(path, place):
+            notes.append("Each line is a row, and double quotes are read as part of the text.")
+            dialect["quoting"] = csv.QUOTE_NONE
+        cells = _cells(chain(first, lines), path, dialect)
         yield from table_records(cells, path, layout, notes, delimiter)
+
+
+def _has_bare_quotes(path: Path, header_place: int) -> bool:
+    """Databases and scripts write tabs without any quoting, and spreadsheets with it.
+
+    Read as quoted, one text that opens a quote would swallow the rows up to the next quote.
+    """
+    with open_text(path, [], newline="") as file:
+        lines = islice(_bounded_lines(file, path), header_place, None)
+        tabs, is_bare = next(lines, "").count("\t"), False
+        for line in filter(str.strip, lines):
+            if not tabs or line.count("\t") != tabs:
+                return False
+            if '"' in line and not is_bare:
+                cells = line.rstrip("\r\n").split("\t")
+                is_bare = any(cell[:1] == '"' and not _QUOTED.fullmatch(cell) for cell in cells)
+        return is_bare
 
 
 def _repeats(cell: Any, name: str) -> bool:
@@ -86,8 +115,8 @@ def _repeats(cell: Any, name: str) -> bool:
     return isinstance(cell, str) and cell.removeprefix("\ufeff") == name
 
 
-def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[str, str]:
-    """The one that gives the best header, and that header's line."""
+def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[str, int]:
+    """The one that gives the best header, and that header's place."""
 
     def rank(choice: tuple[str, int]) -> tuple[int, ...]:
         delimiter, index = choice
@@ -97,9 +126,8 @@ def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[
         return header_rank((index, cells), layout)
 
     if not first:
-        return delimiters[0], ""
-    delimiter, index = max(((d, i) for d in delimiters for i in range(len(first))), key=rank)
-    return delimiter, first[index]
+        return delimiters[0], 0
+    return max(((d, i) for d in delimiters for i in range(len(first))), key=rank)
 
 
 def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -109,8 +137,8 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _cells(lines: Iterable[str], path: Path, delimiter: str, spaced: bool) -> Iterator[Line]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+def _cells(lines: Iterable[str], path: Path, dialect: dict[str, Any]) -> Iterator[Line]:
+    reader = csv.reader(lines, strict=True, **dialect)
     number = 1
     try:
         for cells in reader:

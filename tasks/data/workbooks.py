@@ -11,6 +11,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from openpyxl import load_workbook
+from openpyxl.utils import column_index_from_string
 
 from fedloom.errors import InputError, first_line
 from tasks.data.cells import Unusable
@@ -20,6 +21,8 @@ from tasks.data.tables import HEADER_SEARCH_LINES, Line, header_rank, table_reco
 
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000, 0.00 or 0%
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")
+_CHUNK = 2**20
 _NEVER_CALCULATED = Unusable(
     "is a formula without a result. Open the workbook in a spreadsheet program, and save it."
 )
@@ -36,7 +39,8 @@ def workbook_records(path: Path, layout: Layout, notes: list[str]) -> Records:
                 )
         with closing(load_workbook(path, read_only=True)) as book:
             sheet = _sheet_with_rows(book, path, layout, notes)
-            yield from table_records(_lines(sheet, path), path, layout, notes, delimiter=None)
+            lines = _with_merged_cells(_lines(sheet, path), sheet)
+            yield from table_records(lines, path, layout, notes, delimiter=None)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
@@ -75,6 +79,37 @@ def _lines(sheet: Any, path: Path) -> Iterator[Line]:
                 results = islice(_rows(book[sheet.title]), number - 1, None)
             pairs = zip(cells, next(results) if results else cells, strict=True)
             yield number, [_shown(result, cell.data_type == "f") for cell, result in pairs]
+
+
+def _with_merged_cells(lines: Iterator[Line], sheet: Any) -> Iterator[Line]:
+    """A patient's id that spans three rows is stored in the first alone, and holds for all."""
+    starting = _merged_ranges(sheet)
+    spanning: dict[int, tuple[int, Any]] = {}  # by column: the last row, and the value
+    for number, cells in lines:
+        spanning = {column: held for column, held in spanning.items() if held[0] >= number}
+        if spanning and any(cell != "" for cell in cells):  # else the whole row is merged
+            cells = [*cells, *[""] * (max(spanning) + 1 - len(cells))]
+            for column, (_, value) in spanning.items():
+                cells[column] = value
+        for column, last in starting.get(number, {}).items():
+            spanning[column] = last, cells[column] if column < len(cells) else ""
+        yield number, cells
+
+
+def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:
+    """The last row of each, by its first row and its column.
+
+    openpyxl tells of them only if it holds the whole workbook in memory.
+    """
+    ranges: dict[int, dict[int, int]] = {}
+    with sheet._get_source() as source:
+        text = b""
+        while chunk := source.read(_CHUNK):
+            text = text[-100:] + chunk  # a tag may lie across two chunks
+            for column, first, last in _MERGED.findall(text) if b"mergeCell" in text else ():
+                index = column_index_from_string(column.decode()) - 1
+                ranges.setdefault(int(first), {})[index] = int(last)
+    return ranges
 
 
 def _rows(sheet: Any) -> Any:

@@ -1,7 +1,9 @@
 """Turns a row into tokens: the prompt as the model expects it, then the response."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,16 @@ from fedloom.errors import InputError, first_line
 from fedloom.recipe import PromptTemplate
 from tasks.base import Row
 from tasks.causal.loss import Prompted
-from tasks.data.conversations import Turn, earlier_turns
+from tasks.data.conversations import Turn, earlier_turns, is_learnt
 from tasks.data.languages import normalise_language
+from tasks.instruction.responses import Span, after_cut, find_responses, in_tokens
 from tasks.instruction.templates import BUILT_IN_TEMPLATES
 
 _SLOTS = re.compile(r"\{(instruction|input)\}")
 # Noncharacters, which Unicode reserves for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _QUOTED = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+_STAND_IN = re.compile(f"{_OPEN}turn(\\d+){_CLOSE}")
 
 
 class Prompter:
@@ -36,17 +40,21 @@ class Prompter:
         spellings = [_OPEN, *(added[number].content for number in self._special_ids)]
         self._reserved = sorted(spellings, key=len, reverse=True)
         self._reserved_text = re.compile("|".join(map(re.escape, self._reserved)))
+        controls = sorted({*spellings, tokenizer.eos_token} - {_OPEN, None}, key=len, reverse=True)
+        endings = (rf"\s*{re.escape(control)}" for control in controls)
+        self._end_of_turn = re.compile("|".join(endings))
         # A base model often expects a start token, which a chat template writes out itself.
         start = [] if tokenizer.chat_template else tokenizer.encode("a")[:1]
         self._opening = start if start == [tokenizer.bos_token_id] else []
 
     def prompt(self, row: Row) -> list[int]:
         """The tokens from which a response is generated."""
-        tokens = self._tokens(self._render(row)[0])
-        return _cut_middle(tokens, self._max_tokens)
+        tokens = self._tokens(self._render(row, self._earlier(row))[0])
+        first, past = _middle(len(tokens), self._max_tokens)
+        return tokens[:first] + tokens[past:]
 
     def encode(self, row: Row) -> Prompted:
-        prompt_text, full_text = self._render(row)
+        prompt_text, full_text = self._render(row, self._earlier(row))
         prompt, full = self._tokens(prompt_text), self._tokens(full_text)
         if full[: len(prompt)] == prompt:
             response = full[len(prompt) :]
@@ -57,9 +65,12 @@ class Prompter:
         truncated = len(prompt) + len(response) > self._max_tokens
         # Each half may use what the other leaves, so a long prompt never crowds out the labels.
         response = response[: max(self._max_tokens - len(prompt), self._max_tokens // 2)]
-        prompt = _cut_middle(prompt, self._max_tokens - len(response))
+        first, past = _middle(len(prompt), self._max_tokens - len(response))
+        prompt = prompt[:first] + prompt[past:]
         tokens = np.array(prompt + response, dtype=np.int32)
-        return Prompted(tokens, len(prompt), truncated, row.get("lang") or None, row["output"])
+        learnt = self._earlier_responses(row, prompt_text, (first, past))
+        language = row.get("lang") or None
+        return Prompted(tokens, len(prompt), truncated, language, row["output"], learnt)
 
     def stop_tokens(self) -> set[int]:
         """What a trained response ends with, which may not be the model's declared end token."""
@@ -79,12 +90,30 @@ class Prompter:
             f"{language!r}. Add [task.templates.{language}] with without_input and with_input."
         )
 
-    def _render(self, row: Row) -> tuple[str, str]:
+    def _earlier(self, row: Row) -> list[Turn]:
+        turns = earlier_turns(row)
+        return [{"role": turn["role"], "content": self._quote(turn["content"])} for turn in turns]
+
+    def _earlier_responses(self, row: Row, prompt: str, cut: Span) -> tuple[Span, ...]:
+        earlier = self._earlier(row)
+        contents = {n: t["content"] for n, t in enumerate(earlier) if t["role"] == "assistant"}
+        if not contents:
+            return ()
+        numbered = [
+            turn | {"content": f"{_OPEN}turn{n}{_CLOSE}"} if n in contents else turn
+            for n, turn in enumerate(earlier)
+        ]
+        outline = _STAND_IN.split(self._render(row, numbered)[0])
+        found = find_responses(prompt, outline, contents, self._end_of_turn)
+        ends, turns = self._token_ends(prompt, found.values()), earlier_turns(row)
+        spans = after_cut({n: in_tokens(span, ends) for n, span in found.items()}, cut)
+        return tuple(span for n, span in spans.items() if is_learnt(turns[n]))
+
+    def _render(self, row: Row, earlier: list[Turn]) -> tuple[str, str]:
         """The prompt's text, and that text continued by the response."""
         instruction, context, output = (
             self._quote(row.get(column) or "") for column in ("instruction", "input", "output")
         )
-        earlier = [turn | {"content": self._quote(turn["content"])} for turn in earlier_turns(row)]
         end = self._tokenizer.eos_token or ""
         if template := self.template_for(row.get("lang")):
             prompt = "".join(_written_out(turn, template, end) for turn in earlier)
@@ -134,6 +163,27 @@ class Prompter:
             )
         return tokens
 
+    def _token_ends(self, text: str, spans: Iterable[Span]) -> list[int]:
+        """Where in `text` each of its tokens ends."""
+        if not self._tokenizer.is_fast:  # it knows no offsets, and the spans' edges are enough
+            ends: list[int] = []
+            for edge in chain(*spans):
+                ends += [edge] * (len(self._tokens(text[:edge])) - len(ends))
+            return ends
+        ends, start = [0] * len(self._opening), 0
+        for position, piece in enumerate(_QUOTED.split(text)):
+            if position % 2:
+                mark = f"{_OPEN}{piece}{_CLOSE}"
+                start += len(mark)
+                ends += [start] * (len(self._tokens(mark)) - len(self._opening))
+            else:
+                found = self._tokenizer(
+                    piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                )
+                ends += [start + end for _, end in found["offset_mapping"]]
+                start += len(piece)
+        return ends
+
     def _through_end_of_turn(self, response: list[int]) -> list[int]:
         """Drops what a chat template writes after the turn's end, such as a line break."""
         ends = [i for i, token in enumerate(response) if token in self._special_ids]
@@ -153,9 +203,7 @@ def _written_out(turn: Turn, template: PromptTemplate, end: str) -> str:
     return turn["content"] + (end if turn["role"] == "assistant" else "") + "\n\n"
 
 
-def _cut_middle(tokens: list[int], limit: int) -> list[int]:
-    """Keeps both ends: the instruction opens a prompt, and the cue to answer closes it."""
-    if len(tokens) <= limit:
-        return tokens
+def _middle(length: int, limit: int) -> Span:
+    """What to cut from a prompt: the instruction opens it, and the cue to answer closes it."""
     head = limit // 2
-    return tokens[:head] + tokens[head - limit :]
+    return head, head + max(length - limit, 0)

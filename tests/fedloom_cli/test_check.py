@@ -48,6 +48,26 @@ def test_labelled_text(check, tmp_path):
     assert "'Skin' and 'skin' count as different labels." in found["notes"]
 
 
+def test_a_row_of_totals_and_a_doubled_space_are_pointed_out(check, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "a,b c\nd,b  c\n" * 2 + "Total,4\n")
+    assert check("a.csv", "--task=text-classification", "--json")["notes"] == [
+        "'b  c' and 'b c' count as different labels.",
+        "These labels have only one row: '4'.",
+    ]
+
+
+@pytest.mark.parametrize(("groups", "is_parted"), [(("", ""), True), ("xy", True), ("xx", False)])
+def test_a_conversation_that_is_spread_over_rows(check, tmp_path, groups, is_parted):
+    first = {"instruction": "q1", "output": "a1", "group": groups[0]}
+    second = {"instruction": "q", "output": "a", "history": [["q1", "a1"]], "group": groups[1]}
+    tiny.save_rows(tmp_path / "a.jsonl", [first, second, first | {"output": "other"}])
+    found = check("a.jsonl", "--json")
+    assert found["lengths"]["earlier_turns"] == {"min": 0, "median": 0, "max": 4}
+    learnt, *parted = found["notes"]
+    assert learnt == "1 responses in earlier turns are learnt too."
+    assert [note[:35] for note in parted] == ["1 of the rows are the beginning of "] * is_parted
+
+
 def test_the_share_of_rows_that_a_model_would_truncate(check, tmp_path, model):
     rows = [{"prompt": "q", "completion": "a" * length, "lang": "EN"} for length in (1, 2, 10, 11)]
     tiny.save_rows(tmp_path / "a.jsonl", rows)

@@ -3,6 +3,10 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken
+from transformers import ByT5Tokenizer
 
 from fedloom.errors import InputError
 from tasks.base import Columns
@@ -15,6 +19,7 @@ from tests.support import tiny
 
 COLUMNS = InstructionTask.columns
 TALK = [("system", "s"), ("user", "q1"), ("assistant", "a1"), ("user", "q"), ("assistant", "a")]
+BYTES, PLAIN = tiny.byte_tokenizer(), tiny.byte_tokenizer(None)
 SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 
 
@@ -24,8 +29,9 @@ def chat(*turns):
 
 @pytest.fixture
 def read(tmp_path):
-    def read_records(*records, columns=COLUMNS):
-        return read_rows(str(tiny.save_rows(tmp_path / "rows.jsonl", records)), columns)
+    def read_records(*records, columns=COLUMNS, notes=None):
+        path = tiny.save_rows(tmp_path / "rows.jsonl", records)
+        return read_rows(str(path), columns, warn=([] if notes is None else notes).append)
 
     return read_records
 
@@ -35,6 +41,20 @@ def halves(row, template=tiny.CHAT_TEMPLATE):
     example = Prompter(tokenizer, {}, 900).encode(row)
     tokens, split = example.tokens.tolist(), example.prompt_length
     return tokenizer.decode(tokens[:split]), tokenizer.decode(tokens[split:])
+
+
+def learnt(row, tokenizer=BYTES, limit=900):
+    example = Prompter(tokenizer, {}, limit).encode(row)
+    spans = (*example.earlier_responses, (example.prompt_length, example.length))
+    assert example.is_label.sum() == sum(end - start for start, end in spans)
+    return [tokenizer.decode(example.tokens[start:end].tolist()) for start, end in spans]
+
+
+def talk(*texts):
+    """A row as the reader gives it, from the user's and the assistant's texts in turn."""
+    *earlier, ask, answer = texts
+    turns = chat(*zip(["user", "assistant"] * len(texts), earlier, strict=False))
+    return {"instruction": ask, "output": answer, "earlier_turns": json.dumps(turns)}
 
 
 def test_every_shape_of_one_exchange_is_the_same_row(read):
@@ -61,9 +81,109 @@ def test_earlier_turns_reach_the_prompt_from_every_shape(read):
         {"prompt": chat(*TALK[:-1]), "completion": "a"},
     ).to_list()
     alpaca = {"instruction": "q", "output": "a", "history": [["q1", "a1"]], "system": "s"}
-    rows += read(alpaca, columns=COLUMNS.read_from({"system": "system"})).to_list()
+    histories = [alpaca["history"], json.dumps(alpaca["history"]), chat(*TALK[1:3])]
+    mapped = COLUMNS.read_from({"system": "system"})
+    rows += read(*(alpaca | {"history": one} for one in histories), columns=mapped).to_list()
     prompt = "<turn>s:s<end>\n<turn>u:q1<end>\n<turn>a:a1<end>\n<turn>u:q<end>\n<turn>a:"
-    assert [halves(row) for row in rows] == [(prompt, "a<end>")] * 5
+    assert [halves(row) for row in rows] == [(prompt, "a<end>")] * 7
+    assert [learnt(row) for row in rows] == [["a1<end>", "a<end>"]] * 7
+
+
+TEXT = st.lists(st.sampled_from([*"aé🙂 \n\ufdd0\ufdd1", "<end>", "turn1"]), max_size=4).map(
+    "x".join
+)
+
+
+@given(st.lists(st.tuples(TEXT, TEXT.map("y{}".format)), min_size=1, max_size=4))
+def test_every_response_is_learnt_and_nothing_else(exchanges):
+    row = talk(*(text for exchange in exchanges for text in exchange))
+    for tokenizer in (BYTES, PLAIN):
+        assert learnt(row, tokenizer) == [f"{answer}<end>" for _, answer in exchanges]
+        prompter = Prompter(tokenizer, {}, 900)
+        example = prompter.encode(row)
+        assert example.tokens[: example.prompt_length].tolist() == prompter.prompt(row)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("{{ m.content | trim }}", ["<think>x</think> one<end>", "two<end>"]),
+        ("{{ m.content.split('</think>')[-1].lstrip() }}", ["one<end>", "two <end>"]),
+        ("{{ m.content | trim }} ", ["<think>x</think> one <end>", "two <end>"]),
+        ("{% if loop.index > 2 %}{{ m.content }}{% endif %}", ["two <end>"]),
+        ("{{ m.content | length }}:{{ m.content }}", []),
+    ],
+    ids=["trims", "drops reasoning", "adds a space", "drops old turns", "cannot be followed"],
+)
+def test_a_response_is_learnt_as_the_template_rewrites_it(written, expected):
+    tokenizer = tiny.byte_tokenizer(tiny.CHAT_TEMPLATE.replace("{{ m.content }}", written))
+    row = talk("one", " <think>x</think> one", "two", "two ", "q", "a")
+    assert learnt(row, tokenizer)[:-1] == expected
+
+
+def test_a_token_that_reaches_into_a_response_is_learnt():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens([AddedToken(":y")])
+    assert learnt(talk("q", "yes", "q", "no"), tokenizer) == [":yes<end>", "no<end>"]
+
+
+def test_a_tokenizer_without_offsets():
+    row = talk("q", "é", "q", "two", "q", "a")
+    assert learnt(row, ByT5Tokenizer()) == ["é</s>", "two</s>", "a</s>"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        (56, ["AAAA<end>", "BBBB<end>", "CCCC<end>"]),  # the whole row
+        (55, ["AAAA<end>", "BB", "CCCC<end>"]),
+        (51, ["AAAA<end>", "CCCC<end>"]),
+        (50, ["AAAA<end>"]),  # the cut reaches what follows B
+        (22, ["A"]),
+        (20, []),
+    ],
+)
+def test_a_cut_conversation_learns_no_response_without_its_request(limit, expected):
+    row = talk("a", "AAAA", "b", "BBBB", "c", "CCCC", "d", "D")
+    assert learnt(row, limit=limit) == [*expected, "D<end>"]
+
+
+def test_responses_without_weight_or_text_are_only_context(read):
+    turns = chat(*TALK[1:3], TALK[1], ("assistant", ""), TALK[1], ("assistant", "b"), *TALK[3:])
+    turns[1]["weight"], turns[5]["weight"] = 0, 1
+    row = read({"messages": turns})[0]
+    assert "a1<end>" in halves(row)[0]
+    assert learnt(row) == ["b<end>", "a<end>"]
+
+
+def test_what_a_row_holds_in_vain_is_said(read):
+    notes, unwanted = [], {"role": "assistant", "content": "no", "weight": 0}
+    rows = read(
+        {"messages": chat(*TALK[3:], ("user", "more?"))},
+        {"messages": [*chat(*TALK[3:], ("user", "more?")), unwanted]},
+        {"instruction": "q", "output": "a", "prompt": "Q: q", "history": "gout", "system": "s"},
+        {"instruction": "q", "output": "a", "messages": chat(*TALK)},
+        notes=notes,
+    )
+    assert [halves(row) for row in rows] == [("<turn>u:q<end>\n<turn>a:", "a<end>")] * 4
+    assert [note.split(": ", 1)[1] for note in notes] == [
+        "In 2 of the rows, the turns after the last response to learn are not read "
+        "(first: line 1).",
+        "In 1 of the rows, 'prompt' is not read, since 'instruction' is filled in too "
+        "(first: line 3).",
+        "In 1 of the rows, the history is not read, since it is no list of turns (first: line 3).",
+        "In 1 of the rows, the conversation is not read, since an instruction is beside it "
+        "(first: line 4).",
+        'The column "system" is not read. If it is a system prompt, set columns.system to it.',
+    ]
+
+
+def test_a_table_of_mixed_shapes_has_every_column_in_every_row(read):
+    empty = dict.fromkeys(["instruction", "input", "output", "context", "response", "messages"])
+    alpaca = {"instruction": "q", "input": "c", "output": "a"}
+    dolly = {"instruction": "q", "input": "", "context": "c", "response": "a"}
+    rows = read(empty | alpaca, empty | dolly | {"messages": float("nan")}).to_list()
+    assert rows == [alpaca | {"lang": "", "group": ""}] * 2
 
 
 @pytest.mark.parametrize(
@@ -98,8 +218,9 @@ def test_a_control_token_in_an_earlier_turn_stays_text(read):
 
 def test_for_prediction_the_response_may_be_there_or_not(read):
     asking = Columns(required=("instruction",), optional=("input",), content=())
-    rows = read({"messages": chat(*TALK)}, {"messages": chat(*TALK[:-1])}, columns=asking)
-    assert rows[0] == rows[1]
+    whole = {"messages": chat(*TALK)}
+    rows = read(whole, {"messages": chat(*TALK[:-1])}, whole | {"prompt": "q1"}, columns=asking)
+    assert rows[0] == rows[1] == rows[2]
     assert rows[0]["instruction"] == "q"
 
 
@@ -120,7 +241,7 @@ def test_sites_may_keep_different_shapes(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        (chat(*TALK[:-1]), "must end with a user's turn and the response"),
+        (chat(*TALK[:2]), "has no response to learn"),
         (chat(TALK[0], TALK[4]), "must end with"),
         (chat(("tool", "42"), *TALK[3:]), "turn 1 has the role 'tool'"),
         (chat(("user", [{"type": "image"}]), TALK[4]), "a part that is not text"),
@@ -128,7 +249,7 @@ def test_sites_may_keep_different_shapes(recipe, tmp_path):
         (chat(TALK[3], ("assistant", " ")), "'output' is empty"),
         (chat(*TALK[3:]) * 5002, "more than 10,000 turns"),
         (["q", "a"], "a list of turns"),
-        ("[{'role': 'user'}]", "not valid JSON"),
+        ("[{'role': 'user'}]", "not valid JSON. Write it with json.dumps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

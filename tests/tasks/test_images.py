@@ -15,7 +15,7 @@ from server_app.simulated_sites import set_up_sites
 from tasks.base import Columns
 from tasks.data.dealing import deal
 from tasks.data.formats import read_parquet
-from tasks.data.images import open_image
+from tasks.data.images import image_size, open_image
 from tasks.data.reading import read_rows
 
 COLUMNS = Columns.labelled("image", ["label"], is_image=True)
@@ -59,6 +59,8 @@ def job(**data):
         (saved(Image.new("LA", (2, 2), (7, 255))), (7, 7, 7)),
         (saved(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF"), (0, 255, 255)),
         (saved(Image.fromarray(np.array([[13107, 65535]], np.uint16))), (51, 51, 51)),
+        (saved(Image.fromarray(np.array([[51, 90]], np.uint16) * 257)), (51, 51, 51)),
+        (saved(Image.fromarray(np.array([[51, 90]], np.uint16) * 256), "TIFF"), (51, 51, 51)),
         (saved(Image.fromarray(np.array([[819, 4095]], np.uint16)), "TIFF"), (51, 51, 51)),
         (saved(Image.fromarray(np.array([[0.2, 1]], np.float32)), "TIFF"), (51, 51, 51)),
     ],
@@ -75,6 +77,9 @@ def test_a_photo_taken_sideways_is_turned_upright():
     exif[0x0112] = 6  # the stored left side is the top
     image = open_image(saved(stored, "JPEG", exif=exif))
     assert image.size == (16, 32)
+    for kind in ("JPEG", "PNG", "TIFF", "WEBP"):
+        data = saved(stored, kind, exif=exif)
+        assert image_size(data) == open_image(data).size == (16, 32)
     assert image.getpixel((8, 4))[0] > 240 > 15 > image.getpixel((8, 28))[0]
 
 
@@ -100,6 +105,12 @@ def test_without_labels_any_folder_or_one_file_will_do(tmp_path):
     assert [row["file"] for row in read(tmp_path, UNLABELLED)] == ["a.png", "more/b.png"]
     assert read(tmp_path / "more/b.png", UNLABELLED) == [{"image": grey(2), "file": "b.png"}]
     assert read(tmp_path / "list.csv", UNLABELLED) == [{"image": grey(2), "file": "more/b.png"}]
+
+
+def test_files_that_are_no_images_are_counted(tmp_path):
+    notes, files = [], {"cat/a.png": grey(0), "cat/b.NII": b"", "cat/c": b"", "Thumbs.db": b""}
+    assert len(read_rows(str(write(tmp_path, files)), COLUMNS, warn=notes.append)) == 1
+    assert notes == [f"{tmp_path}: 2 of the files are not read as images (endings: .nii, none)."]
 
 
 def vast():
@@ -136,7 +147,7 @@ def test_image_folders_are_split_by_their_bytes_and_reach_the_sites_unchanged(tm
     write(tmp_path / "test", {"0/other-name.png": grey(0)})
     recipe = job(path=str(tmp_path / "train"), test_path=str(tmp_path / "test"))
     dealt = deal(recipe, COLUMNS)
-    assert dealt.warnings[0].startswith("2 rows of data.path")
+    assert dealt.warnings[1].startswith("2 rows of data.path")
     held = {"train": [], "validation": [], "test": []}
     for folder in set_up_sites(recipe, dealt, tmp_path / "sites", "job").values():
         for path in folder.rows("job").iterdir():

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from datetime import datetime
+from decimal import Decimal
 from zipfile import ZipFile
 
 import pyarrow as pa
@@ -17,7 +18,8 @@ from pyarrow import parquet
 
 from fedloom.errors import InputError
 from tasks.base import Columns
-from tasks.data import formats, json_files
+from tasks.data import formats, json_files, workbooks
+from tasks.data.folders import site_files
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask
@@ -35,7 +37,7 @@ def read(path, columns=InstructionTask.columns, notes=None):
     return read_rows(str(path), columns, warn=([] if notes is None else notes).append).to_list()
 
 
-def as_workbook(*sheets, formats=(), as_text=False):
+def as_workbook(*sheets, formats=(), as_text=False, merged=()):
     book = Workbook()
     for number, lines in enumerate(sheets):
         sheet = book.create_sheet(f"S{number}") if number else book.active
@@ -45,6 +47,8 @@ def as_workbook(*sheets, formats=(), as_text=False):
         book.active[cell].number_format = number_format
     for cell in (cell for line in book.active for cell in line if as_text and cell.value):
         cell.data_type = "s"
+    for cells in merged:
+        book.active.merge_cells(cells)
     file = io.BytesIO()
     book.save(file)
     return file.getvalue()
@@ -77,6 +81,7 @@ FILES = {
     "rows.csv": lambda rows: as_csv(rows).encode(),
     "semicolons.csv": lambda rows: as_csv(rows, ";").encode("utf-8-sig"),
     "rows.tsv": lambda rows: as_csv(rows, "\t").encode(),
+    "excel.txt": lambda rows: as_csv(rows, "\t").encode("utf-16"),
     "wrapped.json": lambda rows: json.dumps({"version": 2, "data": rows}).encode(),
     "indented.json": lambda rows: "".join(json.dumps(row, indent=1) for row in rows).encode(),
     "unmarked.csv": lambda rows: as_csv(rows).encode("utf-16-le"),
@@ -86,6 +91,7 @@ FILES = {
 }
 WORKBOOKS = {
     "rows.xlsx": lambda rows: as_workbook(as_table(rows), as_text=True),
+    "macros.xlsm": lambda rows: as_workbook(as_table(rows), as_text=True),
     "titled.xlsx": lambda rows: as_workbook(
         [["Export"], [], *([None, *r] for r in as_table(rows))]
     ),
@@ -161,6 +167,43 @@ def test_a_workbooks_cells_read_as_the_sheet_shows_them(tmp_path):
     assert [(row["text"], row["label"]) for row in rows] == [(text, "1") for text in expected]
 
 
+@pytest.mark.parametrize("chunk", [7, 2**20])
+def test_a_merged_cell_holds_for_all_its_rows(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(workbooks, "_CHUNK", chunk)
+    lines = [["text", "label", "group"], [], ["a", "x", "P1"], ["b"], ["c", "y"], ["d", "y"]]
+    merged = ["A1:A2", "B1:B2", "C1:C2", "B3:B4", "C3:C5"]
+    (tmp_path / "a.xlsx").write_bytes(as_workbook(lines, merged=merged))
+    rows = [" ".join(row.values()).split() for row in read(tmp_path / "a.xlsx", LABELLED)]
+    assert rows == [["a", "x", "P1"], ["b", "x", "P1"], ["c", "y", "P1"], ["d", "y"]]
+
+
+@pytest.mark.parametrize(
+    "texts", [['"I fell', "fine", 'it is 5"'], ['"Ouch", he said', '"Quoted"']], ids=str
+)
+def test_quotes_in_tab_separated_text_swallow_no_row(tmp_path, texts):
+    notes, lines = [], "".join(f"{text}\tx\n" for text in texts)
+    (tmp_path / "a.tsv").write_text(f"Export\ntext\tlabel\n{lines}")
+    assert [row["text"] for row in read(tmp_path / "a.tsv", LABELLED, notes)] == texts
+    assert "double quotes are read as part of the text" in notes[0]
+
+
+def test_columns_that_are_not_read_may_have_any_name(tmp_path):
+    (tmp_path / "a.csv").write_text('Date,text,Date,label,"Ward, bed"\n1, a,2,b,3\n')
+    assert [(row["text"], row["label"]) for row in read(tmp_path / "a.csv", LABELLED)] == [
+        (" a", "b")
+    ]
+
+
+def test_no_sites_file_is_taken_for_a_stray_one(tmp_path):
+    for name in ("north.csv", "north.xls", "README.txt"):
+        (tmp_path / name).write_text("text,label\n")
+    (tmp_path / "south.txt").write_text("text\tlabel\n", "utf-16")
+    assert list(site_files(tmp_path)) == ["north", "south"]
+    (tmp_path / "west.XLS").touch()
+    with pytest.raises(InputError, match=r"west\.XLS\. Save it as"):
+        site_files(tmp_path)
+
+
 def test_a_formula_reads_as_its_saved_result(tmp_path):
     made = ZipFile(io.BytesIO(as_workbook([["text", "label"], ["a", 1], ["b", "=1+1"], ["c", 3]])))
     with ZipFile(tmp_path / "a.xlsx", "w") as saved:
@@ -170,11 +213,15 @@ def test_a_formula_reads_as_its_saved_result(tmp_path):
 
 
 def test_labels_agree_whatever_wrote_them(tmp_path):
-    labels = ["1", "1.0", '" 1 "']
+    labels = ["1", "1.0", '" 1 "', r'"\u200b1\u00a0"']
     (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "a", "label": {v}}}\n' for v in labels))
     parquet.write_table(pa.table({"text": ["a"], "label": [1.0]}), tmp_path / "a.parquet")
     rows = read(tmp_path / "a.jsonl", LABELLED) + read(tmp_path / "a.parquet", LABELLED)
-    assert [row["label"] for row in rows] == ["1"] * 4
+    parquet.write_table(
+        pa.table({"text": ["a"], "label": [Decimal("1.00")]}), tmp_path / "b.parquet"
+    )
+    rows += read(tmp_path / "b.parquet", LABELLED)
+    assert [row["label"] for row in rows] == ["1"] * 6
     (tmp_path / "a.csv").write_text("text,label\na,250.0\nb,007\nc,cafe\u0301\n", "utf-8")
     assert [row["label"] for row in read(tmp_path / "a.csv", LABELLED)] == ["250.0", "007", "café"]
 
@@ -260,11 +307,19 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
             GOOD.replace(b"b", "é".encode()) + GOOD.replace(b"b", b"\xe9"),
             "line 2: 'output' is not valid UTF-8",
         ),
+        ("a.jsonl", GOOD.replace(b"b", rb"\ud83d"), "line 1: .*the half of an emoji"),
+        ("a.jsonl", b"```json\n" + GOOD, "line 1: .*Remove the lines with ```"),
+        ("a.jsonl", GOOD + b"// more", "line 2: .*no comments"),
+        ("a.jsonl", GOOD.replace(b'"', b"'"), "only straight double quotes"),
+        ("a.jsonl", GOOD.replace(b'"b"', b"None"), "Write null"),
+        ("a.jsonl", GOOD.replace(b"b", b"b\nc"), "write a line break as"),
+        ("a.jsonl", GOOD.replace(b"}", b",}"), "a comma"),
+        ("a.json", b'{"instruction": {"0": "a"}, "output": {"0": "b"}}', 'orient="records"'),
         ("a.jsonl", b"[1]", "a row must be an object"),
         ("a.jsonl", b"[" * 100_000, "nested more than"),
         ("a.json", b"[" + GOOD + b",", "ends before its last"),
         ("a.jsonl", GOOD[:-2] + b"\n" + GOOD, "line 1: not valid JSON"),
-        ("a.jsonl", GOOD[:-2] + b', "output": "c"}', "two columns have the same name"),
+        ("a.jsonl", GOOD[:-2] + b', "output": "c"}', "the same name: 'output'"),
         ("a.jsonl", GOOD[:-2] + b', "Output": "c"}', "two columns have the same name"),
         ("a.csv", "instruction,output\nПривет,b".encode("cp1251"), "line 2: .* not valid UTF-8"),
         ("a.csv", b"Export\nask,output\na,b\n", "line 3: .*only 'ask', 'output'.*data.columns"),
