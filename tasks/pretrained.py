@@ -1,8 +1,11 @@
 """Opens the parts of a pretrained model, and says plainly what is wrong with one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from fedloom.errors import InputError, first_line
@@ -66,3 +69,14 @@ class Pretrained:
 
     def refusal(self, reason: str) -> InputError:
         return InputError(f"{self._key}: {self.name} {reason}.")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' warnings, for a caller that checks what it loads."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)

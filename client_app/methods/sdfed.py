@@ -56,7 +56,7 @@ def train(site: Site, request: Request) -> Answer:
         return task.losses_with(local, examples) + task.losses_with(shared, examples) + terms
 
     kept = site.state.tensors
-    if "private" not in kept:
+    if "private" not in kept and site.can_train:  # a site with nothing to train on predicts with G
         kept["private"] = coop.own_prompt(site)
     prompts = steps.received(site, request)
     if request.instructions.options["check"]:

@@ -1,20 +1,17 @@
 """A pretrained transformers model as a classifier: LoRA on its body, and a new head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedloom.tensors import Tensors
 from tasks.adapters import AdaptedModel
 from tasks.classification.classifier import Classifier
-from tasks.pretrained import Pretrained
+from tasks.pretrained import Pretrained, quietly
 
 
 class AdaptedClassifier(Classifier):
@@ -59,7 +56,7 @@ class AdaptedClassifier(Classifier):
 
 def with_new_head(files: Pretrained, auto_class: Any, classes: int) -> tuple[Any, list[str]]:
     """The model, and the names of the modules that are not pretrained."""
-    with _quietly():  # transformers would report the new head at length
+    with quietly():  # transformers would report the new head at length
         model, missing = files.weights(
             auto_class, num_labels=classes, ignore_mismatched_sizes=True, dtype=torch.float32
         )
@@ -73,13 +70,3 @@ def with_new_head(files: Pretrained, auto_class: Any, classes: int) -> tuple[Any
         if not name.startswith(tuple(f"{module}." for module in head)):
             raise files.refusal(f"has no weights for {name}")  # each worker would draw its own
     return model, head
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    before = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(before)

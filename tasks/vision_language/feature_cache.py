@@ -1,15 +1,25 @@
-"""Image features on the site's disk, so that each image goes through the image tower once."""
+"""Image features on the site's disk, so that each image goes through the image tower once.
+
+They can always be computed again, so neither damage nor a full disk may stop a job.
+"""
 
 import hashlib
+import logging
 import sqlite3
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 FORMAT = 1
+
+_TABLE = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)"
+_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+
+_log = logging.getLogger(__name__)
 
 
 class FeatureCache:
@@ -17,22 +27,34 @@ class FeatureCache:
         """`maker` must change whenever the model or its preprocessing does."""
         name = hashlib.sha256(maker.encode()).hexdigest()[:32]
         self._path = folder and folder / f"format-{FORMAT}-{name}.sqlite"
+        self._has_warned = False
 
-    def features(
-        self, images: Sequence[bytes], compute: Callable[[bytes], torch.Tensor]
-    ) -> list[torch.Tensor]:
-        if self._path:
+    def features(self, image: bytes, compute: Callable[[bytes], torch.Tensor]) -> torch.Tensor:
+        """`compute` gives a unit vector, and that is how a damaged entry is known."""
+        key = hashlib.sha256(image).digest()
+        for (value,) in self._query("SELECT value FROM features WHERE image = ?", key):
+            with suppress(TypeError, ValueError):
+                kept = torch.tensor(np.frombuffer(value, "<f4"))
+                if abs(kept.norm() - 1) < 1e-4:
+                    return kept
+        fresh = compute(image)
+        value = fresh.numpy().astype("<f4").tobytes()
+        self._query("INSERT OR REPLACE INTO features VALUES (?, ?)", key, value)
+        return fresh
+
+    def _query(self, statement: str, *parameters: bytes) -> list[Any]:
+        if self._path is None:
+            return []
+        try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = []
-        with closing(sqlite3.connect(self._path or ":memory:", 120, isolation_level=None)) as cache:
-            cache.execute(
-                "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)"
-            )
-            for image in images:
-                key = hashlib.sha256(image).digest()
-                row = cache.execute("SELECT value FROM features WHERE image = ?", [key]).fetchone()
-                if row is None:
-                    row = [compute(image).numpy().astype("<f4").tobytes()]
-                    cache.execute("INSERT OR IGNORE INTO features VALUES (?, ?)", [key, row[0]])
-                found.append(torch.tensor(np.frombuffer(row[0], "<f4")))
-        return found
+            with closing(sqlite3.connect(self._path, 120, isolation_level=None)) as cache:
+                cache.execute(_TABLE)
+                return cache.execute(statement, parameters).fetchall()
+        except (OSError, sqlite3.Error) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("Cannot use %s (%s), so features are computed.", self._path, error)
+            if getattr(error, "sqlite_errorname", "").startswith(_DAMAGED):
+                with suppress(OSError):
+                    self._path.unlink()
+            return []

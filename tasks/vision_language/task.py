@@ -148,20 +148,28 @@ class VisionLanguageTask:
         return self._remembered[digest]
 
     def _image_features(self, examples: Sequence[Pictured]) -> torch.Tensor:
-        if new := [one for one in examples if one.features is None]:
-            found = self._cache.features([one.image for one in new], self._towers.image_features)
-            for one, features in zip(new, found, strict=True):
-                one.features = features
-        return torch.stack([one.features for one in examples if one.features is not None])
+        found = []
+        for one in examples:
+            if one.features is None:
+                one.features = self._cache.features(one.image, self._towers.image_features)
+            found.append(one.features)
+        return torch.stack(found)
 
     def _require_usable(self, towers: Towers) -> None:
         settings = self._recipe.prompt
-        towers.files.require_padding()
+        towers.require_end_token()
         towers.image_features(made_up_image(0))
         longest = max(*settings.all_lengths, len(towers.words(settings.words)))
-        for number in range(len(self.labels)):
-            name = readable(self.labels.name(number))
-            if longest + len(towers.tokens(name)) > towers.positions:
+        read: dict[tuple[int, ...], str] = {}
+        for name in map(self.labels.name, range(len(self.labels))):
+            tokens = tuple(towers.name_tokens(readable(name)))
+            if (twin := read.setdefault(tokens, name)) != name:
+                raise InputError(
+                    f"{towers.files.name} reads the labels {twin!r} and {name!r} as the same "
+                    "words, so no prompt can tell them apart. Spell out what differs, as in "
+                    '"A positive" for "A+".'
+                )
+            if longest + len(tokens) > towers.positions:
                 raise InputError(
                     f"A prompt of {longest} tokens and the label {name!r} do not fit into the "
                     f"{towers.positions} tokens that {towers.files.name} reads. Shorten either."
@@ -169,7 +177,8 @@ class VisionLanguageTask:
 
     @cached_property
     def _names(self) -> list[list[int]]:
-        return [self._towers.tokens(readable(self.labels.name(n))) for n in range(len(self.labels))]
+        names = map(self.labels.name, range(len(self.labels)))
+        return [self._towers.name_tokens(readable(name)) for name in names]
 
     @cached_property
     def _cache(self) -> FeatureCache:

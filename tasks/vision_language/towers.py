@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoImageProcessor, AutoModel
 
 from tasks.data.images import open_image
-from tasks.pretrained import Pretrained
+from tasks.pretrained import Pretrained, quietly
 
-_FAMILIES = ("clip", "siglip")
+_FAMILIES = ("clip", "siglip", "siglip2")  # SigLIP 2 calls itself siglip, unless it is NaFlex
+_LEGACY_END = 2  # in the configuration of the first CLIP models, which read at the highest token
 _TEXTS_PER_PASS = 32
 
 
@@ -20,26 +21,49 @@ class Towers:
     def __init__(self, files: Pretrained, device: str = "cpu") -> None:
         self.files = files
         self._device = device
-        if (family := files.config.model_type) not in _FAMILIES:
+        with quietly():  # SigLIP inherits CLIP's token numbers, which it neither has nor uses
+            family = files.config.model_type
+        if family not in _FAMILIES:
             raise files.refusal(f"is a {family} model, and not of the CLIP or SigLIP family")
+        self._is_clip = family == "clip"
         self.width: int = files.config.text_config.hidden_size
         self.positions: int = files.config.text_config.max_position_embeddings
 
     @cached_property
     def model(self) -> Any:
-        model, missing = self.files.weights(AutoModel, dtype=torch.float32)
+        with quietly():
+            model, missing = self.files.weights(AutoModel, dtype=torch.float32)
         if missing:
             raise self.files.refusal(f"has no weights for {missing[0]}")
-        if self.files.config.model_type == "siglip":
+        if not self._is_clip:
             # Only the last position is read, so the last feed-forward block skips all others.
             last_norm = model.text_model.encoder.layers[-1].layer_norm2
             last_norm.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
         return model.requires_grad_(False).to(self._device).eval()
 
+    def require_end_token(self) -> None:
+        """Without it, CLIP would read every text at its first token, and find all labels alike."""
+        self.files.require_padding()
+        tokens, end = self.tokens("a"), self.files.tokenizer.eos_token_id
+        read_at = self.files.config.text_config.eos_token_id if self._is_clip else end
+        if self._is_clip and read_at == _LEGACY_END:
+            read_at = max(tokens)
+        if not tokens[-1] == end == read_at:
+            raise self.files.refusal(
+                "has a tokenizer that does not end a text with the model's end token. Check "
+                "eos_token_id in its config.json, and its tokenizer files"
+            )
+
     def tokens(self, text: str) -> list[int]:
         """With the model's own start and end tokens."""
-        tokens: list[int] = self.files.tokenizer.encode(text, split_special_tokens=True)
+        # All of these models learnt from lower case, but SigLIP 2's tokenizer may not see to that.
+        tokens: list[int] = self.files.tokenizer.encode(text.lower(), split_special_tokens=True)
         return tokens
+
+    def name_tokens(self, name: str) -> list[int]:
+        """As they are after other words: SigLIP 2 has other tokens for a text's first word."""
+        tokens, first = self.tokens(f"a {name}"), len(self.tokens("a")) - 1
+        return tokens[: self._opening] + tokens[first:]
 
     def words(self, text: str) -> torch.Tensor:
         """The soft prompt that stands for these words."""
@@ -59,8 +83,8 @@ class Towers:
 
     @torch.no_grad()
     def image_features(self, file: bytes) -> torch.Tensor:
-        pixels = self.processor([open_image(file)], return_tensors="pt")["pixel_values"]
-        features = self.model.get_image_features(pixels.to(self._device)).pooler_output
+        inputs = self.processor([open_image(file)], return_tensors="pt").to(self._device)
+        features = self.model.get_image_features(**inputs).pooler_output
         return normalize(features[0], dim=0).cpu()
 
     def logits(self, images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
@@ -69,7 +93,8 @@ class Towers:
 
     @cached_property
     def processor(self) -> Any:
-        return self.files.open(AutoImageProcessor, "image processor")
+        with quietly():
+            return self.files.open(AutoImageProcessor, "image processor")
 
     def _read(self, pairs: Sequence[tuple[torch.Tensor, list[int]]]) -> torch.Tensor:
         """Neither tower takes embeddings, so a hook writes each prompt over placeholders."""
@@ -77,7 +102,7 @@ class Towers:
         rows = [text[:start] + [placeholder] * len(prompt) + text[start:] for prompt, text in pairs]
         # CLIP reads a text at its own end token, and what follows cannot reach that. SigLIP reads
         # the last position, and has only ever seen texts that are padded in full and not masked.
-        length = self.positions if self.files.config.model_type == "siglip" else max(map(len, rows))
+        length = max(map(len, rows)) if self._is_clip else self.positions
         padding = self.files.tokenizer.pad_token_id
         tokens = torch.tensor([row + [padding] * (length - len(row)) for row in rows])
 

@@ -5,10 +5,11 @@ import pytest
 from pyarrow import parquet
 
 from fedloom.recipe_file import load_recipe
+from fedloom.tensors import from_bytes
 from tasks.data.digits import digit_rows
 from tasks.data.icd10 import icd10_rows
 from tasks.hub import find_model
-from tests.support import tiny
+from tests.support import labelled, tiny
 from tests.support.federation import MARKS, Federation
 from tests.support.in_process import run_job
 from tests.support.kits import LANGUAGES
@@ -60,3 +61,34 @@ def test_femam_with_a_site_that_is_killed_after_its_first_level(tmp_path):
     assert federation.outputs("levels").summary["sites"] == simulated.summary["sites"]
     [kept] = (kits.site("south") / "state").glob("jobs/*/model/model.safetensors")
     assert kept.read_bytes() == (simulated.path / "model/south/model.safetensors").read_bytes()
+
+
+def test_sdfed_with_a_site_that_is_killed_between_rounds(tmp_path):
+    require_tool("nginx")
+    model = labelled.save_two_towers(tmp_path / "towers")
+    federation = Federation(tmp_path, model)
+    kits, held = federation.kits, tmp_path / "held"
+    held.mkdir()
+    for site, absent in zip(LANGUAGES, labelled.TOPICS, strict=True):
+        own = [row for row in labelled.images() if row["label"] != absent]
+        parquet.write_table(pa.Table.from_pylist(own), held / f"{site}.parquet")
+        kits.furnish(site, held / f"{site}.parquet")
+    settings = ("task.labels=cat,dog,owl", "method.rounds=4")
+
+    def rounds_asked():
+        return {e["round"] for e in kits.audit("south") if e.get("action") == "train"}
+
+    with federation:
+        federation.until_online()
+        command = federation.submit("prompts", *settings, recipe="sdfed")
+        federation.until(lambda: 2 in rounds_asked())
+        federation.daemons["south"].end()
+        assert 4 not in rounds_asked()  # so it has a trained prompt, and more training to do
+        federation.start("south")
+        assert command.process.wait(timeout=900) == 0, command.output
+    recipe = load_recipe("sdfed", [f"task.model={model}", f"data.path={held}", *settings])
+    simulated = run_job(recipe, tmp_path / "simulated")
+    assert federation.outputs("prompts").summary["sites"] == simulated.summary["sites"]
+    [kept] = (kits.site("south") / "state").glob("jobs/*/model/model.safetensors")
+    assert kept.read_bytes() == (simulated.path / "model/south/model.safetensors").read_bytes()
+    assert from_bytes(kept.read_bytes())["local"].shape == (8, 16)

@@ -10,7 +10,6 @@ from sklearn.metrics import adjusted_rand_score
 from torch.testing import assert_close
 
 from client_app.methods import femam
-from client_app.worker_cache import CACHE
 from fedloom.errors import InputError
 from fedloom.levels import stacked, unstacked
 from fedloom.messages import Reply, Report
@@ -23,7 +22,7 @@ from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
 from tasks.shared_levels import load_shared_levels
 from tests.support import labelled, tiny
-from tests.support.fleet import FleetGrid, run_federated
+from tests.support.fleet import FleetGrid, RestartingGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
 
@@ -159,14 +158,8 @@ def test_on_real_sites_a_restart_keeps_the_levels(recipes, kits, tmp_path):
     recipe = recipes(
         "text-classification", *short, "task.labels=cat,dog,owl", f"data.path={kits.data}"
     )
-
-    def restart_before_each_request(site, asked, message):
-        CACHE.__init__()
-        return grid.serve(site, message)
-
-    grid = FleetGrid(kits, restart_before_each_request)
     real, simulated = (
-        run_federated(recipe, grid, tmp_path / "real"),
+        run_federated(recipe, RestartingGrid(kits), tmp_path / "real"),
         run_job(recipe, tmp_path / "sim"),
     )
     assert real.summary["sites"] == simulated.summary["sites"]

@@ -1,13 +1,19 @@
+import io
+import json
+import logging
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
 from client_app.methods.sdfed import projector, separation
-from client_app.worker_cache import CACHE
+from client_app.site import Site
 from fedloom import wire
 from fedloom.errors import InputError
 from fedloom.recipe import PromptSettings
@@ -19,7 +25,7 @@ from tasks.registry import build_task, columns_of
 from tasks.vision_language import towers
 from tasks.vision_language.towers import Towers
 from tests.support import labelled
-from tests.support.fleet import FleetGrid, run_federated
+from tests.support.fleet import FleetGrid, RestartingGrid, run_federated
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
 
@@ -62,13 +68,25 @@ def test_the_worked_example_of_separation():
     assert [at(0.2), at(0.5), at(0.8), at(1.0)] == pytest.approx([0, 0, 0.3675, 1], abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["clip", "siglip"])
+MODELS = {
+    "clip": partial(labelled.save_two_towers, family="clip"),
+    "siglip": labelled.save_two_towers,
+    "siglip 2": labelled.save_siglip_2,
+    "siglip 2 naflex": partial(labelled.save_siglip_2, naflex=True),
+    "first clip": labelled.save_first_clip,
+    "first clip, padded with !": partial(labelled.save_first_clip, padding="!"),
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
 def test_a_soft_prompt_of_words_is_those_words(sdfed, tmp_path, family, monkeypatch):
     monkeypatch.setattr(towers, "_TEXTS_PER_PASS", 4)
-    folder = labelled.save_two_towers(tmp_path, family)
-    task = build_task(sdfed(f"task.model={folder}", "task.labels=cat,sea_lion,owl"))
+    folder = MODELS[family](tmp_path)
+    task = build_task(sdfed(f"task.model={folder}", "task.labels=cat,Sea_Lion,owl"))
+    task.check(())
     stock, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    padding = {"padding": "max_length", "max_length": 24} if family == "siglip" else {}
+    padding = {"padding": "max_length", "max_length": 24} if "siglip" in family else {}
+    tokenizer.padding_side = "right"  # as SigLIP 2's own files have it
 
     def plain(words):
         texts = [
@@ -77,7 +95,7 @@ def test_a_soft_prompt_of_words_is_those_words(sdfed, tmp_path, family, monkeypa
         features = [stock.get_text_features(torch.tensor([text])).pooler_output for text in texts]
         return normalize(torch.cat(features), dim=1)
 
-    prompts = [task._towers.words(words).requires_grad_() for words in ("a ", "some other ")]
+    prompts = [task._towers.words(words).requires_grad_() for words in ("a", "Some other")]
     features = task.label_features(prompts)
     assert_close(features, torch.stack([plain("a "), plain("some other ")]))
     together = torch.autograd.grad(features[..., 0].sum(), prompts)
@@ -93,6 +111,40 @@ def test_a_soft_prompt_of_words_is_those_words(sdfed, tmp_path, family, monkeypa
     assert_close(
         task.classify(rows), (stock.logit_scale.exp() * images @ plain("a ").T).softmax(dim=1)
     )
+
+
+@pytest.mark.parametrize("family", ["siglip 2 naflex", "first clip"])
+def test_an_image_may_have_any_shape(sdfed, tmp_path, family):
+    task = build_task(sdfed(f"task.model={MODELS[family](tmp_path)}"))
+    for size in [(1, 1), (3, 40), (40, 3), (40, 1)]:
+        Image.new("L", size, 90).save(file := io.BytesIO(), "PNG")
+        assert task.classify([{"image": file.getvalue()}]).sum() == pytest.approx(1)
+
+
+def set_end_token(folder, number):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = number
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("number", [2, 7])
+def test_a_clip_that_would_read_at_another_token_is_refused(sdfed, tmp_path, number):
+    folder = set_end_token(labelled.save_two_towers(tmp_path, "clip"), number)
+    with pytest.raises(InputError, match="does not end a text with the model's end token"):
+        build_task(sdfed(f"task.model={folder}")).check(())
+
+
+def test_token_numbers_that_siglip_never_uses_bring_no_warning(sdfed, tmp_path, caplog):
+    folder = set_end_token(labelled.save_two_towers(tmp_path), 54321)
+    logging.getLogger("transformers").addHandler(caplog.handler)
+    try:
+        build_task(sdfed(f"task.model={folder}")).check(())
+        assert caplog.text == ""
+        AutoModel.from_pretrained(set_end_token(folder, 54322))
+        assert "eos_token_id" in caplog.text
+    finally:
+        logging.getLogger("transformers").removeHandler(caplog.handler)
 
 
 def test_a_round_follows_the_papers_loss(sdfed, tmp_path):
@@ -167,6 +219,23 @@ def test_without_its_two_terms_the_local_prompt_is_coops(sdfed, tmp_path):
     assert_close(ablated.predictor("site-1")["local"], alone.predictor("site-1")["local"])
 
 
+def test_a_site_without_training_rows_predicts_with_the_global_prompt(sdfed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Site, "can_train", property(lambda site: site.name == "site-0"))
+    job = run_job(sdfed("prompt.mix_global=true"), tmp_path)
+    assert_close(job.predictor("site-1"), {"global": job.predictor("site-0")["global"]})
+
+
+def test_zero_shot_predicts_as_the_plain_words_of_any_job_do(sdfed, recipes, tmp_path, capsys):
+    def predictions(folder, *options):
+        assert main(["predict", str(folder), f"--file={recipes.images}", *options]) == 0
+        return capsys.readouterr().out
+
+    plain = predictions(run_job(sdfed("method.name=zero-shot"), tmp_path / "a").path)
+    trained = run_job(sdfed("method.rounds=1"), tmp_path / "b").path
+    assert predictions(trained, "--site=site-1", "--base") == plain
+    assert predictions(trained, "--site=site-1") != plain
+
+
 def test_real_sites_with_other_towers_keep_their_prompts_over_restarts(
     sdfed, recipes, kits, tmp_path, capsys
 ):
@@ -182,14 +251,8 @@ def test_real_sites_with_other_towers_keep_their_prompts_over_restarts(
     recipe = sdfed(
         f"task.site_models.west={other}", "method.rounds=2", "prompt.site_lengths.west=5"
     )
-
-    def restart_before_each_request(site, asked, message):
-        CACHE.__init__()
-        return grid.serve(site, message)
-
-    grid = FleetGrid(kits, restart_before_each_request)
     restarted, steady = (
-        run_federated(recipe, grid, tmp_path / "a"),
+        run_federated(recipe, RestartingGrid(kits), tmp_path / "a"),
         run_federated(recipe, FleetGrid(kits), tmp_path / "b"),
     )
     assert restarted.summary["sites"] == steady.summary["sites"]
@@ -209,6 +272,7 @@ def test_real_sites_with_other_towers_keep_their_prompts_over_restarts(
         ("task.site_models.sit-0={narrow}", "Did you mean site-0"),
         ("task.model={encoder}", "not of the CLIP or SigLIP family"),
         ("prompt.local_length=23", "do not fit into the 24 tokens"),
+        ("task.labels=cat,sea_lion,Sea lion", "'sea_lion' and 'Sea lion' as the same words"),
         ("prompt.dominant=4", "fewer than"),
         ("privacy.epsilon=1", "cannot be private"),
     ],

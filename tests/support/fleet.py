@@ -11,6 +11,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from client_app.gate import Gate
 from client_app.site_file import load_site_file
+from client_app.worker_cache import CACHE
 from fedloom import wire
 from fedloom.keys import read_private_key
 from server_app import fleet_courier
@@ -71,6 +72,14 @@ class FleetGrid:
         if wire.is_probe(message.content):
             return self.serve(site, message)
         return self._intercept(site, wire.unpack_request(message.content).instructions, message)
+
+
+class RestartingGrid(FleetGrid):
+    """Each site's worker starts afresh for every request, with only what is on its disk."""
+
+    def serve(self, site, message):
+        CACHE.__init__()
+        return super().serve(site, message)
 
 
 def run_federated(recipe, grid, out, resume=False):

@@ -4,14 +4,16 @@ import io
 import json
 import random
 from pathlib import Path
+from string import ascii_letters
 
 import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
 from pyarrow import parquet
+from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, CLIPTokenizer, GemmaTokenizer
 
 from fedloom.recipe_file import load_recipe
 from tests.support import tiny
@@ -110,6 +112,46 @@ def save_two_towers(folder, family="siglip", text_width=16, image_width=16):
     return folder
 
 
+def save_siglip_2(folder, naflex=False):
+    """With Gemma's tokenizer, in which a word's token holds the space before it."""
+    merges = [("▁", letter) for letter in ascii_letters]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *ascii_letters]
+    vocabulary = {token: n for n, token in enumerate([*tokens, *map("".join, merges)])}
+    tokenizer = GemmaTokenizer(vocabulary, merges, add_bos_token=False, add_eos_token=True)
+    tokenizer.save_pretrained(folder)
+    text = {"vocab_size": len(vocabulary), "max_position_embeddings": 24}
+    vision, processor = {"patch_size": 4, "image_size": 8}, _PROCESSOR
+    if naflex:  # which keeps an image's shape
+        vision = {"patch_size": 4, "num_patches": 4}
+        processor = {"image_processor_type": "Siglip2ImageProcessor", "patch_size": 4}
+    config = AutoConfig.for_model(
+        "siglip2" if naflex else "siglip", text_config=_SMALL | text, vision_config=_SMALL | vision
+    )
+    torch.manual_seed(0)
+    AutoModel.from_config(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def save_first_clip(folder, padding="<|endoftext|>"):
+    """In the form of OpenAI's files: a wrong end token, position ids, and a feature extractor."""
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{one}</w>" for one in letters), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    CLIPTokenizer(vocab=vocabulary, merges=[], pad_token=padding).save_pretrained(folder)
+    text = {"vocab_size": len(tokens), "max_position_embeddings": 24}
+    text |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    vision = {"image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("clip", text_config=_SMALL | text, vision_config=_SMALL | vision)
+    torch.manual_seed(0)
+    model = AutoModel.from_config(config)
+    positions = {"text_model.embeddings.position_ids": torch.arange(24)[None]}
+    model.save_pretrained(folder, state_dict=model.state_dict() | positions)
+    processor = {"feature_extractor_type": "CLIPFeatureExtractor", "size": 8, "crop_size": 8}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
 class Recipes:
     """`recipes(kind, *overrides)` is a job of a second on two sites."""
 
@@ -127,7 +169,7 @@ class Recipes:
             "vision-language": [
                 f"data.path={self.images}",
                 f"task.model={self.two_towers}",
-                "prompt={words='a ', length=4, local_length=[3, 6]}",
+                "prompt={words='a', length=4, local_length=[3, 6]}",
             ],
             "text-generation": [
                 f"data.path={self.texts}",
