@@ -147,7 +147,7 @@ METHODS = {
 ROLES = {
     "local": "alone",
     "coop": "alone",
-    "zero-shot": "alone",
+    "zero-shot": "untrained",
     "central": "pooled",
 } | dict.fromkeys(
     (

@@ -1,7 +1,10 @@
 """fedloom study STUDY.toml"""
 
+import errno
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fedloom.errors import JobError
 from fedloom_cli.study.folder import StudyFolder
@@ -16,7 +19,7 @@ from server_app.progress import printable
 def run(arguments: Namespace) -> None:
     study = load_study(arguments.study, arguments.set, arguments.replicates)
     folder = StudyFolder(arguments.out)
-    with folder.claimed():
+    with folder.claimed(), _explaining_a_full_disk(folder):
         folder.require_unchanged(study.cells)
         try:
             with open_screen(live=not arguments.debug) as screen:
@@ -33,3 +36,16 @@ def run(arguments: Namespace) -> None:
             f"{failed} of {len(study.cells)} runs failed; summary.json says why. The same command "
             "tries them again."
         )
+
+
+@contextmanager
+def _explaining_a_full_disk(folder: StudyFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise JobError(
+            f"There is no room left in {folder.path}. Finished rounds are saved; make room, and "
+            f"{HOW_TO_RESUME}."
+        ) from error

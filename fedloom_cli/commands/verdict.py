@@ -63,10 +63,18 @@ def _judge(arguments: Namespace) -> list[SiteVerdicts]:
             else None
         )
         for cell in study.read_summary()["cells"]:
-            if not cell.get("scores") and (named is None or cell["method"] in named):
+            if named is not None and cell["method"] not in named:
+                continue
+            closed = f"The gate is closed: a run of {cell['method']} on {cell['partition']} has no"
+            if not cell.get("scores"):
                 raise JobError(
-                    f"The gate is closed: a run of {cell['method']} on {cell['partition']} has no "
-                    "scores. Finish the study, or leave it out with --baseline and --judge."
+                    f"{closed} scores. Finish the study, or leave it out with --baseline and "
+                    "--judge."
+                )
+            if missing := cell["sites_missing"]:  # its other replicates would stand in for it
+                raise JobError(
+                    f"{closed} score for {missing[0]}. Delete {study.path / cell['folder']}, and "
+                    "run the study again."
                 )
     return verdicts
 

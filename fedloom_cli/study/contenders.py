@@ -103,7 +103,7 @@ def _has_drawn_sites(job: ScoredJob) -> bool:
 def _sites_of(job: ScoredJob) -> object:
     """Equal for two jobs whose sites of one name are the same site, asked the same thing."""
     recipe = job.recipe
-    task = recipe.task.kind, recipe.task.label_columns
+    task = recipe.task.kind, recipe.task.label_columns, sorted(recipe.task.label_set)
     if recipe.data.path is None:  # a real federation
         return task, recipe.data.name
     if recipe.privacy:  # its outputs hold no hash of the rows

@@ -87,7 +87,13 @@ class StudyFolder:
 
     def is_finished(self, cell: Cell) -> bool:
         record = self.record(cell)
-        return record is not None and record.finished
+        if record is None or not record.finished:
+            return False
+        try:
+            self.job_of(cell).read_summary()
+        except InputError:
+            return False  # resuming its job writes the summary again, and trains nothing
+        return True
 
     def save_record(self, cell: Cell, record: CellRecord) -> None:
         write_atomically(self.job_of(cell).path / _RECORD, record.model_dump_json())

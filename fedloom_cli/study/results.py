@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -19,7 +20,8 @@ Record = dict[str, Any]
 
 _KEYS = ("method", "partition", "replicate", "site")
 _AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
+# In much of Europe, a spreadsheet starts a new cell at every semicolon.
+_FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@\t\r＝＋－＠])')
 
 
 def write_results(
@@ -68,8 +70,7 @@ def mean_of(records: Sequence[Any]) -> Any:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run such text as a formula. After an apostrophe it stays text."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def _row(cell: Cell, site: str, facts: Record) -> Record:

@@ -93,7 +93,7 @@ def judge_sites(
     table = {START: collect(jobs.get(baseline) or jobs[candidates[0]], "before")}
     table |= {name: collect(runs, "after") for name, runs in jobs.items()}
     roles = {START: "starting model"} | {name: _any(runs).role for name, runs in jobs.items()}
-    order = ["starting model", "alone", "federated", "personalised", "pooled"]
+    order = ["starting model", "untrained", "alone", "federated", "personalised", "pooled"]
     subjects = dict.fromkeys(s for name in (baseline, *candidates) for s in table[name])
     findings = [
         Finding(

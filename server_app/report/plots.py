@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -23,6 +24,8 @@ MARKERS = "os^Dv<>P"
 _STATE_COLOURS = {"training": _BLUE, "paused": _ORANGE, "no rows": "#D9DCE1", "missing": "#000000"}
 _MAX_LABELS = 30
 _WIDTH = 8.0
+# One of these in a label, and a browser would show nothing of the plot.
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 _P = ParamSpec("_P")
 
@@ -38,7 +41,8 @@ def image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             svg = io.BytesIO()
             draw(*args, **kwargs).savefig(svg, format="svg", metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        content = _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", svg.getvalue().decode())
+        return "data:image/svg+xml;base64," + base64.b64encode(content.encode()).decode()
 
     return as_data_uri
 

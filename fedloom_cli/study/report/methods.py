@@ -80,7 +80,9 @@ def verdict(results: Results) -> Iterator[Section]:
         yield Section(
             f"Verdict{results.suffix}",
             "A method helps only if the worst-served tenth of the sites is clearly better off, and "
-            f"the average is no worse. Both are by test {results.score}.",
+            f"the average is no worse. Both are by test {results.score}. A partition is one way of "
+            "dividing the data among the sites, and a replicate is one repeat of the whole "
+            "experiment.",
             table=Table(
                 [f"Against {results.summary['baseline']}", "Verdict", "Average", "Worst tenth"],
                 [
@@ -126,7 +128,8 @@ def spread_of_sites(results: Results) -> Iterator[Section]:
     yield Section(
         f"Every site's {score}{results.suffix}",
         f"A dot is one site in one run, and the bar is their mean. {better} is better. "
-        "Jain's index is 1 when all sites fare alike, even if all fare badly.",
+        "The table has means over the runs. Jain's index is 1 when all sites fare alike, even if "
+        "all fare badly.",
         plots.distributions(values, score),
         Table(
             ["Method", *names.values()],

@@ -102,9 +102,11 @@ def _headline(summary: Json) -> str:
     partitions, most = len(summary["partitions"]), max(wins.values())
     names = [method for method, count in wins.items() if count == most]
     where = f"On {most} of {partitions} partitions, " if partitions > 1 else ""
+    failed = {one["method"] for one in compared if one["verdict"] == "fails"}
+    but = [f" But {name} fails on another partition." for name in names if name in failed]
     return (
         f"{where}{_listed(names)} {'serves' if len(names) == 1 else 'serve'} the worst-off sites "
-        f"better than {baseline}, at no cost to the average."
+        f"better than {baseline}, at no cost to the average.{''.join(but)}"
     )
 
 

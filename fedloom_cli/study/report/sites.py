@@ -24,7 +24,8 @@ def overview(verdicts: SiteVerdicts, suffix: str) -> Iterator[Section]:
     yield Section(
         f"Is each site better off than {baseline_words(verdicts)}?{suffix}",
         f"Sites by their test {verdicts.score}. Unclear means that a site has too few test rows to "
-        "tell its difference from chance."
+        "tell its difference from chance. Where nothing differs, chance alone can still put about "
+        "one site in 40 among the better off, and as many among the worse off."
         + " Each replicate draws other sites, and all of them are counted."
         * is_redrawn,
         table=Table(header + ["Subgroups worse off"] * bool(verdicts.subgroups), rows),

@@ -67,6 +67,7 @@ def test_a_private_replicate_is_dealt_by_another_key(load):
         ("[set_for.local]\ntrain.step = 1", "local on default: .*\n.*Did you mean train.steps?"),
         ("[set_for.local]\nseed = 1", "seed differs between fedavg and local"),
         ("[set_for.local]\nlora.rank = 2", "lora.rank differs"),
+        ("[set_for.local]\nprompt.length = 5", "prompt.length differs"),
         ("[set_for.local]\npartition.sites = 2", "partition.sites differs"),
         ("[set_for.local]\nprivacy.epsilon = 2", "Only one of fedavg and local is private"),
         ('[set]\nmethod.name = "ldes"', "cannot be set for a whole study"),

@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 import shutil
 from unittest import mock
@@ -8,6 +9,7 @@ import pytest
 from client_app.gate import Gate
 from fedloom_cli.main import main
 from fedloom_cli.study.folder import StudyFolder
+from fedloom_cli.study.results import as_csv
 from tests.support import tiny
 from tests.support.in_process import Outputs, run_job
 from tests.support.pages import Page
@@ -82,6 +84,21 @@ def test_a_study_grows_goes_past_a_failure_and_refuses_a_change(study, out, caps
     assert run_study(study("fedavg"), out, "--set=simulation.workers=1") == (0, [])
 
 
+def test_a_study_recovers_from_a_full_disk_and_a_damaged_summary(study, out, capsys):
+    path, summary = study("fedavg"), out / "cells" / "default" / "fedavg" / "0" / "summary.json"
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch.object(StudyFolder, "write_summary", side_effect=[None, full, full]):
+        assert run_study(path, out) == (1, [("fedavg", 0)])
+    assert "make room, and run the same command again" in capsys.readouterr().err
+    assert run_study(path, out) == (0, [])
+
+    whole = results(out)
+    summary.write_text(summary.read_text()[:100])
+    with mock.patch.object(Gate, "answer", side_effect=AssertionError("nothing is left to ask")):
+        assert run_study(path, out) == (0, [("fedavg", 0)])
+    assert results(out) == whole
+
+
 @pytest.mark.parametrize("what", ["partition", "private partition", "starting weights"])
 def test_a_mismatched_hash_is_refused_before_training(study, out, tmp_path, what):
     rows = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(20))
@@ -116,6 +133,15 @@ def test_a_foreign_or_busy_folder_is_refused(study, out, tmp_path, capsys):
     errors = capsys.readouterr().err
     assert "holds no study" in errors
     assert "Another process" in errors
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_no_cell_is_a_formula_whichever_separator_a_spreadsheet_expects(separator):
+    names = ["=1+1", " @A1", "a;=1+1;", 'a;"+1', "a,=1+1", "\t-1", "＝1"]
+    lines = as_csv(["gain", "site"], [{"gain": 1, "site": name} for name in names]).splitlines()
+    cells = [cell for row in csv.reader(lines, delimiter=separator) for cell in row]
+    assert not [cell for cell in cells if cell.strip().startswith(tuple("=+-@＝"))]
+    assert as_csv([], [{"site": "a-b; c", "gain": -0.5}]) == "site,gain\na-b; c,-0.5\n"
 
 
 def test_names_stay_text_in_the_report_and_the_csv(study, out, tmp_path):

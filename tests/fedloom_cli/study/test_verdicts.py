@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -21,11 +22,12 @@ def scores(accuracy, rows=1000):
 
 
 @pytest.fixture
-def job(recipe, tmp_path):
+def job(recipe, recipes, tmp_path):
     """Each site's accuracy is None, a number, or numbers by sex."""
 
-    def write(folder, method, sites, *overrides, rows="same"):
-        settings = recipe(f"method.name={method}", "eval.subgroup=sex", *overrides)
+    def write(folder, method, sites, *overrides, rows="same", kind=None):
+        build = partial(recipes, kind) if kind else recipe
+        settings = build(f"method.name={method}", "eval.subgroup=sex", *overrides)
         records = []
         for site, value in sites.items():
             line = {"format": FORMAT, "site": site, "state": "done"}
@@ -108,16 +110,41 @@ def test_a_missing_score_closes_the_gate(job, verdict):
     assert (status, answer["gate"]["breaches"]) == (1, ["shared: b has no accuracy to compare."])
 
 
-@pytest.mark.parametrize(("kind", "status"), [("iid", 1), ("language", 0)])
-def test_replicates_are_averaged_only_for_the_same_sites(job, verdict, tmp_path, kind, status):
+def test_zero_shot_is_not_training_alone(job, verdict):
+    plain, alone, shared = (
+        job(method, method, {"a": accuracy}, kind="vision-language")
+        for method, accuracy in (("zero-shot", 0.4), ("coop", 0.9), ("promptfl", 0.7))
+    )
+    assert standings(verdict(plain, alone, shared)[1], "promptfl") == {("a", None): "worse"}
+    assert verdict(plain, shared)[1]["verdicts"][0]["baseline"] == "start"
+
+
+def test_accuracies_among_other_labels_are_not_compared(job, verdict):
+    two, same, three = (
+        job(labels, "fedavg", {"a": 0.5}, f"task.labels={labels}", kind="text-classification")
+        for labels in ("cat,dog", "dog,cat", "cat,dog,owl")
+    )
+    assert (verdict(two, same)[0], verdict(two, three)[0]) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "second", "status"), [("iid", 0.6, 1), ("language", 0.6, 0), ("language", None, 1)]
+)
+def test_replicates_are_averaged_only_for_the_same_sites_and_never_hide_a_missing_score(
+    job, verdict, tmp_path, kind, second, status
+):
     cells = []
-    for method, accuracies in (("local", (0.7, 0.7)), ("fedavg", (0.9, 0.6))):
+    for method, accuracies in (("local", (0.7, 0.7)), ("fedavg", (0.9, second))):
         for r, accuracy in enumerate(accuracies):
-            job(f"cells/p/{method}/{r}", method, {"site-0": accuracy}, f"partition.kind={kind}")
-            place = {"partition": "p", "method": method, "replicate": r}
+            folder = f"cells/p/{method}/{r}"
+            job(folder, method, {"site-0": accuracy, "site-1": 0.5}, f"partition.kind={kind}")
+            place = {"partition": "p", "method": method, "replicate": r, "folder": folder}
+            place["sites_missing"] = [] if accuracy else ["site-0"]
             cells.append(place | {"status": "completed", "scores": {"accuracy": {}}})
     StudyFolder(tmp_path).write_summary({"format": FORMAT, "cells": cells})
-    assert verdict(tmp_path, "--gate=0.02")[0] == status
+    found, answer = verdict(tmp_path, "--gate=0.02")
+    assert found == status
+    assert second or "no score for site-0" in answer
 
 
 @pytest.mark.parametrize(
