@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install pins
+.PHONY: demo test lint install docs pins
 
 demo: install
 	$(BIN)/fedloom simulate multilingual
@@ -15,6 +15,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m fedloom_cli.recipe_reference docs/recipes.md
 
 install: .venv/installed
 

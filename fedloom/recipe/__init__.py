@@ -60,6 +60,8 @@ class SiteRecipe(Section):
     """The part of a recipe that sites are sent."""
 
     seed: int = 0
+    """Decides splits, partitions, the starting adapter, batches and dropout. In a private job, only
+    the starting adapter and which public rows are scored."""
     task: TaskSettings
     data: SiteData = SiteData()
     method: MethodSettings = MethodSettings()
@@ -209,7 +211,8 @@ class Recipe(SiteRecipe):
     partition: PartitionSettings = PartitionSettings()
     federation: FederationSettings = FederationSettings()
     simulation: SimulationSettings = SimulationSettings()
-    versions: dict[str, str] = {}  # a record in an output folder's copy; never acted on
+    versions: dict[str, str] = {}
+    """Written into an output folder's `recipe.toml` as a record, and ignored when read."""
 
     def for_sites(self) -> SiteRecipe:
         parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}

@@ -12,16 +12,27 @@ class SiteData(Section):
     """What sites are told about data: a name that their own files explain, and never a path."""
 
     name: Name = "default"
+    """On a real federation: the data set that each site offers under this name."""
     validation_share: Share = 0.1
+    """Share of groups held out for checks."""
     test_share: Share = 0.1
+    """Share of groups held out for test scores, if there is no `test_path`."""
     max_train_rows: PositiveInt | None = None
+    """Training rows kept per site. Default: all."""
     shots: PositiveInt | None = None
+    """Training rows kept per site and label. Default: all."""
 
 
 class DataSettings(SiteData):
+    """The rows, and how each site splits them."""
+
     path: Text | None = None
+    """[A file, an image folder, a folder of per-site files, a hub data set or a built-in
+    one](data.md). Default: required in simulation."""
     test_path: Text | None = None
+    """Test rows, dealt to the sites like their training rows."""
     columns: dict[Text, Text] = {}
+    """In simulation: [your own names for the task's columns](data.md#your-own-column-names)."""
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
@@ -31,6 +42,8 @@ class DataSettings(SiteData):
 
 
 class PartitionSettings(Section):
+    """In simulation: how the rows are dealt to the sites."""
+
     kind: Literal[
         "iid",
         "language",
@@ -42,17 +55,31 @@ class PartitionSettings(Section):
         "cluster",
         "multi-level",
     ] = "iid"
+    """[How the rows are dealt](data.md#partitions)."""
     sites: PositiveInt = 8
+    """The number of sites, for every kind but `column`."""
     own_share: Share = 1.0
+    """For `language`: the share of a language's rows that stay at its home site."""
     column: Text | None = None
+    """For `column`: the column that names each row's site."""
     alpha: PositiveFloat = 0.5
+    """For `dirichlet`: the smaller, the fewer labels a site has."""
     shards_per_site: Annotated[int, Field(ge=1, le=1000)] = 2
+    """For `shards`: how many runs of rows, sorted by label, a site gets."""
     sigma: Annotated[float, Field(ge=0)] = 1.0
+    """For `quantity`: the standard deviation of the logarithm of the sites' sizes."""
     groups: PositiveInt = 5
+    """For `cluster`: groups of sites that hold the same labels."""
     labels_per_group: PositiveInt | None = None
+    """For `cluster`. The default rises until the groups cover every label. Default: 30% of the
+    labels."""
     tree: list[PositiveInt] = []
+    """For `multi-level`: nodes in each tier. `[2, 5, 9]` from 16 labels and 18 sites on. Default:
+    `[1, 2, 4]`."""
     labels_per_node: list[PositiveInt] = []
+    """For `multi-level`: one number per tier. Default: about as many labels in each tier."""
     min_share: Share = 0.1
+    """For the five skewed kinds: the least that a site gets, as a part of an even share."""
 
     @field_validator("tree")
     @classmethod

@@ -13,33 +13,68 @@ Role = Literal["strong", "weak"]  # a weak site trains nothing
 
 
 class PrivacySettings(Section):
+    """Without it, or with `--set privacy=false`, there is no [differential privacy](privacy.md)."""
+
     epsilon: float = Field(ge=0.01, le=1000)
+    """What the whole job may spend at each site."""
     delta: Delta = 1e-5
+    """The delta at which `epsilon` holds."""
     unit: Text | None = None
+    """The column that names the patient. Default: the row."""
     sample_rate: float | None = Field(default=None, ge=1e-6, le=1)
+    """Each unit's chance of being in a step. Default: `train.batch_size` / a declared size, else
+    0.02."""
     # Bounded, since far outside this range a norm under- or overflows in float32.
     clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
+    """The largest norm of one unit's gradient. `train.clip_norm` still applies, after the noise."""
     max_loss: float = Field(default=10.0, ge=1e-3, le=1e3)
+    """The cap on a row's loss in a noisy mean. The noise is in proportion to it."""
     statistics_share: float = Field(default=0.25, ge=0.001, le=0.9)
+    """[The budget's share](privacy.md#how-it-works) for losses, scores and the size."""
 
 
 class FederationSettings(Section):
+    """Which sites a round waits for, and how long."""
+
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
+    """How long a site may take over one request."""
     quorum: float = Field(default=1.0, gt=0, le=1)
+    """[The share of sites that a round needs](running.md#when-a-site-fails)."""
     rejoin_seconds: NonNegativeFloat = 120.0
+    """On a real federation: how long a round that has its quorum still waits for a disconnected
+    site."""
     sites: Annotated[list[Name], CommaSeparated] = []
+    """On a real federation: the sites that take part. Default: all."""
 
 
 class SimulationSettings(Section):
+    """Ignored on a real federation.
+
+    The keys from `epsilon_cap` on stand in for [a site's terms](privacy.md#a-sites-terms).
+    """
+
     site_root: Text | None = None
+    """Holds a folder per simulated site. Default: `DIR/sites`."""
     feature_cache: Text | None = None
+    """For `vision-language`: the folder of image features, which jobs may share. Default: in
+    `site_root`."""
     workers: PositiveInt | None = None
+    """The processes that play the sites, for `fedloom simulate`. Default: [by cores and
+    memory](running.md#workers)."""
     threads: PositiveInt | None = None
+    """Threads per worker, for `fedloom simulate`. Default: cores / workers."""
     ray_address: Text = "local"
+    """`HOST:PORT` of [a Ray cluster](manifests.md#joining-any-ray-cluster) for `fedloom simulate`
+    to join."""
     strong_share: Share = 0.25
-    # These stand in for the privacy terms in a real site's own file.
+    """For `dp-vote`: the share of sites that train; at least one unless it is 0."""
     epsilon_cap: PositiveFloat | None = None
+    """The most that all jobs on one `site_root` may spend."""
     delta: Delta | None = None
+    """The sites' own delta. Default: 1e-5 with a cap, else `privacy.delta`."""
     declared_size: PositiveInt | None = None
+    """Every site's public number of training units."""
     public_splits: PublicSplits = []
+    """Splits that are not protected, and are scored exactly."""
     split_key: int = 0
+    """Decides a private job's splits and partition."""

@@ -55,17 +55,34 @@ class PromptTemplate(Section):
 
 
 class TaskSettings(Section):
+    """The model, and what it learns."""
+
     kind: Text = "instruction"
+    """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md), or
+    [`text-classification`, `image-classification` or `module:Class`](personalised.md#tasks)."""
     model: Text
+    """A hub name or a folder; for images also `cnn`, `resnet18` or `resnet18-bn`. Models that need
+    remote code are refused."""
     revision: Text | None = None
+    """A hub branch, tag or commit. Default: the cached one, else the latest."""
     site_models: dict[str, Text] = {}
+    """For `vision-language`: [other models](prompts.md#the-task) for some sites, as in `{ north =
+    "…" }`."""
     max_tokens: int = Field(default=512, ge=8)
+    """Prompt and response together; the model's own limit also applies."""
     templates: dict[str, PromptTemplate] = {}
+    """[Prompts by language](data.md#prompts), for a model without a chat template."""
     label_columns: Annotated[list[Text], CommaSeparated, Field(min_length=1)] = ["label"]
+    """The columns that together make a row's label or control code."""
     labels: Annotated[list[Text | list[Text]], BeforeValidator(_as_written), CommaSeparated] = []
+    """The public set of labels. Required on real sites, unless `data.path` is built in. Default:
+    read from the rows."""
     multiline: bool = False
+    """For `text-generation`: keep line breaks, and end a text at the end token."""
     image_size: int = Field(default=32, ge=8, le=1024)
+    """For `cnn` and the ResNets: the side to which images are resized."""
     tune: Literal["lora", "head"] = "lora"
+    """For a pretrained image model: whether to train an adapter, or the head alone."""
 
     @model_validator(mode="before")
     @classmethod
@@ -132,19 +149,33 @@ class TaskSettings(Section):
 
 
 class PromptSettings(Section):
+    """For the task [`vision-language`](prompts.md)."""
+
     words: Text = "a photo of a"
+    """What zero-shot puts before a label."""
     start: Literal["words", "random"] = "words"
+    """What the prompts start from."""
     length: PositiveInt = 16
+    """The global prompt's tokens."""
     local_length: Annotated[list[PositiveInt], BeforeValidator(_in_turn), Field(min_length=1)] = [
         16
     ]
+    """A local prompt's tokens. A list is given to the sites in turn."""
     site_lengths: dict[str, PositiveInt] = {}
+    """In place of `local_length` for some sites, as in `{ north = 4 }`."""
     projector: Literal["null-space", "row-space"] = "null-space"
+    """What refinement keeps of a local prompt: all but the dominant directions, or only the global
+    prompt's other ones, as the authors have it."""
     dominant: NonNegativeInt = 3
+    """The global prompt's directions that refinement removes."""
     stretch: NonNegativeFloat = 1.0
+    """The weight of [the stretch term](prompts.md#sdfed)."""
     separate: NonNegativeFloat = 1.0
+    """The weight of [the separation term](prompts.md#sdfed)."""
     margin: NonNegativeFloat = 1.0
+    """The distance between the two prompts' features at which the separation term ends."""
     mix_global: bool = False
+    """Predict from both prompts."""
 
     @model_validator(mode="after")
     def _leaves_some_directions(self) -> Self:
@@ -158,12 +189,24 @@ class PromptSettings(Section):
 
 
 class EvalSettings(Section):
+    """Checks and scores."""
+
     max_rows: PositiveInt = 64
+    """Validation rows per site and check, the same ones each time."""
     test_rows: PositiveInt = 512
+    """Test rows per site, the same ones before and after."""
     subgroup: Text | None = None
+    """A column by whose values [test scores are divided](studies.md#subgroups), besides `lang`."""
     metrics: Annotated[list[Metric], CommaSeparated] = []
+    """For `instruction`: [scores besides loss](outputs.md#scores)."""
     max_new_tokens: PositiveInt = 64
+    """The longest response that is generated for `eval.metrics`."""
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"
+    """The encoder behind `bertscore`."""
     bertscore_layer: PositiveInt = 9
+    """The layer of that encoder whose vectors are compared."""
     classifier: Text | None = None
+    """An encoder that [judges synthetic text](synthetic-text.md#judging-the-text). Default: a word
+    classifier."""
     tagger: Text | None = None
+    """An entity tagger that [judges synthetic text](synthetic-text.md#judging-the-text)."""

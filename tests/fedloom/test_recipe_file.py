@@ -1,13 +1,9 @@
-import re
-
 import pytest
 
 import recipes
 from fedloom.catalog import METHODS
 from fedloom.errors import InputError
-from fedloom.recipe import Section
 from fedloom.recipe_file import load_recipe
-from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize("name", recipes.built_in())
@@ -104,11 +100,3 @@ def test_a_broken_file_is_explained(tmp_path, content, message):
 
 def test_sites_are_not_told_where_the_data_lies(recipe):
     assert "rows.jsonl" not in recipe().for_sites().model_dump_json()
-
-
-def test_the_manual_lists_exactly_the_keys_that_a_recipe_has():
-    manual = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8").split("## Keys")[1]
-    keys = set()
-    for name, value in load_recipe("private-lora"):
-        keys |= {f"{name}.{key}" for key, _ in value} if isinstance(value, Section) else {name}
-    assert set(re.findall(r"^\| `([\w.]+)`", manual, re.MULTILINE)) == keys
