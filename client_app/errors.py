@@ -5,6 +5,7 @@ import sqlite3
 import torch
 
 from fedloom.errors import InputError
+from fedloom.extras import MissingExtraError
 from fedloom.messages import Failure
 
 
@@ -17,6 +18,8 @@ class SiteError(Exception):
 def classify(error: Exception) -> Failure:
     if isinstance(error, SiteError):
         return error.failure
+    if isinstance(error, MissingExtraError):
+        return Failure.NOT_INSTALLED
     if isinstance(error, InputError):
         return Failure.INPUT
     # torch reports a failed allocation on the CPU as a plain RuntimeError.

@@ -8,6 +8,7 @@ from typing import Self
 from client_app.errors import SiteError
 from client_app.site_file import SiteFile
 from fedloom.catalog import NO_MODEL
+from fedloom.extras import extras_at_site, require_extras
 from fedloom.messages import Failure, Instructions, Reply
 from fedloom.recipe import Role
 from fedloom.tensors import byte_size
@@ -20,7 +21,7 @@ class Policy:
     """None allows anything."""
 
     name: str | None = None
-    methods: frozenset[str] | None = None
+    methods: frozenset[str] | None = None  # those of the user's own are code to import
     models: frozenset[str] | None = None
     tasks: frozenset[str] | None = None  # of the user's own, which are code to import
     data_sets: Mapping[str, frozenset[str]] | None = None  # each with its columns of labels
@@ -67,6 +68,7 @@ class Policy:
             raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")
         if "bertscore" in recipe.eval.metrics:
             _require(recipe.eval.bertscore_model, self.models, Failure.MODEL_REFUSED)
+        require_extras("This job", *extras_at_site(recipe))
 
     def release(self, reply: Reply) -> None:
         size = byte_size(reply.tensors) + len(reply.report.model_dump_json(exclude_none=True))

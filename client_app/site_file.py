@@ -1,5 +1,6 @@
 """site.toml: the one file in which a site's owner says what it holds and allows. No torch."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 from fedloom.catalog import METHODS
 from fedloom.errors import InputError, suggestion
 from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
+from fedloom.own_code import INSTALLED_NAME
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Role, Section, Text
 from fedloom.site_folder import SiteFolder
@@ -16,7 +18,7 @@ FILE_NAME = "site.toml"
 
 
 def _is_method(name: str) -> str:
-    if name not in METHODS:
+    if name not in METHODS and not re.fullmatch(INSTALLED_NAME, name):
         raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
     return name
 
@@ -40,7 +42,7 @@ class DataSet(Section):
 class Allowed(Section):
     methods: list[Annotated[str, AfterValidator(_is_method)]]
     models: list[Text]
-    tasks: list[Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = Field(default_factory=list)
+    tasks: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
     max_reply_mb: PositiveFloat = 1000.0
 
 

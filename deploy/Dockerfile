@@ -2,6 +2,7 @@
 #
 #   docker build --file deploy/Dockerfile --tag fedloom:cpu .
 #   docker build --file deploy/Dockerfile --tag fedloom:cuda --build-arg DEVICE=cuda .
+#   docker build --file deploy/Dockerfile --tag fedloom:site --build-arg EXTRAS= .
 ARG DEVICE=cpu
 
 FROM python:3.11-slim-bookworm AS base
@@ -22,8 +23,10 @@ FROM venv AS torch-cuda
 RUN pip install --constraint constraints.txt torch
 
 FROM torch-${DEVICE} AS build
+# Enough for any job in either role. A site that does no voting or ROUGE needs none.
+ARG EXTRAS=coordinator,synthetic-text,rouge
 COPY . .
-RUN pip install --constraint constraints.txt '.[rouge]'
+RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
 FROM base
 RUN apt-get update \

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Weighting = Literal["size", "equal", "loss"]
+PredictorRole = Literal["federated", "personalised", "alone", "pooled"]
 Ability = Literal["weights", "levels", "head", "codes", "prompts"]
 
 ABILITIES: dict[Ability, str] = {
@@ -68,6 +69,7 @@ GLOBAL, LOCAL, MIX = "global", "local", "mix"  # the names of a vision-language 
 class Method:
     script: str  # module in server_app.methods
     site_half: str  # module in client_app.methods
+    role: PredictorRole = "federated"  # what a verdict calls the predictor that a site ends with
     weighting: Weighting = "size"
     needs: Ability = "weights"
     needs_validation: bool = False
@@ -95,10 +97,11 @@ METHODS = {
     "early-stop": Method(
         "early_stop", "fedavg", needs_validation=True, returns_to_best_global=True
     ),
-    "local": Method("local", "local"),
+    "local": Method("local", "local", "alone"),
     "central": Method(
         "central",
         "central",
+        "pooled",
         pools_rows=True,
         why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
         "baseline, use fedavg with partition.sites = 1",
@@ -107,35 +110,48 @@ METHODS = {
     "femam": Method(
         "femam",
         "femam",
+        "personalised",
         needs="levels",
         needs_validation=True,
         fixed_basis=True,
         staged=True,
         grows_levels=True,
     ),
-    "fedavg-tune": Method("fedavg_tune", "fedavg_tune", fixed_basis=True, staged=True),
+    "fedavg-tune": Method(
+        "fedavg_tune", "fedavg_tune", "personalised", fixed_basis=True, staged=True
+    ),
     "scaffold": Method("scaffold", "scaffold", fixed_basis=True),
     "fedsam": Method("fedavg", "fedsam", why_not_private=_TWO_GRADIENTS),
-    "ditto": Method("fedavg", "ditto", fixed_basis=True, personal=True, fits=2),
+    "ditto": Method("fedavg", "ditto", "personalised", fixed_basis=True, personal=True, fits=2),
     "per-fedavg": Method(
-        "fedavg", "per_fedavg", fixed_basis=True, personal=True, why_not_private=_TWO_GRADIENTS
+        "fedavg",
+        "per_fedavg",
+        "personalised",
+        fixed_basis=True,
+        personal=True,
+        why_not_private=_TWO_GRADIENTS,
     ),
-    "fedper": Method("fedavg", "fedper", needs="head", fixed_basis=True, personal=True),
-    "fesem": Method("fesem", "fedprox", fixed_basis=True),
-    "fedcam": Method("fedcam", "fedcam", needs="levels", fixed_basis=True, fits=2, staged=True),
+    "fedper": Method(
+        "fedavg", "fedper", "personalised", needs="head", fixed_basis=True, personal=True
+    ),
+    "fesem": Method("fesem", "fedprox", "personalised", fixed_basis=True),
+    "fedcam": Method(
+        "fedcam", "fedcam", "personalised", needs="levels", fixed_basis=True, fits=2, staged=True
+    ),
     "pfedmoe": Method(
         "fedavg",
         "pfedmoe",
+        "personalised",
         personal=True,
         needs="head",
         fixed_basis=True,
         why_not_private="its two experts run through the same layers, whose per-example "
         "gradients could not be told apart",
     ),
-    "sdfed": Method("fedavg", "sdfed", needs="prompts", personal=True),
-    "coop": Method("local", "coop", needs="prompts"),
+    "sdfed": Method("fedavg", "sdfed", "personalised", needs="prompts", personal=True),
+    "coop": Method("local", "coop", "alone", needs="prompts"),
     "promptfl": Method("fedavg", "fedavg", needs="prompts"),
-    "zero-shot": Method("zero_shot", "fedavg", needs="prompts"),
+    "zero-shot": Method("zero_shot", "fedavg", "alone", needs="prompts"),
     "fedadam": _FLOWERS_OWN,
     "fedyogi": _FLOWERS_OWN,
     "fedmedian": _FLOWERS_OWN,
@@ -143,26 +159,13 @@ METHODS = {
     "krum": _FLOWERS_OWN,
 }
 
-# What a verdict calls the predictor that a site ends with. Any other is "federated".
-ROLES = {
-    "local": "alone",
-    "coop": "alone",
-    "zero-shot": "alone",
-    "central": "pooled",
-} | dict.fromkeys(
-    (
-        "femam",
-        "fedavg-tune",
-        "ditto",
-        "per-fedavg",
-        "fedper",
-        "fesem",
-        "fedcam",
-        "pfedmoe",
-        "sdfed",
-    ),
-    "personalised",
-)
+
+def method_traits(name: str) -> Method:
+    """Any other name is the import path of a method of one's own, which is planned like FedAvg.
+
+    It cannot declare traits: a site needs them before its policy has allowed the import.
+    """
+    return METHODS.get(name) or Method(name, name)
 
 
 @dataclass(frozen=True)

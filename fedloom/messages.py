@@ -88,6 +88,7 @@ class Failure(StrEnum):
     JOB_BUDGET = "the request goes beyond the job's own privacy.epsilon"
     OTHER_UNIT = "its policy or its ledger has another privacy unit than privacy.unit"
     SELF_TEST = "the model failed its test of per-example gradients"
+    NOT_INSTALLED = "it lacks an extra that the job needs; its site.log has the pip command"
     INPUT = "it could not use its model or data"
     STATE_LOST = "its store no longer holds this job's state"
     STORAGE = "it could not use its disk"

@@ -16,6 +16,7 @@ from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
 BUILT_IN_DATA = "builtin:"
 
+_OWN_CODE = {("task", "kind"), ("method", "name")}
 _PATHS = {("simulation", "site_root"), ("simulation", "feature_cache")}
 _PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), *MODEL_KEYS}
 
@@ -88,7 +89,7 @@ def _assign(table: Table, key: Key, value: Any) -> None:
 
 def anchored(key: Key, value: Any, base: Path) -> Any:
     """Makes a path absolute, since workers run in another folder. Hub names stay as they are."""
-    if key == ("task", "kind") and isinstance(value, str) and ":" in value:
+    if key in _OWN_CODE and isinstance(value, str) and ":" in value:
         source, _, name = value.rpartition(":")
         file = base / f"{source.removesuffix('.py')}.py"
         return f"{file.resolve()}:{name}" if file.is_file() or source.endswith(".py") else value

@@ -8,6 +8,15 @@ from fedloom import __version__
 
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
+# What a command always needs. A recipe or an option may need more.
+_EXTRAS = {
+    "coordinator": ["coordinator"],
+    "evaluate": ["synthetic-text"],
+    "report": ["report"],
+    "study": ["simulation"],
+}
+_MOVED_MODEL = "the base model's folder, if it is not where the job found it"
+
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
@@ -35,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         sub = commands.add_parser(name, help=summary, description=description)
         sub.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=debug_help)
+        sub.set_defaults(extras=_EXTRAS.get(name, []))
         return sub
 
     for add_commands in (_for_researchers, _for_operators, _for_servers):
@@ -48,6 +58,9 @@ def _for_researchers(command: AddCommand) -> None:
     init = command("init", "write a built-in recipe as a commented file")
     init.add_argument("name", metavar="NAME", help="a built-in recipe, such as multilingual")
     init.add_argument("--out", type=_path, metavar="FILE", help="where (default: NAME.toml)")
+    init.add_argument(
+        "--flower", action="store_true", help="also write a pyproject.toml for `flwr run .`"
+    )
 
     check = command("check", "show how a data file is read, and its problems")
     check.add_argument("file", metavar="FILE", help="anything that data.path can be")
@@ -74,6 +87,9 @@ def _for_researchers(command: AddCommand) -> None:
     predict.add_argument("--site", help="whose predictor to use, if each site has its own")
     predict.add_argument("--base", action="store_true", help="use the model without the adapter")
     predict.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
+    predict.add_argument("--model", type=_path, metavar="DIR", help=_MOVED_MODEL)
+
+    _add_export_options(command("export", "copy out a predictor, or merge it into its model"))
 
     study = command("study", "compare methods over partitions and replicates")
     study.add_argument("study", type=_path, metavar="STUDY.toml")
@@ -151,11 +167,6 @@ def _for_servers(command: AddCommand) -> None:
     ledger.add_argument("--data", metavar="NAME", help="one data set, if the site has several")
     ledger.add_argument("--delta", type=float, help="(default: the site's own)")
 
-    export = command("export", "copy out the predictor that a site has kept")
-    export.add_argument("folder", type=_path, metavar="SITE_DIR", help="its kit or state folder")
-    export.add_argument("--out", type=_path, metavar="DIR", required=True, help="a new folder")
-    export.add_argument("--job", help="as in summary.json (default: the latest)")
-
     adopt = command("adopt", "pick a femam job's levels for a site that took no part in it")
     adopt.add_argument("folder", type=_path, metavar="DIR", help="the job's output folder")
     source = adopt.add_mutually_exclusive_group(required=True)
@@ -182,6 +193,22 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run nothing; print the noise, the epsilon and all that would leave a site",
     )
+
+
+def _add_export_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "folder",
+        type=_path,
+        metavar="DIR",
+        help="a job's or a predictor's, or a site's kit or state",
+    )
+    add("--out", type=_path, metavar="DIR", required=True, help="a new folder")
+    add("--site", help="of a job whose sites each have their own predictor: whose")
+    add("--job", help="at a site: as in summary.json (default: the latest)")
+    add("--merged", action="store_true", help="write a whole model, for transformers alone")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="of it (default: float32)")
+    add("--model", type=_path, metavar="DIR", help=_MOVED_MODEL)
 
 
 def _add_verdict_options(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,9 @@ import psutil
 from client_app import audit
 from client_app.site_file import DataSet, SiteFile
 from fedloom import __version__, is_compatible
-from fedloom.catalog import TASKS
+from fedloom.catalog import TASKS, method_traits
 from fedloom.errors import FedloomError, JobError, first_line
+from fedloom.extras import MissingExtraError, require_extras
 from fedloom.keys import read_private_key
 from fedloom.recipe import SiteRecipe
 from fedloom.toml_file import validated
@@ -53,6 +54,7 @@ def examine(site: SiteFile) -> Iterator[Finding]:
     if site.folder.audit_log.exists():
         yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
     yield _attempt("device", partial(_device, site.device))
+    yield from _extras(site)
     for name, files in site.data.items():
         yield from _data(name, files, site.allow.tasks)
     for model in site.allow.models:
@@ -128,6 +130,15 @@ def _device(device: str) -> str:
     except (AssertionError, RuntimeError) as error:  # a CPU build of torch asserts
         raise JobError(f"Cannot use {device}: {first_line(error)}") from None
     return f"{device} works."
+
+
+def _extras(site: SiteFile) -> Iterator[Finding]:
+    for name in site.allow.methods:
+        try:
+            if method_traits(name).votes:
+                require_extras(f"Taking part in {name}", "votes")
+        except MissingExtraError as error:
+            yield Finding("extras", "failed" if site.role == "weak" else "warning", str(error))
 
 
 def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fedloom.errors import FedloomError, first_line
+from fedloom.extras import require_extras
 from fedloom_cli.arguments import parse
 from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
 from server_app.progress import printable
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     os.environ.update(NO_OUTSIDE_CONNECTIONS)
     try:
+        require_extras(f"fedloom {arguments.command}", *arguments.extras)
         import_module(f"fedloom_cli.commands.{arguments.command}").run(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED

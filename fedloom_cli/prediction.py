@@ -1,18 +1,16 @@
-"""What `fedloom predict` does with each kind of task: rows in, rows with a prediction out."""
+"""Uses a predictor, whatever its task: rows in, rows with a prediction out."""
 
 import secrets
-from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
 
-from fedloom.errors import InputError, JobError, suggestion
+from fedloom.errors import InputError, suggestion
 from fedloom.lora import is_b
-from fedloom.recipe import SiteRecipe
-from tasks.base import Columns
+from tasks.base import Columns, Row
 from tasks.classification.classifier import Classifier
 from tasks.data.languages import normalise_language
 from tasks.data.reading import read_rows, with_mapping
@@ -27,80 +25,88 @@ _INSTRUCTIONS = Columns(required=("instruction",), optional=("input", "lang"), c
 _CHUNK_ROWS = 1024
 
 
-def predict(predictor: Predictor, asked: Namespace) -> Iterator[Line]:
-    task, weights = build_task(predictor.recipe), predictor.weights
-    if asked.base and isinstance(task, VisionLanguageTask):
-        weights = {}  # the plain words
-    if asked.base and isinstance(task, Classifier):
-        raise InputError("--base is for language models: a classifier has no head without the job.")
-    if asked.base:
-        weights = weights | {name: torch.zeros_like(b) for name, b in weights.items() if is_b(name)}
-    task.load(weights, training=False)
-    if isinstance(task, Classifier | VisionLanguageTask):
-        return _classify(task, asked)
-    if predictor.recipe.task.traits.labelled:
-        return _write(task, predictor.recipe, asked)
-    return _respond(task, asked)
+class LoadedPredictor:
+    def __init__(self, predictor: Predictor, base: bool = False) -> None:
+        """With `base`, it is the model as it was before the job."""
+        self._recipe, weights = predictor.recipe, predictor.weights
+        self._task: Any = build_task(predictor.recipe)
+        self._classifies = isinstance(self._task, Classifier | VisionLanguageTask)
+        self._writes = self._recipe.task.traits.labelled and not self._classifies
+        if base and isinstance(self._task, VisionLanguageTask):
+            weights = {}  # the plain words
+        if base and isinstance(self._task, Classifier):
+            raise InputError(
+                "--base is for language models: a classifier has no head without the job."
+            )
+        if base:
+            weights = weights | {n: torch.zeros_like(b) for n, b in weights.items() if is_b(n)}
+        self._task.load(weights, training=False)
 
+    @property
+    def columns(self) -> Columns:
+        """Those that a prediction is made from."""
+        if self._classifies:
+            images = self._task.images
+            return Columns(self._task.inputs, ("file",) if images else (), (), images=images)
+        if self._writes:
+            labels = tuple(self._recipe.task.label_columns)
+            return Columns(labels, (), content=(), labels=labels)
+        return _INSTRUCTIONS
 
-def _respond(task: Any, asked: Namespace) -> Iterator[Line]:
-    if asked.file:
-        rows = _read(asked, _INSTRUCTIONS).to_list()
-    else:
-        language = normalise_language(asked.lang)
-        rows = [{"instruction": asked.instruction, "input": asked.input, "lang": language}]
-    for row, response in zip(rows, task.respond(rows, asked.max_new_tokens), strict=True):
-        yield row | {"prediction": response}
+    def rows_in(self, path: Path, own_names: Mapping[str, str] | None = None) -> Iterator[Row]:
+        rows = read_rows(str(path), with_mapping(self.columns, dict(own_names or {}), "--column"))
+        for start in range(0, len(rows), _CHUNK_ROWS):
+            yield from rows.select(range(start, min(start + _CHUNK_ROWS, len(rows)))).to_list()
 
+    def row_of(self, text: str) -> Row:
+        """The row that an instruction, a text, an image file's path or a label stands for."""
+        if self._writes:
+            labels = Labels(self._recipe.task)
+            return labels.cells(_code(labels, text))
+        columns, path = self.columns, Path(text)
+        if len(columns.required) > 1 or (columns.images and path.expanduser().is_dir()):
+            raise InputError("For several columns or a folder of images, use --file.")
+        if columns.images:
+            return next(self.rows_in(path.expanduser().absolute()))
+        return {columns.required[0]: text}
 
-def _classify(task: Classifier | VisionLanguageTask, asked: Namespace) -> Iterator[Line]:
-    source = asked.file
-    if source is None and (len(task.inputs) > 1 or (task.images and _path(asked).is_dir())):
-        raise InputError("For several columns or a folder of images, use --file.")
-    if source is None and not task.images:
-        chunks = iter([[{task.inputs[0]: asked.instruction}]])
-    else:
-        optional = ("file",) if task.images else ()
-        columns = Columns(task.inputs, optional, content=(), images=task.images)
-        rows = _read(asked, columns)
-        chunks = (
-            rows.select(range(n, min(n + _CHUNK_ROWS, len(rows)))).to_list()
-            for n in range(0, len(rows), _CHUNK_ROWS)
-        )
-    for chunk in chunks:
-        for row, chances in zip(chunk, task.classify(chunk), strict=True):
-            shown = {
-                name: value for name, value in row.items() if value and name not in task.images
-            }
+    def predict(self, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Line]:
+        """A written text that did not end within task.max_tokens is predicted as None."""
+        remaining, size = iter(rows), self._task.batch_size if self._writes else _CHUNK_ROWS
+        while chunk := list(islice(remaining, size)):
+            if self._classifies:
+                yield from self._classify(chunk)
+            elif self._writes:
+                yield from self._write(chunk)
+            else:
+                yield from self._respond(chunk, max_new_tokens)
+
+    def _respond(self, rows: list[Row], max_new_tokens: int) -> Iterator[Line]:
+        asked = [{**row, "lang": normalise_language(row.get("lang") or "")} for row in rows]
+        for row, response in zip(rows, self._task.respond(asked, max_new_tokens), strict=True):
+            yield {**row, "prediction": response}
+
+    def _classify(self, rows: list[Row]) -> Iterator[Line]:
+        task = self._task
+        for row, chances in zip(rows, task.classify(rows), strict=True):
+            shown = {name: cell for name, cell in row.items() if cell and name not in task.images}
             best = int(chances.argmax())
             yield shown | {
                 "prediction": task.labels.name(best),
                 "probability": round(float(chances[best]), 4),
             }
 
-
-def _write(task: Any, recipe: SiteRecipe, asked: Namespace) -> Iterator[Line]:
-    labels = Labels(recipe.task)
-    codes = {labels.name(number): number for number in range(len(labels))}
-    names = [asked.instruction]
-    if asked.file:
-        columns = Columns(tuple(labels.columns), (), content=(), labels=tuple(labels.columns))
-        rows = _read(asked, columns).to_list()
+    def _write(self, rows: list[Row]) -> Iterator[Line]:
+        labels = Labels(self._recipe.task)
         names = [", ".join(row[column].strip() for column in labels.columns) for row in rows]
-    for name in set(names) - codes.keys():
-        raise InputError(f"The model knows no label {name!r}. {suggestion(name, codes)}")
-    for start in range(0, len(names), task.batch_size):
-        batch = [codes[name] for name in names[start : start + task.batch_size]]
-        texts = task.write(batch, recipe.synthesis, secrets.randbits(63))
-        if not asked.file and texts == [None]:
-            raise JobError("The text did not end within task.max_tokens. Try again.")
-        yield from (labels.cells(c) | {"prediction": t} for c, t in zip(batch, texts, strict=True))
+        codes = [_code(labels, name) for name in names]
+        texts = self._task.write(codes, self._recipe.synthesis, secrets.randbits(63))
+        for code, text in zip(codes, texts, strict=True):
+            yield labels.cells(code) | {"prediction": text}
 
 
-def _read(asked: Namespace, columns: Columns) -> Dataset:
-    mapped = with_mapping(columns, dict(asked.column), "--column")
-    return read_rows(str(asked.file or _path(asked)), mapped)
-
-
-def _path(asked: Namespace) -> Path:
-    return Path(asked.instruction).expanduser().absolute()
+def _code(labels: Labels, name: str) -> int:
+    names = [labels.name(number) for number in range(len(labels))]
+    if name not in names:
+        raise InputError(f"The model knows no label {name!r}. {suggestion(name, names)}")
+    return names.index(name)

@@ -11,6 +11,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedloom.errors import InputError, JobError, first_line
+from fedloom.extras import extras_at_coordinator, require_extras
 from fedloom.files import replacing_folder
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
@@ -109,6 +110,8 @@ def open_job(
     """
     output, progress = OutputFolder(out), Progress(watcher)
     output.require_usable(resume)
+    require_extras("This job's coordinator", *extras_at_coordinator(given))
+    find_script(given.method)  # one of the user's own may fail to import
     with ExitStack() as held:
 
         def claim() -> Checkpoint:

@@ -4,9 +4,9 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
 from typing import Any
@@ -94,7 +94,9 @@ class OutputFolder:
 
     def write_recipe(self, recipe: Recipe) -> None:
         versions = {"fedloom": __version__, "python": python_version()}
-        versions |= {name: version(name) for name in _LIBRARIES}
+        for name in _LIBRARIES:
+            with suppress(PackageNotFoundError):  # some come with an extra
+                versions[name] = version(name)
         table = recipe.model_dump(exclude_none=True) | {"versions": versions}
         write_atomically(self.recipe, tomli_w.dumps(table))
 

@@ -1,6 +1,7 @@
 """What a running job tells whoever is watching, as events that any display can show."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,3 +100,8 @@ def plain_line(event: Event) -> str | None:
 def print_event(event: Event) -> None:
     if (line := plain_line(event)) is not None:
         print(line, flush=True)
+
+
+def print_warning(text: str) -> None:
+    """To standard error, for a command whose output may go into a pipe."""
+    print(printable(f"Warning: {text}"), file=sys.stderr)

@@ -1,15 +1,11 @@
 """Builds the task that a recipe names."""
 
-import sys
 from dataclasses import replace
-from functools import cache
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from fedloom.errors import InputError, first_line
+from fedloom.errors import InputError
+from fedloom.own_code import import_own
 from fedloom.recipe import SiteRecipe, TaskSettings
 from tasks.base import Columns, Placement, Task
 
@@ -37,14 +33,7 @@ def _task_class(settings: TaskSettings) -> Any:
 
     from tasks.classification.classifier import Classifier
 
-    try:
-        found = getattr(
-            _from_file(source) if source.endswith(".py") else import_module(source), name
-        )
-    except Exception as error:  # it is the user's code, and may raise anything
-        raise InputError(
-            f"task.kind: cannot import {settings.kind}: {type(error).__name__}: {first_line(error)}"
-        ) from error
+    found = import_own("task.kind", settings.kind)
     if not (isinstance(found, type) and issubclass(found, Classifier)):
         raise InputError(
             f"task.kind: {name} must be a subclass of {Classifier.__module__}.Classifier."
@@ -52,13 +41,3 @@ def _task_class(settings: TaskSettings) -> Any:
     if missing := sorted(found.__abstractmethods__):
         raise InputError(f"task.kind: {name} must define {' and '.join(missing)}.")
     return found
-
-
-@cache
-def _from_file(path: str) -> ModuleType:
-    spec = spec_from_file_location(f"own_task_{Path(path).stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)  # dataclasses look it up there
-    spec.loader.exec_module(module)
-    return module

@@ -6,13 +6,19 @@ from importlib import import_module
 from client_app.errors import SiteError
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
+from fedloom.own_code import import_own_method
 from fedloom.recipe import MethodSettings
 
 Action = Callable[[Site, Request], Answer]
 
 
 def find_action(method: MethodSettings, name: str) -> Action:
-    actions: dict[str, Action] = import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
+    """Only for a method that the site's policy has admitted: it may import the method's module."""
+    actions: dict[str, Action]
+    if method.is_own:
+        actions = import_own_method(method.name).actions
+    else:
+        actions = import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
     if name not in actions:
         raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
     return actions[name]

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import field_validator, model_validator
 
 from fedloom.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
+from fedloom.own_code import as_installed
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.method import LoraSettings, MethodSettings, SynthesisSettings, TrainSettings
 from fedloom.recipe.sites import (
@@ -78,7 +79,8 @@ class SiteRecipe(Section):
         match table:
             case {"lora": {"merge": _}}:
                 pass
-            case {"method": {"name": str(name)}} if name in METHODS and METHODS[name].fixed_basis:
+            # A method of one's own may well compare weights across rounds.
+            case {"method": {"name": str(n)}} if n not in METHODS or METHODS[n].fixed_basis:
                 if isinstance(lora := table.get("lora", {}), dict):
                     return table | {"lora": lora | {"merge": "frozen-a"}}
         return table
@@ -225,9 +227,9 @@ class Recipe(SiteRecipe):
     def without_simulation(self) -> "Recipe":
         """For a real federation, where the sites hold the rows."""
         told = self.for_sites()
-        source, _, name = told.task.kind.rpartition(":")
-        if source.endswith(".py"):  # other machines import it from wherever they keep it
-            told = told._with_task(kind=f"{Path(source).stem}:{name}")
+        method = told.method.model_copy(update={"name": as_installed(told.method.name)})
+        told = told.model_copy(update={"method": method})
+        told = told._with_task(kind=as_installed(told.task.kind))
         if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
             told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
         return Recipe(**told.model_dump(), federation=self.federation)

@@ -12,8 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting
+from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting, method_traits
 from fedloom.errors import suggestion
+from fedloom.own_code import is_import_path
 from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
@@ -23,8 +24,8 @@ class MethodSettings(Section):
 
     name: str = "fedavg"
     """[`fedavg`, `fedprox`, `ldes`, `early-stop`, `local`, `central`](methods.md),
-    [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md) or [`femam` and its
-    baselines](personalised.md)."""
+    [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md), [`femam` and its
+    baselines](personalised.md), or [`module:Class`](api.md#a-method-of-your-own)."""
     rounds: PositiveInt = 3
     """The number of rounds, or the cap for a method that stops by itself."""
     weights: Weighting | None = None
@@ -66,12 +67,17 @@ class MethodSettings(Section):
     """For `fedtrimmedavg`: the share that is cut at each end."""
     malicious: NonNegativeInt = 0
     """For `krum`: the number of sites that may be malicious."""
+    options: dict[str, bool | int | float | str] = {}
+    """For a method of your own: its settings, as in `{ momentum = 0.9 }`."""
 
     @field_validator("name")
     @classmethod
     def _is_known(cls, name: str) -> str:
-        if name not in METHODS:
-            raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
+        if name not in METHODS and not is_import_path(name):
+            raise ValueError(
+                f"there is no method {name!r}. {suggestion(name, METHODS)} A method of your own is "
+                "named as in my_method:MyMethod."
+            )
         return name
 
     @model_validator(mode="after")
@@ -85,7 +91,11 @@ class MethodSettings(Section):
 
     @property
     def traits(self) -> Method:
-        return METHODS[self.name]
+        return method_traits(self.name)
+
+    @property
+    def is_own(self) -> bool:
+        return self.name not in METHODS
 
     @property
     def global_rounds(self) -> int:

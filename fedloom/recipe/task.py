@@ -16,12 +16,11 @@ from pydantic import (
 
 from fedloom.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.errors import suggestion
+from fedloom.own_code import is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
 Metric = Literal["rouge1", "rougeL", "bertscore"]
 Label = tuple[str, ...]  # a value for each label column
-
-_IMPORT_PATH = re.compile(r"([\w.]+|.+\.py):\w+")
 
 
 def _as_written(value: Any) -> Any:
@@ -93,7 +92,7 @@ class TaskSettings(Section):
     @field_validator("kind")
     @classmethod
     def _is_known(cls, kind: str) -> str:
-        if kind not in TASKS and not _IMPORT_PATH.fullmatch(kind):
+        if kind not in TASKS and not is_import_path(kind):
             raise ValueError(
                 f"there is no task {kind!r}. {suggestion(kind, TASKS)} A task of your own is "
                 "named as in my_task:MyTask."

@@ -1,29 +1,42 @@
-"""fedloom export SITE_DIR --out DIR"""
+"""fedloom export DIR --out DIR [--merged]"""
 
 import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from client_app.site_file import FILE_NAME, load_site_file
-from fedloom.errors import InputError, suggestion
+from fedloom.errors import InputError
 from fedloom.files import replacing_folder, require_empty
+from fedloom_cli.predictor_folders import at_site, in_job, open_predictor
+from server_app.progress import print_warning
 from tasks.predictor import DESCRIPTION
 
 
 def run(arguments: Namespace) -> None:
+    if (arguments.dtype or arguments.model) and not arguments.merged:
+        raise InputError("--dtype and --model need --merged.")
+    folder, out = _predictor_folder(arguments), arguments.out
+    require_empty(out)
+    if out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{out} lies within the predictor's own folder. Choose another --out.")
+    if not arguments.merged:
+        with replacing_folder(out) as draft:
+            shutil.copytree(folder, draft, dirs_exist_ok=True)
+        print(f"Copied the predictor in {folder} to {out}. Use it with `fedloom predict`.")
+        return
+
+    from tasks.serving import save_merged  # transformers takes seconds to import
+
+    predictor = open_predictor(folder, arguments.folder, arguments.model)
+    loader = save_merged(predictor, out, arguments.dtype or "float32")
+    print(f"Wrote {out}. Load it with transformers' {loader}.from_pretrained.")
+
+
+def _predictor_folder(arguments: Namespace) -> Path:
     folder: Path = arguments.folder
-    state = load_site_file(folder).state if (folder / FILE_NAME).exists() else folder
-    found = sorted(state.glob(f"jobs/*/[!.]*/{DESCRIPTION}"), key=lambda path: path.stat().st_mtime)
-    kept = {path.parent.parent.name: path.parent for path in found}
-    if not kept:
-        raise InputError(
-            f"{state} holds no predictor. A site keeps one at the end of a job whose method gives "
-            "each site its own, such as femam."
-        )
-    job = arguments.job or list(kept)[-1]
-    if job not in kept:
-        raise InputError(f"The site kept no predictor from {job!r}. {suggestion(job, kept)}")
-    require_empty(arguments.out)
-    with replacing_folder(arguments.out) as draft:
-        shutil.copytree(kept[job], draft, dirs_exist_ok=True)
-    print(f"Wrote the predictor of {job} to {arguments.out}. Use it with `fedloom predict`.")
+    if any((folder / name).exists() for name in (DESCRIPTION, "summary.json")):
+        if arguments.job:
+            raise InputError(f"--job is for a site's folder, and {folder} holds a single job.")
+        return in_job(folder, arguments.site, print_warning)
+    if arguments.site:
+        raise InputError(f"--site is for a job's output folder, which {folder} is not.")
+    return at_site(folder, arguments.job)

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 
 from fedloom.errors import JobError
+from fedloom.extras import extras_in_simulation, require_extras
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import load_study
 from fedloom_cli.study.progress import open_screen
@@ -15,6 +16,7 @@ from server_app.progress import printable
 
 def run(arguments: Namespace) -> None:
     study = load_study(arguments.study, arguments.set, arguments.replicates)
+    require_extras("This study", *(e for c in study.cells for e in extras_in_simulation(c.recipe)))
     folder = StudyFolder(arguments.out)
     with folder.claimed():
         folder.require_unchanged(study.cells)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedloom.errors import InputError
+from fedloom.extras import require_extras
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tracking import Dashboard, MLflow, Points, TensorBoard, points_of
@@ -18,6 +19,8 @@ _POLL_SECONDS = 5
 def run(arguments: Namespace) -> None:
     if not (arguments.tensorboard or arguments.mlflow):
         raise InputError("Say where to copy to: --tensorboard LOGDIR, --mlflow FILE, or both.")
+    asked = [name for name in ("tensorboard", "mlflow") if getattr(arguments, name)]
+    require_extras("fedloom track", *asked)
     folder = arguments.folder
     status = OutputFolder(folder).read_summary()["status"]
     dashboards: list[Dashboard] = []

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError, JobError
+from fedloom.extras import require_extras
 from fedloom_cli.study.contenders import Question, judge_jobs, judge_study
 from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.report.page import write_verdict_report
 from fedloom_cli.study.site_verdicts import SiteVerdicts
 from fedloom_cli.study.text import amount, baseline_words, verdicts_text
 from server_app.outputs import FORMAT
@@ -26,9 +26,13 @@ def run(arguments: Namespace) -> None:
         raise InputError("--gate takes a margin of 0 or more, such as 0.02 for two points.")
     if arguments.strict and margin is None:
         raise InputError("--strict needs --gate, with the margin.")
+    if arguments.report:
+        require_extras("fedloom verdict --report", "report")
     verdicts = _judge(arguments)
     breaches = [] if margin is None else _breaches(verdicts, margin, arguments.strict)
     if arguments.report:
+        from fedloom_cli.study.report.page import write_verdict_report
+
         write_verdict_report(arguments.report, verdicts, breaches)
     if arguments.json:
         gate = None if margin is None else {"margin": margin, "breaches": breaches}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from client_app.site_file import FILE_NAME, SiteFile, load_site_file
 from fedloom import __version__, is_compatible
+from fedloom.extras import require_extras
 from fedloom.keys import read_private_key
 from fedloom.kit import kit_file
 from fedloom_cli.daemons.children import Child, flower_program
@@ -33,6 +34,8 @@ def _checked_site(kit: Path, state: Path | None) -> SiteFile:
     site = load_site_file(kit, state)
     read_private_key(site.key)
     trusting(site.ca)
+    if site.role == "weak":
+        require_extras("A weak site", "votes")
     return site
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import IO, Any
 
 from fedloom.code_identity import SOURCE_ROOT
 from fedloom.errors import FedloomError, InputError, JobError
+from fedloom.extras import extras_in_simulation, require_extras
 from fedloom.recipe import Recipe
 from fedloom_cli.launcher.environment import isolated_environment
 from fedloom_cli.launcher.processes import end_session
@@ -26,6 +28,7 @@ _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds abou
 
 def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: bool) -> None:
     """Returns when the job has completed, and raises otherwise."""
+    require_extras("Simulating this recipe", *extras_in_simulation(recipe))
     order = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
     claimed = False
 
@@ -118,6 +121,8 @@ def _signals(handler: "signal._HANDLER") -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []  # Python lets no other thread set a handler
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

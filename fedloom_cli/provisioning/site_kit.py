@@ -41,6 +41,7 @@ split_key = {split_key}  # decides the splits: pick your own before the first jo
 # public_splits = ["test"]    # rows in these splits are NOT protected, and get exact scores
 
 [allow]
+# Add a method of your own, installed here, as "my_method:MyMethod".
 methods = {methods}
 models = {models}
 max_reply_mb = 1000

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fedloom.catalog import ROLES
 from fedloom.recipe import Recipe
 from fedloom.recipe_file import load_recipe
 from fedloom_cli.study.estimates import Estimate, Scores, estimate, pooled
@@ -46,7 +45,7 @@ class ScoredJob:
     @property
     def role(self) -> str:
         has_own_factor = self.recipe.task.uses_lora and self.recipe.lora.rule.private_b
-        role = ROLES.get(self.recipe.method.name, "federated")
+        role = self.recipe.method.traits.role
         return "personalised" if role == "federated" and has_own_factor else role
 
     def replies(self, moment: str) -> dict[str, dict[str, Any]]:

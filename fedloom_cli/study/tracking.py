@@ -8,8 +8,6 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -53,8 +51,8 @@ class Dashboard(Protocol):
 
 class TensorBoard:
     def __init__(self, folder: Path) -> None:
-        with _needing("tensorboard"):
-            from tensorboard.summary import Writer
+        from tensorboard.summary import Writer
+
         self._open = Writer
         self._folder = folder
         self._begun: set[Path] = set()
@@ -81,9 +79,8 @@ class MLflow:
     def __init__(self, database: Path, experiment: str) -> None:
         os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-        with _needing("mlflow"):
-            import alembic  # noqa: F401 (without it, MLflow blames the address)
-            from mlflow import MlflowClient
+        from mlflow import MlflowClient
+
         try:
             database.parent.mkdir(parents=True, exist_ok=True)
             database.touch()  # MLflow would retry an unusable path for minutes
@@ -129,14 +126,3 @@ def _key(tag: str) -> str:
     head, slash, tail = tag.partition("/")
     plain = re.sub(r"[^\w .-]", "_", head) + slash + re.sub(r"[^\w -]", "_", tail)
     return plain if plain == tag else f"{plain}-{hashlib.sha256(tag.encode()).hexdigest()[:6]}"
-
-
-@contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(
-            f"--{extra} needs the {extra} extra ({first_line(error)}). In Fedloom's folder, run: "
-            f'pip install -e ".[{extra}]"'
-        ) from None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from fedloom.own_code import import_own_method
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Tensors
 from server_app.job import Job
@@ -21,6 +22,9 @@ class Result:
 
 
 def find_script(method: MethodSettings) -> Callable[[Job, Tensors], Result]:
-    module = import_module(f"{__name__}.{method.traits.script}")
-    script: Callable[[Job, Tensors], Result] = module.run
+    if method.is_own:
+        source = import_own_method(method.name)
+    else:
+        source = import_module(f"{__name__}.{method.traits.script}")
+    script: Callable[[Job, Tensors], Result] = source.run
     return script

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
+from fedloom.extras import require_extras
+
 _FULL_INK = 16
 
 
 def digit_rows() -> Iterator[dict[str, str | bytes]]:
+    require_extras("builtin:digits", "coordinator")
     from sklearn.datasets import load_digits  # takes a second to import
 
     digits = load_digits()

@@ -2,9 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from importlib.util import find_spec
 
-from fedloom.errors import InputError
 from fedloom.recipe import TaskSettings
 from tasks.base import Columns, Row
 from tasks.causal.loss import Prompted
@@ -30,10 +28,7 @@ class InstructionTask(CausalTask):
         for language in sorted(languages):
             self._prompter.template_for(language)
         self._prompter.stop_tokens()  # a first use of the template and the tokenizer
-        metrics = set(self._recipe.eval.metrics)
-        if metrics & {"rouge1", "rougeL"} and not find_spec("rouge_score"):
-            raise InputError('eval.metrics: ROUGE needs an extra. Run: pip install ".[rouge]"')
-        if "bertscore" in metrics:
+        if "bertscore" in self._recipe.eval.metrics:
             self._bert_scorer.check()
 
     def encode(self, rows: Sequence[Row]) -> list[Prompted]:

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -163,3 +164,27 @@ def test_a_mistake_in_the_site_file_is_named(kits, changes, message):
     kits.edit("north", **changes)
     with pytest.raises(InputError, match=message):
         load_site_file(kits.site("north"))
+
+
+def test_no_request_makes_a_site_import_a_method_that_it_has_not_listed(
+    answer, request_for, kits, tmp_path, monkeypatch
+):
+    mark = tmp_path / "imported"
+    (tmp_path / "unlisted.py").write_text(f"open({str(mark)!r}, 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    kits.edit("north", allow={"methods": ["listed:Mine"], "models": [kits.model_name]})
+    for name in ("unlisted:Mine", f"{tmp_path}/unlisted.py:Mine", "listed:Other"):
+        content = request_for(f"method.name={name}")
+        assert wire.unpack_reply(answer(content)) == refusal("METHOD_REFUSED")
+    assert not mark.exists()
+    kits.edit("north", allow={"methods": [f"{tmp_path}/unlisted.py:Mine"], "models": []})
+    with pytest.raises(InputError, match="there is no method"):
+        load_site_file(kits.site("north"))
+
+
+def test_a_site_that_lacks_an_extra_says_so_and_logs_the_command(
+    answer, request_for, kits, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "rouge_score", None)
+    assert wire.unpack_reply(answer(request_for("eval.metrics=rougeL"))) == refusal("NOT_INSTALLED")
+    assert "pip install" in load_site_file(kits.site("north")).folder.log.read_text()

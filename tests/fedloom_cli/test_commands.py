@@ -1,8 +1,12 @@
+import io
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
+from flwr.cli.build import build_fab_from_disk
+from flwr.cli.config_utils import load_and_validate
 
 from fedloom.recipe_file import load_recipe
 from fedloom_cli.main import main
@@ -43,6 +47,18 @@ def test_init_writes_the_commented_recipe_once(tmp_path, monkeypatch, capsys):
     assert fedloom("init", "multilingual") == 2
     assert "already exists" in capsys.readouterr().err
     assert (tmp_path / "multilingual.toml").read_text() == "edited"
+
+
+def test_init_writes_a_flower_app_whose_bundle_holds_no_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "patients.jsonl").write_text("private")
+    assert fedloom("init", "femam", "--flower") == 0
+    config, _ = load_and_validate(tmp_path / "pyproject.toml")
+    assert load_recipe(config["tool"]["flwr"]["app"]["config"]["recipe"]) == load_recipe("femam")
+    packed = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(tmp_path))).namelist()
+    assert set(packed) == {"pyproject.toml", ".info/CONTENT"}
+    assert fedloom("init", "sdfed", "--flower") == 2
+    assert not (tmp_path / "sdfed.toml").exists()
 
 
 @pytest.mark.parametrize(
@@ -90,6 +106,9 @@ def test_report_rebuilds_the_page(jobs):
         ("predict ldes", "Give either an instruction"),
         ("predict local hello", "Add --site, one of: site-0, site-1, site-2"),
         ("predict ldes hello --site site-7", "no adapter for the site 'site-7'"),
+        ("export ldes --out new --dtype float16", "need --merged"),
+        ("export ldes --out new --job job-1", "--job is for a site's folder"),
+        ("export ldes --out ldes/adapter/copy", "within the predictor's own folder"),
         ("predict ldes --file none.jsonl", "There is no data file"),
     ],
 )

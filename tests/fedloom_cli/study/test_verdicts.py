@@ -138,9 +138,9 @@ def test_bad_questions_exit_with_2(job, verdict, rows, option, message):
 
 
 def test_tracking_names_the_missing_extra(job, tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert main(["track", job("a", "fedavg", {"a": 0.5}), f"--tensorboard={tmp_path}"]) == 2
-    assert 'pip install -e ".[tensorboard]"' in capsys.readouterr().err
+    assert "needs the extra 'tensorboard'. Run: " in capsys.readouterr().err
 
 
 def test_following_copies_what_is_new_until_the_job_ends(job, tmp_path):

@@ -1,0 +1,86 @@
+"""Runs a recipe, and reads a job's output folder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fedloom.errors import InputError
+from fedloom.recipe import Recipe
+from fedloom.recipe_file import as_overrides, load_recipe
+from fedloom_api.predictors import Place, Predictor, absolute, load_predictor
+from fedloom_cli.launcher import supervisor
+from server_app.outputs import OutputFolder, fresh_output_path
+from server_app.progress import Watcher, print_event
+
+
+@dataclass(frozen=True)
+class Result:
+    """A job's output folder. It is read on each use, so it can follow a running job."""
+
+    path: Path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return OutputFolder(self.path).read_summary()
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One record per stage, round and site."""
+        return OutputFolder(self.path).read_metrics()
+
+    @property
+    def recipe(self) -> Recipe:
+        return load_recipe(OutputFolder(self.path).recipe)
+
+    def scores(self, moment: Literal["before", "after"] = "after") -> dict[str, dict[str, Any]]:
+        """Test scores by site. A site that has given none is left out."""
+        if moment not in ("before", "after"):
+            raise InputError(f'Scores are from "before" or "after" the job, not {moment!r}.')
+        return {name: s[moment] for name, s in self.summary["sites"].items() if s.get(moment)}
+
+    def predictor(self, site: str | None = None, *, model: Place | None = None) -> Predictor:
+        return load_predictor(self.path, site, model=model)
+
+
+def load_result(folder: Place) -> Result:
+    path = absolute(folder)
+    OutputFolder(path).read_summary()  # refuses any other folder now
+    return Result(path)
+
+
+def simulate(
+    recipe: Place,
+    out: Place | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    resume: bool = False,
+    watch: Watcher | None = print_event,
+) -> Result:
+    """Does what `fedloom simulate` does, in a child process. Returns once the job is complete.
+
+    `overrides` has a recipe's dotted keys or its tables. `watch` is given each `Event`.
+    """
+    if resume and out is None:
+        raise InputError("resume needs out, the folder of the job to continue.")
+    settings = load_recipe(os.fspath(recipe), as_overrides(_plain(overrides or {}), Path.cwd()))
+    path = fresh_output_path(os.fspath(recipe)) if out is None else absolute(out)
+    OutputFolder(path).require_usable(resume)
+    supervisor.simulate(settings, path, resume, watch or (lambda event: None), debug=False)
+    return Result(path)
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    """As a TOML file would hold it."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(v, f"{key}.{name}".lstrip(".")) for name, v in value.items()}
+    if isinstance(value, os.PathLike):
+        return str(absolute(value))
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as from a sweep
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item, key) for item in value]
+    if not isinstance(value, str | int | float):
+        raise InputError(f"overrides: {key} cannot be {value!r}, which a recipe cannot hold.")
+    return value

@@ -1,0 +1,105 @@
+"""A trained predictor: asking it, and merging it into its model. Imports torch on first use."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from fedloom.errors import InputError
+from fedloom.files import require_empty
+
+if TYPE_CHECKING:
+    from fedloom_cli.prediction import LoadedPredictor
+    from tasks.predictor import Predictor as Saved
+
+Place = str | os.PathLike[str]
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+def absolute(place: Place) -> Path:
+    return Path(place).expanduser().absolute()
+
+
+class Predictor:
+    """Its model is loaded for the first prediction, and then kept."""
+
+    def __init__(self, saved: "Saved") -> None:
+        self._saved = saved
+
+    def predict(
+        self, inputs: Iterable[Place | Mapping[str, Any]], max_new_tokens: int = 128
+    ) -> list[dict[str, Any]]:
+        """Each input with its `prediction`, and a classifier's `probability` of it.
+
+        An input is a row, or just an instruction, a text, an image file's path or a label.
+        """
+        if isinstance(inputs, str | os.PathLike | Mapping):
+            raise InputError("predict takes a list of inputs. Put a single one in brackets.")
+        rows = [self._row(number, given) for number, given in enumerate(inputs)]
+        return list(self._loaded.predict(rows, max_new_tokens))
+
+    def predict_file(
+        self, path: Place, columns: Mapping[str, str] | None = None, max_new_tokens: int = 128
+    ) -> list[dict[str, Any]]:
+        """For any data file or a folder of images. `columns` gives the file's own names."""
+        rows = self._loaded.rows_in(absolute(path), columns)
+        return list(self._loaded.predict(rows, max_new_tokens))
+
+    def save_merged(self, out: Place, dtype: Precision = "float32") -> Path:
+        """Does what `fedloom export --merged` does."""
+        from tasks.serving import save_merged
+
+        if dtype not in get_args(Precision):
+            raise InputError(f"dtype must be one of {', '.join(get_args(Precision))}.")
+        require_empty(path := absolute(out))
+        save_merged(self._saved, path, dtype)
+        return path
+
+    @cached_property
+    def _loaded(self) -> "LoadedPredictor":
+        from fedloom_cli.prediction import LoadedPredictor
+
+        return LoadedPredictor(self._saved)
+
+    def _row(self, number: int, given: Any) -> Mapping[str, Any]:
+        if isinstance(given, str | os.PathLike):
+            return self._loaded.row_of(os.fspath(given))
+        columns, row = self._loaded.columns, {}
+        cells = given if isinstance(given, Mapping) else {}
+        for name in columns.names:
+            cell = cells.get(name)
+            if cell is None or cell != cell:  # pandas fills an empty cell with NaN
+                if name in columns.required:
+                    raise InputError(
+                        f"Input {number} has no {name!r}. A row needs: "
+                        f"{', '.join(columns.required)}."
+                    )
+            else:
+                row[name] = _image(number, cell) if name in columns.images else str(cell)
+        return row
+
+
+def load_predictor(
+    folder: Place, site: str | None = None, *, model: Place | None = None
+) -> Predictor:
+    """From a job's or a predictor's folder. `model` is the base model's, if that has moved."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from fedloom_cli.predictor_folders import in_job, open_predictor
+
+    path, moved = absolute(folder), None if model is None else absolute(model)
+    return Predictor(open_predictor(in_job(path, site, warnings.warn), path, moved))
+
+
+def _image(number: int, cell: Any) -> bytes:
+    from tasks.data.images import check_image
+
+    try:
+        data = cell if isinstance(cell, bytes) else absolute(cell).read_bytes()
+        check_image(data)
+    except (OSError, TypeError) as error:
+        raise InputError(f"Input {number}: give an image file's path or bytes ({error}).") from None
+    except ValueError as error:
+        raise InputError(f"Input {number}: the image {error}") from None
+    return data
