@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install docs pins
+.PHONY: demo test lint check-install install docs pins
 
 demo: install
 	$(BIN)/fedloom simulate multilingual
@@ -15,6 +15,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Without --quick it installs both kinds in full, which takes several minutes.
+check-install: install
+	$(BIN)/python .ci/check-install --kind wheel --quick
 
 docs: install
 	$(BIN)/python -m fedloom_cli.recipe_reference docs/recipes.md

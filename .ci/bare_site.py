@@ -1,0 +1,75 @@
+"""Run by check-install, in an environment with no extras: is that enough for a site?
+
+Its arguments are the files that the install must hold. It leaves a tiny model in the folder.
+"""
+
+import sys
+import sysconfig
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import tiny
+
+from client_app.gate import Gate
+from client_app.site_file import load_site_file
+from fedloom import wire
+from fedloom.catalog import METHODS, TASKS
+from fedloom.extras import EXTRAS
+from fedloom.messages import Instructions, Reply, Request
+from fedloom.recipe_file import load_recipe
+from fedloom_cli.checkup import examine
+from fedloom_cli.remote.bundle import bundle_files, job_config
+from tasks.hub import find_model
+from tasks.registry import build_task
+
+packages = Path(sysconfig.get_path("purelib"))
+assert not [name for name in sys.argv[1:] if not (packages / name).is_file()]
+assert Path(wire.__file__).resolve().is_relative_to(packages.resolve()), wire.__file__
+assert not [module for modules in EXTRAS.values() for module in modules if find_spec(module)]
+
+commands = "site doctor keygen audit ledger health export adopt predict check submit fetch status"
+for module in (
+    *(f"client_app.methods.{m.site_half}" for m in METHODS.values() if not m.votes),
+    *(task.source.partition(":")[0] for task in TASKS.values()),
+    *(f"fedloom_cli.commands.{name}" for name in (*commands.split(), "stop", "verdict", "track")),
+    *("client_app.worker", "server_app.methods.stages", "tasks.serving", "fedloom_api.flower"),
+):
+    import_module(module)
+
+model, kit = tiny.save_model(Path("tiny").absolute()), Path("kits/sites/north").absolute()
+tiny.save_rows(kit / "rows.jsonl", tiny.rows())
+with (kit / "site.toml").open("a") as file:
+    file.write(f'tiny = "{model}"\n')  # under [model_folders]
+site = load_site_file(kit)
+site.state.mkdir(exist_ok=True)
+verdicts = {finding.check: finding.verdict for finding in examine(site)}
+assert (verdicts["data"], verdicts["model"], verdicts["extras"]) == ("ok", "ok", "warning"), (
+    verdicts
+)
+
+
+def answer(name: str, *overrides: str) -> Reply:
+    recipe = load_recipe(name, [f"task.model={model}", "train.steps=1", *overrides])
+    assert bundle_files(job_config("job", recipe, resume=False))
+    asked = Instructions(
+        recipe=recipe.as_told_to_real_sites(),
+        job=name,
+        site="north",
+        stage="train",
+        round=1,
+        action="train",
+        options={"check": True},
+        model=find_model(str(model)).digests(),
+    )
+    request = Request(asked, build_task(recipe).initial_weights(0))
+    return wire.unpack_reply(Gate.of_site(site).answer(wire.pack_request(request)))
+
+
+for reply in (
+    answer("private-lora", "method.rounds=1"),
+    answer("multilingual", "method.name=fedavg"),
+):
+    assert reply.report.state == "done", site.folder.log.read_text()
+    assert any(tensor.any() for tensor in reply.tensors.values())
+assert answer("synthetic-text", "synthesis.embedder=tiny").report.failure == "NOT_INSTALLED"
