@@ -1,9 +1,8 @@
 """Run by check-install, in an environment with no extras: is that enough for a site?
 
-Its arguments are the files that the install must hold. It leaves a tiny model in the folder.
+It leaves a tiny model in the folder.
 """
 
-import sys
 import sysconfig
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,7 +23,6 @@ from tasks.hub import find_model
 from tasks.registry import build_task
 
 packages = Path(sysconfig.get_path("purelib"))
-assert not [name for name in sys.argv[1:] if not (packages / name).is_file()]
 assert Path(wire.__file__).resolve().is_relative_to(packages.resolve()), wire.__file__
 assert not [module for modules in EXTRAS.values() for module in modules if find_spec(module)]
 

@@ -17,7 +17,6 @@ from tasks.hub import find_model
 from tasks.labels import Labels
 from tasks.pretrained import Pretrained
 from tasks.synthesis.embedder import KEY, Embedder
-from tasks.synthesis.entities import Tagger
 from tasks.synthesis.sampling import sample
 
 _MIN_TEXT_TOKENS = 4
@@ -77,6 +76,8 @@ class TextGenerationTask(CausalTask):
         recipe, placement = self._recipe, self._placement
         Embedder(find_model(recipe.synthesis.embedder, key=KEY, folders=placement.model_folders))
         if recipe.eval.tagger:
+            from tasks.synthesis.entities import Tagger  # scikit-learn comes with an extra
+
             Tagger(Pretrained(recipe.eval.tagger, placement, key="eval.tagger"))
         if recipe.eval.classifier:
             Pretrained(recipe.eval.classifier, placement, key="eval.classifier").require_padding()
