@@ -1,6 +1,6 @@
 """The examples, as a user would run them but over a grid in memory.
 
-`.ci/check-install` runs the same files on Ray, from a new environment.
+`.ci/check-install` and tests/end_to_end/test_flwr_run.py run the same files on Ray.
 """
 
 import runpy

@@ -11,6 +11,8 @@ from flwr.cli.build import build_fab_from_disk
 from torch.testing import assert_close
 
 import recipes
+from fedloom_cli.main import main
+from tests.support import reference
 from tests.support.in_process import Outputs, run_job
 from tests.support.processes import ROOT, free_ports
 
@@ -40,29 +42,42 @@ def test_the_bundle_holds_all_the_code_and_no_data_or_outputs(checkout, recipe):
     assert packed == code | built_in | {"pyproject.toml", "LICENSE", ".info/CONTENT"}
 
 
-@pytest.mark.end_to_end
-def test_the_readmes_line_runs_three_sites_on_flowers_two_nodes(
-    start, checkout, recipe, recipe_file, tmp_path
-):
+@pytest.fixture
+def flwr_run(start, tmp_path):
+    """Runs the app in a folder, after the README's line of settings."""
+
+    def run(folder, config):
+        (tmp_path / "home").mkdir()
+        http_port, control_port = map(str, free_ports(2))
+        return start(
+            *("bash", "-c", f'{readme_settings()}\nflwr run . --stream --run-config "$0"', config),
+            cwd=folder,
+            HOME=str(tmp_path / "home"),
+            FLWR_HOME=str(tmp_path / "home" / "flwr"),
+            FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=http_port,
+            FLWR_LOCAL_CONTROL_API_PORT=control_port,
+        )
+
+    return run
+
+
+def readme_settings():
     readme = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     [settings] = [line for line in readme if line.startswith("export FLWR_")]
-    config = f'recipe="{recipe_file}" out="runs/tiny" set="method.rounds=2"'
-    (tmp_path / "home").mkdir()
-    http_port, control_port = map(str, free_ports(2))
-    command = start(
-        *("bash", "-c", f'{settings}\nflwr run . --stream --run-config "$0"', config),
-        cwd=checkout,
-        HOME=str(tmp_path / "home"),
-        FLWR_HOME=str(tmp_path / "home" / "flwr"),
-        FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=http_port,
-        FLWR_LOCAL_CONTROL_API_PORT=control_port,
-    )
+    return settings
+
+
+@pytest.mark.end_to_end
+def test_the_readmes_line_runs_three_sites_on_flowers_two_nodes(
+    flwr_run, checkout, recipe, recipe_file, tmp_path
+):
+    command = flwr_run(checkout, f'recipe="{recipe_file}" out="runs/tiny" set="method.rounds=2"')
     assert command.wait() == 0
     assert "2 simulated SuperNodes" in command.output
     assert "Report:" in command.output, command.output
 
     def status():
-        listing = ["bash", "-c", f"{settings}\nflwr ls --format json"]
+        listing = ["bash", "-c", f"{readme_settings()}\nflwr ls --format json"]
         [run] = json.loads(subprocess.check_output(listing, env=command.environment))["runs"]
         return run["status"]
 
@@ -71,3 +86,27 @@ def test_the_readmes_line_runs_three_sites_on_flowers_two_nodes(
     in_process = run_job(recipe("method.rounds=2"), tmp_path / "in-process")
     adapter = Outputs(checkout / "runs" / "tiny").adapter()
     assert_close(adapter, in_process.adapter(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.thorough
+@pytest.mark.end_to_end
+def test_the_app_that_init_writes_runs_without_a_checkout(flwr_run, model, tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    assert main(["init", "multilingual", "--flower", f"--out={folder / 'mine.toml'}"]) == 0
+    command = flwr_run(
+        folder, f'out="out" set="task.model={model} partition.sites=2 method.rounds=1"'
+    )
+    assert command.wait() == 0
+    assert "Report:" in command.output, command.output
+    assert Outputs(folder / "out").summary["status"] == "completed"
+
+
+@pytest.mark.thorough
+@pytest.mark.end_to_end
+def test_the_example_of_a_flower_app_runs(flwr_run, model, tmp_path):
+    folder = shutil.copytree(ROOT / "examples" / "flower_app", tmp_path / "app")
+    command = flwr_run(folder, f'model="{model}"')
+    assert command.wait() == 0
+    assert "left out" not in command.output
+    tuned, _ = reference.load(model, folder / "runs" / "lora-app")
+    assert all(p.any() for name, p in tuned.named_parameters() if "lora_B" in name)
