@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedloom.errors import JobError
+from fedloom.extras import extras_in_simulation, require_extras
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import load_study
 from fedloom_cli.study.progress import open_screen
@@ -18,6 +19,7 @@ from server_app.progress import printable
 
 def run(arguments: Namespace) -> None:
     study = load_study(arguments.study, arguments.set, arguments.replicates)
+    require_extras("This study", *(e for c in study.cells for e in extras_in_simulation(c.recipe)))
     folder = StudyFolder(arguments.out)
     with folder.claimed(), _explaining_a_full_disk(folder):
         folder.require_unchanged(study.cells)
