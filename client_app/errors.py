@@ -2,10 +2,9 @@
 
 import sqlite3
 
-import torch
-
 from fedloom.errors import InputError
 from fedloom.messages import Failure
+from tasks.devices import is_out_of_memory
 
 
 class SiteError(Exception):
@@ -19,9 +18,7 @@ def classify(error: Exception) -> Failure:
         return error.failure
     if isinstance(error, InputError):
         return Failure.INPUT
-    # torch reports a failed allocation on the CPU as a plain RuntimeError.
-    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    if is_memory or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return Failure.MEMORY
     if isinstance(error, OSError | sqlite3.Error):
         return Failure.STORAGE

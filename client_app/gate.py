@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
@@ -24,6 +25,7 @@ from fedloom.errors import first_line
 from fedloom.keys import PrivateKey, read_private_key
 from fedloom.messages import Failure, Instructions, Reply, Report, Request
 from fedloom.privacy.disclosure import disclosed
+from fedloom.rounding import as_changes, widened
 from fedloom.tensors import byte_size
 
 _log = logging.getLogger(__name__)
@@ -75,11 +77,11 @@ class Gate:
             account.admit()
             site = Site(self._premises, asked, store.state_before(request), account)
             with _charged_on_failure(store, account):
-                answer = action(site, request)
+                answer = action(site, replace(request, tensors=widened(request.tensors)))
                 said = {name: value for name, value in vars(answer).items() if name != "upload"}
                 report = Report(**said, **site.measured)
                 _require_disclosed(report, disclosed(asked.recipe, account.terms))
-                reply = Reply(report, answer.upload)
+                reply = Reply(report, as_changes(answer.upload, request.tensors))
                 # A private reply is paid for even if refused: its size tells whether it paused.
                 if asked.recipe.privacy is None:
                     self._policy.release(reply)
@@ -123,12 +125,12 @@ def refusal(failure: Failure, detail: str | None = None) -> RecordDict:
 def _charged_on_failure(store: SiteStore, account: Account) -> Iterator[None]:
     """Else a request built to fail after one noisy result but not after another would be free.
 
-    A full disk is let off, like a crash, so that the job can resume within its plan.
+    A full disk or a dead helper is let off, like a crash, so the job can resume within its plan.
     """
     try:
         yield
     except Exception as error:
-        if account.has_charges and classify(error) is not Failure.STORAGE:
+        if account.has_charges and classify(error) not in (Failure.STORAGE, Failure.HELPER_LOST):
             with suppress(SiteError), store.transaction():  # another process took the room
                 account.settle()
         raise

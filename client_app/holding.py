@@ -23,7 +23,7 @@ from fedloom.privacy.budget import CHECK, SCORE, SIZE
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import SPLITS
 from fedloom.tensors import Tensors
-from tasks.base import Example, Reader
+from tasks.base import Example, Reader, is_coarse
 
 
 class Holding:
@@ -46,7 +46,11 @@ class Holding:
 
     @property
     def shares_passes(self) -> bool:
-        return not self._privacy or self._account.terms.shares_passes
+        """In bfloat16, units would affect each other's rounding too much for that to be usual."""
+        if not self._privacy:
+            return True
+        terms = self._account.terms
+        return bool(terms.share_passes) if is_coarse(self._reader) else terms.shares_passes
 
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
         """The validation loss, on the same rows at every check. None if the site has none."""

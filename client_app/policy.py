@@ -9,7 +9,7 @@ from client_app.errors import SiteError
 from client_app.site_file import SiteFile
 from fedloom.catalog import NO_MODEL
 from fedloom.messages import Failure, Instructions, Reply
-from fedloom.recipe import Role
+from fedloom.recipe import Role, TaskSettings
 from fedloom.tensors import byte_size
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -54,19 +54,25 @@ class Policy:
                 _require(column, self.data_sets[recipe.data.name], Failure.COLUMN_REFUSED)
         if self.subgroups is not None and (subgroup := recipe.eval.subgroup):
             _require(subgroup, self.subgroups[recipe.data.name], Failure.SUBGROUP_REFUSED)
-        if recipe.task.is_own:
-            _require(recipe.task.kind, self.tasks, Failure.TASK_REFUSED)
+        self.require_task(recipe.task)
         if role == "weak" and not recipe.method.traits.votes:
             raise SiteError(Failure.WEAK_SITE)
         if recipe.method.traits.votes and recipe.synthesis.votes_as(role):
-            _require(recipe.synthesis.embedder, self.models, Failure.MODEL_REFUSED)
+            self.require_model(recipe.synthesis.embedder)
         if role == "strong" and recipe.task.model != NO_MODEL:
-            _require(recipe.task.model, self.models, Failure.MODEL_REFUSED)
+            self.require_model(recipe.task.model)
         # The hub's client would open any other text as the path of a branch.
         if not (self.simulated or _COMMIT.fullmatch(recipe.task.revision or "0" * 40)):
             raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")
         if "bertscore" in recipe.eval.metrics:
-            _require(recipe.eval.bertscore_model, self.models, Failure.MODEL_REFUSED)
+            self.require_model(recipe.eval.bertscore_model)
+
+    def require_task(self, task: TaskSettings) -> None:
+        if task.is_own:
+            _require(task.kind, self.tasks, Failure.TASK_REFUSED)
+
+    def require_model(self, name: str) -> None:
+        _require(name, self.models, Failure.MODEL_REFUSED)
 
     def release(self, reply: Reply) -> None:
         size = byte_size(reply.tensors) + len(reply.report.model_dump_json(exclude_none=True))

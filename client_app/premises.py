@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from client_app.crew import Crew
 from client_app.errors import SiteError
+from client_app.policy import Policy
 from client_app.privacy.units import Unit, encode_units
 from client_app.site_file import SiteFile
 from client_app.worker_cache import CACHE, Splits
@@ -13,13 +15,14 @@ from fedloom.errors import InputError
 from fedloom.files import write_atomically
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Role, SiteRecipe
+from fedloom.recipe import Hardware, Role, SiteRecipe
 from fedloom.site_folder import SPLITS, SiteFolder
 from tasks.base import Placement, Reader, Row, Task
 from tasks.data.formats import read_parquet
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import read_rows, row_labels
 from tasks.data.splits import SplitRows, at_most, fingerprint, split_rows, split_units
+from tasks.devices import place
 from tasks.hub import ModelFiles, find_model, find_own_model
 from tasks.registry import columns_of
 
@@ -28,14 +31,15 @@ class Premises(Protocol):
     @property
     def folder(self) -> SiteFolder: ...
 
-    @property
-    def device(self) -> str: ...
+    def placement(self, asked: Instructions) -> Placement: ...
 
     def terms(self, asked: Instructions) -> Terms: ...
 
     def role(self, asked: Instructions) -> Role: ...
 
     def task(self, asked: Instructions) -> Task: ...
+
+    def crew(self, task: Task) -> Crew | None: ...
 
     def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
         """The recipe with its model named as this machine finds it."""
@@ -55,7 +59,11 @@ class Premises(Protocol):
 @dataclass(frozen=True)
 class SimulatedPremises:
     folder: SiteFolder
-    device: str = "cpu"
+
+    def placement(self, asked: Instructions) -> Placement:
+        path, link = self.folder.hardware(asked.job), self.folder.features
+        hardware = Hardware.model_validate_json(path.read_bytes() if path.exists() else "{}")
+        return replace(place(hardware), feature_cache=link.resolve() if link.is_symlink() else None)
 
     def terms(self, asked: Instructions) -> Terms:
         path = self.folder.terms(asked.job)
@@ -64,9 +72,10 @@ class SimulatedPremises:
         return Terms.model_validate_json(path.read_bytes())
 
     def task(self, asked: Instructions) -> Task:
-        link = self.folder.features
-        placement = Placement(feature_cache=link.resolve() if link.is_symlink() else None)
-        return CACHE.task(asked.job, asked.recipe, placement)
+        return CACHE.task(asked.job, asked.recipe, self.placement(asked))
+
+    def crew(self, task: Task) -> Crew | None:
+        return None  # further GPUs are of more use to further sites
 
     def role(self, asked: Instructions) -> Role:
         return "weak" if self.folder.weak_mark(asked.job).exists() else "strong"
@@ -115,9 +124,11 @@ class OwnPremises:
     def folder(self) -> SiteFolder:
         return self.site.folder
 
-    @property
-    def device(self) -> str:
-        return self.site.device
+    def placement(self, asked: Instructions) -> Placement:
+        return replace(place(self.site), feature_cache=self.folder.features)
+
+    def crew(self, task: Task) -> Crew | None:
+        return CACHE.crew(task)
 
     def role(self, asked: Instructions) -> Role:
         return self.site.role
@@ -129,8 +140,7 @@ class OwnPremises:
         return named.at_revision(here.revision)
 
     def model_files(self, name: str, key: str) -> ModelFiles:
-        if name not in self.site.allow.models:
-            raise SiteError(Failure.MODEL_REFUSED, f"{name!r} was asked for")
+        Policy.of_site(self.site).require_model(name)
         return find_model(name, key=key, folders=self.site.model_folders)
 
     def terms(self, asked: Instructions) -> Terms:
@@ -139,8 +149,8 @@ class OwnPremises:
     def task(self, asked: Instructions) -> Task:
         settings, folders = asked.recipe.task, self.site.model_folders
         here = find_own_model(settings.model, settings.revision, folders)
-        placement = Placement(
-            self.site.device, folders | {settings.model: here.folder}, self.folder.features
+        placement = replace(
+            self.placement(asked), model_folders=folders | {settings.model: here.folder}
         )
         digests = here.digests()
         if asked.model is None or digests.weights != asked.model.weights:

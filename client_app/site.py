@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from client_app.crew import Crew
 from client_app.errors import SiteError
 from client_app.holding import Holding
+from client_app.memory import measure_room
 from client_app.premises import Premises
 from client_app.privacy.account import Account
 from client_app.privacy.dp_sgd import DpSgd
@@ -62,6 +64,7 @@ class Site:
         if self.role == "weak":
             raise SiteError(Failure.WEAK_SITE)
         task = self._premises.task(self._asked)
+        self._require_room(measure_room(task, self._privacy is not None).holds_any_row)
         if self._privacy:
             require_sound(task)
         return task
@@ -69,7 +72,7 @@ class Site:
     def embedder(self, digest: str) -> Embedder:
         """`digest` is that of the coordinator's copy."""
         files = self._premises.model_files(self.recipe.synthesis.embedder, embedder.KEY)
-        own = Embedder(files, self._premises.device)
+        own = Embedder(files, self._premises.placement(self._asked).device)
         if own.digest != digest:
             raise SiteError(Failure.OTHER_EMBEDDER, f"its copy is in {files.folder}")
         return own
@@ -98,6 +101,7 @@ class Site:
         settings: TrainSettings | None = None,
     ) -> Fit:
         """One round of training. Unless private, it follows from seed, site and round."""
+        crew = self._crew()  # before anything is charged
         fit = train(
             self.task,
             self._frozen | weights,
@@ -107,6 +111,7 @@ class Site:
             seed=self._seed("dropout", self._asked.stage, self._asked.round),
             rule=rule,
             moments=moments,
+            crew=crew,
         )
         self.measured |= {"train_rows": self._rows.size(), "train_loss": fit.loss}
         costs = {"steps": fit.steps, "tokens": fit.tokens, "train_seconds": fit.seconds}
@@ -132,6 +137,21 @@ class Site:
     def _rows(self) -> Holding:
         return self.holding(self.task)
 
+    def _crew(self) -> Crew | None:
+        if crew := self._premises.crew(self.task):
+            crew.assemble()
+            self._require_room(crew.holds_any_row)
+        return crew
+
+    def _require_room(self, holds_any_row: bool) -> None:
+        """Or running out of memory later would tell, without noise, that a long row is here."""
+        if self._privacy and not holds_any_row:
+            raise SiteError(
+                Failure.MEMORY,
+                "a private job needs room for a row of task.max_tokens. Lower that, or set "
+                "four_bit or gradient_checkpointing",
+            )
+
     def _batches(self, steps: int) -> list[list[Example]] | DpSgd:
         units = self._premises.examples(self._asked, self.task)["train"]
         if self._privacy:
@@ -141,7 +161,7 @@ class Site:
                 account.charge(TRAINING, steps),
                 self._privacy.clip_norm,
                 divisor=account.budget.batch_size,
-                share_passes=account.terms.shares_passes,
+                share_passes=self._rows.shares_passes,
             )
         first = (self._asked.round - 1) * steps
         drawn = draw_batches(

@@ -9,7 +9,7 @@ from fedloom.catalog import METHODS
 from fedloom.errors import InputError, suggestion
 from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Role, Section, Text
+from fedloom.recipe import Hardware, Role, Section, Text
 from fedloom.site_folder import SiteFolder
 
 FILE_NAME = "site.toml"
@@ -18,13 +18,6 @@ FILE_NAME = "site.toml"
 def _is_method(name: str) -> str:
     if name not in METHODS:
         raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
-    return name
-
-
-def _is_device(name: str) -> str:
-    kind, colon, number = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (not colon or number.isdecimal())):
-        raise ValueError(f'{name!r} is not "cpu", "cuda" or a numbered GPU such as "cuda:1".')
     return name
 
 
@@ -44,14 +37,13 @@ class Allowed(Section):
     max_reply_mb: PositiveFloat = 1000.0
 
 
-class SiteFile(Section):
+class SiteFile(Hardware):
     name: Name
     coordinator: Address
     ca: KitPath = beside("ca.crt")
     key: KitPath = beside("site.key")
     state: KitPath = beside("state")
     role: Role = "strong"
-    device: Annotated[str, AfterValidator(_is_device)] = "cpu"
     threads: PositiveInt | None = None
     data: dict[Name, DataSet] = Field(min_length=1)
     allow: Allowed

@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 
+from client_app.crew import Crew, deal_evenly
 from client_app.errors import SiteError
+from client_app.gradients import Sum, load_for_training, loss_gradient
+from client_app.memory import in_passes, measure_room, plan_passes
 from client_app.privacy.dp_sgd import DpSgd
 from fedloom.messages import Failure
 from fedloom.recipe import TrainSettings
 from fedloom.seeds import derive_seed
 from fedloom.tensors import Tensors, is_statistic
 from tasks.base import Example, Reader, Task
-from tasks.batching import passes_for
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,16 @@ def train(
     seed: int,
     rule: StepRule = PLAIN,
     moments: Tensors | None = None,
+    crew: Crew | None = None,
 ) -> Fit:
     """One step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
-    parameters = task.load(weights, training=not isinstance(batches, DpSgd))
+    names, is_plain = [n for n in trainable if not is_statistic(n)], not isinstance(batches, DpSgd)
+    measure_room(task, is_private=not is_plain)
+    parameters, trained = load_for_training(task, weights, names, training=is_plain)
+    crew = None if rule.losses else crew  # a method's own loss exists in this process only
+    if crew is not None:
+        crew.load(weights, names, is_plain, seed)
     started = time.perf_counter()
-    trained = {n: p for n, p in parameters.items() if n in trainable and not is_statistic(n)}
-    for name, parameter in parameters.items():
-        parameter.requires_grad_(name in trained)
     optimiser = _optimiser(list(trained.values()), settings)
     for label, value in (moments or {}).items():
         name, _, moment = label.rpartition("/")
@@ -88,9 +93,16 @@ def train(
     losses: list[float] = []
     if isinstance(batches, DpSgd):
         assert (rule.look_ahead, rule.losses) == (None, None)  # DP-SGD covers neither
-        gradients = batches.gradients(task, trained, settings.micro_batch_tokens)
+        gradients = batches.gradients(task, trained, settings.micro_batch_tokens, crew)
     else:
-        gradients = _plain_gradients(task, trained, batches, rule, settings, losses)
+        work = partial(
+            loss_gradient,
+            micro_batch_tokens=settings.micro_batch_tokens,
+            losses=partial(rule.losses, trained) if rule.losses else None,
+            divisible=not any(map(is_statistic, parameters)),  # a batch's statistics are its own
+        )
+        backward = partial(_backward, work, task, trained, crew)
+        gradients = _plain_gradients(backward, trained, batches, rule, losses)
 
     gpus = {parameter.device for parameter in parameters.values() if parameter.is_cuda}
     with torch.random.fork_rng(devices=gpus):
@@ -114,6 +126,7 @@ def train(
         },
         steps=batches.release.steps if isinstance(batches, DpSgd) else len(batches),
     )
+    torch.cuda.empty_cache()  # for a coordinator or another worker on the same GPU
     if isinstance(batches, DpSgd):
         return fit
     return replace(
@@ -126,12 +139,13 @@ def train(
 
 @torch.no_grad()
 def measure_losses(
-    task: Reader, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int
+    task: Reader, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int | None
 ) -> list[float]:
     task.load(weights, training=False)
     losses: dict[int, float] = {}
-    for part in passes_for(task, examples, micro_batch_tokens):
-        losses.update(zip(part, task.losses([examples[i] for i in part]).tolist(), strict=True))
+    parts = plan_passes(task, examples, micro_batch_tokens)
+    for part, found in in_passes(parts, lambda part: task.losses([examples[i] for i in part])):
+        losses.update(zip(part, found.tolist(), strict=True))
     if not all(map(math.isfinite, losses.values())):
         raise SiteError(Failure.DIVERGED)
     return [losses[index] for index in range(len(examples))]
@@ -149,47 +163,48 @@ def _optimiser(trained: list[torch.Tensor], settings: TrainSettings) -> torch.op
 
 
 def _plain_gradients(
-    task: Task,
+    backward: Callable[[Sequence[Example]], float],
     trained: Tensors,
     batches: Sequence[Sequence[Example]],
     rule: StepRule,
-    settings: TrainSettings,
     losses: list[float],
 ) -> Iterator[None]:
     """Sets the parameters' gradients once per batch, and adds the batch's loss to `losses`."""
-    measure = partial(rule.losses, trained) if rule.losses else task.losses
     for batch in batches:
         first, second = (batch[::2], batch[1::2] or batch) if rule.in_halves else (batch, batch)
-        losses.append(_backward(task, measure, first, settings.micro_batch_tokens))
+        losses.append(backward(first))
         if rule.look_ahead is not None:
             with _moved(trained, rule.look_ahead(gradient_of(trained))):
-                _backward(task, measure, second, settings.micro_batch_tokens)
+                backward(second)
         yield
 
 
 def _backward(
+    work: Callable[..., Sum],
     task: Task,
-    measure: Callable[[Sequence[Any]], torch.Tensor],
+    trained: Tensors,
+    crew: Crew | None,
     batch: Sequence[Example],
-    micro_batch_tokens: int,
 ) -> float:
-    loss = 0.0
-    for part in passes_for(task, batch, micro_batch_tokens):
-        share = measure([batch[index] for index in part]).sum() / len(batch)
-        share.backward()
-        loss += share.item()
-    if not math.isfinite(loss):
+    mean = partial(work, divisor=len(batch))
+    if crew is None:
+        found = mean(task, trained, batch)
+    else:
+        shares = deal_evenly(batch, [example.length for example in batch], crew.size)
+        found = crew.total(mean, task, trained, shares)
+    if not math.isfinite(found.loss):
         raise SiteError(Failure.DIVERGED)
-    return loss
+    for name, parameter in trained.items():
+        parameter.grad = found.gradient.get(name)
+    return found.loss
 
 
 @contextmanager
 def _moved(trained: Tensors, move: Tensors) -> Iterator[None]:
-    """Starts without gradients. Afterwards the weights are back, to the last digit."""
+    """Afterwards the weights are back, to the last digit."""
     home = {name: parameter.detach().clone() for name, parameter in trained.items()}
     for name, parameter in trained.items():
         parameter.detach().add_(move[name])
-        parameter.grad = None
     yield
     for name, parameter in trained.items():
         parameter.detach().copy_(home[name])

@@ -16,7 +16,9 @@ from flwr.app import RecordDict
 
 from client_app.gate import Gate
 from client_app.site_file import load_site_file
+from fedloom.errors import InputError, first_line
 from fedloom.flower_internals import NodeTasks
+from tasks.devices import describe, is_out_of_memory, place
 
 _IDLE_SECONDS = 0.5
 
@@ -28,12 +30,23 @@ def serve(tasks: NodeTasks, answer: Callable[[RecordDict], RecordDict]) -> None:
     while True:
         try:
             if tasks.serve_one(answer):
+                _exit_if_the_gpu_is_lost()
                 continue
         except httpx.ConnectError:
             pass  # the node is starting
         except Exception as error:  # Flower's transfer helpers share no error type
             _log.warning("A message was lost between the SuperNode and the worker: %r", error)
         time.sleep(_IDLE_SECONDS)
+
+
+def _exit_if_the_gpu_is_lost() -> None:
+    """After some CUDA errors every later call fails too, until the supervisor starts us anew."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            sys.exit(f"The GPU no longer answers this process: {first_line(error)}")
 
 
 def main(kit: str, state: str, port: str, secret_file: str) -> None:
@@ -43,7 +56,10 @@ def main(kit: str, state: str, port: str, secret_file: str) -> None:
     if site.threads:
         torch.set_num_threads(site.threads)
     gate = Gate.of_site(site)
-    _log.info("The worker is ready, on %s.", site.device)
+    try:
+        _log.info("The worker is ready, on %s.", ", ".join(map(describe, place(site).devices)))
+    except InputError as error:  # it serves all the same, so that the coordinator is told
+        _log.warning("Every request that needs a model will fail. %s", error)
     serve(NodeTasks(int(port), Path(secret_file).read_bytes()), gate.answer)
 
 

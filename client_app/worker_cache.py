@@ -1,13 +1,14 @@
 """What a worker process keeps between requests: one base model, and rows already tokenised."""
 
-import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from client_app.allocator import keep_freed_memory
+from client_app.crew import Crew
 from client_app.privacy.units import Unit
 from fedloom.recipe import SiteRecipe
-from tasks.base import Placement, Task
+from tasks.base import LargeModel, Placement, Task
+from tasks.devices import release_memory
 from tasks.registry import build_task
 
 _MAX_CACHED_ROWS = 500_000
@@ -19,6 +20,7 @@ class WorkerCache:
     def __init__(self) -> None:
         self._built_for: object = None
         self._task: Task | None = None
+        self._crew: Crew | None = None
         self._examples: OrderedDict[Hashable, Splits] = OrderedDict()
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
@@ -29,9 +31,17 @@ class WorkerCache:
             keep_freed_memory()
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()
-            gc.collect()
+            if self._crew is not None:
+                self._crew.dismiss()
+            release_memory()
             self._built_for, self._task = wanted, build_task(recipe, placement)
+            is_shared = placement.other_devices and isinstance(self._task, LargeModel)
+            self._crew = Crew(recipe, placement) if is_shared else None
         return self._task
+
+    def crew(self, task: Task) -> Crew | None:
+        """The helpers that hold copies of `task`, if it has several devices."""
+        return self._crew if task is self._task else None
 
     def examples(self, key: Hashable, encode: Callable[[], Splits]) -> Splits:
         if key not in self._examples:

@@ -92,6 +92,7 @@ class Failure(StrEnum):
     STATE_LOST = "its store no longer holds this job's state"
     STORAGE = "it could not use its disk"
     MEMORY = "it ran out of memory"
+    HELPER_LOST = "the process on one of its GPUs died or stopped answering"
     DIVERGED = "its loss is no longer finite; start a new job with a lower train.learning_rate"
     INTERNAL = "it raised an error"
 

@@ -40,6 +40,10 @@ class SiteFolder:
         """A simulated site's privacy terms, which a real site has in its own file."""
         return self.root / "jobs" / job / "terms.json"
 
+    def hardware(self, job: str) -> Path:
+        """A simulated site's device and precision, where they are not the defaults."""
+        return self.root / "jobs" / job / "hardware.json"
+
     def weak_mark(self, job: str) -> Path:
         """There if a simulated site is weak, which a real site says in its own file."""
         return self.root / "jobs" / job / "weak"

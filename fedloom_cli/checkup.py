@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _RENEWAL_DAYS = 30
 _SPARE_BYTES = 10**9
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _LINK_CHECKS = {  # in the order in which a connection meets them
     "dns": "The coordinator's name resolves.",
     "tcp": "Its port can be reached.",
@@ -52,7 +53,7 @@ def examine(site: SiteFile) -> Iterator[Finding]:
     yield _attempt("disk", partial(_disk, site))
     if site.folder.audit_log.exists():
         yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
-    yield _attempt("device", partial(_device, site.device))
+    yield from _devices(site)
     for name, files in site.data.items():
         yield from _data(name, files, site.allow.tasks)
     for model in site.allow.models:
@@ -120,14 +121,39 @@ def _disk(site: SiteFile) -> str:
     return f"{free / 1e9:,.0f} GB are free for {site.state}."
 
 
-def _device(device: str) -> str:
-    import torch  # these imports take seconds, so the quick checks go first
+def _devices(site: SiteFile) -> Iterator[Finding]:
+    from tasks import devices  # these imports take seconds, so the quick checks go first
 
     try:
-        torch.ones(1, device=device).sum().item()
-    except (AssertionError, RuntimeError) as error:  # a CPU build of torch asserts
+        placement = devices.place(site)
+    except FedloomError as error:
+        yield _failure("device", error)
+        return
+    for device in dict.fromkeys(placement.devices):
+        yield _attempt("device", partial(_device, device, site.four_bit))
+        if site.precision == "bfloat16" and not devices.has_bfloat16(device):
+            text = f'On {device}, precision = "bfloat16" is emulated and slow. Leave the key out.'
+            yield Finding("device", "warning", text)
+    if site.device == "auto" and placement.device == "cpu" and _NVIDIA_DRIVER.exists():
+        text = "An NVIDIA driver is loaded, but torch sees no GPU. It may be a build for the CPU."
+        yield Finding("device", "warning", text)
+
+
+def _device(device: str, is_four_bit: bool) -> str:
+    import torch
+
+    from tasks.devices import describe
+
+    try:
+        ones = torch.ones(64, 64, device=device)
+        (ones @ ones).sum().item()
+        if is_four_bit:
+            from tasks import four_bit
+
+            four_bit.try_out(ones)
+    except (ImportError, OSError, RuntimeError) as error:
         raise JobError(f"Cannot use {device}: {first_line(error)}") from None
-    return f"{device} works."
+    return f"{describe(device)} works{', also in 4 bits' * is_four_bit}."
 
 
 def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """Checks on a folder that someone else has written, before a command acts on what it says."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from client_app.errors import SiteError
+from client_app.policy import Policy
 from client_app.site_file import FILE_NAME, SiteFile
 from fedloom.catalog import NO_MODEL
 from fedloom.errors import InputError
@@ -20,7 +23,17 @@ def require_no_code_from(folder: Path, task: TaskSettings) -> None:
 
 
 def require_allowed(site: SiteFile, task: TaskSettings, models: Iterable[str]) -> None:
-    if task.is_own and task.kind not in site.allow.tasks:
-        raise InputError(f"allow.tasks in {FILE_NAME} does not list the job's task {task.kind!r}.")
-    for name in set(models) - {*site.allow.models, NO_MODEL}:
-        raise InputError(f"allow.models in {FILE_NAME} does not list {name!r}, which this needs.")
+    policy = Policy.of_site(site)
+    with _or_else(f"allow.tasks in {FILE_NAME} does not list the job's task {task.kind!r}."):
+        policy.require_task(task)
+    for name in sorted(set(models) - {NO_MODEL}):
+        with _or_else(f"allow.models in {FILE_NAME} does not list {name!r}, which this needs."):
+            policy.require_model(name)
+
+
+@contextmanager
+def _or_else(message: str) -> Iterator[None]:
+    try:
+        yield
+    except SiteError:
+        raise InputError(message) from None

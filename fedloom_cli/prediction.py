@@ -11,11 +11,12 @@ from datasets import Dataset
 
 from fedloom.errors import InputError, JobError, suggestion
 from fedloom.lora import is_b
-from fedloom.recipe import SiteRecipe
+from fedloom.recipe import Hardware, SiteRecipe
 from tasks.base import Columns
 from tasks.classification.classifier import Classifier
 from tasks.data.languages import normalise_language
 from tasks.data.reading import read_rows, with_mapping
+from tasks.devices import place
 from tasks.labels import Labels
 from tasks.predictor import Predictor
 from tasks.registry import build_task
@@ -28,7 +29,7 @@ _CHUNK_ROWS = 1024
 
 
 def predict(predictor: Predictor, asked: Namespace) -> Iterator[Line]:
-    task, weights = build_task(predictor.recipe), predictor.weights
+    task, weights = build_task(predictor.recipe, place(Hardware())), predictor.weights
     if asked.base and isinstance(task, VisionLanguageTask):
         weights = {}  # the plain words
     if asked.base and isinstance(task, Classifier):

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field, model_validator
 from fedloom.errors import InputError
 from fedloom.keys import PublicKey, parse_public_key
 from fedloom.kit import KitPath, Name, Port, beside, load_kit_file
-from fedloom.recipe import Section
+from fedloom.recipe import Hardware, Section
 from fedloom.toml_file import validated
 
 FILE_NAME = "coordinator.toml"
@@ -65,7 +65,7 @@ class Listening(Section):
         return self
 
 
-class CoordinatorKit(Listening):
+class CoordinatorKit(Listening, Hardware):
     folder: KitPath = beside(".")
     model_folders: dict[str, KitPath] = Field(default_factory=dict)
 

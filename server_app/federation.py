@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedloom.errors import InputError, suggestion
 from fedloom.keys import PublicKey
 from fedloom.messages import ModelDigests
-from fedloom.recipe import Label, Recipe, SiteRecipe, public_name
+from fedloom.recipe import Hardware, Label, Recipe, SiteRecipe, public_name
 from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
@@ -36,6 +36,7 @@ class RealVenue:
                 "simulation."
             )
         self._kit = kit
+        self.hardware: Hardware = kit
         self._rejoin_seconds = recipe.federation.rejoin_seconds
         self._keys = kit.roster().site_keys()
         self.sites = saved_sites or _chosen_sites(recipe, list(self._keys))

@@ -6,11 +6,12 @@ open one sends the same requests again, which sites answer from their stores.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedloom.errors import JobError
 from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Report, Request
 from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.rounding import Rounder, size_on_the_wire, with_changes
 from fedloom.tensors import Snapshot, byte_size
 from server_app.checkpoint import Checkpoint, Record
 from server_app.courier import Absence, Courier
@@ -19,6 +20,7 @@ from server_app.progress import Progress, SiteState
 from server_app.venue import Venue
 from strategies.base import Order, RoundResult, RoundStrategy
 from tasks.base import Placement, Task
+from tasks.devices import using_threads
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class _Round:
         if absence := self.absences.get(site):
             return line | {"state": absence.state, "reason": absence.reason}
         reply = self.replies[site]
-        line["bytes_up"] = byte_size(reply.tensors)
+        line["bytes_up"] = size_on_the_wire(reply.tensors, self.requests[site].tensors)
         return line | reply.report.model_dump(exclude_none=True)
 
 
@@ -61,10 +63,13 @@ class Setting:
     briefing: Briefing
     recipe: Recipe
     task: Task
+    placement: Placement
     venue: Venue
     output: OutputFolder
     checkpoint: Checkpoint
     progress: Progress
+    # For work at the coordinator alone, where idle workers leave it more cores than its own.
+    spare_cores: int | None = field(default=None, kw_only=True)
 
 
 class Job:
@@ -74,12 +79,13 @@ class Job:
         self.recipe, self.task = setting.recipe, setting.task
         self.venue, self.output = setting.venue, setting.output
         self.sites = list(setting.venue.sites)
-        self.placement = Placement(model_folders=setting.venue.model_folders)
+        self.placement = setting.placement
         self.warnings: list[str] = []
         self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it
         self._briefing = setting.briefing
         self._checkpoint = setting.checkpoint
         self._progress = setting.progress
+        self._spare_cores = setting.spare_cores
         self._courier = courier
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
@@ -93,7 +99,8 @@ class Job:
         if self._checkpoint.stage(stage) is None:
             if title:
                 self._progress.note(f"{title}.")
-            self._checkpoint.save_stage(stage, work(), [])
+            with using_threads(self._spare_cores):
+                self._checkpoint.save_stage(stage, work(), [])
         saved = self._checkpoint.stage(stage)  # read back, so that a resumed job sees the same
         assert saved is not None
         return saved
@@ -197,7 +204,8 @@ class Job:
         for site in members:
             progress.site(site, "waiting" if site in orders else "paused")
 
-        requests = {site: self._request(site, stage, number, orders[site]) for site in orders}
+        rounder = Rounder(federation.wire)
+        requests = {s: self._request(s, stage, number, orders[s], rounder) for s in orders}
         # The tolerance keeps 0.7 * 10 from rounding up to 8.
         needed = max(1, math.ceil(federation.quorum * len(members) - 1e-9))
         replies: dict[str, Reply] = {}
@@ -221,7 +229,9 @@ class Job:
             progress.warn(f"{title}: {site} is left out, as {outcome.reason}.")
         return _Round(stage, number, orders, requests, dict(sorted(replies.items())), absences)
 
-    def _request(self, site: str, stage: str, number: int, order: Order) -> Request:
+    def _request(
+        self, site: str, stage: str, number: int, order: Order, rounder: Rounder
+    ) -> Request:
         instructions = Instructions(
             job=self._briefing.job,
             site=site,
@@ -233,7 +243,7 @@ class Job:
             model=self._briefing.models.get(site),
             basis=self._basis.get(site),
         )
-        return Request(instructions, order.tensors)
+        return Request(instructions, rounder.rounded(order.tensors, order.expected))
 
     def _basis_after(self, done: _Round) -> dict[str, str]:
         return self._basis | {site: done.requests[site].digest for site in done.replies}
@@ -250,6 +260,7 @@ def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
     if report.state == "failed":
         failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
         return Absence("failed", failure + (f" ({report.detail})" if report.detail else ""))
+    outcome = Reply(report, with_changes(outcome.tensors, order.tensors))
     if defect := order.defect_in(outcome):
         return Absence("rejected", f"its update was rejected: {defect}")
     return outcome

@@ -4,7 +4,7 @@ import secrets
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from server_app.report.page import write_report
 from server_app.resume import Identity, require_same_inputs, require_same_recipe
 from server_app.summary import summarise, truncation_warnings
 from server_app.venue import Venue
-from tasks.base import Placement
+from tasks.devices import is_out_of_memory, place
 from tasks.hub import find_model
 from tasks.predictor import save_predictor
 from tasks.registry import build_task
@@ -62,7 +62,7 @@ class OpenJob(Setting):
 
         job = Job(self, courier, saved)
         try:
-            with _disk_errors(self.output.path):
+            with _disk_errors(self.output.path), _memory_errors(self.placement.device):
                 result = find_script(self.recipe.method)(job, self.start)
                 self._export(result)
                 self.publish(
@@ -134,7 +134,8 @@ def open_job(
         recipe = given.at_revision(model.revision)
         if recipe.task.traits.labelled and not recipe.task.labels:
             recipe = recipe.with_labels(venue.label_set())
-        task = build_task(recipe, Placement(model_folders=venue.model_folders))
+        placement = replace(place(venue.hardware), model_folders=venue.model_folders)
+        task = build_task(recipe, placement)
         venue.check(task)
         start = task.initial_weights(derive_seed(recipe.seed, "start"))
         name = saved.name if saved else f"job-{secrets.token_hex(8)}"
@@ -165,7 +166,9 @@ def open_job(
             recipes = {POOL: told.for_site(POOL, 0)}
             recipes |= {site: told.for_site(site, n) for n, site in enumerate(venue.sites)}
             briefing = Briefing(name, recipes, venue.digests(models))
-            job = OpenJob(briefing, recipe, task, venue, output, checkpoint, progress, start)
+            job = OpenJob(
+                briefing, recipe, task, placement, venue, output, checkpoint, progress, start
+            )
             job.publish("running")
 
         progress.note(
@@ -182,6 +185,19 @@ def _open_checkpoint(output: OutputFolder) -> Checkpoint:
         return Checkpoint(output.checkpoint)
     except sqlite3.DatabaseError as error:
         raise InputError(f"Cannot open the checkpoint {output.checkpoint}: {error}.") from error
+
+
+@contextmanager
+def _memory_errors(device: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise JobError(
+            f"The coordinator ran out of memory on {device}. Finished work is saved. Resume the "
+            "job, if need be on another device; simulated sites then no longer hold their models."
+        ) from error
 
 
 @contextmanager

@@ -14,8 +14,10 @@ _FREE_TO_CHANGE = (
     "federation.quorum",
     "federation.rejoin_seconds",
     "simulation.ray_address",
+    "simulation.device",
     "simulation.epsilon_cap",
     "simulation.feature_cache",
+    "simulation.gradient_checkpointing",
     "simulation.threads",
     "simulation.workers",
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedloom.errors import InputError, suggestion
 from fedloom.files import folder_name, replacing_folder, write_atomically
 from fedloom.privacy.terms import simulated_terms
-from fedloom.recipe import Recipe
+from fedloom.recipe import Hardware, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
 from tasks.data.dealing import Deal
@@ -77,6 +77,7 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
     for site, splits in rows_by_site.items():
         folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folders[site].terms(job), terms)
+        _write_hardware(recipe, folders[site].hardware(job))
         if "prompts" in recipe.task.traits.offers:
             folders[site].features.unlink(missing_ok=True)
             folders[site].features.symlink_to(
@@ -91,6 +92,14 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
                 if rows:
                     deal.rows.select(rows).to_parquet(folder / f"{split}.parquet")
     return folders
+
+
+def _write_hardware(recipe: Recipe, path: Path) -> None:
+    """A resumed job may have other settings."""
+    if (hardware := recipe.simulation.hardware) == Hardware():
+        path.unlink(missing_ok=True)
+    else:
+        write_atomically(path, hardware.model_dump_json())
 
 
 def _strangers(recipe: Recipe, deal: Deal) -> list[str]:

@@ -37,6 +37,10 @@ class SimulatedVenue:
         self.sites = list(self._dealt.sites)
         self.warnings = self._dealt.warnings + check_sites(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
+        self.hardware = recipe.simulation.hardware
+        if recipe.simulation.ray_address != "local" and self.hardware.device == "cuda":
+            # A cluster's GPUs may all be on other nodes.
+            self.hardware = self.hardware.model_copy(update={"device": "auto"})
         self.folders: dict[str, SiteFolder] = {}
         self._record = PartitionRecord(recipe, self._dealt)
         if recipe.simulation.site_root:

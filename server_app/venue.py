@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from flwr.serverapp import Grid
 
 from fedloom.messages import ModelDigests
-from fedloom.recipe import Label, Recipe, SiteRecipe
+from fedloom.recipe import Hardware, Label, Recipe, SiteRecipe
 from server_app.courier import Courier
 from tasks.base import Row, Task
 from tasks.hub import ModelFiles
@@ -17,6 +17,7 @@ class Venue(Protocol):
     sites: list[str]
     warnings: list[str]
     model_folders: Mapping[str, Path]
+    hardware: Hardware  # the coordinator's own
 
     def describe(self) -> str:
         """The sites in a few words."""

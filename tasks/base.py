@@ -1,5 +1,6 @@
 """What a task offers to sites and to the coordinator."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, Protocol, Self
 
 import torch
 
+from fedloom.recipe import Precision
 from fedloom.tensors import Tensors
 
 Row = Mapping[str, Any]
@@ -55,6 +57,15 @@ class Placement:
     device: str = "cpu"
     model_folders: Mapping[str, Path] = field(default_factory=dict)  # in place of the hub's copy
     feature_cache: Path | None = None
+    # The rest concerns a `LargeModel` only.
+    other_devices: tuple[str, ...] = ()  # that share each training step
+    precision: Precision = "float32"
+    four_bit: bool = False
+    gradient_checkpointing: bool | None = None  # None: if the longest row needs it
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.device, *self.other_devices)
 
 
 class Example(Protocol):
@@ -115,3 +126,27 @@ class Task(Reader, Protocol):
         """The module that holds the tensors which `load` returns."""
 
     def export(self, weights: Tensors, folder: Path) -> None: ...
+
+
+class LargeModel(Task):
+    """A task whose model may fill a GPU, and which heeds all of its `Placement`."""
+
+    @property
+    @abstractmethod
+    def device(self) -> str: ...
+
+    @abstractmethod
+    def is_coarse(self) -> bool:
+        """Whether it computes in bfloat16, in which padding shows in a row's third digit."""
+
+    @abstractmethod
+    def longest_example(self) -> Example:
+        """Made up, so that no real row needs more memory."""
+
+    @abstractmethod
+    def save_memory(self) -> bool:
+        """Trades time for memory from now on. False if it cannot, or may not."""
+
+
+def is_coarse(reader: Reader) -> bool:
+    return isinstance(reader, LargeModel) and reader.is_coarse()

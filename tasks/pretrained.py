@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import TaskSettings
+from tasks import four_bit
 from tasks.base import Placement
+from tasks.devices import is_out_of_memory
 from tasks.hub import find_model
 
 
@@ -19,6 +21,7 @@ class Pretrained:
         self, name: str, placement: Placement, revision: str | None = None, key: str = "task.model"
     ) -> None:
         """`key` is the recipe key that named the model."""
+        four_bit.import_offline()
         self.name = name
         self._key = key
         found = find_model(name, revision, key, placement.model_folders)
@@ -60,9 +63,9 @@ class Pretrained:
     def open(self, auto_class: Any, part: str, **options: Any) -> Any:
         try:
             return auto_class.from_pretrained(self._folder, trust_remote_code=False, **options)
-        except MemoryError:
-            raise
         except Exception as error:  # transformers and safetensors share no error type
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"{self._key}: cannot load the {part} of {self.name}: {first_line(error)}"
             ) from error

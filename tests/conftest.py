@@ -12,6 +12,7 @@ os.environ.update(NO_OUTSIDE_CONNECTIONS)  # before Flower is imported, which re
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedloom.recipe_file import load_recipe
+from tasks.devices import SHARE_VARIABLE
 from tests.support import tiny
 from tests.support.kits import Kits
 from tests.support.labelled import Recipes
@@ -32,6 +33,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("needs --thorough")
+    needs_gpu = item.get_closest_marker("gpu") is not None
+    if needs_gpu and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    os.environ[SHARE_VARIABLE] = str(int(needs_gpu))  # the others expect float32's last digits
 
 
 def pytest_collection_finish():

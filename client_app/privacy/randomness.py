@@ -6,6 +6,7 @@ to try them all, and whoever finds the seed can subtract the noise.
 
 import math
 import os
+import secrets
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -19,6 +20,14 @@ def poisson_sample(members: Sequence[Member], rate: float) -> list[Member]:
     """Takes each member with probability `rate`, whatever happens to the others."""
     taken = (_uniform(len(members)) <= rate).nonzero().flatten().tolist()
     return [members[index] for index in taken]
+
+
+def deal_at_random(members: Sequence[Member], hands: int) -> list[list[Member]]:
+    """Gives each member to one hand, whatever happens to the others."""
+    shares: list[list[Member]] = [[] for _ in range(hands)]
+    for member in members:
+        secrets.choice(shares).append(member)
+    return shares
 
 
 def with_noise(values: torch.Tensor, deviation: float) -> torch.Tensor:

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 from client_app.errors import SiteError
+from client_app.gradients import clear_gradients, loss_gradient
+from client_app.memory import in_passes, pass_tokens
 from client_app.privacy.units import Unit, or_none
 from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
 from tasks.batching import micro_batches
+
+Clipped = tuple[Tensors, torch.Tensor]  # a flat gradient in each row, and the scale for each
 
 
 class UnitGradients:
@@ -21,34 +25,41 @@ class UnitGradients:
     gradients apart. A unit of several rows fills micro-batches of its own, and needs none.
     """
 
-    def __init__(self, task: Task, trained: Tensors, micro_batch_tokens: int) -> None:
+    def __init__(self, task: Task, trained: Tensors, micro_batch_tokens: int | None) -> None:
         self._trained = trained
         self._task = task
-        self._micro_batch_tokens = micro_batch_tokens
         self._samplers = _samplers_for(task.network, trained)
         # With dropout, the mask that a row gets would depend on the rows before it. Evaluation
         # mode also makes a frozen batch normalisation use its stored statistics.
         if task.network.training:
             task.network.eval()
+        self._micro_batch_tokens = pass_tokens(task, micro_batch_tokens)
 
     def clipped_sum(
         self, units: Sequence[Unit], clip_norm: float, share_passes: bool = True
     ) -> Tensors:
-        """A gradient that is not finite counts as zero, since an error would tell of the unit."""
+        """A gradient that is not finite counts as zero, since an error would tell of the unit.
+
+        A pass that runs out of memory has added nothing yet, so each unit still counts once.
+        """
         total = {
             name: p.new_zeros(p.shape, dtype=torch.float32) for name, p in self._trained.items()
         }
         rows = [unit[0] for unit in units if len(unit) == 1 and share_passes]
         alone = [unit for unit in units if len(unit) > 1 or not share_passes]
-        for part in micro_batches([row.length for row in rows], self._micro_batch_tokens):
-            together = [rows[index] for index in part]
-            stacked = or_none(self.of_rows, together)
-            if stacked is None or not _add_clipped(total, stacked, clip_norm):
+
+        def together(part: Sequence[int]) -> Clipped | None:
+            return _clipped(or_none(self.of_rows, [rows[index] for index in part]), clip_norm)
+
+        parts = micro_batches([row.length for row in rows], self._micro_batch_tokens)
+        for part, clipped in in_passes(parts, together):
+            if clipped is None:
                 # Padding may be the cause, and how a row is padded depends on other units.
-                alone += [[row] for row in together]
+                alone += [[rows[index]] for index in part]
+            _add(total, clipped)
         for unit in alone:
             if gradient := or_none(self.of_unit, unit):
-                _add_clipped(total, {name: g[None] for name, g in gradient.items()}, clip_norm)
+                _add(total, _clipped({name: g[None] for name, g in gradient.items()}, clip_norm))
         return total
 
     def of_rows(self, rows: Sequence[Example]) -> Tensors:
@@ -62,23 +73,23 @@ class UnitGradients:
         def on_forward(layer: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:
             if not output.requires_grad:
                 return  # a frozen level's pass through the same layer
-            held = [[value.detach() for value in inputs]]  # let go of as soon as they are used
+            held = [_Saved.hold(inputs)]  # let go of as soon as they are used
 
             def on_backward(backprops: torch.Tensor) -> None:
-                for parameter, value in self._samplers[layer](layer, held.pop(), backprops).items():
+                seen = list(held.pop().grad_fn.saved_tensors)
+                for parameter, value in self._samplers[layer](layer, seen, backprops).items():
                     found[parameter] = found[parameter] + value if parameter in found else value
 
             output.register_hook(on_backward)
 
         with ExitStack() as hooks:  # none may remain, as the model serves other sites' turns too
+            hooks.callback(clear_gradients, self._trained)
             for layer in self._samplers:
                 hooks.enter_context(layer.register_forward_hook(on_forward))
-            losses = self._task.losses(rows)
-        losses.sum().backward()
+            self._task.losses(rows).sum().backward()  # a checkpointed layer runs again in there
 
         gradients = {}
         for name, parameter in self._trained.items():
-            parameter.grad = None
             unused = parameter not in found
             gradients[name] = (
                 parameter.new_zeros(len(rows), *parameter.shape) if unused else found.pop(parameter)
@@ -86,15 +97,24 @@ class UnitGradients:
         return gradients
 
     def of_unit(self, unit: Unit) -> Tensors:
-        for parameter in self._trained.values():
-            parameter.grad = None  # a pass that raised may have left another unit's
-        for part in micro_batches([row.length for row in unit], self._micro_batch_tokens):
-            (self._task.losses([unit[index] for index in part]).sum() / len(unit)).backward()
-        gradient = {}
-        for name, parameter in self._trained.items():
-            found, parameter.grad = parameter.grad, None
-            gradient[name] = torch.zeros_like(parameter) if found is None else found
-        return gradient
+        tokens, trained = self._micro_batch_tokens, self._trained
+        found = loss_gradient(
+            self._task, trained, unit, divisor=len(unit), micro_batch_tokens=tokens
+        ).gradient
+        return {n: found[n] if n in found else torch.zeros_like(p) for n, p in trained.items()}
+
+
+class _Saved(torch.autograd.Function):
+    """Holds a layer's inputs as autograd does, so that checkpointing can drop and restore them."""
+
+    @classmethod
+    def hold(cls, inputs: Sequence[torch.Tensor]) -> Any:
+        return cls.apply(torch.empty(0, requires_grad=True), *(one.detach() for one in inputs))
+
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(*inputs)
+        return anchor.clone()
 
 
 def _samplers_for(network: torch.nn.Module, trained: Tensors) -> dict[torch.nn.Module, Any]:
@@ -115,13 +135,18 @@ def _samplers_for(network: torch.nn.Module, trained: Tensors) -> dict[torch.nn.M
     return samplers
 
 
-def _add_clipped(total: Tensors, gradients: Tensors, clip_norm: float) -> bool:
-    """Adds every stacked gradient, or none if one is not finite."""
+def _clipped(gradients: Tensors | None, clip_norm: float) -> Clipped | None:
+    """None if any of the stacked gradients is not finite."""
+    if gradients is None:
+        return None
     flat = {name: value.flatten(start_dim=1).float() for name, value in gradients.items()}
     norms = torch.stack([value.norm(dim=1) for value in flat.values()]).norm(dim=0)
-    if not norms.isfinite().all():
-        return False
-    scales = clip_norm / norms.clamp(min=clip_norm)
-    for name, value in flat.items():
-        total[name].view(-1).addmv_(value.T, scales)
-    return True
+    return (flat, clip_norm / norms.clamp(min=clip_norm)) if norms.isfinite().all() else None
+
+
+def _add(total: Tensors, clipped: Clipped | None) -> None:
+    if clipped is not None:
+        flat, scales = clipped
+        while flat:  # emptied, so that the next pass has the memory
+            name, value = flat.popitem()
+            total[name].view(-1).addmv_(value.T, scales)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from client_app.errors import classify
+from client_app.memory import in_passes, pass_tokens
 from fedloom.messages import Failure
 from tasks.base import Example, Reader, Row
 from tasks.batching import micro_batches
@@ -50,7 +51,9 @@ def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None
 
 
 @torch.no_grad()
-def unit_losses(task: Reader, units: Sequence[Unit], micro_batch_tokens: int) -> list[torch.Tensor]:
+def unit_losses(
+    task: Reader, units: Sequence[Unit], micro_batch_tokens: int | None
+) -> list[torch.Tensor]:
     """The loaded weights' loss on each unit's rows, finite or not."""
 
     def measure(part: Sequence[int]) -> torch.Tensor:
@@ -59,10 +62,10 @@ def unit_losses(task: Reader, units: Sequence[Unit], micro_batch_tokens: int) ->
 
     rows = [row for unit in units for row in unit]
     losses = torch.zeros(len(rows))
-    for part in micro_batches([row.length for row in rows], micro_batch_tokens):
-        found = measure(part)
+    parts = micro_batches([row.length for row in rows], pass_tokens(task, micro_batch_tokens))
+    for part, found in in_passes(parts, measure):
         if not found.isfinite().all():
             # Padding may be the cause, and how a row is padded depends on other units.
             found = torch.cat([measure([index]) for index in part])
-        losses[part] = found
+        losses[list(part)] = found
     return list(losses.split([len(unit) for unit in units])) if units else []

@@ -48,7 +48,7 @@ ray_node() {
 }
 
 # Ray would count the whole machine as its own, not just our part of it.
-options=(--num-cpus="${SLURM_CPUS_PER_TASK:-1}" --num-gpus=0)
+options=(--num-cpus="${SLURM_CPUS_PER_TASK:-1}" --num-gpus="${SLURM_GPUS_ON_NODE:-0}")
 if ((${SLURM_MEM_PER_NODE:-0} > 0)); then
   store=$((SLURM_MEM_PER_NODE * 2 ** 20 / 10))
   options+=(--object-store-memory="$store" --memory=$((9 * store)))

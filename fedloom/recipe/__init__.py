@@ -8,7 +8,14 @@ from pydantic import field_validator, model_validator
 
 from fedloom.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
-from fedloom.recipe.method import LoraSettings, MethodSettings, SynthesisSettings, TrainSettings
+from fedloom.recipe.hardware import Hardware, Precision
+from fedloom.recipe.method import (
+    DEFAULT_MICRO_BATCH_TOKENS,
+    LoraSettings,
+    MethodSettings,
+    SynthesisSettings,
+    TrainSettings,
+)
 from fedloom.recipe.sites import (
     Delta,
     FederationSettings,
@@ -21,11 +28,14 @@ from fedloom.recipe.task import EvalSettings, Label, PromptSettings, PromptTempl
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
+    "DEFAULT_MICRO_BATCH_TOKENS",
     "MODEL_KEYS",
     "Delta",
+    "Hardware",
     "Label",
     "LoraSettings",
     "MethodSettings",
+    "Precision",
     "PromptSettings",
     "PromptTemplate",
     "PublicSplits",

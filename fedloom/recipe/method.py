@@ -17,6 +17,8 @@ from fedloom.errors import suggestion
 from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
+DEFAULT_MICRO_BATCH_TOKENS = 320  # suits a CPU's caches
+
 
 class MethodSettings(Section):
     """One flat table for all methods, so that changing `name` alone runs a baseline."""
@@ -125,7 +127,12 @@ class TrainSettings(Section):
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat = 1.0
-    micro_batch_tokens: PositiveInt = 320
+    micro_batch_tokens: PositiveInt | None = Field(
+        default=None,
+        description="The most tokens in a forward pass, padding included. A 32-pixel image counts "
+        "as 1, and one for a pretrained model as 64. Lower it to save memory. Default: 320, 640 "
+        "if packed, or [what fits the GPU](gpus.md#memory).",
+    )
 
 
 class SynthesisSettings(Section):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedloom.kit import Name
+from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.values import CommaSeparated, Section, Share, Text
 
 Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
@@ -26,6 +27,9 @@ class PrivacySettings(Section):
 class FederationSettings(Section):
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     quorum: float = Field(default=1.0, gt=0, le=1)
+    wire: Literal["float32", "bfloat16"] = Field(
+        default="float32", description="How trained weights [travel](gpus.md#bfloat16-on-the-wire)."
+    )
     rejoin_seconds: NonNegativeFloat = 120.0
     sites: Annotated[list[Name], CommaSeparated] = []
 
@@ -35,6 +39,21 @@ class SimulationSettings(Section):
     feature_cache: Text | None = None
     workers: PositiveInt | None = None
     threads: PositiveInt | None = None
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto",
+        description="`auto` shares [the GPUs](gpus.md#simulation-and-studies) among the workers, "
+        "if there are any.",
+    )
+    precision: Precision = Field(
+        default="auto", description="Of a language model's [frozen weights](gpus.md#precision)."
+    )
+    four_bit: bool = Field(
+        default=False, description="Holds those weights [in 4 bits](gpus.md#4-bit-weights)."
+    )
+    gradient_checkpointing: bool | None = Field(
+        default=None,
+        description="Trades time for [memory](gpus.md#memory). Default: where it is needed.",
+    )
     ray_address: Text = "local"
     strong_share: Share = 0.25
     # These stand in for the privacy terms in a real site's own file.
@@ -43,3 +62,8 @@ class SimulationSettings(Section):
     declared_size: PositiveInt | None = None
     public_splits: PublicSplits = []
     split_key: int = 0
+
+    @property
+    def hardware(self) -> Hardware:
+        """What a real site says in its own file."""
+        return Hardware(**self.model_dump(include=set(Hardware.model_fields)))

@@ -10,7 +10,7 @@ from client_app.site_file import load_site_file
 from client_app.training import measure_losses
 from fedloom.errors import InputError
 from fedloom.files import replacing_folder, require_empty
-from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe import Hardware, Recipe, SiteRecipe
 from fedloom.recipe_file import load_recipe
 from fedloom.tensors import Tensors
 from fedloom_cli.foreign import require_allowed, require_no_code_from
@@ -18,6 +18,7 @@ from server_app.outputs import OutputFolder
 from tasks.base import Example, Placement, Task
 from tasks.data.reading import read_rows, with_mapping
 from tasks.data.splits import SplitRows, split_rows
+from tasks.devices import place
 from tasks.predictor import save_predictor
 from tasks.registry import build_task, columns_of
 from tasks.shared_levels import load_shared_levels
@@ -59,11 +60,12 @@ def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, S
         premises = OwnPremises(load_site_file(arguments.kit))
         told = recipe.without_simulation().as_told_to_real_sites()
         require_allowed(premises.site, told.task, [told.task.model])
-        return premises.at_home(told), Placement(premises.device), premises.split(told)
+        return premises.at_home(told), place(premises.site), premises.split(told)
     require_no_code_from(arguments.folder, recipe.task)
     columns = with_mapping(columns_of(recipe), recipe.data.columns, "data.columns")
     rows = read_rows(str(arguments.rows), columns)
-    return recipe, Placement(), split_rows(rows, None, columns, recipe.data, recipe.seed)
+    split = split_rows(rows, None, columns, recipe.data, recipe.seed)
+    return recipe, place(Hardware()), split
 
 
 def _say(level: str, choice: Choice) -> None:

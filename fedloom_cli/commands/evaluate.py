@@ -7,15 +7,15 @@ from pathlib import Path
 from client_app.premises import OwnPremises
 from client_app.site_file import load_site_file
 from fedloom.errors import InputError
-from fedloom.recipe import Recipe, public_name
+from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe_file import load_recipe
 from fedloom_cli.foreign import require_allowed
 from server_app.outputs import OutputFolder
 from server_app.progress import counted, printable
 from server_app.report.text import aligned, comparison
-from tasks.base import Placement
 from tasks.data.dealing import deal
 from tasks.data.reading import read_rows
+from tasks.devices import place
 from tasks.registry import columns_of
 from tasks.synthesis.evaluation import Judge
 from tasks.synthesis.word_classifier import TextReader
@@ -54,7 +54,7 @@ def _judge(recipe: Recipe, kit: Path | None, overridden: set[str]) -> Judge:
         if recipe.data.path is None:
             raise InputError("This job ran on real sites. Run the command at one, with --kit.")
         rows = deal(recipe, columns_of(recipe)).pooled()
-        return Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
+        return Judge.of_rows(recipe, rows["train"], rows["test"], place(Hardware()))
     site = load_site_file(kit)
     models = {
         "synthesis.embedder": recipe.synthesis.embedder,
@@ -69,4 +69,4 @@ def _judge(recipe: Recipe, kit: Path | None, overridden: set[str]) -> Judge:
         lambda name: name if name in own else str(folders.get(public_name(name), public_name(name)))
     )
     train, test = (split.rows.select(split.numbers[name]).to_list() for name in ("train", "test"))
-    return Judge.of_rows(here, train, test, Placement(site.device))
+    return Judge.of_rows(here, train, test, place(site))

@@ -14,7 +14,7 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedloom.errors import InputError, JobError, first_line
-from fedloom_cli.launcher.pool import Machine
+from fedloom_cli.launcher.pool import Gpus, Machine, Pool
 
 _CONNECT_SECONDS = 10
 _LOOK_SECONDS = 300  # Python can take minutes to start from a busy shared file system
@@ -50,20 +50,19 @@ class Cluster:
         listed = ray.nodes()  # type: ignore[no-untyped-call]
         ray.shutdown()
         nodes = [
-            Node(n["NodeID"], n["NodeManagerAddress"], Machine(cores, int(has.get("memory", 0))))
+            Node(n["NodeID"], n["NodeManagerAddress"], machine)
             for n in listed
-            if n["Alive"] and (cores := int((has := n["Resources"]).get("CPU", 0)))
+            if n["Alive"] and (machine := _machine(n["Resources"])).cores
         ]
         if not nodes:
             raise InputError(f"simulation.ray_address: no node at {address} offers a CPU.")
         return cls(address, nodes)
 
-    def join(self, threads: int) -> None:
+    def join(self, pool: Pool) -> None:
         """Flower uses this connection instead of starting a Ray of its own."""
         environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(threads)
-        _connect(self.address, environment)
+        _connect(self.address, environment | pool.environment())
 
     def require_shared(self, folders: Sequence[Path]) -> None:
         # Nested, so that Ray sends the code itself and the node need not import Fedloom.
@@ -86,6 +85,11 @@ class Cluster:
                     "simulation.site_root and a model folder must be on a file system that every "
                     "node has at the same path."
                 )
+
+
+def _machine(resources: dict[str, float]) -> Machine:
+    cores, memory, gpus = (int(resources.get(name, 0)) for name in ("CPU", "memory", "GPU"))
+    return Machine(cores, memory, Gpus(gpus))
 
 
 def _require_listening(address: str) -> None:

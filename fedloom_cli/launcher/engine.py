@@ -1,7 +1,7 @@
 """The child's side of a simulation: checks the input, then runs the job on Flower's engine."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,6 @@ Backend = dict[str, dict[str, Any]]  # Flower's backend_config
 
 def _run(order: dict[str, Any], send: Send) -> None:
     # Imported here, so that the watchdog already runs during these seconds.
-    import torch
     from flwr.app import Context
     from flwr.serverapp import Grid, ServerApp
     from flwr.simulation import run_simulation
@@ -41,16 +40,14 @@ def _run(order: dict[str, Any], send: Send) -> None:
             pool, backend = _on_cluster(cluster, simulation, at_once)
         else:
             pool, backend = _on_this_machine(simulation, at_once)
-        simulation.progress.note(f"Workers: {pool.workers}. Threads each: {pool.threads}.")
+        simulation.progress.note(pool.describe())
 
         server_app = ServerApp()
 
         @server_app.main()
         def serve(grid: Grid, context: Context) -> None:
-            if recipe.method.traits.votes:  # the workers are idle while this thread writes text
-                torch.set_num_threads(Machine.detect().cores)
             with reporting_errors(send):
-                simulation.run(grid)
+                replace(simulation, spare_cores=Machine.detect().cores).run(grid)
                 send({"exit": 0})
 
         run_simulation(server_app, client_app, num_supernodes=pool.workers, backend_config=backend)
@@ -60,15 +57,16 @@ def _on_this_machine(simulation: "OpenJob", at_once: int) -> tuple[Pool, Backend
     from fedloom.tensors import byte_size
 
     parameters = simulation.task.parameter_count()
-    pool = size_pool(Machine.detect(), at_once, parameters, simulation.recipe.simulation)
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(pool.threads)
+    machine = Machine.detect().with_its_gpus()
+    pool = size_pool(machine, at_once, parameters, simulation.recipe.simulation)
+    os.environ.update(pool.environment())
     in_flight = 4 * pool.workers * byte_size(simulation.start)
     return pool, {
-        "client_resources": {"num_cpus": 1, "num_gpus": 0.0},
+        "client_resources": {"num_cpus": 1, "num_gpus": pool.gpu_share},
         "init_args": {
             "address": "local",
             "num_cpus": pool.workers,
-            "num_gpus": 0,
+            "num_gpus": pool.gpus,
             "object_store_memory": MIN_OBJECT_STORE_BYTES + in_flight,
         },
     }
@@ -82,12 +80,12 @@ def _on_cluster(cluster: "Cluster", simulation: "OpenJob", at_once: int) -> tupl
     # Flower waits for each request on a thread of a default ThreadPoolExecutor, of this size.
     at_once = min(at_once, 32, (os.cpu_count() or 1) + 4)
     pool = size_cluster_pool(nodes, at_once, simulation.task.parameter_count(), recipe.simulation)
-    cluster.join(pool.threads)
+    cluster.join(pool)
     sites = [folder.rows(simulation.name) for folder in simulation.venue.folders.values()]
     model = [Path(recipe.task.model)] if Path(recipe.task.model).is_absolute() else []
     cluster.require_shared([*sites, *model])
     simulation.progress.note(f"Joined the Ray cluster at {cluster.address}. Nodes: {len(nodes)}.")
-    return pool, {"client_resources": {"num_cpus": pool.share, "num_gpus": 0.0}}
+    return pool, {"client_resources": {"num_cpus": pool.share, "num_gpus": pool.gpu_share}}
 
 
 if __name__ == "__main__":

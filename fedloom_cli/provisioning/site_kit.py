@@ -17,7 +17,8 @@ _TEMPLATE = """\
 name = {name}
 coordinator = {address}
 role = "strong"       # "weak": it trains no model, and only votes on synthetic text
-device = "cpu"        # or "cuda", or "cuda:1"
+device = "auto"       # the first GPU, if any. Or "cpu", "cuda:1", or ["cuda:0", "cuda:1"]
+# four_bit = true     # a quarter of the memory for a language model's frozen weights
 # threads = 8         # absent: one per core
 # state = "state"     # the site's store, ledger and audit log: keep it, and back it up
 

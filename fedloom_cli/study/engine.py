@@ -33,7 +33,7 @@ def _run(order: dict[str, Any], send: Send) -> None:
         # By all cells and not by those that are left, so that resuming keeps the thread count.
         pool, cores = _start_ray(folder, len(cells), parameters, cells[0].recipe.simulation)
         send({"workers": pool.workers, "threads": pool.threads})
-        _work_through(folder, cells, waiting, pool.workers, cores, send)
+        _work_through(folder, cells, waiting, pool, cores, send)
     send({"exit": 0})
 
 
@@ -65,16 +65,16 @@ def _start_ray(
     if wish.ray_address != "local":
         cluster = Cluster.find(wish.ray_address)
         spread = size_cluster_pool([n.machine for n in cluster.nodes], cells, parameters, wish)
-        cluster.join(spread.threads)
+        cluster.join(spread)
         cluster.require_shared([folder.path])
         return spread, spread.share
-    pool = size_pool(Machine.detect(), cells, parameters, wish)
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(pool.threads)
+    pool = size_pool(Machine.detect().with_its_gpus(), cells, parameters, wish)
+    os.environ.update(pool.environment())
     os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
     ray.init(
         "local",
         num_cpus=pool.workers,
-        num_gpus=0,
+        num_gpus=pool.gpus,
         object_store_memory=MIN_OBJECT_STORE_BYTES,
         include_dashboard=False,
         logging_level=logging.WARNING,
@@ -86,7 +86,7 @@ def _work_through(
     folder: StudyFolder,
     cells: Sequence[Cell],
     waiting: deque[int],
-    workers: int,
+    pool: Pool,
     cores: int,
     send: Send,
 ) -> None:
@@ -97,10 +97,11 @@ def _work_through(
     from fedloom_cli.study.engine import attempt
 
     # Tasks and not actors: Ray keeps their processes too, and replaces one that dies.
-    task = ray.remote(attempt).options(num_cpus=cores, max_retries=0)
+    # Ray ends one that has held a GPU, though, so that the next cell finds that memory free.
+    task = ray.remote(num_cpus=cores, num_gpus=pool.gpu_share, max_retries=0)(attempt)
     running: dict[Any, int] = {}
     while waiting or running:
-        while waiting and len(running) < workers:
+        while waiting and len(running) < pool.workers:
             number = waiting.popleft()
             running[task.remote(str(folder.path), cells[number].model_dump())] = number
             send({"started": number})

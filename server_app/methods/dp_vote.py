@@ -41,7 +41,7 @@ def run(job: Job, start: Tensors) -> Result:
     recipe, labels = job.recipe, Labels(job.recipe.task)
     settings = recipe.synthesis
     files = find_model(settings.embedder, key=embedder.KEY, folders=job.placement.model_folders)
-    vectors = Embedder(files)
+    vectors = Embedder(files, job.placement.device)
 
     _warn_of_long_rows(job)
     profiles = _profile(job, vectors)

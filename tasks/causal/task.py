@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -16,15 +17,18 @@ from fedloom.levels import unstacked
 from fedloom.lora import is_b, summed
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
+from tasks import four_bit
 from tasks.adapters import AdaptedModel
-from tasks.base import Placement
+from tasks.base import LargeModel, Placement
 from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
+from tasks.checkpointing import start_checkpointing
+from tasks.devices import base_dtype
 from tasks.fused_lora import may_take_short_cuts
 from tasks.pretrained import Pretrained
 
 
-class CausalTask:
+class CausalTask(LargeModel):
     """Its levels are adapters that add up in the weights, so any number takes one pass."""
 
     def __init__(self, recipe: SiteRecipe, placement: Placement | None = None) -> None:
@@ -66,14 +70,37 @@ class CausalTask:
         self._outline.export(summed([*frozen, current]), folder, self._recipe.task)
 
     @property
+    def device(self) -> str:
+        return self._placement.device
+
+    def is_coarse(self) -> bool:
+        return self._dtype == torch.bfloat16
+
+    def longest_example(self) -> Prompted:
+        return Prompted(np.ones(self._max_tokens, dtype=np.int32), 1, False, None, "")
+
+    def save_memory(self) -> bool:
+        is_free = self._placement.gradient_checkpointing is None
+        return is_free and start_checkpointing(self.network)
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        """Whatever the checkpoint says. Adapters are float32 in any case."""
+        return base_dtype(self._placement, self.parameter_count)
+
+    @property
     def _max_tokens(self) -> int:
         wanted = self._recipe.task.max_tokens
         return min(wanted, self._files.positions or wanted)
 
     @cached_property
     def _model(self) -> AdaptedModel:
-        # float32 whatever the checkpoint says: on most CPUs bfloat16 is many times slower.
-        base = self._open_weights(dtype=torch.float32).to(self._placement.device)
+        options = four_bit.loading_options(self._dtype) if self._placement.four_bit else {}
+        # Straight onto the device: the host need not have the memory for a copy.
+        base = self._open_weights(dtype=self._dtype, device_map={"": self.device}, **options)
+        four_bit.keep_trainable(base)
+        if self._placement.gradient_checkpointing and not start_checkpointing(base):
+            raise self._files.refusal("has no layers that allow gradient_checkpointing")
         packing.allow(base)
         return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
 
@@ -86,6 +113,8 @@ class CausalTask:
 
     def _check_files(self) -> None:
         self._causal_config()
+        if self._placement.four_bit:
+            four_bit.require_library()
         self._open_weights(device_map="meta")  # reads the files' headers, not the weights
 
     def _causal_config(self) -> Any:

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from fedloom.errors import InputError, first_line
 from fedloom.levels import blank_level, is_lasting, unstacked
-from fedloom.recipe import SiteRecipe, TaskSettings
+from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS, SiteRecipe, TaskSettings
 from fedloom.tensors import Tensors, is_statistic, layout_of, save_tensors
 from tasks.base import Columns, Placement, Row
 from tasks.classification.examples import FrozenLevels, Labelled, in_blocks, in_passes
@@ -76,7 +76,8 @@ class Classifier(ABC):
             )
         examples, train = self.dummy_examples(), self.recipe.train
         whole_batch = train.batch_size * max(example.length for example in examples)
-        if any(map(is_statistic, start)) and whole_batch > train.micro_batch_tokens:
+        limit = train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
+        if any(map(is_statistic, start)) and whole_batch > limit:
             raise InputError(
                 "train.micro_batch_tokens: batch normalisation needs each batch in one pass. Raise "
                 f"it to {whole_batch}, or lower train.batch_size."

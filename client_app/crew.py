@@ -1,0 +1,183 @@
+"""Several GPUs at one site: a helper process with a copy of the model for each further device.
+
+The site's own process leads. It alone draws the batch, adds the noise and holds the optimiser;
+a helper only works out the gradient of the rows that it is dealt. So the method, the ledger and
+the result are those of one process.
+"""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from client_app.errors import SiteError
+from client_app.gradients import Sum
+from client_app.link import Group, Line
+from fedloom.errors import first_line
+from fedloom.messages import Failure
+from fedloom.recipe import SiteRecipe
+from fedloom.seeds import derive_seed
+from fedloom.tensors import Tensors
+from tasks.base import Placement, Task
+
+Item = TypeVar("Item")
+# From the model, its trained tensors and some rows or units. Helpers are sent it by its name.
+Work = Callable[[Task, Tensors, Sequence[Any]], Sum]
+
+_LOADING_SECONDS = 1800
+_PATIENCE_SECONDS = 600  # for a helper's share of a step, beyond ten times the leader's own
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Helper:
+    device: str
+    process: subprocess.Popen[bytes]
+    line: Line
+
+
+class Crew:
+    """After any failure the helpers are ended, and the next request starts new ones."""
+
+    def __init__(self, recipe: SiteRecipe, placement: Placement) -> None:
+        self.size = len(placement.devices)
+        self.helpers: list[Helper] = []
+        self.holds_any_row = True  # on every helper's device
+        self._recipe = recipe
+        self._placement = placement
+        self._group: Group | None = None
+        weakref.finalize(self, _end, self.helpers)
+
+    def assemble(self) -> None:
+        if self._group and all(helper.process.poll() is None for helper in self.helpers):
+            return
+        self.dismiss()
+        with tempfile.TemporaryDirectory() as folder, self._dismissed_on_failure():
+            meeting_file, devices = str(Path(folder, "meeting")), self._placement.devices
+            for rank in range(1, self.size):
+                own, *others = devices[rank:] + devices[:rank]
+                placement = replace(self._placement, device=own, other_devices=tuple(others))
+                self.helpers.append(_start(own))
+                order = (self._recipe, placement, torch.get_num_threads(), meeting_file, rank)
+                self.helpers[-1].line.send(order)
+            self.holds_any_row = all(self._answers(_LOADING_SECONDS))
+            self._tell_all("meet")
+            self._group = Group(meeting_file, 0, self.size)
+            self._answers(_PATIENCE_SECONDS)
+        _log.info("Training on %s.", ", ".join(devices))
+
+    def dismiss(self) -> None:
+        _end(self.helpers)
+        self._group = None
+
+    def load(self, weights: Tensors, trainable: Sequence[str], training: bool, seed: int) -> None:
+        self.assemble()
+        with self._dismissed_on_failure():
+            for rank, helper in enumerate(self.helpers, start=1):
+                helper.line.send(("load", weights, trainable, training, derive_seed(seed, rank)))
+            self._answers(_PATIENCE_SECONDS)
+
+    def total(
+        self, work: Work, task: Task, trained: Tensors, shares: Sequence[Sequence[Any]]
+    ) -> Sum:
+        """`work` on each device's share, the leader's first, at the leader's present weights."""
+        assert self._group is not None
+        with self._dismissed_on_failure():
+            for helper, share in zip(self.helpers, shares[1:], strict=True):
+                helper.line.send(("work", work, share))
+            self._group.share_weights(trained)
+        started = time.monotonic()
+        with self._dismissed_on_failure(by_a_helper=False):
+            own = work(task, trained, shares[0])
+        with self._dismissed_on_failure():
+            answers = self._answers(_PATIENCE_SECONDS + 10 * (time.monotonic() - started))
+            self._tell_all("add")
+            summed = self._group.add_up(own.gradient, like=trained)
+        reached = set(own.gradient).union(*(names for names, _ in answers))
+        return Sum(
+            {name: value for name, value in summed.items() if name in reached},
+            own.loss + sum(loss for _, loss in answers),
+        )
+
+    def _tell_all(self, message: object) -> None:
+        for helper in self.helpers:
+            helper.line.send(message)
+
+    def _answers(self, seconds: float) -> list[Any]:
+        answers = []
+        for helper in self.helpers:
+            try:
+                failure, answer = helper.line.receive(seconds)
+            except TimeoutError:
+                silence = f"the helper on {helper.device} gave no answer in {seconds:.0f} s"
+                raise SiteError(Failure.HELPER_LOST, silence) from None
+            if failure is not None:
+                raise SiteError(failure, f"on {helper.device}: {answer}")
+            answers.append(answer)
+        return answers
+
+    @contextmanager
+    def _dismissed_on_failure(self, by_a_helper: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            is_broken = isinstance(error, EOFError | OSError | RuntimeError)  # gloo raises the last
+            cause = _death_among(self.helpers) if by_a_helper and is_broken else None
+            self.dismiss()
+            if by_a_helper and is_broken and not isinstance(error, torch.OutOfMemoryError):
+                raise SiteError(Failure.HELPER_LOST, cause or first_line(error)) from error
+            raise
+
+
+def deal_evenly(items: Sequence[Item], sizes: Sequence[int], hands: int) -> list[list[Item]]:
+    """The largest first, each to the hand that holds least."""
+    shares: list[list[Item]] = [[] for _ in range(hands)]
+    held = [0] * hands
+    for index in sorted(range(len(items)), key=lambda i: -sizes[i]):
+        hand = held.index(min(held))
+        shares[hand].append(items[index])
+        held[hand] += sizes[index]
+    return shares
+
+
+def _start(device: str) -> Helper:
+    """It ends by itself when its line closes, so it cannot outlive this process for long."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "client_app.helper", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+    return Helper(device, process, Line(ours))
+
+
+def _death_among(helpers: Sequence[Helper]) -> str | None:
+    for helper in helpers:
+        try:
+            status = helper.process.wait(1)  # its sockets close a moment before it has a status
+        except subprocess.TimeoutExpired:
+            continue
+        return f"the helper on {helper.device} ended with status {status}"
+    return None
+
+
+def _end(helpers: list[Helper]) -> None:
+    while helpers:
+        helper = helpers.pop()
+        helper.process.kill()
+        helper.process.wait()
+        helper.line.close()

@@ -1,0 +1,62 @@
+"""A helper process of a `Crew`. It opens no file of the site's, and keeps no rows."""
+
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+import torch
+
+from client_app.errors import classify
+from client_app.gradients import load_for_training
+from client_app.link import Group, Line
+from client_app.memory import measure_room
+from fedloom.errors import first_line
+from fedloom.tensors import Tensors
+from tasks.registry import build_task
+
+
+def serve(line: Line) -> None:
+    """Each answer is a pair: the failure or None, and the result."""
+    recipe, placement, threads, meeting_file, rank = line.receive()
+    torch.set_num_threads(threads)
+    task = build_task(recipe, placement)
+    room = measure_room(task, recipe.privacy is not None)
+    task.network  # noqa: B018 (loads the model, while the leader still allows time for that)
+    line.send((None, room.holds_any_row))
+    line.receive()
+    group = Group(meeting_file, rank, len(placement.devices))
+    line.send((None, None))
+
+    trained: Tensors = {}
+    while True:
+        match line.receive():
+            case ("load", weights, trainable, training, seed):
+                _, trained = load_for_training(task, weights, trainable, training)
+                torch.manual_seed(seed)  # for dropout
+                line.send((None, None))
+            case ("work", work, share):
+                group.share_weights(trained)
+                found = work(task, trained, share)
+                line.send((None, (list(found.gradient), found.loss)))
+                line.receive()
+                group.add_up(found.gradient, like=trained)
+                del share, found
+
+
+def main(descriptor: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the leader hears it too, and ends its helpers
+    line = Line(socket.socket(fileno=int(descriptor)))
+    try:
+        serve(line)
+    except (ConnectionError, EOFError):
+        pass  # the leader has gone
+    except Exception as error:
+        traceback.print_exc()
+        with suppress(OSError):
+            line.send((classify(error), first_line(error)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
