@@ -1,4 +1,4 @@
-# Add to site.yaml to train on a GPU. site.toml must also say device = "cuda".
+# Add to site.yaml to train on a GPU. site.toml must not say device = "cpu".
 services:
   site:
     image: fedloom:cuda

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedloom.kit import KitPath, Name
-from fedloom.recipe import Section, Text
+from fedloom.recipe import Hardware, Section, Text
 from server_app.coordinator_kit import Listening
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
@@ -23,7 +23,7 @@ def _is_host(text: str) -> str:
     return text.lower()
 
 
-class CoordinatorEntry(Listening):
+class CoordinatorEntry(Listening, Hardware):
     names: list[Annotated[str, AfterValidator(_is_host)]] = Field(min_length=1)
     model_folders: dict[str, Text] = Field(default_factory=dict)
 

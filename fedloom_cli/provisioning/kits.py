@@ -154,7 +154,7 @@ class Provisioning:
                 f"Signed the coordinator's certificate for {', '.join(entry.names)}, valid for "
                 f"{self._days} days."
             )
-        settings = tomli_w.dumps(entry.model_dump(exclude={"names"}))
+        settings = tomli_w.dumps(entry.model_dump(exclude={"names"}, exclude_none=True))
         notice = "# `fedloom provision` writes this file from the federation file.\n"
         write_atomically(kit / coordinator_kit.FILE_NAME, notice + settings)
 

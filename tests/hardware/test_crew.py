@@ -121,13 +121,14 @@ def test_a_site_with_two_devices_answers_as_with_one(kits, recipe, model, device
     assert distance(flat(two.tensors) - flat(start), flat(one.tensors) - flat(start)) < 1e-4
     assert two.report.train_loss == pytest.approx(one.report.train_loss, 1e-5)
 
-    helper, ledger = (
-        CACHE._crew.helpers[0].process,
-        partial(ledger_of, kits.site("north") / "state"),
-    )
+    def kill_the_helper(units, rate):
+        CACHE._crew.helpers[0].process.kill()
+        return units[:4]
+
+    ledger = partial(ledger_of, kits.site("north") / "state")
     before = ledger()
     with monkeypatch.context() as patch:
-        patch.setattr(dp_sgd, "poisson_sample", lambda units, rate: helper.kill() or units[:4])
+        patch.setattr(dp_sgd, "poisson_sample", kill_the_helper)
         assert ask("private", list(devices), *PRIVATE).report.failure == "HELPER_LOST"
     assert ledger() == before
     assert ask("private", list(devices), *PRIVATE).report.state == "done"

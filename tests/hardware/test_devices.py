@@ -13,8 +13,10 @@ from fedloom.errors import InputError
 from fedloom.recipe import Hardware, SimulationSettings
 from fedloom_cli import checkup
 from fedloom_cli.launcher.pool import Gpus, Machine, size_cluster_pool, size_pool
+from server_app.coordinator_kit import load_coordinator_kit
 from tasks import devices
 from tasks.base import Placement
+from tests.support.kits import Kits
 
 GB = 10**9
 
@@ -117,3 +119,10 @@ def test_the_doctor_names_the_device_that_auto_means(kits, device, monkeypatch, 
     (tmp_path / "driver").touch()
     warnings = [f.text for f in checkup._devices(site) if f.verdict == "warning"]
     assert len(warnings) == (device == "cpu")
+
+
+def test_the_coordinators_hardware_reaches_its_kit(tmp_path, model):
+    kit = load_coordinator_kit(
+        Kits(tmp_path / "f", model, device="cuda:1", four_bit=True).coordinator
+    )
+    assert (kit.devices, kit.four_bit, kit.gradient_checkpointing) == (["cuda:1"], True, None)

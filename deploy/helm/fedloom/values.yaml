@@ -25,7 +25,7 @@ models: {}
 # false: models come from /models alone, and the network policy closes port 443.
 hub: true
 
-# For a site that runs the CUDA image and has device = "cuda" in site.toml.
+# For a site that runs the CUDA image and has device = "auto" or "cuda" in site.toml.
 gpu:
   enabled: false
   resource: nvidia.com/gpu
