@@ -17,7 +17,7 @@ from fedloom.tensors import Tensors
 from tasks.base import Task, is_coarse
 
 _TOLERANCE = 1e-2  # rounding gives about 1e-5, and a real fault about 1
-_COARSE_TOLERANCE = 0.3  # for bfloat16
+_COARSE_TOLERANCE = 0.3  # for bfloat16, whose rounding gave up to 0.06 on SmolLM2-135M
 
 _passed: WeakSet[Task] = WeakSet()
 
