@@ -109,7 +109,8 @@ class _Saved(torch.autograd.Function):
 
     @classmethod
     def hold(cls, inputs: Sequence[torch.Tensor]) -> Any:
-        return cls.apply(torch.empty(0, requires_grad=True), *(one.detach() for one in inputs))
+        anchor, detached = torch.empty(0, requires_grad=True), [one.detach() for one in inputs]
+        return cls.apply(anchor, *detached)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
