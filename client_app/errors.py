@@ -2,11 +2,10 @@
 
 import sqlite3
 
-import torch
-
 from fedloom.errors import InputError
 from fedloom.extras import MissingExtraError
 from fedloom.messages import Failure
+from tasks.devices import is_out_of_memory
 
 
 class SiteError(Exception):
@@ -22,9 +21,7 @@ def classify(error: Exception) -> Failure:
         return Failure.NOT_INSTALLED
     if isinstance(error, InputError):
         return Failure.INPUT
-    # torch reports a failed allocation on the CPU as a plain RuntimeError.
-    is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    if is_memory or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return Failure.MEMORY
     if isinstance(error, OSError | sqlite3.Error):
         return Failure.STORAGE

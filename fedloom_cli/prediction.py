@@ -10,10 +10,12 @@ import torch
 
 from fedloom.errors import InputError, suggestion
 from fedloom.lora import is_b
+from fedloom.recipe import Hardware
 from tasks.base import Columns, Row
 from tasks.classification.classifier import Classifier
 from tasks.data.languages import normalise_language
 from tasks.data.reading import read_rows, with_mapping
+from tasks.devices import place
 from tasks.labels import Labels
 from tasks.predictor import Predictor
 from tasks.registry import build_task
@@ -29,7 +31,7 @@ class LoadedPredictor:
     def __init__(self, predictor: Predictor, base: bool = False) -> None:
         """With `base`, it is the model as it was before the job."""
         self._recipe, weights = predictor.recipe, predictor.weights
-        self._task: Any = build_task(predictor.recipe)
+        self._task: Any = build_task(predictor.recipe, place(Hardware()))
         self._classifies = isinstance(self._task, Classifier | VisionLanguageTask)
         self._writes = self._recipe.task.traits.labelled and not self._classifies
         if base and isinstance(self._task, VisionLanguageTask):

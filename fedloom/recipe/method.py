@@ -18,6 +18,8 @@ from fedloom.own_code import is_import_path
 from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
+DEFAULT_MICRO_BATCH_TOKENS = 320  # suits a CPU's caches
+
 
 class MethodSettings(Section):
     """One flat table for all methods, so that changing `name` alone runs a baseline."""
@@ -178,9 +180,10 @@ class TrainSettings(Section):
     """As the optimiser defines it in PyTorch."""
     clip_norm: PositiveFloat = 1.0
     """The gradient's largest norm."""
-    micro_batch_tokens: PositiveInt = 320
-    """Tokens per forward pass, padding included. A 32-pixel image counts as 1, and one for a
-    pretrained model as 64. Lower it to save memory."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in a forward pass, padding included. A 32-pixel image counts as 1, and one
+    for a pretrained model as 64. Lower it to save memory. Default: 320, 640 if packed, or [what
+    fits the GPU](gpus.md#memory)."""
 
 
 class SynthesisSettings(Section):

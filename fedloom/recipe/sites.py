@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedloom.kit import Name
+from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.values import CommaSeparated, Section, Share, Text
 
 Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
@@ -39,7 +40,13 @@ class FederationSettings(Section):
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     """How long a site may take over one request."""
     quorum: float = Field(default=1.0, gt=0, le=1)
+<<<<<<< HEAD
     """[The share of sites that a round needs](running.md#when-a-site-fails)."""
+=======
+    wire: Literal["float32", "bfloat16"] = Field(
+        default="float32", description="How trained weights [travel](gpus.md#bfloat16-on-the-wire)."
+    )
+>>>>>>> gpu
     rejoin_seconds: NonNegativeFloat = 120.0
     """On a real federation: how long a round that has its quorum still waits for a disconnected
     site."""
@@ -62,7 +69,25 @@ class SimulationSettings(Section):
     """The processes that play the sites, for `fedloom simulate`. Default: [by cores and
     memory](running.md#workers)."""
     threads: PositiveInt | None = None
+<<<<<<< HEAD
     """Threads per worker, for `fedloom simulate`. Default: cores / workers."""
+=======
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto",
+        description="`auto` shares [the GPUs](gpus.md#simulation-and-studies) among the workers, "
+        "if there are any.",
+    )
+    precision: Precision = Field(
+        default="auto", description="Of a language model's [frozen weights](gpus.md#precision)."
+    )
+    four_bit: bool = Field(
+        default=False, description="Holds those weights [in 4 bits](gpus.md#4-bit-weights)."
+    )
+    gradient_checkpointing: bool | None = Field(
+        default=None,
+        description="Trades time for [memory](gpus.md#memory). Default: where it is needed.",
+    )
+>>>>>>> gpu
     ray_address: Text = "local"
     """`HOST:PORT` of [a Ray cluster](manifests.md#joining-any-ray-cluster) for `fedloom simulate`
     to join."""
@@ -77,4 +102,12 @@ class SimulationSettings(Section):
     public_splits: PublicSplits = []
     """Splits that are not protected, and are scored exactly."""
     split_key: int = 0
+<<<<<<< HEAD
     """Decides a private job's splits and partition."""
+=======
+
+    @property
+    def hardware(self) -> Hardware:
+        """What a real site says in its own file."""
+        return Hardware(**self.model_dump(include=set(Hardware.model_fields)))
+>>>>>>> gpu
