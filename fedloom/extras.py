@@ -25,6 +25,7 @@ EXTRAS = {
     "synthetic-text": ("sklearn", "sentence_transformers", "mauve"),
     "examples": ("simple_icd_10_cm",),
     "rouge": ("rouge_score",),
+    "four-bit": ("bitsandbytes",),
     "mlflow": ("mlflow",),
     "tensorboard": ("tensorboard",),
 }

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from fedloom.errors import InputError
+from fedloom.extras import require_extras
 
 _LIBRARY = "bitsandbytes"
 
 
 def require_library() -> None:
-    if not find_spec(_LIBRARY):
-        raise InputError('four_bit: 4-bit weights need an extra. Run: pip install ".[four-bit]"')
+    require_extras("four_bit", "four-bit")
 
 
 def import_offline() -> None:

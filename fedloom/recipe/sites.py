@@ -40,13 +40,9 @@ class FederationSettings(Section):
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     """How long a site may take over one request."""
     quorum: float = Field(default=1.0, gt=0, le=1)
-<<<<<<< HEAD
     """[The share of sites that a round needs](running.md#when-a-site-fails)."""
-=======
-    wire: Literal["float32", "bfloat16"] = Field(
-        default="float32", description="How trained weights [travel](gpus.md#bfloat16-on-the-wire)."
-    )
->>>>>>> gpu
+    wire: Literal["float32", "bfloat16"] = "float32"
+    """How trained weights [travel](gpus.md#bfloat16-on-the-wire)."""
     rejoin_seconds: NonNegativeFloat = 120.0
     """On a real federation: how long a round that has its quorum still waits for a disconnected
     site."""
@@ -69,25 +65,16 @@ class SimulationSettings(Section):
     """The processes that play the sites, for `fedloom simulate`. Default: [by cores and
     memory](running.md#workers)."""
     threads: PositiveInt | None = None
-<<<<<<< HEAD
     """Threads per worker, for `fedloom simulate`. Default: cores / workers."""
-=======
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto",
-        description="`auto` shares [the GPUs](gpus.md#simulation-and-studies) among the workers, "
-        "if there are any.",
-    )
-    precision: Precision = Field(
-        default="auto", description="Of a language model's [frozen weights](gpus.md#precision)."
-    )
-    four_bit: bool = Field(
-        default=False, description="Holds those weights [in 4 bits](gpus.md#4-bit-weights)."
-    )
-    gradient_checkpointing: bool | None = Field(
-        default=None,
-        description="Trades time for [memory](gpus.md#memory). Default: where it is needed.",
-    )
->>>>>>> gpu
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` shares [the GPUs](gpus.md#simulation-and-studies) among the workers, if there are
+    any."""
+    precision: Precision = "auto"
+    """Of a language model's [frozen weights](gpus.md#precision)."""
+    four_bit: bool = False
+    """Holds those weights [in 4 bits](gpus.md#4-bit-weights)."""
+    gradient_checkpointing: bool | None = None
+    """Trades time for [memory](gpus.md#memory). Default: where it is needed."""
     ray_address: Text = "local"
     """`HOST:PORT` of [a Ray cluster](manifests.md#joining-any-ray-cluster) for `fedloom simulate`
     to join."""
@@ -102,12 +89,9 @@ class SimulationSettings(Section):
     public_splits: PublicSplits = []
     """Splits that are not protected, and are scored exactly."""
     split_key: int = 0
-<<<<<<< HEAD
     """Decides a private job's splits and partition."""
-=======
 
     @property
     def hardware(self) -> Hardware:
         """What a real site says in its own file."""
         return Hardware(**self.model_dump(include=set(Hardware.model_fields)))
->>>>>>> gpu
