@@ -32,7 +32,8 @@ def _forward(layer: Any, x: Tensor) -> Any:
     if layer.training and not isinstance(layer.lora_dropout[slot], nn.Identity):
         return Linear.forward(layer, x)
     weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-    rows = _Adapted.apply(x.reshape(-1, x.shape[-1]), weight, base.bias, a, b, layer.scaling[slot])
+    inputs = (x.reshape(-1, x.shape[-1]), weight, base.bias, a, b, layer.scaling[slot])
+    rows = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
     return rows.view(*x.shape[:-1], -1)
 
 
