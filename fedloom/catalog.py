@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Weighting = Literal["size", "equal", "loss"]
-PredictorRole = Literal["federated", "personalised", "alone", "pooled"]
+PredictorRole = Literal["federated", "personalised", "alone", "pooled", "untrained"]
 Ability = Literal["weights", "levels", "head", "codes", "prompts"]
 
 ABILITIES: dict[Ability, str] = {
@@ -151,7 +151,7 @@ METHODS = {
     "sdfed": Method("fedavg", "sdfed", "personalised", needs="prompts", personal=True),
     "coop": Method("local", "coop", "alone", needs="prompts"),
     "promptfl": Method("fedavg", "fedavg", needs="prompts"),
-    "zero-shot": Method("zero_shot", "fedavg", "alone", needs="prompts"),
+    "zero-shot": Method("zero_shot", "fedavg", "untrained", needs="prompts"),
     "fedadam": _FLOWERS_OWN,
     "fedyogi": _FLOWERS_OWN,
     "fedmedian": _FLOWERS_OWN,
