@@ -66,7 +66,8 @@ class Predictor:
     def _row(self, number: int, given: Any) -> Mapping[str, Any]:
         if isinstance(given, str | os.PathLike):
             return self._loaded.row_of(os.fspath(given))
-        columns, row = self._loaded.columns, {}
+        columns = self._loaded.columns
+        row: dict[str, Any] = {}
         cells = given if isinstance(given, Mapping) else {}
         for name in columns.names:
             cell = cells.get(name)
