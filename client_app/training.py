@@ -158,7 +158,7 @@ def gradient_of(trained: Tensors) -> Tensors:
 def _optimiser(trained: list[torch.Tensor], settings: TrainSettings) -> torch.optim.Optimizer:
     rate, decay = settings.learning_rate, settings.weight_decay
     if settings.optimiser == "sgd":
-        return torch.optim.SGD(trained, rate, settings.momentum, weight_decay=decay)
+        return torch.optim.SGD(trained, rate, settings.momentum, weight_decay=decay, foreach=True)
     return torch.optim.AdamW(trained, rate, weight_decay=decay, fused=True)
 
 

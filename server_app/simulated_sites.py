@@ -6,6 +6,9 @@ This is the only place where the coordinator's process touches rows, and only in
 import math
 from pathlib import Path
 
+from datasets import Dataset
+from pyarrow import parquet
+
 from fedloom.errors import InputError, suggestion
 from fedloom.files import folder_name, replacing_folder, write_atomically
 from fedloom.privacy.terms import simulated_terms
@@ -16,6 +19,7 @@ from tasks.data.dealing import Deal
 from tasks.data.reading import row_labels
 
 _NAMES_SHOWN = 5
+_ROWS_AT_ONCE = 1000
 
 
 def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
@@ -73,7 +77,7 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
         }
     folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
     terms = simulated_terms(recipe).model_dump_json(exclude_unset=True)
-    weak = weak_sites(recipe, list(deal.sites))
+    weak, all_rows = weak_sites(recipe, list(deal.sites)), deal.rows.with_format("arrow")
     for site, splits in rows_by_site.items():
         folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folders[site].terms(job), terms)
@@ -90,7 +94,7 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
         with replacing_folder(folders[site].rows(job)) as folder:
             for split, rows in splits.items():
                 if rows:
-                    deal.rows.select(rows).to_parquet(folder / f"{split}.parquet")
+                    _write_rows(all_rows, rows, folder / f"{split}.parquet")
     return folders
 
 
@@ -100,6 +104,13 @@ def _write_hardware(recipe: Recipe, path: Path) -> None:
         path.unlink(missing_ok=True)
     else:
         write_atomically(path, hardware.model_dump_json())
+
+
+def _write_rows(rows: Dataset, numbers: list[int], path: Path) -> None:
+    """`Dataset.to_parquet` hashes, measures and chunks the rows, and takes longer."""
+    with parquet.ParquetWriter(path, rows.data.schema) as file:
+        for start in range(0, len(numbers), _ROWS_AT_ONCE):
+            file.write_table(rows[numbers[start : start + _ROWS_AT_ONCE]])
 
 
 def _strangers(recipe: Recipe, deal: Deal) -> list[str]:

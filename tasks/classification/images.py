@@ -1,15 +1,15 @@
 """The image-classification task, on rows of image and label."""
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 from fedloom.recipe import TaskSettings
 from tasks.base import Row
 from tasks.classification.classifier import Classifier, Network
 from tasks.classification.networks import untrained
-from tasks.data.images import open_image
+from tasks.classification.thumbnails import Thumbnails
+
+_THUMBNAILS = Thumbnails(max_bytes=256 * 2**20)
 
 
 def image_classifier(settings: TaskSettings) -> type[Classifier]:
@@ -27,9 +27,7 @@ class FromScratch(Classifier):
         return untrained(self.recipe.task.model, classes, self.recipe.task.image_size)
 
     def prepare(self, row: Row) -> torch.Tensor:
-        size = self.recipe.task.image_size
-        image = open_image(row["image"]).resize((size, size), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+        return _THUMBNAILS.of(row["image"], self.recipe.task.image_size)
 
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
         return max(1, (self.recipe.task.image_size // 32) ** 2), False
