@@ -82,7 +82,8 @@ class SiteStore:
             )
             database.put(f"state/{request.digest}", state)
             report = reply.report.model_dump(exclude_none=True)
-            database.put(f"reply/{request.digest}", Snapshot(report, {"upload": reply.tensors}))
+            upload = {"upload": dict(reply.tensors)}
+            database.put(f"reply/{request.digest}", Snapshot(report, upload))
             if asked.basis is not None:
                 self._drop_before(asked.job, asked.basis)
         return reply

@@ -22,6 +22,7 @@ class WorkerCache:
         self._task: Task | None = None
         self._crew: Crew | None = None
         self._examples: OrderedDict[Hashable, Splits] = OrderedDict()
+        self._rows = 0
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
@@ -31,6 +32,7 @@ class WorkerCache:
             keep_freed_memory()
             self._task = None  # let go of the last model before loading the next
             self._examples.clear()
+            self._rows = 0
             if self._crew is not None:
                 self._crew.dismiss()
             release_memory()
@@ -46,14 +48,15 @@ class WorkerCache:
     def examples(self, key: Hashable, encode: Callable[[], Splits]) -> Splits:
         if key not in self._examples:
             self._examples[key] = encode()
-            while len(self._examples) > 1 and self._row_count() > _MAX_CACHED_ROWS:
-                self._examples.popitem(last=False)
+            self._rows += _row_count(self._examples[key])
+            while len(self._examples) > 1 and self._rows > _MAX_CACHED_ROWS:
+                self._rows -= _row_count(self._examples.popitem(last=False)[1])
         self._examples.move_to_end(key)
         return self._examples[key]
 
-    def _row_count(self) -> int:
-        splits = (units for held in self._examples.values() for units in held.values())
-        return sum(sum(map(len, units)) for units in splits)
+
+def _row_count(splits: Splits) -> int:
+    return sum(sum(map(len, units)) for units in splits.values())
 
 
 CACHE = WorkerCache()

@@ -82,11 +82,22 @@ class Method:
     staged: bool = False  # divides method.rounds among its stages, so none can be added later
     grows_levels: bool = False
     votes: bool = False  # weak sites can take part, and do so by voting
+    finds_clusters: bool = False
     why_not_private: str | None = None
+    why_not_sampled: str | None = None
+
+    @property
+    def shares_nothing(self) -> bool:
+        """Then there is no reason to let a site sit a round out."""
+        return self.role in ("alone", "pooled")
 
 
 _FLOWERS_OWN = Method("flower", "fedavg", fixed_basis=True)
 _TWO_GRADIENTS = "each of its steps takes two gradients from one batch, and DP-SGD charges for one"
+_SAME_SITES = (
+    "it stops by comparing the same sites' validation losses from round to round. ldes, whose "
+    "sites each stop by themselves, and fedcam and fesem can sample"
+)
 
 METHODS = {
     "fedavg": Method("fedavg", "fedavg"),
@@ -95,7 +106,11 @@ METHODS = {
         "ldes", "ldes", weighting="equal", needs_validation=True, returns_to_best_global=True
     ),
     "early-stop": Method(
-        "early_stop", "fedavg", needs_validation=True, returns_to_best_global=True
+        "early_stop",
+        "fedavg",
+        needs_validation=True,
+        returns_to_best_global=True,
+        why_not_sampled=_SAME_SITES,
     ),
     "local": Method("local", "local", "alone"),
     "central": Method(
@@ -116,6 +131,8 @@ METHODS = {
         fixed_basis=True,
         staged=True,
         grows_levels=True,
+        finds_clusters=True,
+        why_not_sampled=_SAME_SITES,
     ),
     "fedavg-tune": Method(
         "fedavg_tune", "fedavg_tune", "personalised", fixed_basis=True, staged=True
@@ -134,9 +151,16 @@ METHODS = {
     "fedper": Method(
         "fedavg", "fedper", "personalised", needs="head", fixed_basis=True, personal=True
     ),
-    "fesem": Method("fesem", "fedprox", "personalised", fixed_basis=True),
+    "fesem": Method("fesem", "fedprox", "personalised", fixed_basis=True, finds_clusters=True),
     "fedcam": Method(
-        "fedcam", "fedcam", "personalised", needs="levels", fixed_basis=True, fits=2, staged=True
+        "fedcam",
+        "fedcam",
+        "personalised",
+        needs="levels",
+        fixed_basis=True,
+        fits=2,
+        staged=True,
+        finds_clusters=True,
     ),
     "pfedmoe": Method(
         "fedavg",

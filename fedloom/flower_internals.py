@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from threading import Event, Thread
 from typing import Any
 
@@ -215,6 +216,7 @@ def online_nodes(grid: Grid) -> dict[str, int]:
     return {_key_text(node.public_key): node.node_id for node in grid.get_nodes()}
 
 
+@lru_cache(maxsize=2**16)
 def _key_text(pem: bytes) -> str:
     key = load_pem_public_key(pem)
     return public_text(key) if isinstance(key, PublicKey) else ""

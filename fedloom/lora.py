@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import pad
 
 from fedloom.catalog import MergeRule
-from fedloom.tensors import Tensors
+from fedloom.tensors import Tensors, TensorView
 
 _A, _B = ".lora_A.", ".lora_B."
 
@@ -24,14 +24,14 @@ def is_b(name: str) -> bool:
     return _B in name
 
 
-def factor_names(adapter: Tensors) -> list[tuple[str, str]]:
+def factor_names(adapter: TensorView) -> list[tuple[str, str]]:
     """The names of (B, A) for each adapted layer."""
     return [(name.replace(_A, _B), name) for name in adapter if is_a(name)]
 
 
-def rank_of(adapter: Tensors) -> int:
+def rank_of(adapter: TensorView) -> int:
     """0 for weights without any LoRA factors."""
-    return next((tensor.shape[0] for name, tensor in adapter.items() if is_a(name)), 0)
+    return next((adapter[name].shape[0] for name in adapter if is_a(name)), 0)
 
 
 def summed(adapters: Sequence[Tensors]) -> Tensors:
@@ -40,15 +40,18 @@ def summed(adapters: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([a[name] for a in adapters], dim=int(is_b(name))) for name in names}
 
 
-def at_rank(adapter: Tensors, rank: int) -> Tensors:
-    """The adapter's first `rank` components, padded with zeros if it has fewer."""
-    resized = dict(adapter)
-    for name, tensor in adapter.items():
-        if is_a(name) and tensor.shape[0] != rank:
-            resized[name] = pad(tensor, (0, 0, 0, rank - tensor.shape[0]))
-        elif is_b(name) and tensor.shape[1] != rank:
-            resized[name] = pad(tensor, (0, rank - tensor.shape[1]))
-    return resized
+def at_rank(adapter: TensorView, rank: int) -> Tensors:
+    return {name: tensor_at_rank(name, tensor, rank) for name, tensor in adapter.items()}
+
+
+def tensor_at_rank(name: str, tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    """A factor's first `rank` components as a view, or padded with zeros if it has fewer."""
+    side = int(is_b(name))
+    if not (is_a(name) or is_b(name)) or tensor.shape[side] == rank:
+        return tensor
+    if (lacking := rank - tensor.shape[side]) < 0:
+        return tensor.narrow(side, 0, rank)
+    return pad(tensor, (0, lacking) if side else (0, 0, 0, lacking))
 
 
 def trained_part(adapter: Tensors, rule: MergeRule) -> Tensors:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from fedloom import __version__
 from fedloom.kit import Name
 from fedloom.recipe import Role, SiteRecipe
-from fedloom.tensors import Tensors, packed_digest, to_bytes
+from fedloom.tensors import Tensors, TensorView, packed_digest, to_bytes
 
 Options = dict[str, bool | int | float | str]
 Count = Annotated[int, Field(ge=0, le=2**53)]  # a larger one would overflow a mean
@@ -41,13 +41,15 @@ class Instructions(Header):
     # The digest of this site's last request whose reply the coordinator used. The site starts
     # from the state which that request left, so a late or rejected reply leaves no trace.
     basis: str | None = None
+    # The rounds for which the site is chosen, if not all. Its budget is divided among them.
+    turns: int | None = Field(default=None, ge=1, le=10**9)
 
 
 @dataclass(frozen=True)
 class Request:
     instructions: Instructions
     tensors: Tensors = field(default_factory=dict)
-    # Of the tensors as they arrived, which saves packing and hashing them again.
+    # Of the packed tensors, where it is known, which saves packing and hashing them again.
     tensors_digest: str | None = field(default=None, compare=False)
 
     @cached_property
@@ -157,4 +159,4 @@ class Report(Header):
 @dataclass(frozen=True)
 class Reply:
     report: Report
-    tensors: Tensors = field(default_factory=dict)
+    tensors: TensorView = field(default_factory=dict)

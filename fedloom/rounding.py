@@ -10,7 +10,7 @@ from collections.abc import Container
 import torch
 
 from fedloom.catalog import CONTROL
-from fedloom.tensors import Tensors, is_statistic
+from fedloom.tensors import Tensors, TensorView, is_statistic
 
 
 class Rounder:
@@ -58,7 +58,7 @@ def with_changes(upload: Tensors, exact: Tensors) -> Tensors:
     }
 
 
-def size_on_the_wire(upload: Tensors, sent: Tensors) -> int:
+def size_on_the_wire(upload: TensorView, sent: Tensors) -> int:
     """Of an upload to which its changes have been added since."""
     halved = {name for name, tensor in sent.items() if tensor.dtype == torch.bfloat16}
     return sum(t.nbytes // 2 if name in halved else t.nbytes for name, t in upload.items())

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 Tensors = dict[str, torch.Tensor]
+TensorView = Mapping[str, torch.Tensor]  # to be read one at a time, as they may be on disk
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 Value = TypeVar("Value")
 
@@ -31,15 +32,15 @@ class Snapshot:
         return Snapshot(self.values[name], under(f"{name}/", self.tensors))
 
 
-def layout_of(tensors: Tensors) -> Layout:
+def layout_of(tensors: TensorView) -> Layout:
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
-def byte_size(tensors: Tensors) -> int:
+def byte_size(tensors: TensorView) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def to_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+def to_bytes(tensors: TensorView, metadata: dict[str, str] | None = None) -> bytes:
     if all(tensor.dtype == torch.float32 for tensor in tensors.values()):
         # The same bytes in a third of the time, which a small model spends six times a message.
         arrays = {name: tensor.contiguous().numpy(force=True) for name, tensor in tensors.items()}
@@ -88,7 +89,7 @@ def packed_digest(packed: bytes) -> str:
     return hashlib.sha256(packed).hexdigest()
 
 
-def find_defect(tensors: Tensors, expected: Layout) -> str | None:
+def find_defect(tensors: TensorView, expected: Layout) -> str | None:
     """Why `tensors` cannot be used as an update, or None if they can."""
     if missing := sorted(expected.keys() - tensors.keys()):
         return f"{missing[0]} is missing"

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fedloom import keys
 from fedloom.messages import Instructions, Reply, Report, Request
-from fedloom.tensors import Tensors, from_bytes, packed_digest, to_bytes
+from fedloom.tensors import Tensors, TensorView, from_bytes, packed_digest, to_bytes
 
 MESSAGE_TYPE = "query.fedloom"
 
@@ -18,6 +18,22 @@ _BFLOAT16 = "bfloat16"
 
 def pack_request(request: Request) -> RecordDict:
     return _pack(request.instructions, request.tensors)
+
+
+class RequestPacker:
+    """Packs requests that have the same tensors around a single copy of them."""
+
+    def __init__(self) -> None:
+        self._shared: dict[str, ArrayRecord] = {}
+
+    def pack(self, request: Request) -> RecordDict:
+        if not (request.tensors and (digest := request.tensors_digest)):
+            return pack_request(request)
+        if digest not in self._shared:
+            self._shared[digest] = pack_request(request).array_records["tensors"]
+        content = _pack(request.instructions, {})
+        content["tensors"] = self._shared[digest]
+        return content
 
 
 def unpack_request(content: RecordDict) -> Request:
@@ -76,7 +92,7 @@ def from_array_record(record: ArrayRecord) -> Tensors:
     return {name: _from_array(record[name]) for name in sorted(record)}
 
 
-def _pack(header: BaseModel, tensors: Tensors) -> RecordDict:
+def _pack(header: BaseModel, tensors: TensorView) -> RecordDict:
     # As JSON, because a ConfigRecord holds neither None nor nested tables.
     text = header.model_dump_json(exclude_none=True)
     content = RecordDict({"header": ConfigRecord({"json": text})})

@@ -40,13 +40,22 @@ def open_display(live: bool = True) -> Iterator[Watcher]:
 
 
 class _Board:
+    """Events only change its state. It is drawn a few times a second, however many there are."""
+
     def __init__(self, screen: Live) -> None:
         self._screen = screen
         self._spinner = Spinner("dots", "Reading the data and the model")
         self._stage = ""
         self._states: dict[str, str] = {}
         self._losses: dict[str, float] = {}
-        screen.update(self._spinner)
+        self._left = ""
+        screen.update(self)
+
+    def __rich__(self) -> RenderableType:
+        if not self._stage:
+            return self._spinner
+        self._spinner.update(text=Text.assemble((self._stage, "bold"), "  ", self._left))
+        return Group(self._spinner, self._sites(self._states.copy()))  # drawn on another thread
 
     def show(self, event: Event) -> None:
         if event.kind in ("note", "warning"):
@@ -60,30 +69,28 @@ class _Board:
             self._states[event.site] = event.text
             if event.loss is not None:
                 self._losses[event.site] = event.loss
-        self._spinner.update(
-            text=Text.assemble((self._stage, "bold"), "  ", time_left(event.seconds_left))
-        )
-        self._screen.update(Group(self._spinner, self._sites()))
+        self._left = time_left(event.seconds_left)
 
     def close_stage(self) -> None:
         """Leaves a line about the finished stage above the live table."""
         if self._stage:
-            self._screen.console.print(Text(f"{self._stage}: {self._tally()}"))
+            self._screen.console.print(Text(f"{self._stage}: {_tally(self._states)}"))
 
-    def _tally(self) -> str:
-        return ", ".join(f"{n} {state}" for state, n in Counter(self._states.values()).items())
-
-    def _sites(self) -> RenderableType:
+    def _sites(self, states: dict[str, str]) -> RenderableType:
         table = Table("site", "state", "latest loss", box=None, header_style="dim")
-        shown = list(self._states)
+        shown = list(states)
         if len(shown) > _MAX_ROWS:  # then those that need attention, or are at work
-            shown = sorted(shown, key=lambda s: list(_STYLES).index(self._states[s]))[:_MAX_ROWS]
-            table.caption = self._tally()
+            shown = sorted(shown, key=lambda s: list(_STYLES).index(states[s]))[:_MAX_ROWS]
+            table.caption = _tally(states)
         for site in shown:
-            state, loss = self._states[site], self._losses.get(site)
+            state, loss = states[site], self._losses.get(site)
             table.add_row(
                 Text(printable(site)),
                 Text(f"{state:<9}", _STYLES[state]),
                 "" if loss is None else f"{loss:.3f}",
             )
         return table
+
+
+def _tally(states: dict[str, str]) -> str:
+    return ", ".join(f"{n} {state}" for state, n in Counter(states.values()).items())

@@ -21,6 +21,7 @@ _SCHEMA = (
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
+        self._read: dict[int, Record] = {}  # by number, so that each is parsed once
 
     def close(self) -> None:
         self._database.close()
@@ -63,9 +64,14 @@ class Checkpoint:
             return True
 
     def records(self) -> list[Record]:
-        rows = self._database.query("SELECT json FROM records ORDER BY number")
-        return [json.loads(text) for (text,) in rows]
+        rows = self._database.query(
+            "SELECT number, json FROM records WHERE number > ? ORDER BY number",
+            next(reversed(self._read), 0),
+        )
+        self._read.update((number, json.loads(text)) for number, text in rows)
+        return list(self._read.values())
 
     def _forget(self, name: str) -> None:
+        self._read.clear()
         self._database.drop(f"stage/{name}")
         self._database.query("DELETE FROM records WHERE stage = ?", name)

@@ -42,14 +42,15 @@ class Roster(Section):
 
 def read_roster(path: Path) -> Roster:
     try:
-        return _parsed_roster(path.read_bytes(), path)
+        seen = path.stat()
+        return _parsed_roster(path, (seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the roster {path}: {error}") from None
 
 
 @lru_cache(maxsize=1)  # a job looks twice per site and request, and the file seldom changes
-def _parsed_roster(content: bytes, path: Path) -> Roster:
-    return validated(Roster, json.loads(content), str(path))
+def _parsed_roster(path: Path, version: tuple[int, ...]) -> Roster:
+    return validated(Roster, json.loads(path.read_bytes()), str(path))
 
 
 class Listening(Section):

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from fedloom.code_identity import code_digest
 from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply, Request
-from fedloom.wire import MESSAGE_TYPE, pack_request, unpack_reply
+from fedloom.wire import MESSAGE_TYPE, RequestPacker, unpack_reply
 
 _POLL_SECONDS = 0.02
 _NODE_WAIT_SECONDS = 120
@@ -83,14 +83,14 @@ class SimulationCourier:
         on_state: Callable[[str, bool], None],
         has_quorum: Callable[[], bool],
     ) -> Iterator[Delivery]:
-        waiting, nodes = deque(requests), set(self._nodes())
+        waiting, nodes, packer = deque(requests), set(self._nodes()), RequestPacker()
         under_way: dict[str, _UnderWay] = {}
         last_activity = time.monotonic()
         while waiting or under_way:
             free = nodes - {r.node for r in (*under_way.values(), *self._given_up.values())}
             while waiting and free:
                 site, node = waiting.popleft(), free.pop()
-                message_id = self._send(site, requests[site], node, deadline)
+                message_id = self._send(site, packer.pack(requests[site]), node, deadline)
                 under_way[message_id] = _UnderWay(site, node, time.monotonic())
                 on_state(site, True)
 
@@ -129,8 +129,7 @@ class SimulationCourier:
             time.sleep(_POLL_SECONDS)
         return nodes
 
-    def _send(self, site: str, request: Request, node: int, deadline: float) -> str:
-        content = pack_request(request)
+    def _send(self, site: str, content: RecordDict, node: int, deadline: float) -> str:
         route = {"folder": str(self._folders[site]), "code": code_digest()}
         content["simulation"] = ConfigRecord({**route})
         message = Message(content, node, MESSAGE_TYPE, ttl=deadline + _TTL_MARGIN_SECONDS)

@@ -7,9 +7,9 @@ have been lost, it is sent again.
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from threading import Event, Lock, Thread
+from threading import Event, Lock, Semaphore, Thread
 
 import httpx
 from flwr.app import Message, RecordDict
@@ -30,6 +30,7 @@ _MAX_POLL_SECONDS = 3.0
 _FIRST_PROBE_SECONDS = 15.0
 _FETCH_SECONDS = 20.0  # and one more per MB, to fetch a whole reply over loopback
 _MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
+_REPLIES_AT_ONCE = 8  # in memory; the others wait at the SuperLink
 _LOST = (
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
@@ -46,9 +47,23 @@ class RunEndedError(JobError):
 class _Errand:
     site: str
     request: Request
+    content: RecordDict
     due: float
-    called_off: Event
+    room: Semaphore
+    called_off: Event = field(default_factory=Event)
     offline_since: float | None = None  # only once this errand has found the site offline
+    room_since: float | None = None
+
+    def take_room(self) -> None:
+        """For its reply. Returns without any if the errand is called off."""
+        while self.room_since is None and not self.called_off.is_set():
+            if self.room.acquire(timeout=_POLL_SECONDS):
+                self.room_since = time.monotonic()
+
+    def give_room_back(self, if_held_for: float = 0.0) -> None:
+        if self.room_since is not None and time.monotonic() - self.room_since >= if_held_for:
+            self.room_since = None
+            self.room.release()
 
 
 class FleetCourier:
@@ -63,6 +78,8 @@ class FleetCourier:
         self._rejoin_seconds = rejoin_seconds
         self._offline_since: dict[str, float] = {}  # an absence can span several exchanges
         self._sending = Lock()
+        self._listing = Lock()
+        self._online: tuple[float, dict[str, int]] | None = None  # when, and the nodes by key
 
     def capacity(self) -> int:
         return max(1, len(self._site_keys()))
@@ -76,7 +93,12 @@ class FleetCourier:
     ) -> Iterator[Delivery]:
         started = time.monotonic()
         news: SimpleQueue[tuple[str, bool | Reply | Absence | Exception]] = SimpleQueue()
-        errands = {s: _Errand(s, r, started + deadline, Event()) for s, r in requests.items()}
+        packer, room = wire.RequestPacker(), Semaphore(_REPLIES_AT_ONCE)
+        errands = {
+            site: _Errand(site, request, packer.pack(request), started + deadline, room)
+            for site, request in requests.items()
+        }
+        self._online = None
 
         def run(errand: _Errand) -> None:
             try:
@@ -86,6 +108,8 @@ class FleetCourier:
                 news.put((errand.site, RunEndedError("Flower has ended the job's run.")))
             except Exception as error:
                 news.put((errand.site, error))
+            errand.called_off.wait()  # until the caller takes the reply
+            errand.give_room_back()
 
         def settle(site: str, outcome: Reply | Absence) -> Delivery:
             errands.pop(site).called_off.set()
@@ -124,14 +148,14 @@ class FleetCourier:
         return None
 
     def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
-        content = wire.pack_request(errand.request)
-        losses = 0
+        content, losses = errand.content, 0
         while losses < _MAX_LOSSES and not errand.called_off.is_set():
+            errand.give_room_back()
             key = self._site_keys().get(errand.site)
             if key is None:
                 return Absence("failed", "it has been revoked")
             try:
-                node = online_nodes(self._grid).get(public_text(key))
+                node = self._nodes().get(public_text(key))
                 if node is None:
                     if errand.offline_since is None:
                         on_state(False)
@@ -155,6 +179,15 @@ class FleetCourier:
                 return _open(message, content, key)
         return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
 
+    def _nodes(self) -> dict[str, int]:
+        """One listing serves all sites for a moment, since each is as long as the federation."""
+        with self._listing:
+            online = self._online
+            if online is None or time.monotonic() - online[0] > _POLL_SECONDS:
+                nodes = online_nodes(self._grid)
+                online = self._online = time.monotonic(), nodes
+            return online[1]
+
     def _round_trip(
         self, errand: _Errand, content: RecordDict, node: int, fetch_seconds: float
     ) -> Message | None:
@@ -176,13 +209,19 @@ class FleetCourier:
                 probes.append(self._send(errand, wire.probe(), node))
             is_passed = is_passed or self._any_reply(probes) is not None
             is_last_look = is_passed and fetch is None
-            fetch = fetch or in_background(lambda: self._any_reply([asked]))
+            if fetch is None:
+                errand.take_room()
+                if errand.called_off.is_set():
+                    break
+                fetch = in_background(lambda: self._any_reply([asked]))
             if wait([fetch], fetch_seconds if is_passed else _MAX_POLL_SECONDS).done:
                 reply, fetch = fetch.result(), None
                 if reply is not None or is_last_look:
                     return reply
             elif is_passed:
                 break
+            # An upload that stalls must not keep the others out.
+            errand.give_room_back(if_held_for=fetch_seconds if fetch else 0.0)
         return None
 
     def _any_reply(self, message_ids: Sequence[str]) -> Message | None:

@@ -4,56 +4,22 @@ After a crash the script starts from the top. Finished stages return what they s
 open one sends the same requests again, which sites answer from their stores.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fedloom.errors import JobError
-from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Report, Request
-from fedloom.recipe import Recipe, SiteRecipe
-from fedloom.rounding import Rounder, size_on_the_wire, with_changes
-from fedloom.tensors import Snapshot, byte_size
+from fedloom.messages import Reply, Report
+from fedloom.recipe import Recipe
+from fedloom.tensors import Snapshot
 from server_app.checkpoint import Checkpoint, Record
-from server_app.courier import Absence, Courier
-from server_app.outputs import FORMAT, OutputFolder
+from server_app.courier import Courier
+from server_app.exchange import Briefing, Exchange
+from server_app.outputs import OutputFolder
+from server_app.participation import chosen_for, per_round
 from server_app.progress import Progress, SiteState
 from server_app.venue import Venue
 from strategies.base import Order, RoundResult, RoundStrategy
 from tasks.base import Placement, Task
 from tasks.devices import using_threads
-
-
-@dataclass(frozen=True)
-class Briefing:
-    """What a job's requests say, by site."""
-
-    job: str
-    recipes: Mapping[str, SiteRecipe]
-    models: Mapping[str, ModelDigests]  # none in simulation, where all share the same files
-
-
-@dataclass(frozen=True)
-class _Round:
-    """One exchange with the sites, after validation."""
-
-    stage: str
-    number: int
-    orders: Mapping[str, Order]
-    requests: dict[str, Request]
-    replies: dict[str, Reply]
-    absences: dict[str, Absence]
-
-    def record(self, site: str) -> Record:
-        line: Record = {"format": FORMAT, "stage": self.stage, "round": self.number, "site": site}
-        if site not in self.requests:
-            return line | {"state": "paused"}
-        line |= self.orders[site].facts
-        line["bytes_down"] = byte_size(self.requests[site].tensors)
-        if absence := self.absences.get(site):
-            return line | {"state": absence.state, "reason": absence.reason}
-        reply = self.replies[site]
-        line["bytes_up"] = size_on_the_wire(reply.tensors, self.requests[site].tensors)
-        return line | reply.report.model_dump(exclude_none=True)
 
 
 @dataclass(frozen=True)
@@ -79,6 +45,7 @@ class Job:
         self.recipe, self.task = setting.recipe, setting.task
         self.venue, self.output = setting.venue, setting.output
         self.sites = list(setting.venue.sites)
+        self.per_round = per_round(self.recipe, len(self.sites))  # how many of them are chosen
         self.placement = setting.placement
         self.warnings: list[str] = []
         self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it
@@ -96,11 +63,12 @@ class Job:
 
     def compute(self, stage: str, title: str | None, work: Callable[[], Snapshot]) -> Snapshot:
         """A stage at the coordinator alone."""
-        if self._checkpoint.stage(stage) is None:
-            if title:
-                self._progress.note(f"{title}.")
-            with using_threads(self._spare_cores):
-                self._checkpoint.save_stage(stage, work(), [])
+        if saved := self._checkpoint.stage(stage):
+            return saved
+        if title:
+            self._progress.note(f"{title}.")
+        with using_threads(self._spare_cores):
+            self._checkpoint.save_stage(stage, work(), [])
         saved = self._checkpoint.stage(stage)  # read back, so that a resumed job sees the same
         assert saved is not None
         return saved
@@ -133,14 +101,15 @@ class Job:
             members = among or list(orders)
             done = self._exchange(stage, title, round_number, orders, members, "scoring")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
+            basis = self._basis | done.answered() if keep_state else None
             saved = Snapshot(
-                {"reports": reports, "basis": self._basis_after(done) if keep_state else None},
-                {site: reply.tensors for site, reply in done.replies.items()},
+                {"reports": reports, "basis": basis},
+                {site: dict(one.tensors) for site, one in done.replies.items() if one.tensors},
             )
             self._save(stage, saved, [done.record(site) for site in orders])
         self._basis = saved.values["basis"] or self._basis
         return {
-            site: Reply(Report.model_validate(report), saved.tensors[site])
+            site: Reply(Report.model_validate(report), saved.tensors.get(site, {}))
             for site, report in saved.values["reports"].items()
         }
 
@@ -160,33 +129,39 @@ class Job:
         sites, cap, first = sites or self.sites, self.recipe.method.rounds, self.rounds_used
         last = cap if at_most is None else min(first + at_most, cap)
         asked = trained = first
+        count = len(sites) if strategy.shares_nothing else per_round(self.recipe, len(sites))
+        strategy.drawn_from = sites if count < len(sites) else ()
         if saved := self._checkpoint.stage(stage):
             strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
             asked, trained, self._basis = (saved.values[k] for k in ("asked", "trained", "basis"))
-            self._progress.requests_left -= len(sites) * (asked - first)
+            self._progress.requests_left -= count * (asked - first)
             if strategy.finished:
                 self._progress.note(f"The method stopped by itself after round {trained}.")
 
         while asked < last and not strategy.finished:
             asked += 1
-            orders = strategy.plan(asked, sites)
+            chosen = chosen_for(self.recipe, asked, sites) if strategy.drawn_from else sites
             title = f"Round {asked} of {cap}" + (f", {name}" if name else "")
-            done = self._exchange(stage, title, asked, orders, sites, "training")
-            result = strategy.apply(asked, done.replies)
-            if result.warning:
-                self._progress.warn(f"{title}: {result.warning}.")
+            result, records = self._round(stage, title, asked, strategy, chosen)
             trained += result.trained
-            self._basis = self._basis_after(done)
             state = strategy.save()
             values = {"asked": asked, "trained": trained, "basis": self._basis}
-            self._save(
-                stage,
-                Snapshot(values | {"strategy": state.values}, state.tensors),
-                [done.record(site) | _outcome(result, site) for site in sites],
-            )
-            self._progress.requests_left -= len(sites) - len(orders)
+            self._save(stage, Snapshot(values | {"strategy": state.values}, state.tensors), records)
         self.rounds_used = asked
         return trained
+
+    def _round(
+        self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]
+    ) -> tuple[RoundResult, list[Record]]:
+        """Its uploads leave the disk when this returns."""
+        orders = strategy.plan(number, chosen)
+        done = self._exchange(stage, title, number, orders, chosen, "training")
+        result = strategy.apply(number, done.replies)
+        if result.warning:
+            self._progress.warn(f"{title}: {result.warning}.")
+        self._basis = self._basis | done.answered()
+        self._progress.requests_left -= len(chosen) - len(orders)
+        return result, [done.record(site) | _outcome(result, site) for site in chosen]
 
     def _exchange(
         self,
@@ -196,74 +171,17 @@ class Job:
         orders: Mapping[str, Order],
         members: Sequence[str],
         activity: SiteState,
-    ) -> _Round:
-        """Sends the orders and validates the replies, which are returned in site order."""
-        federation, progress = self.recipe.federation, self._progress
-        progress.at_once = min(self._courier.capacity(), len(members))
-        progress.stage(title)
-        for site in members:
-            progress.site(site, "waiting" if site in orders else "paused")
-
-        rounder = Rounder(federation.wire)
-        requests = {s: self._request(s, stage, number, orders[s], rounder) for s in orders}
-        # The tolerance keeps 0.7 * 10 from rounding up to 8.
-        needed = max(1, math.ceil(federation.quorum * len(members) - 1e-9))
-        replies: dict[str, Reply] = {}
-        absences: dict[str, Absence] = {}
-        for delivery in self._courier.exchange(
-            requests,
-            federation.deadline_seconds,
-            on_state=lambda site, is_up: progress.site(site, activity if is_up else "offline"),
-            has_quorum=lambda: len(members) - len(requests) + len(replies) >= needed,
-        ):
-            site, outcome = delivery.site, _vetted(delivery.outcome, orders[delivery.site])
-            progress.request_took(delivery.seconds)
-            if isinstance(outcome, Reply):
-                replies[site] = outcome
-                progress.site(site, outcome.report.state, _headline_loss(outcome.report))
-                continue
-            absences[site] = outcome
-            progress.site(site, outcome.state)
-            if len(members) - len(absences) < needed:
-                raise JobError(_no_quorum(title, absences, needed, len(members)))
-            progress.warn(f"{title}: {site} is left out, as {outcome.reason}.")
-        return _Round(stage, number, orders, requests, dict(sorted(replies.items())), absences)
-
-    def _request(
-        self, site: str, stage: str, number: int, order: Order, rounder: Rounder
-    ) -> Request:
-        instructions = Instructions(
-            job=self._briefing.job,
-            site=site,
-            stage=stage,
-            round=number,
-            action=order.action,
-            options=order.options,
-            recipe=self._briefing.recipes[site],
-            model=self._briefing.models.get(site),
-            basis=self._basis.get(site),
-        )
-        return Request(instructions, rounder.rounded(order.tensors, order.expected))
-
-    def _basis_after(self, done: _Round) -> dict[str, str]:
-        return self._basis | {site: done.requests[site].digest for site in done.replies}
+    ) -> Exchange:
+        wire = self.recipe.federation.wire
+        requests = self._briefing.requests(stage, number, orders, self._basis, wire)
+        exchange = Exchange(stage, number, title, members, orders, requests)
+        folder = self.output.checkpoint.parent  # a temporary folder may itself be in memory
+        exchange.carry_out(self._courier, self.recipe.federation, self._progress, activity, folder)
+        return exchange
 
     def _save(self, stage: str, state: Snapshot, records: list[Record]) -> None:
         self._checkpoint.save_stage(stage, state, records)
         self._on_saved(records)
-
-
-def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
-    if isinstance(outcome, Absence):
-        return outcome
-    report = outcome.report
-    if report.state == "failed":
-        failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
-        return Absence("failed", failure + (f" ({report.detail})" if report.detail else ""))
-    outcome = Reply(report, with_changes(outcome.tensors, order.tensors))
-    if defect := order.defect_in(outcome):
-        return Absence("rejected", f"its update was rejected: {defect}")
-    return outcome
 
 
 def _outcome(result: RoundResult, site: str) -> Record:
@@ -274,25 +192,3 @@ def _outcome(result: RoundResult, site: str) -> Record:
         "warning": result.warning,
     }
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _headline_loss(report: Report) -> float | None:
-    return report.scores.means.get("loss") if report.scores else report.validation_loss
-
-
-def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:
-    causes = "".join(f"\n  {site}: {absence.reason}" for site, absence in sorted(absences.items()))
-    remedy = "Finished rounds are saved. Fix the cause or lower federation.quorum, and resume."
-    if needed == 1:
-        remedy = remedy.replace(" or lower federation.quorum", "")
-    if any(absence.state == "late" for absence in absences.values()):
-        remedy += " For slow sites, raise federation.deadline_seconds."
-    elif all(absence.reason.startswith(Failure.DIVERGED) for absence in absences.values()):
-        remedy = "A resumed job would diverge again."
-    elif all(absence.reason.startswith(Failure.OVER_CAP) for absence in absences.values()):
-        remedy = (
-            "Nothing resets a ledger. Start a job with a lower privacy.epsilon, or lower "
-            "federation.quorum to go on without such sites."
-        )
-    need = f"the job needs {needed} of its {members} sites, and has lost too many"
-    return f"{title}: {need}.{causes}\n{remedy}"

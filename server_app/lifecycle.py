@@ -2,6 +2,7 @@
 
 import secrets
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,9 +22,11 @@ from fedloom.site_folder import POOL
 from fedloom.tensors import Tensors
 from server_app.checkpoint import Checkpoint, Record
 from server_app.courier import Courier
-from server_app.job import Briefing, Job, Setting
+from server_app.exchange import Briefing
+from server_app.job import Job, Setting
 from server_app.methods import Result, find_script
 from server_app.outputs import OutputFolder
+from server_app.participation import require_enough_chosen, turns_of
 from server_app.progress import Progress, Watcher
 from server_app.report.page import write_report
 from server_app.resume import Identity, require_same_inputs, require_same_recipe
@@ -33,6 +36,9 @@ from tasks.devices import is_out_of_memory, place
 from tasks.hub import find_model
 from tasks.predictor import save_predictor
 from tasks.registry import build_task
+
+_FEW_RECORDS = 1000
+_SUMMARY_TIME_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,17 @@ class OpenJob(Setting):
     def run_with(
         self, courier: Courier, on_saved: Callable[[], None] = lambda: None, report: bool = True
     ) -> None:
+        summary_due = 0.0
+
         def saved(records: list[Record]) -> None:
-            self.publish("running")
+            nonlocal summary_due
+            if (started := time.monotonic()) < summary_due:
+                self.output.write_metrics(self.checkpoint.records())
+            else:
+                self.publish("running")
+                # It goes through all records, so a long job can afford it only now and then.
+                if len(self.checkpoint.records()) > _FEW_RECORDS:
+                    summary_due = started + (time.monotonic() - started) / _SUMMARY_TIME_SHARE
             for warning in truncation_warnings(records):
                 self.progress.warn(warning)
             on_saved()
@@ -128,6 +143,7 @@ def open_job(
         if given.privacy:
             plan_budget(given, Terms())  # refuses an epsilon that is out of reach
         venue = find_venue(saved.sites if saved else None)
+        require_enough_chosen(given, len(venue.sites))
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=venue.model_folders)
         others = {
@@ -168,7 +184,7 @@ def open_job(
             told, models = venue.told(recipe), dict.fromkeys(venue.sites, model) | others
             recipes = {POOL: told.for_site(POOL, 0)}
             recipes |= {site: told.for_site(site, n) for n, site in enumerate(venue.sites)}
-            briefing = Briefing(name, recipes, venue.digests(models))
+            briefing = Briefing(name, recipes, venue.digests(models), turns_of(recipe, venue.sites))
             job = OpenJob(
                 briefing, recipe, task, placement, venue, output, checkpoint, progress, start
             )

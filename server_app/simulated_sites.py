@@ -15,10 +15,10 @@ from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Hardware, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
+from server_app.progress import listed
 from tasks.data.dealing import Deal
 from tasks.data.reading import row_labels
 
-_NAMES_SHOWN = 5
 _ROWS_AT_ONCE = 1000
 
 
@@ -30,7 +30,7 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
 
     if empty := without("train"):
         raise InputError(
-            f"No training rows for {_listed(empty)}: {len(deal.rows)} rows were split and dealt "
+            f"No training rows for {listed(empty)}: {len(deal.rows)} rows were split and dealt "
             f"to {len(deal.sites)} sites. Add rows, or use fewer sites."
         )
     for key, named in recipe.named_sites().items():
@@ -55,7 +55,7 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
     if recipe.method.traits.votes:
         del consequences["validation"]
     return strangers + [
-        f"No {split} rows for {_listed(without(split))}, which {consequence}."
+        f"No {split} rows for {listed(without(split))}, which {consequence}."
         for split, consequence in consequences.items()
         if without(split)
     ]
@@ -118,12 +118,7 @@ def _strangers(recipe: Recipe, deal: Deal) -> list[str]:
     if not (recipe.task.labels and deal.columns.labels):
         return []
     held = set(row_labels(deal.rows, deal.columns))
-    others = _listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
+    others = listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
     if held.isdisjoint(recipe.task.label_set):
         raise InputError(f"task.labels: no row has any of these labels. The rows have {others}.")
     return [f"Rows labelled {others} are left out, as task.labels lacks them."] if others else []
-
-
-def _listed(sites: list[str]) -> str:
-    more = len(sites) - _NAMES_SHOWN
-    return ", ".join(sites[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

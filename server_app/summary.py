@@ -1,7 +1,7 @@
 """Boils a job's records down to summary.json."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -9,6 +9,7 @@ from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
 from fedloom.site_folder import SPLITS
 from server_app.outputs import FORMAT
+from server_app.progress import listed
 
 Record = dict[str, Any]
 
@@ -53,6 +54,7 @@ def summarise(
         "warnings": [
             *warnings,
             *truncation_warnings(records),
+            *_never_chosen(recipe, sites, records, status),
             *_incidents(records),
             *_privacy_warnings(recipe, records),
         ],
@@ -67,6 +69,27 @@ def truncation_warnings(records: Sequence[Record]) -> list[str]:
     return [
         f"{cut} of {rows} rows are longer than task.max_tokens or the model allows, and are cut."
     ]
+
+
+def _never_chosen(
+    recipe: Recipe, sites: Sequence[str], records: Sequence[Record], status: str
+) -> list[str]:
+    if status != "completed" or not recipe.samples_sites:
+        return []
+    chosen = {record["site"] for record in records if "counted" in record}
+    others = [site for site in eligible_sites(sites, records) if site not in chosen]
+    if not others:
+        return []
+    return [
+        f"Never chosen to train: {listed(others)}. Their rows have no part in what is shared. "
+        "Raise method.rounds or federation.participation."
+    ]
+
+
+def eligible_sites(sites: Iterable[str], records: Sequence[Record]) -> list[str]:
+    """Those that can be chosen to train."""
+    weak = {record["site"] for record in records if record.get("role") == "weak"}
+    return [site for site in sites if site not in weak]
 
 
 def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:

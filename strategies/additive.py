@@ -1,14 +1,15 @@
 """FedCAM (Ma et al., 2023): a global model and a cluster's model, trained in the same rounds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fedloom.catalog import CLUSTER
 from fedloom.messages import Reply
-from fedloom.tensors import Snapshot, Tensors, prefixed, under, without
+from fedloom.tensors import Snapshot, Tensors, prefixed
 from strategies.base import Order, RoundResult, RoundStrategy
 from strategies.clustered import Clustered
 from strategies.fedavg import LoraFedAvg
+from strategies.spool import split
 
 
 class Additive(RoundStrategy):
@@ -31,13 +32,13 @@ class Additive(RoundStrategy):
         }
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
-        def parts(take: Callable[[str, Tensors], Tensors]) -> dict[str, Reply]:
-            return {
-                site: replace(r, tensors=take(CLUSTER, r.tensors)) for site, r in replies.items()
-            }
-
-        self._clustered.apply(round_number, parts(under))
-        return self._shared.apply(round_number, parts(without))
+        shared, clustered = {}, {}
+        for site, reply in replies.items():
+            common, own = split(CLUSTER, reply.tensors)
+            shared[site], clustered[site] = Reply(reply.report, common), Reply(reply.report, own)
+        self._clustered.drawn_from = self.drawn_from
+        self._clustered.apply(round_number, clustered)
+        return self._shared.apply(round_number, shared)
 
     def save(self) -> Snapshot:
         return self._shared.save().holding("clustered", self._clustered.save())

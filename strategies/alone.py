@@ -14,6 +14,8 @@ class Alone(RoundStrategy):
     A site that `stands_for` several takes that many times the steps and validation rows.
     """
 
+    shares_nothing = True
+
     def __init__(
         self,
         start: Tensors,

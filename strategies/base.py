@@ -57,8 +57,11 @@ class RoundStrategy(Strategy):
     the next round, and a resumed job sends the very requests that the crashed one sent.
     """
 
+    shares_nothing = False  # then every site trains in every round, whatever the participation
+
     def __init__(self, model: Tensors | None = None) -> None:
         self.model = model or {}
+        self.drawn_from: Sequence[str] = ()  # all sites, where `plan` is given only a sample
         self.finished = False
         self._orders: dict[str, Order] = {}
 
@@ -68,7 +71,7 @@ class RoundStrategy(Strategy):
 
     @abstractmethod
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
-        """Takes in the replies that passed validation."""
+        """Takes in the replies that passed validation. Their tensors may not all fit in memory."""
 
     @abstractmethod
     def save(self) -> Snapshot: ...

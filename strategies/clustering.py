@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from fedloom.lora import factor_names
-from fedloom.tensors import Tensors
+from fedloom.tensors import TensorView
 
 _RESTARTS, _TRIAL_RESTARTS = 10, 3
 _MAX_FOUND = 16  # clusters, where their number is not given
+_BLOCK_VALUES, _BLOCK_MODELS = 2**21, 128  # compared with as many others at a time
 
 
-def inner_products(models: Sequence[Tensors], names: Collection[str]) -> torch.Tensor:
+def inner_products(models: Sequence[TensorView], names: Collection[str]) -> torch.Tensor:
     """Of each pair of models, over the tensors `names`.
 
     A LoRA layer whose B is named counts as its product, by <B1 A1, B2 A2> = <B1' B2, A1 A2'>.
@@ -21,14 +22,30 @@ def inner_products(models: Sequence[Tensors], names: Collection[str]) -> torch.T
     count, factors = len(models), dict(factor_names(models[0]))
     products = torch.zeros(count, count, dtype=torch.float64)
     for name in sorted(set(names) - set(factors.values())):
-        own = torch.stack([model[name] for model in models]).double()
-        if name in factors:
-            a = torch.stack([model[factors[name]] for model in models]).double()
-            left = torch.einsum("ior,jos->ijrs", own, own)
-            products += (left * torch.einsum("irn,jsn->ijrs", a, a)).sum(dim=(2, 3))
-        else:
-            products += own.view(count, -1) @ own.view(count, -1).T
+        parts = [name, factors[name]] if name in factors else [name]
+        values = sum(models[0][part].numel() for part in parts)
+        size = max(1, min(_BLOCK_VALUES // values, _BLOCK_MODELS))
+        blocks = [slice(start, start + size) for start in range(0, count, size)]
+        for number, rows in enumerate(blocks):
+            own = _stacked(models[rows], parts)
+            products[rows, rows] += _between(own, own)
+            for columns in blocks[:number]:
+                between = _between(own, _stacked(models[columns], parts))
+                products[rows, columns] += between
+                products[columns, rows] += between.T
     return products
+
+
+def _stacked(models: Sequence[TensorView], names: Sequence[str]) -> list[torch.Tensor]:
+    return [torch.stack([model[name] for model in models]).double() for name in names]
+
+
+def _between(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> torch.Tensor:
+    """Each side is one stack of tensors, or a stack of B and one of A."""
+    if len(ours) == 1:
+        return ours[0].view(len(ours[0]), -1) @ theirs[0].view(len(theirs[0]), -1).T
+    left = torch.einsum("ior,jos->ijrs", ours[0], theirs[0])
+    return (left * torch.einsum("irn,jsn->ijrs", ours[1], theirs[1])).sum(dim=(2, 3))
 
 
 def as_directions(products: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,16 @@ from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_
 from strategies.merger import Merger
 
 
-def training_order(merger: Merger, model: Tensors, site: str, check: bool) -> Order:
-    return Order(
-        "train", merger.offer(model, site), {"check": check}, merger.expected_upload(model, site)
-    )
+def training_orders(merger: Merger, models: Mapping[str, Tensors], check: bool) -> dict[str, Order]:
+    """For each site and its model. Sites that are asked the same share one order."""
+    orders, distinct = {}, dict[object, Order]()
+    for site, model in models.items():
+        kind = id(model), merger.kind_of(site)
+        if kind not in distinct:
+            offer, expected = merger.offer(model, site), merger.expected_upload(model, site)
+            distinct[kind] = Order("train", offer, {"check": check}, expected)
+        orders[site] = distinct[kind]
+    return orders
 
 
 class LoraFedAvg(RoundStrategy):
@@ -27,7 +33,7 @@ class LoraFedAvg(RoundStrategy):
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = check_is_due(round_number, self._check_every)
-        return {site: training_order(self.merger, self.model, site, check) for site in sites}
+        return training_orders(self.merger, dict.fromkeys(sites, self.model), check)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self.merger.note(replies)

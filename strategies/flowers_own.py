@@ -4,7 +4,7 @@ Our loop chooses the sites, since their sampling is unseeded and waits for ever.
 which they keep in memory only, are saved with the round.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,13 @@ from flwr.serverapp import strategy as flower
 from fedloom.errors import JobError
 from fedloom.messages import Reply
 from fedloom.recipe import MethodSettings
-from fedloom.tensors import Snapshot, Tensors, find_defect, is_statistic, layout_of
+from fedloom.tensors import Snapshot, Tensors, TensorView, find_defect, is_statistic, layout_of
 from fedloom.wire import from_array_record, to_array_record
 from strategies.base import NO_UPDATE, RoundResult
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from strategies.merging import weighted_mean
+from strategies.spool import stretch
 
 _STRATEGIES: dict[str, Callable[[MethodSettings], Any]] = {
     "fedadam": lambda settings: flower.FedAdam(eta=settings.server_rate),
@@ -30,6 +31,7 @@ _STRATEGIES: dict[str, Callable[[MethodSettings], Any]] = {
     "krum": lambda settings: flower.Krum(num_malicious_nodes=settings.malicious),
 }
 _MOMENTS = ("m_t", "v_t")
+_VALUES_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,37 @@ class FlowersOwn(LoraFedAvg):
         if not weights:
             return NO_UPDATE
         uploads = [replies[site].tensors for site in weights]
-        # An optimiser's step could make a running variance negative, so those are only averaged.
-        stepped = [name for name in uploads[0] if not (self._has_moments and is_statistic(name))]
         if self._has_moments:
-            self._flower.current_arrays = {name: self.model[name].numpy() for name in stepped}
-        messages = [
-            _upload({name: upload[name] for name in stepped}, weight)
-            for upload, weight in zip(uploads, weights.values(), strict=True)
-        ]
-        arrays, _ = self._flower.aggregate_train(round_number, messages)
-        merged = {name: tensor.float() for name, tensor in from_array_record(arrays).items()}
-        model = self.model | weighted_mean(uploads, list(weights.values())) | merged
+            merged = self._step(round_number, weighted_mean(uploads, list(weights.values())))
+        elif isinstance(self._flower, flower.Krum):  # it compares whole uploads with each other
+            merged = self._aggregate(round_number, map(dict, uploads))
+        else:
+            merged = self._by_coordinate(round_number, uploads)
+        model = self.model | merged
         if defect := find_defect(model, layout_of(self.model)):
             raise JobError(f"The updates are too large to merge: {defect}.")
         self.model = model
         return RoundResult(weights=weights if self._has_moments else {})
+
+    def _step(self, round_number: int, mean: Tensors) -> Tensors:
+        """All that an optimiser takes from the uploads is their mean."""
+        # Its step could make a running variance negative, so those are only averaged.
+        stepped = {name: tensor for name, tensor in mean.items() if not is_statistic(name)}
+        self._flower.current_arrays = {name: self.model[name].numpy() for name in stepped}
+        return mean | self._aggregate(round_number, [stepped])
+
+    def _by_coordinate(self, round_number: int, uploads: Sequence[TensorView]) -> Tensors:
+        """A median or trimmed mean, over as many coordinates at a time as memory allows."""
+        merged = {name: torch.empty(self.model[name].shape) for name in uploads[0]}
+        for ranges in _batches(merged, max(1, _VALUES_AT_ONCE // len(uploads))):
+            parts = ({n: stretch(one, n, *span) for n, span in ranges.items()} for one in uploads)
+            for name, values in self._aggregate(round_number, parts).items():
+                merged[name].view(-1)[slice(*ranges[name])] = values
+        return merged
+
+    def _aggregate(self, round_number: int, uploads: Iterable[Tensors]) -> Tensors:
+        arrays, _ = self._flower.aggregate_train(round_number, list(map(_upload, uploads)))
+        return {name: tensor.float() for name, tensor in from_array_record(arrays).items()}
 
     def save(self) -> Snapshot:
         saved = super().save()
@@ -93,6 +111,22 @@ def lack_of_sites(settings: MethodSettings, sites: int) -> str | None:
     return None
 
 
-def _upload(tensors: Tensors, weight: float) -> _Upload:
-    metrics = MetricRecord({"num-examples": weight})
+def _batches(tensors: Tensors, size: int) -> Iterator[dict[str, tuple[int, int]]]:
+    """Ranges of the flattened tensors, of at most `size` values together."""
+    batch: dict[str, tuple[int, int]] = {}
+    room = size
+    for name, tensor in tensors.items():
+        start = 0
+        while start < tensor.numel():
+            stop = min(start + room, tensor.numel())
+            batch[name], room, start = (start, stop), room - (stop - start), stop
+            if not room:
+                yield batch
+                batch, room = {}, size
+    if batch:
+        yield batch
+
+
+def _upload(tensors: Tensors) -> _Upload:
+    metrics = MetricRecord({"num-examples": 1})
     return _Upload(RecordDict({"arrays": to_array_record(tensors), "metrics": metrics}))

@@ -6,6 +6,9 @@ best check. The job ends when all sites are paused, and its result is the mean o
 
 Departure: a paused site sends the round of its best check instead of the adapter, which the
 coordinator has kept, and between checks it is not contacted at all.
+
+Where sites are sampled, a round averages the chosen ones alone, paused or not. Counting every
+paused site in every round would outweigh those that train.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +19,7 @@ from typing import Literal
 from fedloom.messages import Reply
 from fedloom.tensors import Snapshot, Tensors, prefixed, under
 from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
-from strategies.fedavg import training_order
+from strategies.fedavg import training_orders
 from strategies.merger import Merger
 
 _BEST, _LATEST = "best/", "latest/"
@@ -41,11 +44,14 @@ class Ldes(RoundStrategy):
         self._unjudged: set[str] = set()  # without validation rows: they go on while others do
         self._best: dict[str, Tensors] = {}
         self._latest: dict[str, Tensors] = {}  # each site's last contribution, if kept
+        self._ever_chosen: set[str] = set()  # these two only where sites are sampled
+        self._chosen: set[str] | None = None
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = check_is_due(round_number, self._check_every)
         asked = [site for site in sites if check or site not in self._paused]
-        return {site: training_order(self.merger, self.model, site, check) for site in asked}
+        self._chosen = set(sites) if self.drawn_from else None
+        return training_orders(self.merger, dict.fromkeys(asked, self.model), check)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self.merger.note(replies)
@@ -60,18 +66,23 @@ class Ldes(RoundStrategy):
             if reply.tensors
         }
         self._active = (self._active - replies.keys()) | uploads.keys()
-        self.finished = bool(self._paused) and self._active <= self._unjudged
+        self._ever_chosen |= self._chosen or set()
+        all_had_a_turn = len(self._ever_chosen) >= len(self.drawn_from)
+        self.finished = bool(self._paused) and self._active <= self._unjudged and all_had_a_turn
         if self.finished:
             return RoundResult(trained=False)
 
-        adapters = uploads | {site: self._best[site] for site in self._paused}
+        standing = self._paused if self._chosen is None else self._paused & self._chosen
+        if standing == self._chosen:
+            return RoundResult()  # the draw fell on paused sites alone
+        adapters = uploads | {site: self._best[site] for site in standing}
         weights = self.merger.weights(list(adapters))
         if not uploads or not weights:
             return NO_UPDATE
         merged = self.merger.merge(self.model, adapters, weights)
         self.model = merged.adapter
         if self._keeps_uploads:
-            self._latest |= adapters
+            self._latest |= {site: dict(adapter) for site, adapter in adapters.items()}
         return RoundResult(weights=weights, merge_error=merged.error)
 
     def result(self, last_round: int, last_checks: Mapping[str, Reply]) -> Tensors:
@@ -94,6 +105,7 @@ class Ldes(RoundStrategy):
                 "active": sorted(self._active),
                 "paused": sorted(self._paused),
                 "unjudged": sorted(self._unjudged),
+                "ever_chosen": sorted(self._ever_chosen),
                 "finished": self.finished,
             },
             {"model": self.model} | prefixed(_BEST, self._best) | prefixed(_LATEST, self._latest),
@@ -104,6 +116,7 @@ class Ldes(RoundStrategy):
         self._active = set(snapshot.values["active"])
         self._paused = set(snapshot.values["paused"])
         self._unjudged = set(snapshot.values["unjudged"])
+        self._ever_chosen = set(snapshot.values.get("ever_chosen", ()))
         self.finished = snapshot.values["finished"]
         self.model = snapshot.tensors["model"]
         self._best = under(_BEST, snapshot.tensors)

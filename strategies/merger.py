@@ -11,8 +11,9 @@ from fedloom.errors import JobError
 from fedloom.lora import at_rank, factor_names, private_part, rank_of, uploaded_part
 from fedloom.messages import Reply
 from fedloom.recipe import SiteRecipe
-from fedloom.tensors import Layout, Tensors, find_defect, layout_of
+from fedloom.tensors import Layout, Tensors, TensorView, find_defect, layout_of
 from strategies.merging import MERGES, Merged
+from strategies.spool import Completed
 
 
 @dataclass
@@ -34,6 +35,10 @@ class Merger:
     def keeps_b_private(self) -> bool:
         return MERGE_RULES[self.rule].private_b
 
+    def kind_of(self, site: str) -> tuple[int | None, bool]:
+        """All about a site that its offer and expected upload depend on."""
+        return self.site_ranks.get(site), self.keeps_b_private and site in self.sizes
+
     def offer(self, model: Tensors, site: str) -> Tensors:
         """The part of the global adapter that `site` trains from.
 
@@ -47,9 +52,9 @@ class Merger:
         uploaded = uploaded_part(self._at_site_rank(model, site), MERGE_RULES[self.rule])
         return layout_of({name: t for name, t in uploaded.items() if name not in self.private})
 
-    def complete(self, model: Tensors, site: str, upload: Tensors) -> Tensors:
+    def complete(self, model: Tensors, site: str, upload: TensorView) -> TensorView:
         """The site's adapter: its upload, and from `model` whatever it did not send."""
-        return self._at_site_rank(model, site) | upload
+        return Completed(upload, self._at_site_rank(model, site))
 
     def note(self, replies: Mapping[str, Reply]) -> None:
         for site, reply in replies.items():
@@ -73,7 +78,7 @@ class Merger:
         return {site: value / total for site, value in positive.items()}
 
     def merge(
-        self, model: Tensors, adapters: Mapping[str, Tensors], weights: Mapping[str, float]
+        self, model: Tensors, adapters: Mapping[str, TensorView], weights: Mapping[str, float]
     ) -> Merged:
         """The adapter that follows `model`, at the same rank."""
         chosen = [adapters[site] for site in weights]

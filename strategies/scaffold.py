@@ -7,13 +7,18 @@ import torch
 
 from fedloom.catalog import CONTROL
 from fedloom.messages import Reply
-from fedloom.tensors import Snapshot, Tensors, is_statistic, layout_of, prefixed, under, without
+from fedloom.tensors import Snapshot, TensorView, is_statistic, layout_of, prefixed
 from strategies.base import Order, RoundResult, RoundStrategy
 from strategies.fedavg import LoraFedAvg
+from strategies.spool import split
 
 
 class Scaffold(RoundStrategy):
-    """The mean weighs sites as the model's does, or the corrections would not cancel out in it."""
+    """The mean weighs sites as the model's does, or the corrections would not cancel out in it.
+
+    Where sites are sampled it is the mean over all of them, with zero for one that has not trained
+    yet. That is the paper's c + |S| / N * (the mean change of the chosen sites' variates).
+    """
 
     def __init__(self, fedavg: LoraFedAvg) -> None:
         super().__init__(fedavg.model)
@@ -26,6 +31,8 @@ class Scaffold(RoundStrategy):
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         weight = sum(self._weights.values()) or 1.0
+        if self.drawn_from and self._weights:  # those not heard yet count as of average size
+            weight *= len(self.drawn_from) / len(self._weights)
         control = prefixed(CONTROL, {name: total / weight for name, total in self._total.items()})
         return {
             site: replace(
@@ -35,17 +42,19 @@ class Scaffold(RoundStrategy):
         }
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
-        weights = {
-            site: replace(r, tensors=without(CONTROL, r.tensors)) for site, r in replies.items()
-        }
+        parts = {site: split(CONTROL, reply.tensors) for site, reply in replies.items()}
+        weights = {site: Reply(replies[site].report, own) for site, (own, _) in parts.items()}
         result = self._fedavg.apply(round_number, weights)
         self.model, merger = self._fedavg.model, self._fedavg.merger
         for site in result.weights:
             size = merger.sizes[site] if merger.weighting == "size" else 1
-            self._add(under(CONTROL, replies[site].tensors), self._weights.setdefault(site, size))
+            self._add(parts[site][1], self._weights.setdefault(site, size))
+        for site, reply in replies.items():
+            if reply.report.state == "abstained":
+                self._weights.setdefault(site, 0)
         return result
 
-    def _add(self, change: Tensors, weight: float) -> None:
+    def _add(self, change: TensorView, weight: float) -> None:
         self._total = {name: total + weight * change[name] for name, total in self._total.items()}
 
     def save(self) -> Snapshot:

@@ -29,7 +29,7 @@ class Account:
 
     @cached_property
     def budget(self) -> Budget:
-        return plan_budget(self._asked.recipe, self.terms, self.role)
+        return plan_budget(self._asked.recipe, self.terms, self.role, self._asked.turns)
 
     @property
     def has_charges(self) -> bool:

@@ -27,22 +27,28 @@ class Budget:
         return next(iter(self.releases.values()))
 
 
-def plan_budget(recipe: SiteRecipe, terms: Terms, role: Role = "strong") -> Budget:
-    """Statistics get their fixed parts, and the site's contribution gets all that they leave."""
+def plan_budget(
+    recipe: SiteRecipe, terms: Terms, role: Role = "strong", turns: int | None = None
+) -> Budget:
+    """Statistics get their fixed parts, and the site's contribution gets all that they leave.
+
+    `turns` is the number of rounds that the site takes part in, if not all.
+    """
     privacy, train = recipe.privacy, recipe.train
     assert privacy is not None
+    method, turns = recipe.method, turns or recipe.method.rounds
     # Gaussian releases add up in 1 / noise^2, so that is the currency of the parts.
     available = gaussian_noise(privacy.epsilon, privacy.delta) ** -2
     statistics = {
         purpose: Release(round_up(math.sqrt(count / (part * available))), 1.0, count)
-        for purpose, (part, count) in _statistics(recipe, terms, role).items()
+        for purpose, (part, count) in _statistics(recipe, terms, role, turns).items()
         if count
     }
 
     size = terms.declared_size
     rate = privacy.sample_rate or (min(train.batch_size / size, 1.0) if size else None)
     rate = rate or DEFAULT_SAMPLE_RATE
-    purpose, steps = TRAINING, recipe.method.fits * train.steps
+    purpose, steps = TRAINING, min(method.fits, turns * method.traits.fits) * train.steps
     if role == "weak":
         purpose, rate, steps = VOTE, 1.0, 1
     noise = calibrate(privacy.epsilon, privacy.delta, rate, steps, statistics.values())
@@ -55,7 +61,9 @@ def mean_bound(values: int) -> float:
     return math.sqrt(COUNT_WEIGHT**2 + values)
 
 
-def _statistics(recipe: SiteRecipe, terms: Terms, role: Role) -> dict[str, tuple[float, int]]:
+def _statistics(
+    recipe: SiteRecipe, terms: Terms, role: Role, turns: int
+) -> dict[str, tuple[float, int]]:
     """Each statistic's part of the whole budget, and how often it is released."""
     assert recipe.privacy is not None
     method, share = recipe.method, recipe.privacy.statistics_share
@@ -72,5 +80,5 @@ def _statistics(recipe: SiteRecipe, terms: Terms, role: Role) -> dict[str, tuple
     validates = terms.shares_for(recipe)[0] > 0 and "validation" not in terms.public_splits
     closing = method.levels if method.traits.grows_levels else 1
     opening = method.traits.staged and method.check_every > 1  # before a site goes on alone
-    checks = (method.rounds - 1) // method.check_every + closing + opening
+    checks = min((method.rounds - 1) // method.check_every, turns) + closing + opening
     return {SIZE: size, CHECK: (0.45 * share, checks if validates else 0), SCORE: score}

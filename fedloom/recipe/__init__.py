@@ -226,6 +226,18 @@ class Recipe(SiteRecipe):
     versions: dict[str, str] = {}
     """Written into an output folder's `recipe.toml` as a record, and ignored when read."""
 
+    @model_validator(mode="after")
+    def _suits_sampling(self) -> Self:
+        if self.samples_sites and (reason := self.method.traits.why_not_sampled):
+            raise ValueError(
+                f'method.name = "{self.method.name}" needs federation.participation = 1: {reason}.'
+            )
+        return self
+
+    @property
+    def samples_sites(self) -> bool:
+        return self.federation.participation < 1 and not self.method.traits.shares_nothing
+
     def for_sites(self) -> SiteRecipe:
         parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}
         data = SiteData(**self.data.model_dump(include=set(SiteData.model_fields)))

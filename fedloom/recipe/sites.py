@@ -41,6 +41,9 @@ class FederationSettings(Section):
     """How long a site may take over one request."""
     quorum: float = Field(default=1.0, gt=0, le=1)
     """[The share of sites that a round needs](running.md#when-a-site-fails)."""
+    participation: float = Field(default=1.0, gt=0, le=1)
+    """[The share of the sites that is drawn to train in each round](running.md#sampling-the-sites).
+    The quorum is a share of those."""
     wire: Literal["float32", "bfloat16"] = "float32"
     """How trained weights [travel](gpus.md#bfloat16-on-the-wire)."""
     rejoin_seconds: NonNegativeFloat = 120.0

@@ -13,7 +13,7 @@ from fedloom.files import syncing_at_the_end
 from fedloom.messages import Request
 from fedloom.site_folder import SiteFolder
 from fedloom.tensors import packed_digest, to_bytes
-from fedloom.wire import pack_request
+from fedloom.wire import RequestPacker
 from fedloom_cli.study.folder import CellRecord, StudyFolder
 from fedloom_cli.study.plan import Cell
 from server_app.courier import Delivery, read_reply
@@ -40,10 +40,11 @@ class DirectCourier:
         on_state: Callable[[str, bool], None],
         has_quorum: Callable[[], bool],
     ) -> Iterator[Delivery]:
+        packer = RequestPacker()
         for site, request in requests.items():
             on_state(site, True)
             sent_at = time.monotonic()
-            outcome = read_reply(self._gates[site].answer(pack_request(request)))
+            outcome = read_reply(self._gates[site].answer(packer.pack(request)))
             yield Delivery(site, outcome, time.monotonic() - sent_at)
 
 

@@ -20,16 +20,14 @@ from fedloom.recipe import Role
 from fedloom.seeds import derive_seed
 from fedloom.tensors import Layout, Snapshot, Tensors
 from server_app.job import Job
-from server_app.methods import Result
+from server_app.methods import Result, stages
 from server_app.methods.candidates import generate_pool
+from server_app.participation import per_round
 from server_app.synthetic_files import write_texts
 from strategies import voting
 from strategies.base import Order
-from strategies.fedavg import LoraFedAvg
-from strategies.merger import Merger
-from tasks.hub import find_model
+from tasks.base import Row
 from tasks.labels import Labels
-from tasks.synthesis import embedder
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts
 from tasks.synthesis.word_classifier import learn
@@ -40,10 +38,9 @@ _ROWS_SAMPLED = 500
 def run(job: Job, start: Tensors) -> Result:
     recipe, labels = job.recipe, Labels(job.recipe.task)
     settings = recipe.synthesis
-    files = find_model(settings.embedder, key=embedder.KEY, folders=job.placement.model_folders)
-    vectors = Embedder(files, job.placement.device)
+    vectors, real_rows = Embedder.of_recipe(recipe, job.placement), job.venue.real_rows()
 
-    _warn_of_long_rows(job)
+    _warn_of_long_rows(job, real_rows["train"] if real_rows else [])
     profiles = _profile(job, vectors)
     roles: dict[str, Role] = {site: reply.report.role or "weak" for site, reply in profiles.items()}
     strong = [site for site, role in roles.items() if role == "strong"]
@@ -76,14 +73,13 @@ def run(job: Job, start: Tensors) -> Result:
         "pool": len(pool),
         "filtered": filtered,
         "votes": asdict(heard),
-        "evaluation": _evaluate(job, synthetic, pool),
+        "evaluation": _evaluate(job, real_rows, synthetic, pool) if real_rows else None,
     }
     return Result(rounds, shared=generator if rounds else None, facts={"synthetic": facts})
 
 
-def _warn_of_long_rows(job: Job) -> None:
+def _warn_of_long_rows(job: Job, rows: list[Row]) -> None:
     """In simulation only, and in a private job only on the screen: it tells of the rows."""
-    rows = (job.venue.real_rows() or {}).get("train", [])
     examples = job.task.encode(rows[:: max(1, len(rows) // _ROWS_SAMPLED)])
     if examples and (share := fmean(one.truncated for one in examples)) >= 0.05:
         job.warn(
@@ -108,8 +104,8 @@ def _tune(job: Job, start: Tensors, strong: list[str], all_heard: bool) -> tuple
     if not strong:
         job.warn("No site is strong, so the pretrained model writes the candidates.")
         return 0, start
-    job.expect(len(strong) * job.recipe.method.rounds)
-    strategy = LoraFedAvg(Merger.from_recipe(job.recipe), start)
+    job.expect(per_round(job.recipe, len(strong)) * job.recipe.method.rounds)
+    strategy = stages.fedavg(job, start)
     return job.run_rounds("train", strategy, strong), strategy.model
 
 
@@ -146,9 +142,9 @@ def _classifier(job: Job, texts: Texts) -> Snapshot:
     return Snapshot(tensors={"classifier": learn(texts, len(job.recipe.task.labels))})
 
 
-def _evaluate(job: Job, synthetic: Texts, pool: Texts) -> dict[str, object] | None:
-    if (rows := job.venue.real_rows()) is None:
-        return None
+def _evaluate(
+    job: Job, rows: dict[str, list[Row]], synthetic: Texts, pool: Texts
+) -> dict[str, object] | None:
     judge = Judge.of_rows(job.recipe, rows["train"], rows["test"], job.placement)
     title = "Comparing with the real rows"
     try:

@@ -78,7 +78,8 @@ def _prune(job: Job, level: int, orders: dict[str, Order], rounds: int) -> dict[
 
 def _offer_first_level(job: Job, after: int, model: Tensors, holders: list[str]) -> list[str]:
     """The sites that hold it now. The others sit the next level out, and are offered it again."""
-    orders = {site: _judging(1, "global", model) for site in job.sites if site not in holders}
+    held = set(holders)
+    orders = {site: _judging(1, "global", model) for site in job.sites if site not in held}
     if not orders:
         return holders
     stage = f"level-{after}/{'catch-up' if holders else 'judge'}"
@@ -90,7 +91,7 @@ def _offer_first_level(job: Job, after: int, model: Tensors, holders: list[str])
         keep_state=True,
         among=job.sites,
     )
-    return [site for site in job.sites if site in holders or site in taken]
+    return [site for site in job.sites if site in held or site in taken]
 
 
 def _judging(level: int, kind: str, model: Tensors, cluster: int | None = None) -> Order:

@@ -8,7 +8,7 @@ from strategies.merger import Merger
 
 
 def run(job: Job, start: Tensors) -> Result:
-    if weakness := lack_of_sites(job.recipe.method, len(job.sites)):
+    if weakness := lack_of_sites(job.recipe.method, job.per_round):
         job.warn(weakness)
     stages.score_before(job, start)
     strategy = FlowersOwn(Merger.from_recipe(job.recipe), start, job.recipe.method)

@@ -21,7 +21,7 @@ def to_all(job: Job, action: str, adapter: Tensors) -> dict[str, Order]:
 
 
 def score_before(job: Job, start: Tensors) -> None:
-    to_follow = len(job.sites) * (job.recipe.method.rounds + 2)  # with closing check and scores
+    to_follow = job.per_round * job.recipe.method.rounds + 2 * len(job.sites)  # and check, scores
     job.expect(len(job.sites) + to_follow)
     job.ask("before", "Scoring the starting model", to_all(job, "score", start))
     job.expect(to_follow)
@@ -63,6 +63,7 @@ def cluster_level(job: Job, model: Tensors) -> Clustered:
 
 
 def train_alone(job: Job, stage: str, strategy: Alone) -> Result:
+    job.expect(len(job.sites) * (job.recipe.method.rounds - job.rounds_used + 2))
     rounds = job.run_rounds(stage, strategy)
     checks = closing_check(job, rounds, strategy.closing_checks(job.sites))
     scored = score_after(job, rounds, strategy.keep_best(job.sites, rounds, checks))

@@ -29,7 +29,7 @@ def write_report(output: OutputFolder) -> None:
             *sections.site_scores(summary),
             *levels(summary),
             *privacy(recipe, summary),
-            *sections.activity(summary, records),
+            *sections.activity(summary, records, recipe.samples_sites),
             *sections.validation(records),
             *sections.composition(
                 output.read_partition(), "label" if recipe.task.traits.labelled else "language"

@@ -21,7 +21,13 @@ Curve = Mapping[int, float]  # by round
 _BLUE, _ORANGE, GREY = "#0072B2", "#E69F00", "#8A8F98"
 SERIES = (_BLUE, _ORANGE, "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", GREY)
 MARKERS = "os^Dv<>P"
-_STATE_COLOURS = {"training": _BLUE, "paused": _ORANGE, "no rows": "#D9DCE1", "missing": "#000000"}
+_STATE_COLOURS = {
+    "training": _BLUE,
+    "paused": _ORANGE,
+    "no rows": "#D9DCE1",
+    "missing": "#000000",
+    "not chosen": "#F4F5F7",
+}
 _MAX_LABELS = 30
 _WIDTH = 8.0
 # One of these in a label, and a browser would show nothing of the plot.

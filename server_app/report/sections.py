@@ -8,6 +8,7 @@ from typing import Any
 
 from server_app.report import plots
 from server_app.report.text import change, main_metric, number, score_cells
+from server_app.summary import eligible_sites
 
 Json = dict[str, Any]
 
@@ -91,7 +92,7 @@ def site_scores(summary: Json) -> Iterator[Section]:
     )
 
 
-def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
+def activity(summary: Json, records: Sequence[Json], is_sampled: bool) -> Iterator[Section]:
     states: dict[str, dict[int, str]] = defaultdict(dict)
     for record in records:
         if "counted" in record:
@@ -99,9 +100,11 @@ def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
     if not states:
         return
     rounds = sorted({number for own in states.values() for number in own})
-    cells = {site: [own.get(n, "missing") for n in rounds] for site, own in states.items()}
+    sites = eligible_sites(summary["sites"], records) if is_sampled else states
+    unasked = "not chosen" if is_sampled else "missing"
+    cells = {site: [states[site].get(n, unasked) for n in rounds] for site in sites}
     steps, saved = summary["cost"]["steps"], summary["cost"]["steps_saved"]
-    moves = [pair for row in cells.values() for pair in pairwise(row)]
+    moves = [pair for own in states.values() for pair in pairwise(own.values())]
     pauses, resumes = moves.count(("training", "paused")), moves.count(("paused", "training"))
     text = f"Pauses: {pauses}. Resumptions: {resumes}."
     if saved:
@@ -109,7 +112,11 @@ def activity(summary: Json, records: Sequence[Json]) -> Iterator[Section]:
             f" Pausing saved {saved:,} of the {steps + saved:,} steps that these rounds would "
             f"otherwise have taken ({saved / (steps + saved):.0%})."
         )
-    yield Section("Who trained when", text if pauses else "No site paused.", plots.activity(cells))
+    text = text if pauses else "No site paused."
+    if is_sampled:
+        turns = [len(states[site]) for site in sites]
+        text = f"Each site was chosen for {min(turns)} to {max(turns)} of the rounds. {text}"
+    yield Section("Who trained when", text, plots.activity(cells))
 
 
 def validation(records: Sequence[Json]) -> Iterator[Section]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from fedloom.errors import InputError, first_line
-from tasks.hub import ModelFiles
+from fedloom.recipe import SiteRecipe
+from tasks.base import Placement
+from tasks.hub import ModelFiles, find_model
 
 KEY = "synthesis.embedder"
 
@@ -19,6 +21,11 @@ class Embedder:
         digests = files.digests()
         self.digest = f"{digests.weights[:32]}{digests.tokenizer[:32]}"
         self._model = _load(str(files.folder), self.digest, device)
+
+    @classmethod
+    def of_recipe(cls, recipe: SiteRecipe, placement: Placement) -> Self:
+        files = find_model(recipe.synthesis.embedder, key=KEY, folders=placement.model_folders)
+        return cls(files, placement.device)
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str], together: bool = True) -> torch.Tensor:

@@ -13,9 +13,7 @@ from fedloom.recipe import SiteRecipe
 from fedloom.seeds import derive_seed
 from tasks.base import Placement, Row
 from tasks.classification.scores import hits, macro_f1
-from tasks.hub import find_model
 from tasks.pretrained import Pretrained
-from tasks.synthesis import embedder
 from tasks.synthesis.copies import Records
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.entities import Tagger, entity_f1
@@ -118,9 +116,7 @@ class Judge:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        name, placement = self._recipe.synthesis.embedder, self._placement
-        files = find_model(name, key=embedder.KEY, folders=placement.model_folders)
-        return Embedder(files, placement.device)
+        return Embedder.of_recipe(self._recipe, self._placement)
 
     @cached_property
     def _tagger(self) -> Tagger | None:

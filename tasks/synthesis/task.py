@@ -13,10 +13,9 @@ from fedloom.recipe import SynthesisSettings, TaskSettings
 from tasks.base import Columns, Row
 from tasks.causal.loss import Prompted
 from tasks.causal.task import CausalTask
-from tasks.hub import find_model
 from tasks.labels import Labels
 from tasks.pretrained import Pretrained
-from tasks.synthesis.embedder import KEY, Embedder
+from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.sampling import sample
 
 _MIN_TEXT_TOKENS = 4
@@ -74,7 +73,7 @@ class TextGenerationTask(CausalTask):
     def _check_judges(self) -> None:
         """They are used last, when the privacy budget has been spent."""
         recipe, placement = self._recipe, self._placement
-        Embedder(find_model(recipe.synthesis.embedder, key=KEY, folders=placement.model_folders))
+        Embedder.of_recipe(recipe, placement)
         if recipe.eval.tagger:
             from tasks.synthesis.entities import Tagger  # scikit-learn comes with an extra
 
