@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,9 +99,11 @@ def simulate(sites: int, rounds: int, width: int, workers: int) -> Run:
         recipe = write_job(Path(scratch), sites, rounds, width, workers)
         arguments = [sys.executable, "-m", "fedloom_cli", "simulate", recipe, "--out", out]
         peaks: list[int] = []
-        marks, ended = [], Event()
-        with psutil.Popen(arguments, stdout=subprocess.PIPE, text=True) as command:
+        marks, ended, log = [], Event(), deque[str](maxlen=60)
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with psutil.Popen([*arguments, "--debug"], **piped) as command:
             for line in command.stdout:
+                log.append(line)
                 if line.startswith("Starting"):
                     [coordinator] = command.children()
                     Thread(target=follow_peak, args=(coordinator, peaks, ended)).start()
@@ -108,7 +111,7 @@ def simulate(sites: int, rounds: int, width: int, workers: int) -> Run:
                     marks.append(clocks(command, coordinator))
         ended.set()
         if command.returncode:
-            sys.exit(f"The job on {sites} sites failed.")
+            sys.exit(f"{''.join(log)}The job on {sites} sites failed.")
         cost = json.loads((out / "summary.json").read_text())["cost"]
     if cost["steps"] != sites * rounds:
         sys.exit(f"Only {cost['steps']} of {sites * rounds} steps were taken.")
