@@ -7,10 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 
 Tensors = dict[str, torch.Tensor]
+TensorView = Mapping[str, torch.Tensor]  # to be read one at a time, as they may be on disk
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 Value = TypeVar("Value")
 
@@ -30,15 +32,19 @@ class Snapshot:
         return Snapshot(self.values[name], under(f"{name}/", self.tensors))
 
 
-def layout_of(tensors: Tensors) -> Layout:
+def layout_of(tensors: TensorView) -> Layout:
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
-def byte_size(tensors: Tensors) -> int:
+def byte_size(tensors: TensorView) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def to_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+def to_bytes(tensors: TensorView, metadata: dict[str, str] | None = None) -> bytes:
+    if all(tensor.dtype == torch.float32 for tensor in tensors.values()):
+        # The same bytes in a third of the time, which a small model spends six times a message.
+        arrays = {name: tensor.contiguous().numpy(force=True) for name, tensor in tensors.items()}
+        return safetensors.numpy.save(arrays, metadata)
     # Copied, because safetensors refuses tensors that share memory or skip through it.
     dense = torch.contiguous_format
     copies = {name: tensor.clone(memory_format=dense) for name, tensor in tensors.items()}
@@ -83,7 +89,7 @@ def packed_digest(packed: bytes) -> str:
     return hashlib.sha256(packed).hexdigest()
 
 
-def find_defect(tensors: Tensors, expected: Layout) -> str | None:
+def find_defect(tensors: TensorView, expected: Layout) -> str | None:
     """Why `tensors` cannot be used as an update, or None if they can."""
     if missing := sorted(expected.keys() - tensors.keys()):
         return f"{missing[0]} is missing"
@@ -95,6 +101,6 @@ def find_defect(tensors: Tensors, expected: Layout) -> str | None:
             return f"{name} has shape {tuple(tensor.shape)}, not {shape}"
         if tensor.dtype != dtype:
             return f"{name} has type {tensor.dtype}, not {dtype}"
-        if not tensor.isfinite().all():
+        if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker
             return f"{name} holds NaN or infinite values"
     return None

@@ -6,16 +6,20 @@ This is the only place where the coordinator's process touches rows, and only in
 import math
 from pathlib import Path
 
+from datasets import Dataset
+from pyarrow import parquet
+
 from fedloom.errors import InputError, suggestion
 from fedloom.files import folder_name, replacing_folder, write_atomically
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Hardware, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
+from server_app.progress import listed
 from tasks.data.dealing import Deal
 from tasks.data.reading import row_labels
 
-_NAMES_SHOWN = 5
+_ROWS_AT_ONCE = 1000
 
 
 def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
@@ -26,7 +30,7 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
 
     if empty := without("train"):
         raise InputError(
-            f"No training rows for {_listed(empty)}: {len(deal.rows)} rows were split and dealt "
+            f"No training rows for {listed(empty)}: {len(deal.rows)} rows were split and dealt "
             f"to {len(deal.sites)} sites. Add rows, or use fewer sites."
         )
     for key, named in recipe.named_sites().items():
@@ -51,7 +55,7 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
     if recipe.method.traits.votes:
         del consequences["validation"]
     return strangers + [
-        f"No {split} rows for {_listed(without(split))}, which {consequence}."
+        f"No {split} rows for {listed(without(split))}, which {consequence}."
         for split, consequence in consequences.items()
         if without(split)
     ]
@@ -73,7 +77,7 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
         }
     folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
     terms = simulated_terms(recipe).model_dump_json(exclude_unset=True)
-    weak = weak_sites(recipe, list(deal.sites))
+    weak, all_rows = weak_sites(recipe, list(deal.sites)), deal.rows.with_format("arrow")
     for site, splits in rows_by_site.items():
         folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folders[site].terms(job), terms)
@@ -90,7 +94,7 @@ def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, 
         with replacing_folder(folders[site].rows(job)) as folder:
             for split, rows in splits.items():
                 if rows:
-                    deal.rows.select(rows).to_parquet(folder / f"{split}.parquet")
+                    _write_rows(all_rows, rows, folder / f"{split}.parquet")
     return folders
 
 
@@ -102,17 +106,19 @@ def _write_hardware(recipe: Recipe, path: Path) -> None:
         write_atomically(path, hardware.model_dump_json())
 
 
+def _write_rows(rows: Dataset, numbers: list[int], path: Path) -> None:
+    """`Dataset.to_parquet` hashes, measures and chunks the rows, and takes longer."""
+    with parquet.ParquetWriter(path, rows.data.schema) as file:
+        for start in range(0, len(numbers), _ROWS_AT_ONCE):
+            file.write_table(rows[numbers[start : start + _ROWS_AT_ONCE]])
+
+
 def _strangers(recipe: Recipe, deal: Deal) -> list[str]:
     """A real site drops such rows in silence. Here their owner is listening."""
     if not (recipe.task.labels and deal.columns.labels):
         return []
     held = set(row_labels(deal.rows, deal.columns))
-    others = _listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
+    others = listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
     if held.isdisjoint(recipe.task.label_set):
         raise InputError(f"task.labels: no row has any of these labels. The rows have {others}.")
     return [f"Rows labelled {others} are left out, as task.labels lacks them."] if others else []
-
-
-def _listed(sites: list[str]) -> str:
-    more = len(sites) - _NAMES_SHOWN
-    return ", ".join(sites[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
