@@ -2,6 +2,7 @@
 
     python benchmarks/private_step.py ROWS.jsonl [--set KEY=VALUE]...
 
+Both get a private job's padded passes, so the difference is the cost of clipping and noise.
 Time is process CPU time on one thread, with the two kinds of step taking turns. Memory is the
 peak resident size of a fresh process that takes steps of one kind only.
 """
@@ -18,6 +19,7 @@ from statistics import median
 
 import torch
 
+from client_app.allocator import keep_freed_memory
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
 from client_app.training import train
@@ -32,6 +34,7 @@ from tasks.registry import build_task, columns_of
 def prepare(recipe: Recipe, data: Path) -> Callable[[bool, int], float]:
     """A function that takes one step, private or not, on a numbered batch, and times it."""
     torch.set_num_threads(1)
+    keep_freed_memory()
     task, rows = build_task(recipe), read_rows(str(data), columns_of(recipe))
     weights = task.initial_weights(0)
     trainable = trained_part(weights, recipe.lora.rule)
@@ -69,7 +72,9 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--pairs", type=int, default=6)
     arguments = parser.parse_args()
-    recipe = load_recipe("multilingual", ["train.batch_size=32", *arguments.set])
+    recipe = load_recipe(
+        "multilingual", ["train.batch_size=32", "privacy.epsilon=8", *arguments.set]
+    )
 
     peaks = {}
     for private in (False, True):

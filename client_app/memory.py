@@ -39,7 +39,8 @@ def measure_room(task: Task, is_private: bool = False) -> Room:
     No real row is involved, so what follows from this tells nothing of a site's data. It
     overwrites the trainable weights.
     """
-    if task not in _rooms:
+    # A private job is refused for lack of room, and the memory may have been freed since.
+    if task not in _rooms or (is_private and not _rooms[task].holds_any_row):
         _rooms[task] = _measure(task, is_private) if isinstance(task, LargeModel) else Room()
     return _rooms[task]
 

@@ -140,6 +140,8 @@ class Site:
     def _crew(self) -> Crew | None:
         if crew := self._premises.crew(self.task):
             crew.assemble()
+            if self._privacy and not crew.holds_any_row:
+                crew.dismiss()  # so that the next request measures again
             self._require_room(crew.holds_any_row)
         return crew
 

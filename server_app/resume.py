@@ -41,6 +41,8 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
     old, new = _flat(saved), _flat(given)
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     refused = [key for key in changed if key not in _FREE_TO_CHANGE]
+    if "simulation.device" in changed and saved.simulation.precision == "auto":
+        refused.append("simulation.device")  # it decides the precision
     if given.method.rounds > saved.method.rounds:
         if saved.privacy:
             raise InputError(

@@ -121,6 +121,7 @@ def _find(name: str) -> str:
         return name
     count, number = gpu_count(), int(name.partition(":")[2] or 0)
     if number < count:
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only 10 bits
         return f"cuda:{number}"
     if name == "auto":
         return "cpu"

@@ -2,7 +2,7 @@
 
     python benchmarks/speed/run_all.py ROWS.jsonl[.gz] --out DIR
 
-Each one's figures are printed and kept in DIR, and the same command skips those that have finished.
+Each one's figures are printed, and kept in DIR.
 """
 
 import argparse
@@ -44,9 +44,7 @@ def main() -> None:
     for command in benchmarks(arguments.rows.resolve(), arguments.out):
         name = Path(command[0]).stem
         print(f"\n## {name}", flush=True)
-        if (figures := arguments.out / f"{name}.txt").exists():
-            print(figures.read_text(), end="")
-        elif not passes(command, figures):
+        if not passes(command, arguments.out / f"{name}.txt"):
             failed.append(name)
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}.")

@@ -86,7 +86,8 @@ class PlainOpacus(Stock):
 class Fedloom:
     """The site's own `train`, called for each step, so with a round's set-up in every one."""
 
-    def __init__(self, model: str, private: bool) -> None:
+    def __init__(self, model: str, private: bool, share_passes: bool) -> None:
+        self.share_passes = share_passes
         self.recipe = site_recipe(model, private)
         self.task = CACHE.task(model, self.recipe, Placement())
         self.moments: Tensors = {}
@@ -98,7 +99,8 @@ class Fedloom:
 
         batch = self.task.encode(rows)
         # A sample rate of 1 makes it work on the very rows that Opacus gets.
-        noisy = DpSgd([[row] for row in batch], Release(NOISE_MULTIPLIER), CLIP_NORM, len(batch))
+        units, release = [[row] for row in batch], Release(NOISE_MULTIPLIER)
+        noisy = DpSgd(units, release, CLIP_NORM, len(batch), self.share_passes)
         fit = train(
             self.task,
             self.weights,

@@ -31,7 +31,7 @@ from fedloom.tensors import Tensors
 from tasks.registry import build_task
 
 PLAIN = ("fedloom", "checkpointing", "padded")
-PRIVATE = ("fedloom-private", "opacus")
+PRIVATE = ("fedloom-private", "fedloom-own-passes", "opacus")
 _LOSS_TOLERANCE = 1e-3
 _MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 
@@ -48,7 +48,7 @@ class Runs:
 def _open(name: str, model: str, batch_size: int, start: Tensors) -> None:
     torch.set_num_threads(1)
     if name.startswith("fedloom"):
-        _own["contender"] = Fedloom(model, private=name in PRIVATE)
+        _own["contender"] = Fedloom(model, name in PRIVATE, not name.endswith("own-passes"))
     elif name == "opacus":
         _own["contender"] = PlainOpacus(model, batch_size)
     else:

@@ -21,4 +21,5 @@ def find_action(method: MethodSettings, name: str) -> Action:
         actions = import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
     if name not in actions:
         raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
-    return actions[name]
+    action: Action = actions[name]
+    return action

@@ -32,6 +32,7 @@ __all__ = [
     "DEFAULT_MICRO_BATCH_TOKENS",
     "MODEL_KEYS",
     "Delta",
+    "FederationSettings",
     "Hardware",
     "Label",
     "LoraSettings",
@@ -231,6 +232,15 @@ class Recipe(SiteRecipe):
         if self.samples_sites and (reason := self.method.traits.why_not_sampled):
             raise ValueError(
                 f'method.name = "{self.method.name}" needs federation.participation = 1: {reason}.'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_wire(self) -> Self:
+        if self.method.is_own and self.federation.wire != "float32":
+            raise ValueError(
+                'a method of your own needs federation.wire = "float32": rounding takes every '
+                "upload for new weights, and would spoil a gradient or a difference."
             )
         return self
 

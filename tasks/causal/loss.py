@@ -37,12 +37,12 @@ class Prompted:
 def response_losses(model: Any, examples: Sequence[Prompted], packed: bool = False) -> torch.Tensor:
     """Each example's mean cross-entropy over its own response tokens.
 
-    If `packed`, the examples share one row unless one is longer than the model's sliding window.
+    If `packed`, which the model must allow, the examples share one row.
     """
     tokens = [torch.from_numpy(example.tokens).long() for example in examples]
     read = [row[:-1] for row in tokens]
     predicts_label = [example.is_label[1:] for example in examples]
-    if packed and len(examples) > 1 and packing.fits(model, max(map(len, read))):
+    if packed and len(examples) > 1:
         inputs, wanted = packing.pack(read, predicts_label, model.device)
     else:
         inputs, wanted = _pad(read, predicts_label, model.device)

@@ -4,7 +4,7 @@ Every layer but attention treats each position by itself. Attention runs example
 example sees another, and the cost does not grow with the square of the row's length.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,13 +18,29 @@ ARCHITECTURES = frozenset(
 _ATTENTION = "packed_sdpa"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Parts:
     """The row holds the first example whole, and then the others without the opening."""
 
     opening: int
     sizes: list[int]
-    masks: list[Tensor | None]  # None where the part is causal by itself
+    device: torch.device
+    _masks: dict[int | None, list[Tensor | None]] = field(default_factory=dict)
+
+    def masks(self, window: int | None) -> list[Tensor | None]:
+        """For a layer with this sliding window. None where plain causal attention will do."""
+        if window not in self._masks:
+            first, *others = self.sizes
+            rest = [self._mask(size, self.opening, window) for size in others]
+            self._masks[window] = [self._mask(first, 0, window), *rest]
+        return self._masks[window]
+
+    def _mask(self, size: int, start: int, window: int | None) -> Tensor | None:
+        reach = window or start + size
+        if start == 0 and size <= reach:
+            return None
+        everything = torch.ones(1, 1, size, start + size, dtype=torch.bool, device=self.device)
+        return everything.tril(start).triu(start - reach + 1)
 
 
 def allow(model: Any) -> None:
@@ -41,10 +57,6 @@ def is_allowed(model: Any) -> bool:
     return bool(model.config._attn_implementation == _ATTENTION)
 
 
-def fits(model: Any, longest: int) -> bool:
-    return longest <= (getattr(model.config, "sliding_window", None) or longest)
-
-
 def pack(
     rows: list[Tensor], wanted: list[Tensor], device: torch.device
 ) -> tuple[dict[str, Any], Tensor]:
@@ -55,18 +67,13 @@ def pack(
     def joined(whole: list[Tensor]) -> Tensor:
         return torch.cat([row[at:] for row, at in zip(whole, starts, strict=True)])[None].to(device)
 
-    def mask(size: int, start: int) -> Tensor | None:
-        if start == 0:
-            return None
-        return torch.ones(1, 1, size, start + size, dtype=torch.bool, device=device).tril(start)
-
     sizes = [len(row) - start for row, start in zip(rows, starts, strict=True)]
     tokens = joined(rows)
     inputs = {
         "input_ids": tokens,
         "position_ids": joined([torch.arange(len(row)) for row in rows]),
         "attention_mask": torch.ones_like(tokens),  # or transformers would build one for the row
-        "parts": Parts(opening, sizes, list(map(mask, sizes, starts))),
+        "parts": Parts(opening, sizes, device),
     }
     return inputs, joined(wanted)
 
@@ -98,6 +105,7 @@ def _attend(
         opening = first[:, :, : parts.opening]
         return [first, *(torch.cat([opening, own], dim=2) for own in others)]
 
-    each = (query.split(parts.sizes, dim=2), seen_by_each(key), seen_by_each(value), parts.masks)
+    masks = parts.masks(options.get("sliding_window"))
+    each = (query.split(parts.sizes, dim=2), seen_by_each(key), seen_by_each(value), masks)
     attended = [plain(layer, *part, **options)[0] for part in zip(*each, strict=True)]
     return torch.cat(attended, dim=1), None

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
 )
 
+from fedloom.errors import InputError
 from fedloom.levels import unstacked
 from fedloom.lora import is_b, summed
 from fedloom.recipe import SiteRecipe
@@ -82,6 +83,17 @@ class CausalTask(LargeModel):
     def save_memory(self) -> bool:
         is_free = self._placement.gradient_checkpointing is None
         return is_free and start_checkpointing(self.network)
+
+    def _readable(self, example: Prompted) -> Prompted:
+        """On a GPU such a token ends the process, which would tell that a row has it."""
+        if (token := int(example.tokens.max())) >= self._vocabulary_size:
+            spelling = self._files.tokenizer.convert_ids_to_tokens(token)
+            raise InputError(f"The tokenizer has the token {spelling!r}, but the model has not.")
+        return example
+
+    @cached_property
+    def _vocabulary_size(self) -> int:
+        return int(self._files.config.get_text_config().vocab_size)
 
     @cached_property
     def _dtype(self) -> torch.dtype:

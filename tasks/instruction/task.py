@@ -32,7 +32,7 @@ class InstructionTask(CausalTask):
             self._bert_scorer.check()
 
     def encode(self, rows: Sequence[Row]) -> list[Prompted]:
-        return [self._prompter.encode(row) for row in rows]
+        return [self._readable(self._prompter.encode(row)) for row in rows]
 
     def dummy_examples(self) -> list[Prompted]:
         texts = [("Count.", "One, two, three, four."), ("Say yes, please.", "Yes."), ("a", "b c")]

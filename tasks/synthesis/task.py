@@ -97,7 +97,7 @@ class TextGenerationTask(CausalTask):
         if is_cut := len(body) >= room:
             body, end = self._whole_sentences(body[: room - 1]) or body, self._ending
         tokens = np.array((prompt + body + end)[: self._max_tokens], dtype=np.int32)
-        return Prompted(tokens, len(prompt), is_cut, None, text)
+        return self._readable(Prompted(tokens, len(prompt), is_cut, None, text))
 
     def _whole_sentences(self, tokens: list[int]) -> list[int]:
         """Cut anywhere else, long rows would teach the model never to end a text."""

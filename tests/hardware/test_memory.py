@@ -168,6 +168,14 @@ def test_checkpointing_starts_if_the_longest_row_needs_it(recipe, pretend_gpu, w
     assert measure_room(task).holds_any_row == expected
 
 
+def test_a_private_job_finds_memory_that_has_been_freed(recipe, pretend_gpu):
+    task = build_task(recipe())
+    pretend_gpu(1000)
+    assert not measure_room(task, is_private=True).holds_any_row
+    pretend_gpu(10**9)
+    assert measure_room(task, is_private=True).holds_any_row
+
+
 def test_without_room_for_the_longest_row_only_a_private_job_is_refused(
     recipe, pretend_gpu, tmp_path
 ):

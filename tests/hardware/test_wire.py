@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedloom.errors import InputError
 from fedloom.lora import is_a
 from fedloom.rounding import Rounder, as_changes, widened, with_changes
 from fedloom.tensors import byte_size
@@ -21,6 +22,11 @@ def round_trip(model, step):
     sent = Rounder("bfloat16").rounded(model, returning=model)
     trained = {name: weights + step for name, weights in widened(sent).items()}
     return with_changes(as_changes(trained, sent), model)
+
+
+def test_a_method_of_ones_own_is_not_rounded(recipe):
+    with pytest.raises(InputError, match="would spoil a gradient"):
+        recipe(HALVED, "method.name=own_method:SparseMomentum")
 
 
 def test_updates_far_below_the_wires_precision_add_up():

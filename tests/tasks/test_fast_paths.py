@@ -16,6 +16,11 @@ from tests.support import reference, tiny
 ROWS = [*tiny.rows(2), {"instruction": "A much longer question", "output": "and its answer"}]
 TWO_LAYERS = tiny.ARCHITECTURES["llama"] | {"num_hidden_layers": 2}
 WITHOUT_DROPOUT = {"n_layer": 2, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+ONE_LAYER_SLIDES = {
+    "sliding_window": 8,
+    "use_sliding_window": True,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 
 @pytest.fixture
@@ -66,9 +71,16 @@ def assert_like_stock(task, ours, stock, examples):
     assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", sorted(packing.ARCHITECTURES))
-def test_a_packed_row_gives_each_examples_own_loss_and_gradient(both, architecture):
-    task, ours, stock = both(architecture)
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        *((name, {}) for name in sorted(packing.ARCHITECTURES)),
+        *((name, {"sliding_window": 8}) for name in ("mistral", "phi3")),
+        *((name, ONE_LAYER_SLIDES) for name in ("gemma3_text", "qwen2", "qwen3")),
+    ],
+)
+def test_a_packed_row_gives_each_examples_own_loss_and_gradient(both, architecture, config):
+    task, ours, stock = both(architecture, **config)
     examples, shapes = task.encode(ROWS), shapes_read(task)
     assert_like_stock(task, ours, stock, examples)
     opening = len(["<turn>", "u", ":"])
@@ -89,15 +101,10 @@ def test_a_frozen_a_gets_no_gradient(both):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "overrides", "config"),
-    [
-        ("gemma2", [], {}),
-        ("mistral", [], {"sliding_window": 8}),
-        ("llama", ["privacy.epsilon=1"], {}),
-    ],
+    ("architecture", "overrides"), [("gemma2", []), ("llama", ["privacy.epsilon=1"])]
 )
-def test_what_does_not_fit_is_padded_instead(both, architecture, overrides, config):
-    task, ours, stock = both(architecture, *overrides, **config)
+def test_what_does_not_fit_is_padded_instead(both, architecture, overrides):
+    task, ours, stock = both(architecture, *overrides)
     shapes = shapes_read(task)
     assert_like_stock(task, ours, stock, task.encode(ROWS))
     assert [rows for rows, _ in shapes] == [len(ROWS)]

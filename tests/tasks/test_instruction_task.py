@@ -100,6 +100,15 @@ def test_micro_batches_cover_the_batch_with_little_padding(lengths, limit):
         assert sum(sizes) >= 0.8 * padded - 1e-9
 
 
+def test_a_token_that_the_model_lacks_never_reaches_it(recipe, tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<picture>"])
+    tokenizer.save_pretrained(tiny.save_model(tmp_path))
+    task = build_task(recipe(f"task.model={tmp_path}"))
+    with pytest.raises(InputError, match="has the token '<picture>'"):
+        task.encode([{"instruction": "a <picture>", "output": "b"}])
+
+
 def test_rows_of_like_length_share_a_micro_batch():
     assert micro_batches([10, 100, 11, 95], 400) == [[1, 3], [2, 0]]
 
