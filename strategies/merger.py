@@ -31,6 +31,10 @@ class Merger:
         weighting = recipe.method.weights or recipe.method.traits.weighting
         return cls(recipe.lora.merge, weighting, recipe.lora.site_ranks)
 
+    @property
+    def keeps_b_private(self) -> bool:
+        return MERGE_RULES[self.rule].private_b
+
     def kind_of(self, site: str) -> tuple[int | None, bool]:
         """All about a site that its offer and expected upload depend on."""
         return self.site_ranks.get(site), self.keeps_b_private and site in self.sizes
