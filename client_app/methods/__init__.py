@@ -14,11 +14,11 @@ Action = Callable[[Site, Request], Answer]
 
 def find_action(method: MethodSettings, name: str) -> Action:
     """Only for a method that the site's policy has admitted: it may import the method's module."""
-    actions: dict[str, Action]
-    if method.is_own:
-        actions = import_own_method(method.name).actions
-    else:
-        actions = import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
+    actions: dict[str, Action] = (
+        import_own_method(method.name).actions
+        if method.is_own
+        else import_module(f"{__name__}.{method.traits.site_half}").ACTIONS
+    )
     if name not in actions:
         raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
     return actions[name]
