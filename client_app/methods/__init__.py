@@ -21,5 +21,4 @@ def find_action(method: MethodSettings, name: str) -> Action:
     )
     if name not in actions:
         raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
-    action: Action = actions[name]
-    return action
+    return actions[name]

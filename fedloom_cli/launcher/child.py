@@ -22,9 +22,6 @@ from fedloom_cli.main import unexpected
 
 Send = Callable[[dict[str, Any]], None]
 
-# Ray would reserve 30% of the machine's memory; only the requests under way live here.
-MIN_OBJECT_STORE_BYTES = 200 * 2**20
-
 
 def obey(run: Callable[[dict[str, Any], Send], None]) -> None:
     descriptor = int(sys.argv[1])

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedloom.recipe import Recipe
-from fedloom_cli.launcher.child import MIN_OBJECT_STORE_BYTES, Send, obey, reporting_errors
+from fedloom_cli.launcher.child import Send, obey, reporting_errors
+from fedloom_cli.launcher.local_ray import start_ray
 from fedloom_cli.launcher.pool import Machine, Pool, size_cluster_pool, size_pool
 
 if TYPE_CHECKING:
@@ -59,17 +60,8 @@ def _on_this_machine(simulation: "OpenJob", at_once: int) -> tuple[Pool, Backend
     parameters = simulation.task.parameter_count()
     machine = Machine.detect().with_its_gpus()
     pool = size_pool(machine, at_once, parameters, simulation.recipe.simulation)
-    os.environ.update(pool.environment())
-    in_flight = 4 * pool.workers * byte_size(simulation.start)
-    return pool, {
-        "client_resources": {"num_cpus": 1, "num_gpus": pool.gpu_share},
-        "init_args": {
-            "address": "local",
-            "num_cpus": pool.workers,
-            "num_gpus": pool.gpus,
-            "object_store_memory": MIN_OBJECT_STORE_BYTES + in_flight,
-        },
-    }
+    start_ray(pool, bytes_in_flight=4 * pool.workers * byte_size(simulation.start))
+    return pool, {"client_resources": {"num_cpus": 1, "num_gpus": pool.gpu_share}}
 
 
 def _on_cluster(cluster: "Cluster", simulation: "OpenJob", at_once: int) -> tuple[Pool, Backend]:

@@ -5,7 +5,6 @@ independent, so running them side by side keeps the cores as busy without any su
 """
 
 import gc
-import logging
 import os
 import traceback
 from collections import deque
@@ -16,7 +15,8 @@ from typing import Any
 
 from fedloom.errors import FedloomError, InputError, first_line
 from fedloom.recipe import SimulationSettings
-from fedloom_cli.launcher.child import MIN_OBJECT_STORE_BYTES, Send, obey
+from fedloom_cli.launcher.child import Send, obey
+from fedloom_cli.launcher.local_ray import start_ray
 from fedloom_cli.launcher.pool import Machine, Pool, size_cluster_pool, size_pool
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import Cell
@@ -31,7 +31,7 @@ def _run(order: dict[str, Any], send: Send) -> None:
     parameters = _open_first(folder, cells, waiting, send)
     if waiting:
         # By all cells and not by those that are left, so that resuming keeps the thread count.
-        pool, cores = _start_ray(folder, len(cells), parameters, cells[0].recipe.simulation)
+        pool, cores = _open_pool(folder, len(cells), parameters, cells[0].recipe.simulation)
         send({"workers": pool.workers, "threads": pool.threads})
         _work_through(folder, cells, waiting, pool, cores, send)
     send({"exit": 0})
@@ -54,12 +54,10 @@ def _open_first(folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int],
     return 0
 
 
-def _start_ray(
+def _open_pool(
     folder: StudyFolder, cells: int, parameters: int, wish: SimulationSettings
 ) -> tuple[Pool, int]:
     """Returns the pool, and the cores that Ray must reserve for each cell."""
-    import ray
-
     from fedloom_cli.launcher.cluster import Cluster
 
     if wish.ray_address != "local":
@@ -69,16 +67,8 @@ def _start_ray(
         cluster.require_shared([folder.path])
         return spread, spread.share
     pool = size_pool(Machine.detect().with_its_gpus(), cells, parameters, wish)
-    os.environ.update(pool.environment())
     os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
-    ray.init(
-        "local",
-        num_cpus=pool.workers,
-        num_gpus=pool.gpus,
-        object_store_memory=MIN_OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        logging_level=logging.WARNING,
-    )
+    start_ray(pool)
     return pool, 1
 
 

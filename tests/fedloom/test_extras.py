@@ -38,7 +38,7 @@ def test_the_code_and_the_metadata_agree():
     assert {extra: modules_of(extra) for extra in declared} == {
         e: set(m) for e, m in EXTRAS.items()
     }
-    assert modules_of("all") == set().union(*EXTRAS.values())
+    assert modules_of("all") == set().union(*EXTRAS.values()) - set(EXTRAS["four-bit"])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import pytest
 
+from fedloom.errors import JobError
 from fedloom.recipe import SimulationSettings
 from fedloom_cli.launcher import pool
+from fedloom_cli.launcher.local_ray import start_ray
 from fedloom_cli.launcher.pool import Machine, Pool, size_pool
 
 GB = 10**9
@@ -30,3 +32,13 @@ def test_a_containers_limits_are_honoured(tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text("50000 100000")
     (tmp_path / "memory.max").write_text(str(GB))
     assert Machine.detect() == Machine(1, GB)
+
+
+def test_a_ray_that_does_not_start_is_explained(monkeypatch):
+    def time_out(*arguments, **options):
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr("ray.init", time_out)
+    monkeypatch.setattr("os.environ", {})
+    with pytest.raises(JobError, match=r"Ray did not start: The current node timed out.*less busy"):
+        start_ray(Pool(1, 1))
