@@ -134,13 +134,12 @@ def _signals(handler: "signal._HANDLER") -> Iterator[None]:
 def _record_end(output: OutputFolder, error: BaseException) -> None:
     """Corrects a summary that the engine had no chance to move on from "running"."""
     with suppress(OSError, FedloomError):
-        summary = output.read_summary()
-        if summary["status"] == "running":
-            stopped = isinstance(error, KeyboardInterrupt)
-            end = (
-                {"status": "interrupted"} if stopped else {"status": "failed", "error": str(error)}
-            )
-            output.write_summary(summary | end)
+        if output.read_summary()["status"] != "running":
+            return
+        if isinstance(error, KeyboardInterrupt):
+            output.note_end("interrupted")
+        else:
+            output.note_end("failed", str(error))
 
 
 def _sudden_end(log: Path, how_to_resume: str) -> str:
