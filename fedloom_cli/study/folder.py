@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from fedloom.errors import InputError
-from fedloom.files import folder_name, write_atomically
+from fedloom.files import folder_name, try_lock, write_atomically
 from fedloom.recipe import Recipe
 from fedloom_cli.study.plan import Cell, differences, is_under
 from server_app.outputs import OutputFolder
@@ -78,7 +78,9 @@ class StudyFolder:
             self._cells.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot use {self.path} for output: {error.strerror}.") from None
-        with _locked(self.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with _opened(self.path) as descriptor:
+            if not try_lock(descriptor):
+                raise InputError(f"Another process is running the study in {self.path}.")
             yield
 
     def record(self, cell: Cell) -> CellRecord | None:
@@ -118,7 +120,8 @@ class StudyFolder:
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:
         """Saves the record, unless another method of its replicate had other rows or weights."""
         partition = self.job_of(cell).path.parent.parent
-        with _locked(partition, fcntl.LOCK_EX):
+        with _opened(partition) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
             for path in sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")):
                 other = _read_record(path)
                 for what, same in (
@@ -146,13 +149,10 @@ def _read_record(path: Path) -> CellRecord:
 
 
 @contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
+def _opened(folder: Path) -> Iterator[int]:
+    """A descriptor to lock the folder by. The lock ends with the block."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, mode)
-        except BlockingIOError:
-            raise InputError(f"Another process is running the study in {folder}.") from None
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
