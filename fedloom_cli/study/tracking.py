@@ -14,9 +14,9 @@ from typing import Protocol
 from fedloom.errors import InputError, first_line
 from fedloom.files import folder_name
 from fedloom.recipe_file import leaves
-from fedloom_cli.study.curves import by_round, mean_curve
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tails import describe
+from server_app.curves import by_round, mean_curve
 
 Points = dict[tuple[str, int], float]  # by tag and round
 

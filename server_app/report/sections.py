@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from server_app.curves import by_round
 from server_app.report import plots
 from server_app.report.text import change, main_metric, number, score_cells
 from server_app.summary import eligible_sites
@@ -120,12 +121,7 @@ def activity(summary: Json, records: Sequence[Json], is_sampled: bool) -> Iterat
 
 
 def validation(records: Sequence[Json]) -> Iterator[Section]:
-    losses: dict[str, dict[int, float]] = defaultdict(dict)
-    for record in records:
-        if "validation_loss" in record and "kept" not in record:
-            # A check that rides with a round's training measures the round before.
-            checked = record["round"] - ("counted" in record)
-            losses[record["site"]][checked] = record["validation_loss"]
+    losses = by_round(records, "validation_loss")
     private = any("privacy" in record for record in records)
     if losses:
         yield Section(

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedloom_cli.study.curves import by_round, mean_curve
 from fedloom_cli.study.estimates import Estimate
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.method_verdicts import TAIL
@@ -12,6 +11,7 @@ from fedloom_cli.study.report import plots
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tails import direction
 from fedloom_cli.study.text import change, with_interval
+from server_app.curves import by_round, mean_curve
 from server_app.report import plots as job_plots
 from server_app.report.sections import Json, Section, Table
 from server_app.report.text import number
