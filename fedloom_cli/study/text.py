@@ -8,23 +8,11 @@ from fedloom_cli.study.estimates import Estimate
 from fedloom_cli.study.method_verdicts import TAIL
 from fedloom_cli.study.site_verdicts import START, Finding, SiteVerdicts, tally
 from fedloom_cli.study.tails import direction
-from server_app.report.text import number
+from server_app.report.text import aligned, number
 
 Record = dict[str, Any]
 
 _MAX_ROWS = 25
-
-
-def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first `left` columns hold words, and the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if n < left else cell.rjust(width)
-            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
 
 
 def amount(difference: float, score: str) -> str:
@@ -93,7 +81,7 @@ def verdicts_text(verdicts: SiteVerdicts) -> str:
             for finding in findings[:_MAX_ROWS]
         ]
         head = [f"Test {verdicts.score}", "verdict", "gain (95% interval)", *shown]
-        lines += [site_sentence(verdicts, candidate), "", *aligned([head, *rows], left=2)]
+        lines += [site_sentence(verdicts, candidate), "", *aligned([head, *rows], left=2, gap=2)]
         if more := len(findings) - len(rows):
             lines.append(f"{more} more gained at least as much; --json lists all.")
         lines.append("")
@@ -109,7 +97,7 @@ def closing_text(summary: Record) -> str:
     for partition in dict.fromkeys(entry["partition"] for entry in summary["methods"]):
         head = [partition, "runs", "mean", "worst tenth", "worst", *others]
         rows = [_row(e, main, others) for e in summary["methods"] if e["partition"] == partition]
-        lines += ["", *aligned([[*head, "models", "steps", "MB sent"], *rows])]
+        lines += ["", *aligned([[*head, "models", "steps", "MB sent"], *rows], gap=2)]
         compared = [one for one in summary["comparisons"] if one["partition"] == partition]
         lines += [""] * bool(compared) + [f"  {method_sentence(one, main)}" for one in compared]
     return "\n".join(lines)

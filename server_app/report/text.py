@@ -1,6 +1,7 @@
-"""A finished job in a few lines, for the terminal."""
+"""A job's figures as text and small tables, for the terminal and the report."""
 
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from statistics import fmean
 from typing import Any
 
@@ -63,12 +64,14 @@ def comparison(evaluation: Json) -> list[list[str]]:
     return [["Learnt from", "Texts", *(_MEASURES[name] for name in measures)], *rows]
 
 
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
-    return [
-        name.ljust(first) + "".join(c.rjust(w + 3) for c, w in zip(cells, others, strict=True))
-        for name, *cells in table
-    ]
+def aligned(rows: Sequence[Sequence[str]], left: int = 1, gap: int = 3) -> list[str]:
+    """The first `left` columns hold words, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < left else cell.rjust(widths[column])
+
+    return [(" " * gap).join(starmap(padded, enumerate(row))).rstrip() for row in rows]
 
 
 def spends_of(summary: Json) -> list[Json]:
