@@ -1,6 +1,6 @@
 """Stands in for the sites' owners: checks the partition and gives each site a folder of rows.
 
-This is the only place where the coordinator's process touches rows, and only in simulation.
+In simulation only: the coordinator of a real federation never holds a row.
 """
 
 import math

@@ -26,7 +26,7 @@ class Alone(RoundStrategy):
     ) -> None:
         super().__init__(start)
         self._prefix = prefix  # of the actions
-        self.size: Options = {"stands_for": stands_for}
+        self.options: Options = {"stands_for": stands_for}
         self._check_every = check_every
         self._site_ranks = site_ranks
         self._started: set[str] = set()
@@ -38,7 +38,7 @@ class Alone(RoundStrategy):
         check = is_opening or check_is_due(round_number, self._check_every)
         return {
             site: Order(
-                f"{self._prefix}train", self._start_for(site), {"check": check, **self.size}
+                f"{self._prefix}train", self._start_for(site), {"check": check, **self.options}
             )
             for site in sites
             if site not in self._stopped
@@ -54,7 +54,7 @@ class Alone(RoundStrategy):
     def closing_checks(self, sites: Sequence[str]) -> dict[str, Order]:
         running = [site for site in sites if site not in self._stopped]
         return {
-            site: Order(f"{self._prefix}check", self._start_for(site), {**self.size})
+            site: Order(f"{self._prefix}check", self._start_for(site), {**self.options})
             for site in running
         }
 

@@ -1,4 +1,4 @@
-"""The recipe's [task] and [eval] tables."""
+"""The recipe's [task], [prompt] and [eval] tables."""
 
 import re
 from collections import Counter

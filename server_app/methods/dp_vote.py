@@ -38,10 +38,10 @@ _ROWS_SAMPLED = 500
 def run(job: Job, start: Tensors) -> Result:
     recipe, labels = job.recipe, Labels(job.recipe.task)
     settings = recipe.synthesis
-    vectors, real_rows = Embedder.of_recipe(recipe, job.placement), job.venue.real_rows()
+    embedder, real_rows = Embedder.of_recipe(recipe, job.placement), job.venue.real_rows()
 
     _warn_of_long_rows(job, real_rows["train"] if real_rows else [])
-    profiles = _profile(job, vectors)
+    profiles = _profile(job, embedder)
     roles: dict[str, Role] = {site: reply.report.role or "weak" for site, reply in profiles.items()}
     strong = [site for site, role in roles.items() if role == "strong"]
     voters = {site: role for site, role in roles.items() if settings.votes_as(role)}
@@ -54,7 +54,7 @@ def run(job: Job, start: Tensors) -> Result:
     rounds, generator = _tune(job, start, strong, all_heard=len(roles) == len(job.sites))
     pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool))
     codes = torch.tensor([one.code for one in pool])
-    votes = _vote(job, list(voters), vectors, pool, rounds)
+    votes = _vote(job, list(voters), embedder, pool, rounds)
     held = codes.bincount(minlength=len(labels))
     wanted = voting.quotas(held, max(1, round(settings.keep_share * len(pool))))
     seed = derive_seed(recipe.seed, "resample")
@@ -89,9 +89,9 @@ def _warn_of_long_rows(job: Job, rows: list[Row]) -> None:
         )
 
 
-def _profile(job: Job, vectors: Embedder) -> dict[str, Reply]:
+def _profile(job: Job, embedder: Embedder) -> dict[str, Reply]:
     counts: Layout = {"counts": ((len(job.recipe.task.labels),), torch.float32)}
-    order = Order("profile", options={"embedder": vectors.digest}, expected=counts)
+    order = Order("profile", options={"embedder": embedder.digest}, expected=counts)
     return job.ask("profile", "Counting the codes", dict.fromkeys(job.sites, order))
 
 
@@ -109,16 +109,18 @@ def _tune(job: Job, start: Tensors, strong: list[str], all_heard: bool) -> tuple
     return job.run_rounds("train", strategy, strong), strategy.model
 
 
-def _vote(job: Job, voters: list[str], vectors: Embedder, pool: Texts, rounds: int) -> torch.Tensor:
+def _vote(
+    job: Job, voters: list[str], embedder: Embedder, pool: Texts, rounds: int
+) -> torch.Tensor:
     if not voters:
         return torch.zeros(len(pool))
 
     def embed() -> Snapshot:
         ballot = {
-            "vectors": vectors.embed([one.text for one in pool]).half(),
+            "vectors": embedder.embed([one.text for one in pool]).half(),
             "codes": torch.tensor([one.code for one in pool]),
         }
-        return Snapshot({"embedder": vectors.digest}, {"ballot": ballot})
+        return Snapshot({"embedder": embedder.digest}, {"ballot": ballot})
 
     # Saved, since a pool that differed in one digit would be a new request, and a new charge.
     saved = job.compute("embed", "Embedding the candidates", embed)

@@ -51,7 +51,9 @@ def run(job: Job, start: Tensors) -> Result:
     if (level := method.levels) > 1:
         own = Alone({}, method.check_every, {}, prefix=OWN)
         rounds = job.run_rounds(f"level-{level}", own, sites, name="personal level")
-        order = Order(f"{OWN}judge", options=own.size, facts={"level": level, "kind": "personal"})
+        order = Order(
+            f"{OWN}judge", options=own.options, facts={"level": level, "kind": "personal"}
+        )
         _prune(job, level, dict.fromkeys(sites, order), rounds)
         sites = _offer_first_level(job, level, first.models[0], sites)
 

@@ -117,10 +117,11 @@ def deal(recipe: Recipe, columns: Columns) -> Deal:
         sites = _named_sites(values[:given], values[given:])
         dealt = {split: partitions.deal_by_value(by_split[split], values) for split in SPLITS}
     elif recipe.partition.kind in SKEWED_KINDS:
-        dealt = _skew(recipe, result, by_split, sites)
+        dealt = _deal_skewed(recipe, result, by_split, sites)
     else:
         dealt = {
-            split: _spread(recipe, rows, columns, by_split[split], sites, split) for split in SPLITS
+            split: _deal_unskewed(recipe, rows, columns, by_split[split], sites, split)
+            for split in SPLITS
         }
 
     result.sites = {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites}
@@ -185,7 +186,7 @@ def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
     return sites
 
 
-def _spread(
+def _deal_unskewed(
     recipe: Recipe, rows: Dataset, columns: Columns, chosen: list[int], sites: list[str], split: str
 ) -> Partition:
     seed = derive_seed(recipe.seed, "deal", split)
@@ -207,7 +208,7 @@ def _spread(
     return partitions.deal_iid(chosen, sites, seed)
 
 
-def _skew(
+def _deal_skewed(
     recipe: Recipe, result: Deal, by_split: dict[str, list[int]], sites: list[str]
 ) -> dict[str, Partition]:
     """Deals by a drawn table of shares, and notes the table and its groups in `result`."""

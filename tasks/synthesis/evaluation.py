@@ -62,7 +62,7 @@ class Judge:
             return scores
         scores |= self.usefulness(texts) | {"mauve": self._mauve(texts)}
         if self._tagger:
-            scores["entity_f1"] = entity_f1(self._tagger, _words(texts), _words(self._compared))
+            scores["entity_f1"] = entity_f1(self._tagger, _strings(texts), _strings(self._compared))
         return scores
 
     def usefulness(self, texts: Texts) -> Scores:
@@ -80,14 +80,16 @@ class Judge:
         if not texts:
             return {}
         return {
-            "copied": fmean(map(self._records.holds, _words(texts))),
-            "partly_copied": fmean(map(self._records.shares_a_stretch, _words(texts))),
+            "copied": fmean(map(self._records.holds, _strings(texts))),
+            "partly_copied": fmean(map(self._records.shares_a_stretch, _strings(texts))),
         }
 
     def copied_texts(self, texts: Texts) -> list[str]:
         records = self._records
         return [
-            text for text in _words(texts) if records.holds(text) or records.shares_a_stretch(text)
+            text
+            for text in _strings(texts)
+            if records.holds(text) or records.shares_a_stretch(text)
         ]
 
     def _mauve(self, texts: Texts) -> float | None:
@@ -97,7 +99,7 @@ class Judge:
         count = min(len(texts), len(self._compared))
         if count < _TEXTS_PER_BUCKET:
             return None
-        ours = self._embedder.embed(random.Random(0).sample(_words(texts), count))
+        ours = self._embedder.embed(random.Random(0).sample(_strings(texts), count))
         theirs = self._compared_vectors[:count]
         buckets = 2 * count // _TEXTS_PER_BUCKET
         return float(compute_mauve(ours.numpy(), theirs.numpy(), num_buckets=buckets).mauve)
@@ -108,11 +110,11 @@ class Judge:
 
     @cached_property
     def _compared_vectors(self) -> torch.Tensor:
-        return self._embedder.embed(_words(self._compared[: self._recipe.synthesis.pool]))
+        return self._embedder.embed(_strings(self._compared[: self._recipe.synthesis.pool]))
 
     @cached_property
     def _records(self) -> Records:
-        return Records(_words(self._train))
+        return Records(_strings(self._train))
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -142,5 +144,5 @@ def code_distance(ours: Texts, theirs: Texts) -> float | None:
     return sum(abs(left[code] / len(ours) - right[code] / len(theirs)) for code in left | right) / 2
 
 
-def _words(texts: Texts) -> list[str]:
+def _strings(texts: Texts) -> list[str]:
     return [one.text for one in texts]
