@@ -14,6 +14,8 @@ from fedloom.errors import InputError, suggestion
 from fedloom.recipe import MODEL_KEYS, Recipe
 from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
+Differences = dict[str, tuple[Any, Any]]  # two recipes' values, by dotted key
+
 BUILT_IN_DATA = "builtin:"
 
 _OWN_CODE = {("task", "kind"), ("method", "name")}
@@ -63,6 +65,11 @@ def leaves(table: Table, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from leaves(value, (*prefix, name))
         else:
             yield (*prefix, name), value
+
+
+def differences(one: Recipe, other: Recipe) -> Differences:
+    old, new = ({".".join(k): v for k, v in leaves(r.model_dump())} for r in (one, other))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def _parse_override(override: str) -> list[tuple[Key, Any]]:

@@ -1,12 +1,10 @@
 """Decides whether a saved job may go on under the recipe, data and model now given."""
 
-from typing import Any
-
 from pydantic import BaseModel
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import leaves
+from fedloom.recipe_file import Differences, differences
 
 # These say how long to wait, how to use the machine and when to refuse, not what to compute.
 _FREE_TO_CHANGE = (
@@ -34,15 +32,27 @@ class Identity(BaseModel, frozen=True):
     model: str
 
 
+def changes_that_count(saved: Recipe, given: Recipe) -> Differences:
+    """Those under which the saved rounds are no longer what the recipe would give."""
+    free = set(_FREE_TO_CHANGE)
+    if saved.simulation.precision == "auto":
+        free.remove("simulation.device")  # it decides the precision
+    return {
+        key: values
+        for key, values in differences(saved, given).items()
+        if key not in free and not key.startswith("versions.")
+    }
+
+
+def described(changes: Differences) -> str:
+    return "".join(f"\n  {key}: was {old!r}, is now {new!r}" for key, (old, new) in changes.items())
+
+
 def require_same_recipe(identity: Identity, given: Recipe) -> None:
     saved = identity.recipe
     if given.task.revision == identity.revision:  # as in the output folder's own recipe.toml
         given = given.at_revision(saved.task.revision)
-    old, new = _flat(saved), _flat(given)
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    refused = [key for key in changed if key not in _FREE_TO_CHANGE]
-    if "simulation.device" in changed and saved.simulation.precision == "auto":
-        refused.append("simulation.device")  # it decides the precision
+    refused = changes_that_count(saved, given)
     if given.method.rounds > saved.method.rounds:
         if saved.privacy:
             raise InputError(
@@ -56,12 +66,11 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
                 f"{saved.method.rounds} rounds among its stages. Restore method.rounds, or start a "
                 "new job."
             )
-        refused.remove("method.rounds")
+        del refused["method.rounds"]
     if refused:
-        changes = "".join(f"\n  {k}: was {old.get(k)!r}, is now {new.get(k)!r}" for k in refused)
         raise InputError(
-            f"Cannot resume with a changed recipe:{changes}\nRestore it, or choose a new output "
-            f"folder. method.rounds may be raised, and these may change: "
+            f"Cannot resume with a changed recipe:{described(refused)}\nRestore it, or choose a "
+            "new output folder. method.rounds may be raised, and these may change: "
             f"{', '.join(_FREE_TO_CHANGE)}."
         )
 
@@ -76,8 +85,3 @@ def require_same_inputs(saved: Identity, now: Identity) -> None:
                 f"Cannot resume: the {what} ({key}) have changed since the job began. Restore "
                 "them, or choose a new output folder."
             )
-
-
-def _flat(recipe: Recipe) -> dict[str, Any]:
-    table = recipe.model_dump(exclude={"versions"})
-    return {".".join(key): value for key, value in leaves(table)}

@@ -16,18 +16,10 @@ from pydantic import BaseModel, ValidationError
 from fedloom.errors import InputError
 from fedloom.files import folder_name, try_lock, write_atomically
 from fedloom.recipe import Recipe
-from fedloom_cli.study.plan import Cell, differences, is_under
+from fedloom_cli.study.plan import Cell
 from server_app.outputs import OutputFolder
+from server_app.resume import changes_that_count, described
 
-# These say how long to wait, how to use the machine and when to refuse, not what to compute.
-_FREE_TO_CHANGE = (
-    "federation",
-    "simulation.epsilon_cap",
-    "simulation.ray_address",
-    "simulation.threads",
-    "simulation.workers",
-    "versions",
-)
 _RECORD = Path("checkpoints", "cell.json")
 
 
@@ -103,18 +95,11 @@ class StudyFolder:
     def require_unchanged(self, cells: Sequence[Cell]) -> None:
         for cell in cells:
             record = self.record(cell)
-            changes = "".join(
-                f"\n  {key}: was {old!r}, is now {new!r}"
-                for key, (old, new) in (
-                    differences(record.recipe, cell.recipe) if record else {}
-                ).items()
-                if not is_under(key, _FREE_TO_CHANGE)
-            )
-            if changes:
+            if record and (changes := changes_that_count(record.recipe, cell.recipe)):
                 raise InputError(
-                    f"{cell} has already run with other settings:{changes}\nRestore them, list the "
-                    f"new ones under another name, delete {self.job_of(cell).path.parent}, or "
-                    "choose a new output folder."
+                    f"{cell} has already run with other settings:{described(changes)}\nRestore "
+                    "them, list the new ones under another name, delete "
+                    f"{self.job_of(cell).path.parent}, or choose a new output folder."
                 )
 
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 import recipes
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Recipe, Section, Text
-from fedloom.recipe_file import as_overrides, leaves, load_recipe
+from fedloom.recipe_file import as_overrides, differences, load_recipe
 from fedloom.toml_file import Table, read_toml, validated
 
 _MAX_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -108,15 +108,6 @@ def load_study(path: Path, overrides: Sequence[str] = (), replicates: int | None
     return Study(path.stem, cells)
 
 
-def differences(one: Recipe, other: Recipe) -> dict[str, tuple[Any, Any]]:
-    old, new = ({".".join(k): v for k, v in leaves(r.model_dump())} for r in (one, other))
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def is_under(key: str, parents: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
-
-
 def _recipe_for(
     file: StudyFile, folder: Path, method: str, partition: str, overrides: Sequence[str]
 ) -> Recipe:
@@ -149,7 +140,7 @@ def _require_paired(by_method: dict[str, Recipe]) -> None:
                 "with a large privacy.epsilon."
             )
         for key in differences(first, recipe):
-            if is_under(key, _SAME_FOR_ALL_METHODS):
+            if any(f"{key}.".startswith(f"{shared}.") for shared in _SAME_FOR_ALL_METHODS):
                 raise InputError(
                     f"{key} differs between {baseline} and {method}, but all methods must share "
                     "their rows, starting weights and workers. Move it from [set_for] to [set]."

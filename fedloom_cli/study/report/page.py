@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
+from fedloom.recipe_file import differences
 from fedloom_cli.study.contenders import Question, judge_study
 from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.plan import differences
 from fedloom_cli.study.report import methods, sites
 from fedloom_cli.study.site_verdicts import SiteVerdicts, tally
 from fedloom_cli.study.text import baseline_words, site_sentence, withholding_note

@@ -81,7 +81,11 @@ def test_a_study_grows_goes_past_a_failure_and_refuses_a_change(study, out, caps
     capsys.readouterr()
     assert run_study(path, out, "--set=train.steps=2") == (2, [])
     assert "train.steps: was 1, is now 2" in capsys.readouterr().err
-    assert run_study(study("fedavg"), out, "--set=simulation.workers=1") == (0, [])
+    for key, value in (("federation.participation", 0.5), ("federation.wire", "bfloat16")):
+        assert run_study(study("fedavg"), out, f"--set={key}={value}") == (2, [])
+        assert f"{key}: was" in capsys.readouterr().err
+    free = ("simulation.workers=1", "simulation.gradient_checkpointing=true", "federation.quorum=1")
+    assert run_study(study("fedavg"), out, *(f"--set={setting}" for setting in free)) == (0, [])
 
 
 def test_a_study_recovers_from_a_full_disk_and_a_damaged_summary(study, out, capsys):
