@@ -38,7 +38,8 @@ class Result:
         """Test scores by site. A site that has given none is left out."""
         if moment not in ("before", "after"):
             raise InputError(f'Scores are from "before" or "after" the job, not {moment!r}.')
-        return {name: s[moment] for name, s in self.summary["sites"].items() if s.get(moment)}
+        found = {name: site[moment] for name, site in self.summary["sites"].items()}
+        return {name: scores for name, scores in found.items() if set(scores.values()) - {None}}
 
     def predictor(self, site: str | None = None, *, model: Place | None = None) -> Predictor:
         return load_predictor(self.path, site, model=model)
@@ -46,7 +47,8 @@ class Result:
 
 def load_result(folder: Place) -> Result:
     path = absolute(folder)
-    OutputFolder(path).read_summary()  # refuses any other folder now
+    if "sites" not in OutputFolder(path).read_summary():
+        raise InputError(f"{path} holds a study. Give one of the jobs' folders under its cells/.")
     return Result(path)
 
 

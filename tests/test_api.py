@@ -26,6 +26,19 @@ def test_a_result_gives_what_its_files_hold(result):
     assert len(result.metrics) == (result.path / "metrics.jsonl").read_text().count("\n")
 
 
+def test_a_site_without_test_rows_has_no_scores(recipe, tmp_path):
+    job = run_job(recipe("method.rounds=1", "data.test_share=0"), tmp_path / "job")
+    result = fedloom_api.load_result(job.path)
+    assert result.summary["sites"]["site-0"]["after"] == {"loss": None}
+    assert result.scores() == result.scores("before") == {}
+
+
+def test_a_study_is_not_taken_for_a_job(tmp_path):
+    (tmp_path / "summary.json").write_text(json.dumps({"format": 1, "study": "s", "cells": []}))
+    with pytest.raises(InputError, match="holds a study"):
+        fedloom_api.load_result(tmp_path)
+
+
 def test_a_predictor_answers_texts_rows_and_files_as_stock_peft_does(result, model, tmp_path):
     stock = reference.load(model, result.path / "adapter" / "site-2")
     rows = [{"instruction": "de?"}, {"instruction": "es?", "input": "7"}]
