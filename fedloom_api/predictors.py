@@ -37,15 +37,17 @@ class Predictor:
         """
         if isinstance(inputs, str | os.PathLike | Mapping):
             raise InputError("predict takes a list of inputs. Put a single one in brackets.")
+        if hasattr(inputs, "columns"):  # it would yield its columns' names, which pass for texts
+            raise InputError('predict takes a list of rows. Pass table.to_dict("records").')
         rows = [self._row(number, given) for number, given in enumerate(inputs)]
-        return list(self._loaded.predict(rows, max_new_tokens))
+        return self._predict(rows, max_new_tokens)
 
     def predict_file(
         self, path: Place, columns: Mapping[str, str] | None = None, max_new_tokens: int = 128
     ) -> list[dict[str, Any]]:
         """For any data file or a folder of images. `columns` gives the file's own names."""
         rows = self._loaded.rows_in(absolute(path), columns)
-        return list(self._loaded.predict(rows, max_new_tokens))
+        return self._predict(rows, max_new_tokens)
 
     def save_merged(self, out: Place, dtype: Precision = "float32") -> Path:
         """Does what `fedloom export --merged` does."""
@@ -63,6 +65,13 @@ class Predictor:
 
         return LoadedPredictor(self._saved)
 
+    def _predict(
+        self, rows: Iterable[Mapping[str, Any]], max_new_tokens: int
+    ) -> list[dict[str, Any]]:
+        if max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
+        return list(self._loaded.predict(rows, max_new_tokens))
+
     def _row(self, number: int, given: Any) -> Mapping[str, Any]:
         if isinstance(given, str | os.PathLike):
             return self._loaded.row_of(os.fspath(given))
@@ -77,8 +86,10 @@ class Predictor:
                         f"Input {number} has no {name!r}. A row needs: "
                         f"{', '.join(columns.required)}."
                     )
+            elif name in columns.images:
+                row[name] = _image(number, cell)
             else:
-                row[name] = _image(number, cell) if name in columns.images else str(cell)
+                row[name] = _text(number, cell, name, is_label=name in columns.labels)
         return row
 
 
@@ -91,6 +102,16 @@ def load_predictor(
 
     path, moved = absolute(folder), None if model is None else absolute(model)
     return Predictor(open_predictor(in_job(path, site, warnings.warn), path, moved))
+
+
+def _text(number: int, cell: Any, name: str, is_label: bool) -> str:
+    """As the same cell of a data file is read."""
+    from tasks.data.cells import as_name, as_text
+
+    try:
+        return as_name(cell, name) if is_label else as_text(cell, name)
+    except ValueError as error:
+        raise InputError(f"Input {number}: {error}") from None
 
 
 def _image(number: int, cell: Any) -> bytes:

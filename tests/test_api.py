@@ -2,6 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedloom_api
@@ -95,6 +96,9 @@ def test_overrides_are_python_values(tmp_path, monkeypatch):
         (lambda r: r.predictor(), "Each site has its own"),
         (lambda r: r.predictor("site-0").predict("one text"), "takes a list"),
         (lambda r: r.predictor("site-0").predict([{"text": "a"}]), "has no 'instruction'"),
+        (lambda r: r.predictor("site-0").predict([{"instruction": ["a"]}]), "must be text"),
+        (lambda r: r.predictor("site-0").predict(pd.DataFrame({"instruction": ["a"]})), "to_dict"),
+        (lambda r: r.predictor("site-0").predict(["a"], 0), "max_new_tokens must be"),
         (lambda r: r.predictor("site-0").save_merged(r.path), "not an empty folder"),
         (lambda r: r.predictor("site-0").save_merged(r.path / "new", "int8"), "dtype must be"),
         (lambda r: flower.lora_strategy("sdv"), "Did you mean svd"),
