@@ -170,7 +170,8 @@ def test_tracking_names_the_missing_extra(job, tmp_path, capsys, monkeypatch):
     assert "needs the extra 'tensorboard'. Run: " in capsys.readouterr().err
 
 
-def test_following_copies_what_is_new_until_the_job_ends(job, tmp_path):
+def test_following_copies_what_is_new_until_the_job_ends(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedloom.extras.find_spec", lambda module: True)
     output = OutputFolder(Path(job("run", "fedavg", {"a": 0.5})))
     records = output.read_metrics()
     output.write_metrics(records[:1])
