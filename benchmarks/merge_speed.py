@@ -18,6 +18,7 @@ from typing import TypeVar
 
 import torch
 
+from fedloom.allocator import keep_freed_memory
 from fedloom.lora import factor_names
 from fedloom.tensors import Tensors, byte_size
 from strategies.merger import Merger
@@ -82,6 +83,7 @@ def main() -> None:
     asked = parser.parse_args()
     torch.set_num_threads(asked.threads)
     torch.manual_seed(0)
+    keep_freed_memory()  # as a coordinator does
 
     model, merger, spool = (
         random_adapter(),

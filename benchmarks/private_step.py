@@ -19,10 +19,10 @@ from statistics import median
 
 import torch
 
-from client_app.allocator import keep_freed_memory
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
 from client_app.training import train
+from fedloom.allocator import keep_freed_memory
 from fedloom.lora import trained_part
 from fedloom.privacy.accounting import Release, epsilon_of
 from fedloom.recipe import Recipe

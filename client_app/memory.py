@@ -15,7 +15,7 @@ from tasks.batching import Packing, passes_for
 
 Result = TypeVar("Result")
 
-_PACKED_TOKENS = 640  # the default on a CPU where there is no padding
+_PACKED_TOKENS = 768  # the default on a CPU where there is no padding
 _MOST_TOKENS = 16_384  # larger passes make no matrix product faster
 _USABLE_SHARE = 0.8  # the allocator loses the rest between its blocks
 # Beside a pass: the optimiser's two moments, the batch's sum, a unit's sum and its clipped copy.

@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from client_app.allocator import keep_freed_memory
 from client_app.crew import Crew
 from client_app.privacy.units import Unit
+from fedloom.allocator import keep_freed_memory
 from fedloom.recipe import SiteRecipe
 from tasks.base import LargeModel, Placement, Task
 from tasks.devices import release_memory

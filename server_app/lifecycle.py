@@ -11,6 +11,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedloom.allocator import keep_freed_memory
 from fedloom.errors import InputError, JobError, first_line
 from fedloom.extras import extras_at_coordinator, require_extras
 from fedloom.files import replacing_folder
@@ -61,6 +62,7 @@ class OpenJob(Setting):
     def run_with(
         self, courier: Courier, on_saved: Callable[[], None] = lambda: None, report: bool = True
     ) -> None:
+        keep_freed_memory()
         summary_due = 0.0
 
         def saved(records: list[Record]) -> None:

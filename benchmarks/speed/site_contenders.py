@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -28,14 +29,17 @@ class Stock:
     def __init__(self, model: str, checkpointing: bool = False) -> None:
         self.tokenizer, self.model = load_tokenizer(model), load_model(model).train()
         if checkpointing:
-            self.model.gradient_checkpointing_enable()
+            self.model.activation_checkpointing_enable()
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimiser: Any = torch.optim.AdamW(
             self.trained, LEARNING_RATE, weight_decay=0, fused=True
         )
 
-    def step(self, rows: list[Row]) -> float:
-        """Returns the rows' mean loss before the step."""
+    def turn(self, batches: list[list[Row]]) -> float:
+        """Returns the mean of the batches' losses, each taken before its step."""
+        return fmean(map(self._step, batches))
+
+    def _step(self, rows: list[Row]) -> float:
         loss = self._backward(rows)
         torch.nn.utils.clip_grad_norm_(self.trained, CLIP_NORM)
         self.optimiser.step()
@@ -72,7 +76,7 @@ class PlainOpacus(Stock):
             expected_batch_size=batch_size,
         )
 
-    def step(self, rows: list[Row]) -> float:
+    def _step(self, rows: list[Row]) -> float:
         total = 0.0
         for start in range(0, len(rows), BATCH_SIZE):
             part = rows[start : start + BATCH_SIZE]
@@ -84,27 +88,41 @@ class PlainOpacus(Stock):
 
 
 class Fedloom:
-    """The site's own `train`, called for each step, so with a round's set-up in every one."""
+    """The site's own `train`, with a round's set-up in every turn."""
 
     def __init__(self, model: str, private: bool, share_passes: bool) -> None:
         self.share_passes = share_passes
         self.recipe = site_recipe(model, private)
         self.task = CACHE.task(model, self.recipe, Placement())
         self.moments: Tensors = {}
+        self.positions = 0  # that the model has read
+        self._network: Any = self.task.network
+        self._network.get_input_embeddings().register_forward_pre_hook(self._count)
+
+    def _count(self, _: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.positions += inputs[0].numel()
+
+    def operations(self, positions: int, labels: int) -> int:
+        """In the linear layers. Frozen weights take two products, and trained ones three."""
+        head = self._network.get_output_embeddings()
+        layers = [
+            m for m in self._network.modules() if type(m) is torch.nn.Linear and m is not head
+        ]
+        each = sum(m.weight.numel() * (6 if m.weight.requires_grad else 4) for m in layers)
+        return int(each * positions + 4 * head.weight.numel() * labels)
 
     def start_from(self, adapter: Tensors) -> None:
         self.weights = adapter
 
-    def step(self, rows: list[Row]) -> float | None:
-
-        batch = self.task.encode(rows)
-        # A sample rate of 1 makes it work on the very rows that Opacus gets.
-        units, release = [[row] for row in batch], Release(NOISE_MULTIPLIER)
-        noisy = DpSgd(units, release, CLIP_NORM, len(batch), self.share_passes)
+    def turn(self, batches: list[list[Row]]) -> float | None:
+        encoded = [self.task.encode(rows) for rows in batches]
+        # A private turn is one step. A sample rate of 1 gives it the very rows that Opacus gets.
+        units, release = [[row] for row in encoded[0]], Release(NOISE_MULTIPLIER)
+        noisy = DpSgd(units, release, CLIP_NORM, len(units), self.share_passes)
         fit = train(
             self.task,
             self.weights,
-            noisy if self.recipe.privacy else [batch],
+            noisy if self.recipe.privacy else encoded,
             self.recipe.train,
             trainable=self.weights,
             seed=0,

@@ -3,7 +3,7 @@
     python benchmarks/speed/site_step.py ROWS.jsonl[.gz]
 
 The contenders take turns, on one thread, with the same start and the same batches. The exit status
-is 1 unless their losses agree at every step. Private steps differ by their noise, and the tests
+is 1 unless their losses agree in every turn. Private steps differ by their noise, and the tests
 compare their gradients instead.
 """
 
@@ -24,7 +24,6 @@ from race_referee import Referee
 from race_results import spread
 from site_contenders import Fedloom, PlainOpacus, Stock, matmul_peak, site_recipe, timed
 from stock_trainer import IGNORED, encode, load_tokenizer
-from torch.utils.flop_counter import FlopCounterMode
 
 from fedloom.errors import FedloomError
 from fedloom.tensors import Tensors
@@ -33,7 +32,9 @@ from tasks.registry import build_task
 PLAIN = ("fedloom", "checkpointing", "padded")
 PRIVATE = ("fedloom-private", "fedloom-own-passes", "opacus")
 _LOSS_TOLERANCE = 1e-3
-_MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
+_STEPS_IN_A_TURN = 3
+
+Turn = list[list[Row]]  # batches
 
 _own: dict[str, Any] = {}  # in a contender's process
 
@@ -56,63 +57,60 @@ def _open(name: str, model: str, batch_size: int, start: Tensors) -> None:
     _own["contender"].start_from(start)
 
 
-def _step(rows: list[Row]) -> tuple[float, float, int]:
-    seconds, loss = timed(lambda: _own["contender"].step(rows))
+def _turn(batches: Turn) -> tuple[float, float, int]:
+    _own["contender"].positions = 0
+    seconds, loss = timed(lambda: _own["contender"].turn(batches))
     return seconds, loss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _counted_step(rows: list[Row]) -> int:
-    """The operations in the linear layers' products. Attention's are left out."""
-
-    def in_place(_: Any, left: Any, right: Any, **__: Any) -> int:
-        return int(2 * left[0] * left[1] * right[1])
-
-    with FlopCounterMode(display=False, custom_mapping={_MATMULS[2]: in_place}) as counter:
-        _own["contender"].step(rows)
-    return sum(counter.get_flop_counts()["Global"].get(kind, 0) for kind in _MATMULS)
+def _operations(tokens: int, labels: int) -> tuple[int, int]:
+    """Of Fedloom's last turn: those that its real tokens stand for, and those that it ran."""
+    ours = _own["contender"]
+    return ours.operations(tokens, labels), ours.operations(ours.positions, labels)
 
 
-def race(names: tuple[str, ...], model: str, batches: list[list[Row]]) -> None:
-    """The first batch only warms up."""
+def race(names: tuple[str, ...], model: str, warm_up: list[Row], turns: list[Turn]) -> None:
     tokenizer = load_tokenizer(model)
-    encoded = [[encode(tokenizer, row) for row in batch] for batch in batches[1:]]
-    lengths = [[len(one["labels"]) for one in batch] for batch in encoded]
-    labels = sum(label != IGNORED for batch in encoded for one in batch for label in one["labels"])
-    tokens = sum(map(sum, lengths))
-    print(
-        f"\n{len(lengths)} steps of {len(batches[0])} rows: {tokens:,} tokens, {labels:,} labels."
-    )
+    marks = [
+        [label for batch in turn for row in batch for label in encode(tokenizer, row)["labels"]]
+        for turn in turns
+    ]
+    sizes = [(len(own), sum(label != IGNORED for label in own)) for own in marks]
+    tokens, labels = map(sum, zip(*sizes, strict=True))
+    steps = f"{len(turns)} turns of {len(turns[0])} x {len(warm_up)} rows"
+    print(f"\n{steps}: {tokens:,} real tokens, {labels:,} of them labels.")
 
     start = build_task(site_recipe(model, private=False)).initial_weights(0)
-    runs, peaks = {name: Runs() for name in names}, []
+    runs, peaks, work = {name: Runs() for name in names}, [], []
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {n: stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in names}
         for name, process in processes.items():
-            process.submit(_open, name, model, len(batches[0]), start).result()
-            process.submit(_step, batches[0]).result()
-        for number, batch in enumerate(batches[1:]):
+            process.submit(_open, name, model, len(warm_up), start).result()
+            process.submit(_turn, [warm_up]).result()
+        for number, turn in enumerate(turns):
             for name in names if number % 2 else reversed(names):
-                seconds, loss, runs[name].peak_bytes = processes[name].submit(_step, batch).result()
+                seconds, loss, runs[name].peak_bytes = processes[name].submit(_turn, turn).result()
                 runs[name].seconds.append(seconds)
                 runs[name].losses.append(loss)
-            peaks.append(matmul_peak())
-        _print_table(runs, tokens)
-        if names == PLAIN:
-            _require_same_losses(runs)
-            work = sum(processes[names[0]].submit(_counted_step, b).result() for b in batches[1:])
-            rate = work / sum(runs[names[0]].seconds)
-            print(
-                f"Fedloom's matrix products: {rate / 1e9:.1f} GFLOP/s over the whole step, "
-                f"{rate / median(peaks):.0%} of the matmul peak of "
-                f"{spread([peak / 1e9 for peak in peaks], '.0f')}. They come to "
-                f"{work / tokens / 1e6:.0f} MFLOP for each real token."
-            )
+            peaks.append(matmul_peak() / 1e9)
+            work.append(processes[names[0]].submit(_operations, *sizes[number]).result())
+    _print_table(runs, tokens)
+    if names == PLAIN:
+        _require_same_losses(runs)
+        print(f"Matmul peak: {spread(peaks, '.0f')} GFLOP/s.")
+        for kind, counts in zip(("Useful", "Executed"), zip(*work, strict=True), strict=True):
+            rate = sum(counts) / sum(runs[names[0]].seconds) / 1e9
+            print(f"{kind} work in Fedloom: {rate:.1f} GFLOP/s, {rate / median(peaks):.0%} of it.")
+
+
+def _cut(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _print_table(runs: dict[str, Runs], tokens: int) -> None:
     ours = next(iter(runs.values())).seconds
-    print("| Contender | Tokens a second | Times Fedloom's time | By step | Peak GB |")
+    print("| Contender | Tokens a second | Times Fedloom's time | By turn | Peak GB |")
     print("|---|---|---|---|---|")
     for name, run in runs.items():
         ratios = [theirs / own for theirs, own in zip(run.seconds, ours, strict=True)]
@@ -126,7 +124,7 @@ def _print_table(runs: dict[str, Runs], tokens: int) -> None:
 def _require_same_losses(runs: dict[str, Runs]) -> None:
     by_step = zip(*(run.losses for run in runs.values()), strict=True)
     gap = max(max(losses) / min(losses) - 1 for losses in by_step)
-    print(f"The largest relative difference between the contenders' losses at a step: {gap:.1e}.")
+    print(f"The largest relative difference between the contenders' losses: {gap:.1e}.")
     if not gap <= _LOSS_TOLERANCE:
         sys.exit("These times cannot be compared, since the contenders do not train alike.")
 
@@ -138,22 +136,22 @@ def main() -> None:
     add = parser.add_argument
     add("rows", type=Path, help="JSON Lines with instruction, input and output")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--steps", type=int, default=6, help="timed steps without privacy; 0 leaves them out")
-    add("--private-steps", type=int, default=4, help="the same with DP-SGD")
+    add("--turns", type=int, default=3, help=f"of {_STEPS_IN_A_TURN} plain steps each, or 0")
+    add("--private-turns", type=int, default=3, help="of one step of DP-SGD each, or 0")
     add("--private-batch", type=int, default=2 * BATCH_SIZE, help="rows in such a step")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     plans = (
-        (PLAIN, arguments.steps, BATCH_SIZE),
-        (PRIVATE, arguments.private_steps, arguments.private_batch),
+        (PLAIN, arguments.turns, _STEPS_IN_A_TURN, BATCH_SIZE),
+        (PRIVATE, arguments.private_turns, 1, arguments.private_batch),
     )
     try:
-        for names, steps, size in plans:
-            if steps > 0:
-                rows = Referee(arguments.model).choose(arguments.rows, (steps + 1) * size, None)
-                race(
-                    names, arguments.model, [rows[n : n + size] for n in range(0, len(rows), size)]
-                )
+        for names, turns, steps, size in plans:
+            if turns > 0:
+                count = (turns * steps + 1) * size
+                rows = Referee(arguments.model).choose(arguments.rows, count, None)
+                warm_up, *batches = _cut(rows, size)
+                race(names, arguments.model, warm_up, _cut(batches, steps))
     except FedloomError as error:
         parser.error(str(error))
 

@@ -182,7 +182,7 @@ class TrainSettings(Section):
     """The gradient's largest norm."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a forward pass, padding included. A 32-pixel image counts as 1, and one
-    for a pretrained model as 64. Lower it to save memory. Default: 320, 640 if packed, or [what
+    for a pretrained model as 64. Lower it to save memory. Default: 320, 768 if packed, or [what
     fits the GPU](gpus.md#memory)."""
 
 

@@ -153,7 +153,7 @@ def test_a_batch_with_statistics_of_its_own_is_not_halved():
 def test_passes_are_sized_to_the_memory_and_never_beyond_the_recipes_limit(recipe, pretend_gpu):
     on_cpu, task = build_task(recipe()), build_task(recipe())
     measure_room(on_cpu)
-    for is_plain, default in ((True, 640), (False, 320)):
+    for is_plain, default in ((True, 768), (False, 320)):
         on_cpu.load(on_cpu.initial_weights(0), training=is_plain)
         assert (pass_tokens(on_cpu, None), pass_tokens(on_cpu, 5000)) == (default, 5000)
     pretend_gpu(7 * bytes_of_longest_row(on_cpu))  # room for five rows and a half
