@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from race_job import ALPHA, BATCH_SIZE, MAX_TOKENS, RANK, Row
@@ -96,7 +96,7 @@ class Fedloom:
         self.task = CACHE.task(model, self.recipe, Placement())
         self.moments: Tensors = {}
         self.positions = 0  # that the model has read
-        self._network: Any = self.task.network
+        self._network = cast(Any, self.task.network)
         self._network.get_input_embeddings().register_forward_pre_hook(self._count)
 
     def _count(self, _: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
