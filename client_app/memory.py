@@ -11,7 +11,7 @@ import torch
 from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS
 from tasks import devices
 from tasks.base import Example, LargeModel, Reader, Task
-from tasks.batching import Packing, passes_for
+from tasks.batching import packs, passes_for
 
 Result = TypeVar("Result")
 
@@ -48,8 +48,7 @@ def measure_room(task: Task, is_private: bool = False) -> Room:
 def pass_tokens(reader: Reader, wanted: int | None) -> int:
     """`wanted` is the recipe's limit, if it sets one."""
     limits = [limit for limit in (wanted, _rooms.get(reader, Room()).tokens) if limit]
-    packs = isinstance(reader, Packing) and reader.packs()
-    return min(limits, default=_PACKED_TOKENS if packs else DEFAULT_MICRO_BATCH_TOKENS)
+    return min(limits, default=_PACKED_TOKENS if packs(reader) else DEFAULT_MICRO_BATCH_TOKENS)
 
 
 def plan_passes(reader: Reader, examples: Sequence[Example], wanted: int | None) -> list[list[int]]:

@@ -14,12 +14,14 @@ class Packing(Protocol):
         """Whether a pass now would put its examples in one row, without padding."""
 
 
+def packs(reader: Reader) -> bool:
+    return isinstance(reader, Packing) and reader.packs()
+
+
 def passes_for(reader: Reader, examples: Sequence[Example], max_tokens: int) -> list[list[int]]:
     """Indices into `examples`. Only a lone example may exceed `max_tokens`."""
     lengths = [example.length for example in examples]
-    if isinstance(reader, Packing) and reader.packs():
-        return packed_batches(lengths, max_tokens)
-    return micro_batches(lengths, max_tokens)
+    return (packed_batches if packs(reader) else micro_batches)(lengths, max_tokens)
 
 
 def micro_batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:

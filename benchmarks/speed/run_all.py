@@ -19,7 +19,7 @@ def benchmarks(rows: Path, out: Path) -> list[list[str | Path]]:
         [_HERE / "whole_job.py", rows, "--out", out / "whole_job"],
         [_HERE.parent / "merge_speed.py"],
         [_HERE.parent / "scale.py"],
-        [_HERE.parent / "gpu.py", rows],
+        [_HERE / "gpu.py", rows],
     ]
 
 

@@ -13,7 +13,7 @@ from transformers import DataCollatorForSeq2Seq
 
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.training import train
-from client_app.worker_cache import CACHE
+from client_app.worker_cache import WorkerCache
 from fedloom.privacy.accounting import Release
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
@@ -26,8 +26,9 @@ NOISE_MULTIPLIER = CLIP_NORM = 1.0
 class Stock:
     """A plain loop on stock PEFT: padded batches, and logits at every position."""
 
-    def __init__(self, model: str, checkpointing: bool = False) -> None:
-        self.tokenizer, self.model = load_tokenizer(model), load_model(model).train()
+    def __init__(self, model: str, at: Placement, checkpointing: bool = False) -> None:
+        self.tokenizer, self._at = load_tokenizer(model), at
+        self.model = load_model(model, dtype=at.precision, device_map={"": at.device}).train()
         if checkpointing:
             self.model.activation_checkpointing_enable()
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
@@ -38,6 +39,9 @@ class Stock:
     def turn(self, batches: list[list[Row]]) -> float:
         """Returns the mean of the batches' losses, each taken before its step."""
         return fmean(map(self._step, batches))
+
+    def close(self) -> None:
+        del self.model, self.trained, self.optimiser
 
     def _step(self, rows: list[Row]) -> float:
         loss = self._backward(rows)
@@ -55,19 +59,25 @@ class Stock:
     def _backward(self, rows: list[Row]) -> float:
         examples = [encode(self.tokenizer, row) for row in rows]
         batch = DataCollatorForSeq2Seq(self.tokenizer, label_pad_token_id=IGNORED)(examples)
-        labels = batch.pop("labels")
-        (loss := mean_over_rows(self.model(**batch, use_cache=False), labels)).backward()
+        labels, device = batch.to(self._at.device).pop("labels"), torch.device(self._at.device)
+        is_mixed = self._at.precision == "bfloat16"  # as with the Trainer's bf16=True
+        with torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
+            loss = mean_over_rows(self.model(**batch, use_cache=False), labels)
+        loss.backward()
         return loss.item()
 
 
 class PlainOpacus(Stock):
     """Opacus's hooks and optimiser, on physical batches as its BatchMemoryManager cuts them."""
 
-    def __init__(self, model: str, batch_size: int) -> None:
+    def __init__(
+        self, model: str, at: Placement, batch_size: int, physical: int = BATCH_SIZE
+    ) -> None:
         from opacus import GradSampleModule
         from opacus.optimizers import DPOptimizer
 
-        super().__init__(model)
+        super().__init__(model, at)
+        self._physical = physical
         self.model = GradSampleModule(self.model)
         self.optimiser = DPOptimizer(
             self.optimiser,
@@ -78,9 +88,9 @@ class PlainOpacus(Stock):
 
     def _step(self, rows: list[Row]) -> float:
         total = 0.0
-        for start in range(0, len(rows), BATCH_SIZE):
-            part = rows[start : start + BATCH_SIZE]
-            self.optimiser.signal_skip_step(start + BATCH_SIZE < len(rows))
+        for start in range(0, len(rows), self._physical):
+            part = rows[start : start + self._physical]
+            self.optimiser.signal_skip_step(start + self._physical < len(rows))
             total += self._backward(part) * len(part)
             self.optimiser.step()
             self.optimiser.zero_grad()
@@ -90,10 +100,13 @@ class PlainOpacus(Stock):
 class Fedloom:
     """The site's own `train`, with a round's set-up in every turn."""
 
-    def __init__(self, model: str, private: bool, share_passes: bool) -> None:
+    def __init__(
+        self, model: str, at: Placement, private: bool = False, share_passes: bool = True
+    ) -> None:
         self.share_passes = share_passes
         self.recipe = site_recipe(model, private)
-        self.task = CACHE.task(model, self.recipe, Placement())
+        self.task = (worker := WorkerCache()).task(model, self.recipe, at)
+        self._crew = worker.crew(self.task)
         self.moments: Tensors = {}
         self.positions = 0  # that the model has read
         self._network = cast(Any, self.task.network)
@@ -127,9 +140,14 @@ class Fedloom:
             trainable=self.weights,
             seed=0,
             moments=self.moments,
+            crew=self._crew,
         )
         self.weights, self.moments = fit.weights, fit.moments
         return fit.loss
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.dismiss()
 
 
 def site_recipe(model: str, private: bool) -> SiteRecipe:

@@ -27,6 +27,7 @@ from stock_trainer import IGNORED, encode, load_tokenizer
 
 from fedloom.errors import FedloomError
 from fedloom.tensors import Tensors
+from tasks.base import Placement
 from tasks.registry import build_task
 
 PLAIN = ("fedloom", "checkpointing", "padded")
@@ -49,11 +50,13 @@ class Runs:
 def _open(name: str, model: str, batch_size: int, start: Tensors) -> None:
     torch.set_num_threads(1)
     if name.startswith("fedloom"):
-        _own["contender"] = Fedloom(model, name in PRIVATE, not name.endswith("own-passes"))
+        _own["contender"] = Fedloom(
+            model, Placement(), name in PRIVATE, not name.endswith("own-passes")
+        )
     elif name == "opacus":
-        _own["contender"] = PlainOpacus(model, batch_size)
+        _own["contender"] = PlainOpacus(model, Placement(), batch_size)
     else:
-        _own["contender"] = Stock(model, checkpointing=name == "checkpointing")
+        _own["contender"] = Stock(model, Placement(), checkpointing=name == "checkpointing")
     _own["contender"].start_from(start)
 
 

@@ -39,13 +39,13 @@ def lora_config(dropout: float = 0.0) -> LoraConfig:
     )
 
 
-def load_base(name: str) -> Any:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def load_base(name: str, dtype: str = "float32", **options: Any) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), **options)
 
 
-def load_model(name: str, dropout: float = 0.0) -> Any:
+def load_model(name: str, dropout: float = 0.0, **options: Any) -> Any:
     set_seed(0)
-    return get_peft_model(load_base(name), lora_config(dropout))
+    return get_peft_model(load_base(name, **options), lora_config(dropout))
 
 
 def load_tokenizer(name: str) -> Any:

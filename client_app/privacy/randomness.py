@@ -37,14 +37,14 @@ def with_noise(values: torch.Tensor, deviation: float) -> torch.Tensor:
     sampler leaves between its outputs, and by which an observer could rule out inputs.
     """
     count = values.numel()
-    radius, angle = _uniform(2 * math.ceil(count / 2)).view(2, -1)  # Box and Muller
+    radius, angle = _uniform(2 * math.ceil(count / 2), values.device).view(2, -1)  # Box and Muller
     radius = radius.log_().mul_(-2).sqrt_().mul_(deviation)
     angle = angle.mul_(2 * math.pi)
     noise = torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
-    return noise.view(values.shape).add_(values.cpu()).to(values.device, torch.float32)
+    return noise.view(values.shape).add_(values).float()
 
 
-def _uniform(count: int) -> torch.Tensor:
+def _uniform(count: int, device: torch.device | None = None) -> torch.Tensor:
     """Multiples of 2^-53 in (0, 1], all equally likely."""
     bits = np.frombuffer(os.urandom(8 * count), dtype=np.uint64) >> np.uint64(11)
-    return torch.from_numpy((bits + 1.0) * 2.0**-53)
+    return torch.from_numpy(bits.view(np.int64)).to(device).add_(1).double().mul_(2.0**-53)

@@ -1,7 +1,7 @@
 """The sum of a batch's gradients, each unit's clipped by itself."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
 from tasks.batching import micro_batches
+from tasks.taps import tapping
 
 Clipped = tuple[Tensors, torch.Tensor]  # a flat gradient in each row, and the scale for each
 
@@ -65,28 +66,20 @@ class UnitGradients:
     def of_rows(self, rows: Sequence[Example]) -> Tensors:
         """Each row's gradient, stacked along a new first dimension.
 
-        The hooks are our own: Opacus's `GradSampleModule` does the same with a further copy of
+        The taps are our own: Opacus's `GradSampleModule` does the same with a further copy of
         every gradient, and made a step a fifth slower than a plain one.
         """
         found: dict[torch.Tensor, torch.Tensor] = {}
 
-        def on_forward(layer: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:
-            if not output.requires_grad:
-                return  # a frozen level's pass through the same layer
-            held = [_Saved.hold(inputs)]  # let go of as soon as they are used
+        def record(layer: torch.nn.Module, inputs: Any, backprops: torch.Tensor) -> None:
+            for parameter, value in self._samplers[layer](layer, inputs, backprops).items():
+                found[parameter] = found[parameter] + value if parameter in found else value
 
-            def on_backward(backprops: torch.Tensor) -> None:
-                seen = list(held.pop().grad_fn.saved_tensors)
-                for parameter, value in self._samplers[layer](layer, seen, backprops).items():
-                    found[parameter] = found[parameter] + value if parameter in found else value
-
-            output.register_hook(on_backward)
-
-        with ExitStack() as hooks:  # none may remain, as the model serves other sites' turns too
-            hooks.callback(clear_gradients, self._trained)
-            for layer in self._samplers:
-                hooks.enter_context(layer.register_forward_hook(on_forward))
-            self._task.losses(rows).sum().backward()  # a checkpointed layer runs again in there
+        try:
+            with tapping({layer: partial(record, layer) for layer in self._samplers}):
+                self._task.losses(rows).sum().backward()  # a checkpointed layer runs again in there
+        finally:
+            clear_gradients(self._trained)
 
         gradients = {}
         for name, parameter in self._trained.items():
@@ -102,20 +95,6 @@ class UnitGradients:
             self._task, trained, unit, divisor=len(unit), micro_batch_tokens=tokens
         ).gradient
         return {n: found[n] if n in found else torch.zeros_like(p) for n, p in trained.items()}
-
-
-class _Saved(torch.autograd.Function):
-    """Holds a layer's inputs as autograd does, so that checkpointing can drop and restore them."""
-
-    @classmethod
-    def hold(cls, inputs: Sequence[torch.Tensor]) -> Any:
-        anchor, detached = torch.empty(0, requires_grad=True), [one.detach() for one in inputs]
-        return cls.apply(anchor, *detached)  # type: ignore[no-untyped-call]
-
-    @staticmethod
-    def forward(context: Any, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        context.save_for_backward(*inputs)
-        return anchor.clone()
 
 
 def _samplers_for(network: torch.nn.Module, trained: Tensors) -> dict[torch.nn.Module, Any]:

@@ -1,15 +1,18 @@
 """Several examples in one row without padding, and their common opening in it only once.
 
-Every layer but attention treats each position by itself. Attention runs example by example, so no
-example sees another, and the cost does not grow with the square of the row's length.
+Every layer but attention treats each position by itself. For attention the examples are laid out
+side by side again, so that none sees another, and the cost does not grow with the square of the
+row's length. Those of like length share a call, which on a GPU costs more than its arithmetic.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from tasks.batching import micro_batches
 
 # Those that mix positions in attention only, and take them from `position_ids`. Each is tested.
 ARCHITECTURES = frozenset(
@@ -18,29 +21,28 @@ ARCHITECTURES = frozenset(
 _ATTENTION = "packed_sdpa"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Parts:
-    """The row holds the first example whole, and then the others without the opening."""
+    """Where each example's tokens are in the packed row."""
 
-    opening: int
-    sizes: list[int]
-    device: torch.device
-    _masks: dict[int | None, list[Tensor | None]] = field(default_factory=dict)
+    blocks: list[Tensor]  # of examples of like length, with a line of positions for each
+    packed: Tensor  # the row's positions, among those of all blocks in turn
 
-    def masks(self, window: int | None) -> list[Tensor | None]:
-        """For a layer with this sliding window. None where plain causal attention will do."""
-        if window not in self._masks:
-            first, *others = self.sizes
-            rest = [self._mask(size, self.opening, window) for size in others]
-            self._masks[window] = [self._mask(first, 0, window), *rest]
-        return self._masks[window]
-
-    def _mask(self, size: int, start: int, window: int | None) -> Tensor | None:
-        reach = window or start + size
-        if start == 0 and size <= reach:
-            return None
-        everything = torch.ones(1, 1, size, start + size, dtype=torch.bool, device=self.device)
-        return everything.tril(start).triu(start - reach + 1)
+    @classmethod
+    def of(cls, lengths: list[int], opening: int, device: torch.device) -> Self:
+        """The row holds the first example whole, and then the others without the opening."""
+        sizes = [length - opening for length in lengths]
+        shared, *own = torch.arange(opening + sum(sizes)).split([opening, *sizes])
+        blocks, found, offset = [], {}, 0
+        for group in micro_batches(lengths, max(lengths) * len(lengths)):
+            width = lengths[group[0]]
+            # Padded with its own last token, so that nothing of one example reaches another.
+            lines = [[shared, own[i], own[i][-1:].expand(width - lengths[i])] for i in group]
+            blocks.append(torch.stack([torch.cat(line) for line in lines]).to(device))
+            for index in group:
+                found[index] = offset + torch.arange(opening if index else 0, lengths[index])
+                offset += width
+        return cls(blocks, torch.cat([found[index] for index in sorted(found)]).to(device))
 
 
 def allow(model: Any) -> None:
@@ -67,13 +69,12 @@ def pack(
     def joined(whole: list[Tensor]) -> Tensor:
         return torch.cat([row[at:] for row, at in zip(whole, starts, strict=True)])[None].to(device)
 
-    sizes = [len(row) - start for row, start in zip(rows, starts, strict=True)]
     tokens = joined(rows)
     inputs = {
         "input_ids": tokens,
         "position_ids": joined([torch.arange(len(row)) for row in rows]),
         "attention_mask": torch.ones_like(tokens),  # or transformers would build one for the row
-        "parts": Parts(opening, sizes, device),
+        "parts": Parts.of([len(row) for row in rows], opening, device),
     }
     return inputs, joined(wanted)
 
@@ -100,12 +101,20 @@ def _attend(
     if parts is None:
         return plain(layer, query, key, value, attention_mask, **options)
 
-    def seen_by_each(heads: Tensor) -> list[Tensor]:
-        first, *others = heads.split(parts.sizes, dim=2)
-        opening = first[:, :, : parts.opening]
-        return [first, *(torch.cat([opening, own], dim=2) for own in others)]
+    by_position = [heads[0].transpose(0, 1) for heads in (query, key, value)]
+    attended = []
+    for block in parts.blocks:
+        lines = [
+            heads.index_select(0, block.flatten()).unflatten(0, block.shape).transpose(1, 2)
+            for heads in by_position
+        ]
+        mask = _window_mask(block.shape[1], options.get("sliding_window"), query.device)
+        attended.append(plain(layer, *lines, mask, **options)[0].flatten(0, 1))
+    return torch.cat(attended).index_select(0, parts.packed)[None], None
 
-    masks = parts.masks(options.get("sliding_window"))
-    each = (query.split(parts.sizes, dim=2), seen_by_each(key), seen_by_each(value), masks)
-    attended = [plain(layer, *part, **options)[0] for part in zip(*each, strict=True)]
-    return torch.cat(attended, dim=1), None
+
+def _window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:
+    """None where plain causal attention will do."""
+    if window is None or length <= window:
+        return None
+    return torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril().triu(1 - window)

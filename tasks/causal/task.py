@@ -25,7 +25,6 @@ from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
 from tasks.checkpointing import start_checkpointing
 from tasks.devices import base_dtype
-from tasks.fused_lora import may_take_short_cuts
 from tasks.pretrained import Pretrained
 
 
@@ -61,7 +60,9 @@ class CausalTask(LargeModel):
 
     def packs(self) -> bool:
         model = self._model.peft
-        return not self._recipe.privacy and may_take_short_cuts(model) and packing.is_allowed(model)
+        # DP-SGD and its self-test take gradients in evaluation mode, and need a row per example.
+        is_plain = model.training or not torch.is_grad_enabled()
+        return is_plain and not self._recipe.privacy and packing.is_allowed(model)
 
     def pooled_scores(self, examples: Sequence[Prompted]) -> dict[str, float]:
         return {}

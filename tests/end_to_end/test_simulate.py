@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.in_process import Outputs, run_job
 from tests.support.processes import Command
@@ -97,6 +98,16 @@ def test_a_job_killed_and_resumed_equals_an_unbroken_one(
     assert "Round 10 of 10" in command.output
     assert (broken.path / "report.html").exists()
     assert broken.outcome() == run_job(recipe(*job), tmp_path / "unbroken").outcome()
+
+
+@pytest.mark.gpu
+def test_two_workers_share_a_gpu(simulate, recipe, tmp_path):
+    job = ("train.optimiser=sgd", "simulation.precision=float32")
+    command = simulate(*job, workers=2, CUDA_VISIBLE_DEVICES="0")
+    finish_on_loopback_and_leave_nothing_behind(command)
+    assert "GPUs each: 0.5" in command.output
+    expected = run_job(recipe(*job, "simulation.device=cpu"), tmp_path / "cpu").adapter()
+    torch.testing.assert_close(Outputs(tmp_path / "out").adapter(), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_a_raising_site_fails_the_job_without_a_hang(simulate, tmp_path):

@@ -85,9 +85,9 @@ def test_checkpointing_changes_no_update(recipe, device, tmp_path, architecture,
 def test_checkpointing_also_drops_what_the_per_example_hooks_hold(recipe, device):
     def held_at_the_end_of_the_forward_pass(task):
         trained, inputs, alive = task.load(moved_weights(task), training=False), [], []
-        factor = next(m for n, m in task.network.named_modules() if "down_proj.lora_A." in n)
+        layer = next(m for n, m in task.network.named_modules() if n.endswith("down_proj"))
         weak = torch.multiprocessing.reductions.StorageWeakRef
-        factor.register_forward_pre_hook(lambda _, x: inputs.append(weak(x[0].untyped_storage())))
+        layer.register_forward_pre_hook(lambda _, x: inputs.append(weak(x[0].untyped_storage())))
         head = task.network.get_output_embeddings()
         head.register_forward_hook(lambda *_: alive.append(not inputs[0].expired()))
         UnitGradients(task, trained, None).of_rows(task.encode(ROWS[:3]))

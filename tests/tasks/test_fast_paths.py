@@ -110,7 +110,7 @@ def test_what_does_not_fit_is_padded_instead(both, architecture, overrides):
     assert [rows for rows, _ in shapes] == [len(ROWS)]
 
 
-def test_only_private_gradients_and_dropout_go_through_pefts_own_layers(both, recipe):
+def test_only_dropout_goes_through_pefts_own_layers(both, recipe):
     def calls(task, training):
         called = []
         for name, layer in task.network.train(training).named_modules():
@@ -121,7 +121,7 @@ def test_only_private_gradients_and_dropout_go_through_pefts_own_layers(both, re
 
     task, _, _ = both("llama")
     assert not calls(task, training=True)
-    assert calls(task, training=False)
+    assert not calls(task, training=False)
     assert calls(build_task(recipe("lora.dropout=0.1")), training=True)
 
 
