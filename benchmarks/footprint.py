@@ -19,8 +19,8 @@ def main() -> int:
     command = psutil.Popen(sys.argv[1:])
     peaks: dict[int, int] = {}
     while command.poll() is None:
-        with suppress(psutil.Error, OSError):
-            for process in command.children(recursive=True):
+        for process in command.children(recursive=True):
+            with suppress(psutil.Error, OSError):  # it may have ended meanwhile
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = re.search(r"VmHWM:\s*(\d+) kB", status)
                 if peak and process.name().startswith("ray::Client"):

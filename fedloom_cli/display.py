@@ -10,7 +10,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from server_app.progress import Event, Watcher, plain_line, print_event, printable, time_left
+from fedloom.wording import printable
+from server_app.progress import Event, Watcher, plain_line, print_event, time_left
 
 _MAX_ROWS = 16
 _STYLES = {

@@ -22,7 +22,7 @@ from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.privacy.votes import hearing
 from fedloom.recipe import Recipe, Role
 from fedloom.site_folder import SiteFolder
-from server_app.progress import counted
+from fedloom.wording import counted
 
 
 def dry_run_simulation(recipe: Recipe) -> str:

@@ -8,9 +8,9 @@ from importlib import import_module
 
 from fedloom.errors import FedloomError, first_line
 from fedloom.extras import require_extras
+from fedloom.wording import printable
 from fedloom_cli.arguments import parse
 from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
-from server_app.progress import printable
 
 INTERRUPTED = 130
 

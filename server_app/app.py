@@ -17,6 +17,7 @@ from fedloom.kit import require_name
 from fedloom.recipe import Recipe
 from fedloom.recipe_file import load_recipe
 from fedloom.toml_file import validated
+from fedloom.wording import printable
 from server_app.coordinator_kit import (
     KIT_VARIABLE,
     STATE_VARIABLE,
@@ -26,7 +27,7 @@ from server_app.coordinator_kit import (
 from server_app.federation import open_federated_job
 from server_app.fleet_courier import RunEndedError
 from server_app.outputs import fresh_output_path
-from server_app.progress import Event, print_event, printable
+from server_app.progress import Event, print_event
 from server_app.report.text import closing_text
 from server_app.run_log import RunLog
 from server_app.simulation import open_simulation

@@ -11,10 +11,11 @@ from fedloom.errors import InputError, suggestion
 from fedloom.keys import PublicKey
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Hardware, Label, Recipe, SiteRecipe, public_name
+from fedloom.wording import counted
 from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
-from server_app.progress import Watcher, counted
+from server_app.progress import Watcher
 from tasks.base import Task
 from tasks.hub import ModelFiles
 

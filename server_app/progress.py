@@ -1,14 +1,13 @@
 """What a running job tells whoever is watching, as events that any display can show."""
 
 import math
-import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-_NAMES_SHOWN = 5
+from fedloom.wording import printable
 
 SiteState = Literal[
     "waiting",
@@ -78,20 +77,6 @@ def time_left(seconds: float | None) -> str:
     return f"about {f'{hours} h ' if hours else ''}{minutes} min left"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
-
-
-def printable(text: str) -> str:
-    """Keeps a terminal from acting on control characters in users' text."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
 def plain_line(event: Event) -> str | None:
     """The event for a log or a pipe, or None if it is worth showing only on a live display."""
     if event.kind == "site":
@@ -107,8 +92,3 @@ def plain_line(event: Event) -> str | None:
 def print_event(event: Event) -> None:
     if (line := plain_line(event)) is not None:
         print(line, flush=True)
-
-
-def print_warning(text: str) -> None:
-    """To standard error, for a command whose output may go into a pipe."""
-    print(printable(f"Warning: {text}"), file=sys.stderr)

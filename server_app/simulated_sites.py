@@ -15,7 +15,7 @@ from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Hardware, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
-from server_app.progress import listed
+from fedloom.wording import listed
 from tasks.data.dealing import Deal
 from tasks.data.reading import row_labels
 

@@ -8,8 +8,8 @@ from typing import Any
 from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
 from fedloom.site_folder import SPLITS
+from fedloom.wording import listed
 from server_app.outputs import FORMAT
-from server_app.progress import listed
 
 Record = dict[str, Any]
 

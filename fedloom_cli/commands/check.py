@@ -11,7 +11,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe_file import anchored
 from fedloom.toml_file import validated
-from server_app.progress import printable
+from fedloom.wording import printable
 from tasks.data.reading import row_labels, with_mapping
 from tasks.data.survey import Survey, count_tokens, survey
 from tasks.registry import build_task, columns_of

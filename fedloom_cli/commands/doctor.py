@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from client_app.site_file import load_site_file
 from fedloom.errors import JobError
+from fedloom.wording import printable
 from fedloom_cli.checkup import examine
-from server_app.progress import printable
 
 _ADVICE = (
     "Join with `fedloom site`. A stock flower-supernode would run the coordinator's code, and "

@@ -9,9 +9,9 @@ from client_app.site_file import load_site_file
 from fedloom.errors import InputError
 from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe_file import load_recipe
+from fedloom.wording import counted, printable
 from fedloom_cli.foreign import require_allowed
 from server_app.outputs import OutputFolder
-from server_app.progress import counted, printable
 from server_app.report.text import aligned, comparison
 from tasks.data.dealing import deal
 from tasks.data.reading import read_rows

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.files import replacing_folder, require_empty
+from fedloom.wording import print_warning
 from fedloom_cli.predictor_folders import at_site, in_job, open_predictor
-from server_app.progress import print_warning
 from tasks.predictor import DESCRIPTION
 
 

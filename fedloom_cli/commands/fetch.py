@@ -4,10 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from fedloom.errors import JobError
+from fedloom.wording import printable
 from fedloom_cli.remote.following import download, follow, require_own_folder
 from fedloom_cli.remote.operator import connect
 from server_app.outputs import OutputFolder
-from server_app.progress import printable
 from server_app.report.text import closing_text
 
 

@@ -11,7 +11,7 @@ from client_app.privacy.ledger import Event, read_ledgers, spent
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
 from fedloom.site_folder import SiteFolder
-from server_app.progress import printable
+from fedloom.wording import printable
 
 FORMAT = 1
 

@@ -5,9 +5,9 @@ import sys
 from argparse import Namespace
 
 from fedloom.errors import InputError, JobError
+from fedloom.wording import print_warning, printable
 from fedloom_cli.prediction import LoadedPredictor
 from fedloom_cli.predictor_folders import in_job, open_predictor
-from server_app.progress import print_warning, printable
 
 
 def run(arguments: Namespace) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 from fedloom.errors import InputError
 from fedloom.kit import require_name
 from fedloom.recipe_file import load_recipe
+from fedloom.wording import printable
 from fedloom_cli.dry_run import dry_run_submission
 from fedloom_cli.remote.bundle import job_config, start_run
 from fedloom_cli.remote.following import download, follow, require_own_folder
 from fedloom_cli.remote.operator import connect
 from server_app.outputs import OutputFolder, fresh_output_path
-from server_app.progress import printable
 from server_app.report.text import closing_text
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.extras import require_extras
+from fedloom.wording import counted
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tracking import Dashboard, MLflow, Points, TensorBoard, points_of
 from server_app.outputs import OutputFolder
-from server_app.progress import counted
 
 _POLL_SECONDS = 5
 

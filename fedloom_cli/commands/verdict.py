@@ -10,12 +10,12 @@ from typing import Any
 
 from fedloom.errors import InputError, JobError
 from fedloom.extras import require_extras
+from fedloom.wording import printable
 from fedloom_cli.study.contenders import Question, judge_jobs, judge_study
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.site_verdicts import SiteVerdicts
 from fedloom_cli.study.text import amount, baseline_words, verdicts_text
 from server_app.outputs import FORMAT
-from server_app.progress import printable
 
 _BREACHES_SHOWN = 20
 

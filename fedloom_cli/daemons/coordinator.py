@@ -14,6 +14,7 @@ from fedloom.errors import InputError, JobError
 from fedloom.files import write_atomically
 from fedloom.flower_internals import Control
 from fedloom.kit import address_of, kit_file
+from fedloom.wording import counted
 from fedloom_cli.daemons import nginx
 from fedloom_cli.daemons.children import Child, flower_program
 from fedloom_cli.daemons.service import Service
@@ -29,7 +30,6 @@ from server_app.coordinator_kit import (
     Roster,
     load_coordinator_kit,
 )
-from server_app.progress import counted
 
 _log = logging.getLogger(__name__)
 

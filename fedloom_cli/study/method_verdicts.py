@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
+from fedloom.wording import counted
 from fedloom_cli.study.paired import ALPHA, compare, holm, replicates_needed
 from fedloom_cli.study.tails import direction
-from server_app.progress import counted
 
 Record = dict[str, Any]
 Outcome = Literal["helps", "fails", "unclear", "too few replicates"]

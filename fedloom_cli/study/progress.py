@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.text import Text
 
 from fedloom.errors import InputError
+from fedloom.wording import printable
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import Cell
-from server_app.progress import printable, time_left
+from server_app.progress import time_left
 
 _QUIET_SECONDS = 120  # how long a log may go without a line
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from fedloom.wording import counted
 from fedloom_cli.launcher.supervisor import supervise
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import Study
 from fedloom_cli.study.progress import Screen, Tracker
 from fedloom_cli.study.results import write_results
-from server_app.progress import counted
 
 HOW_TO_RESUME = "run the same command again to continue"
 

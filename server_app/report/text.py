@@ -5,8 +5,8 @@ from itertools import starmap
 from statistics import fmean
 from typing import Any
 
+from fedloom.wording import counted
 from server_app.outputs import OutputFolder
-from server_app.progress import counted
 
 Json = dict[str, Any]
 

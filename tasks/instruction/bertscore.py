@@ -55,6 +55,8 @@ class BertScorer:
             return_special_tokens_mask=True,
         )
         is_word = inputs.pop("special_tokens_mask")[0] == 0
+        if not is_word.any():  # a tokenizer without special tokens leaves the model no input
+            return torch.empty(0), is_word
         states = model(**inputs, output_hidden_states=True).hidden_states[self._layer][0]
         return torch.nn.functional.normalize(states, dim=-1), is_word
 

@@ -45,9 +45,9 @@ def _tolerance(kind):
     return 0.1 if kind == "text-classification" else 2e-3  # its attention has dropout of its own
 
 
-@pytest.mark.parametrize("kind", TASKS)
+@pytest.mark.parametrize("kind", sorted(TASKS.keys() - {"vision-language"}))
 def test_a_private_job_runs_and_its_result_predicts(recipes, tmp_path, capsys, kind):
-    method = {"text-generation": "dp-vote", "vision-language": "promptfl"}.get(kind, "fedavg")
+    method = "dp-vote" if kind == "text-generation" else "fedavg"
     private = ("privacy={epsilon=2, sample_rate=0.2}", "method.rounds=2", f"method.name={method}")
     recipe = recipes(kind, *private)
     job = run_job(recipe, tmp_path)

@@ -57,8 +57,10 @@ def test_bertscore_equals_the_authors_package(encoder):
     assert BertScorer(encoder, 2).f1(responses, references) == pytest.approx(expected, abs=1e-5)
 
 
-def test_bertscore_of_an_empty_response_is_zero(encoder):
+def test_bertscore_of_an_empty_response_is_zero(encoder, recipes):
     assert BertScorer(encoder, 2).f1([""], ["a"]) == [0]
+    without_special_tokens = str(recipes.encoder)
+    assert BertScorer(without_special_tokens, 1).f1([""], ["a"]) == [0]
 
 
 def test_a_layer_that_the_encoder_lacks_is_refused(encoder):

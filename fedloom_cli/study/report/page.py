@@ -7,12 +7,12 @@ from pathlib import Path
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
 from fedloom.recipe_file import differences
+from fedloom.wording import counted
 from fedloom_cli.study.contenders import Question, judge_study
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.report import methods, sites
 from fedloom_cli.study.site_verdicts import SiteVerdicts, tally
 from fedloom_cli.study.text import baseline_words, site_sentence, withholding_note
-from server_app.progress import counted
 from server_app.report.sections import Json, Section
 from server_app.report.template import render
 

@@ -1,0 +1,25 @@
+"""Numbers, names and users' text, as they appear in messages."""
+
+import sys
+from collections.abc import Sequence
+
+_NAMES_SHOWN = 5
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def printable(text: str) -> str:
+    """Keeps a terminal from acting on control characters in users' text."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def print_warning(text: str) -> None:
+    """To standard error, for a command whose output may go into a pipe."""
+    print(printable(f"Warning: {text}"), file=sys.stderr)
