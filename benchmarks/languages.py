@@ -1,13 +1,14 @@
 """The LDES paper's comparisons, from the finished studies language-mix and language-yardsticks.
 
-    python benchmarks/languages.py MIX_DIR YARDSTICKS_DIR
+    python benchmarks/languages.py MIX_DIR YARDSTICKS_DIR [--rows N]
 
-Every model, each site's local one included, is scored on the test rows of all languages. The scores
-are kept in each study's by_language.json. After ± comes the standard deviation over replicates.
+Every model, each site's local one included, is scored on the same test rows of all languages. The
+scores are kept in each study's folder. After ± comes the standard deviation over replicates.
 """
 
 import argparse
 import json
+import random
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,15 +26,23 @@ from tasks.predictor import DESCRIPTION, load_predictor
 from tasks.registry import columns_of
 
 Losses = dict[str, float]  # by language
+Row = dict[str, Any]
 Run = dict[str, Any]
 
 
-def scored(job: OutputFolder) -> Run:
+def sample(rows: list[Row], each: int) -> list[Row]:
+    found = defaultdict(list)
+    for row in random.Random(0).sample(rows, len(rows)):
+        found[row["lang"]].append(row)
+    return [row for own in found.values() for row in own[:each]]
+
+
+def scored(job: OutputFolder, each: int, with_start: bool) -> Run:
     recipe, summary = load_recipe(job.recipe), job.read_summary()
     hardware = Hardware(device=recipe.simulation.device, precision=recipe.simulation.precision)
     task = CACHE.task(recipe.task.model, recipe, place(hardware))
     assert recipe.data.test_path, "the studies need data.test_path"
-    rows = task.encode(read_rows(recipe.data.test_path, columns_of(recipe)).to_list())
+    rows = task.encode(sample(read_rows(recipe.data.test_path, columns_of(recipe)).to_list(), each))
 
     def by_language(folder: Path | None) -> Losses:
         weights = load_predictor(folder).weights if folder else task.initial_weights(0)
@@ -47,20 +56,23 @@ def scored(job: OutputFolder) -> Run:
         "steps": summary["cost"]["steps"] - summary["cost"]["steps_discarded"],
         "rounds": summary["rounds"],
         "stopped": summary["stopped_early"],
-        "start": by_language(None),
+        "start": by_language(None) if with_start else None,
         "models": {folder.name: by_language(folder) for folder in folders},
         "holds": job.read_partition()["sites"],
     }
 
 
-def runs_of(study: Path) -> dict[str, list[Run]]:
-    kept = study / "by_language.json"
+def runs_of(study: Path, each: int) -> dict[str, list[Run]]:
+    kept = study / f"by_language_{each}.json"
     known = json.loads(kept.read_text()) if kept.exists() else {}
     runs = defaultdict(list)
     for cell in OutputFolder(study).read_summary()["cells"]:
         if cell["status"] == "completed":
             if cell["folder"] not in known:
-                known[cell["folder"]] = scored(OutputFolder(study / cell["folder"]))
+                with_start = cell["method"] == "local" and cell["replicate"] == 0  # once will do
+                known[cell["folder"]] = scored(
+                    OutputFolder(study / cell["folder"]), each, with_start
+                )
                 kept.write_text(json.dumps(known))
             name = f"{cell['method']} {cell['partition']}".removesuffix(" default")
             runs[name].append(known[cell["folder"]])
@@ -110,7 +122,7 @@ def print_tables(runs: dict[str, list[Run]]) -> None:
         ),
     )
     local = runs["local"]
-    models = {"start": averaged(run["start"] for run in local)}
+    models = {"start": local[0]["start"]}
     models |= {name: averaged(own) for name, own in losses.items()}
     for site, held in local[0]["holds"].items():
         models[f"local {', '.join(held)}"] = averaged(run["models"][site] for run in local)
@@ -127,8 +139,10 @@ def print_tables(runs: dict[str, list[Run]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", type=Path, nargs=2)
-    studies = parser.parse_args().studies
-    print_tables({name: own for study in studies for name, own in runs_of(study).items()})
+    parser.add_argument("--rows", type=int, default=32, help="test rows of each language")
+    arguments = parser.parse_args()
+    mixes, yardsticks = (runs_of(study, arguments.rows) for study in arguments.studies)
+    print_tables(mixes | yardsticks)
 
 
 if __name__ == "__main__":
