@@ -37,8 +37,9 @@ class Parts:
         for group in micro_batches(lengths, max(lengths) * len(lengths)):
             width = lengths[group[0]]
             # Padded with its own last token, so that nothing of one example reaches another.
-            lines = [[shared, own[i], own[i][-1:].expand(width - lengths[i])] for i in group]
-            blocks.append(torch.stack([torch.cat(line) for line in lines]).to(device))
+            columns = [torch.arange(width).clamp(max=lengths[i] - 1) for i in group]
+            lines = [torch.cat([shared, own[i]])[at] for i, at in zip(group, columns, strict=True)]
+            blocks.append(torch.stack(lines).to(device))
             for index in group:
                 found[index] = offset + torch.arange(opening if index else 0, lengths[index])
                 offset += width
