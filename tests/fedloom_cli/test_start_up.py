@@ -27,7 +27,7 @@ def test_help_imports_nothing_but_the_standard_library():
     lines = printed_by(EVERY_HELP)
     assert lines[0] == f"fedloom {__version__}"
     assert any(line.startswith("usage: fedloom simulate") for line in lines)
-    assert lines[-1] == "fedloom fedloom_cli server_app"
+    assert lines[-1] == "fedloom fedloom_cli"
 
 
 def test_the_api_imports_torch_only_when_it_is_used():
