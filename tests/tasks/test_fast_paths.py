@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import example as known_case
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -91,6 +92,22 @@ def test_equal_rows_and_early_labels_still_count_for_each_example(both):
     task, ours, stock = both("llama")
     same, other = task.encode(ROWS[:2])
     assert_like_stock(task, ours, stock, [same, same, replace(other, earlier_responses=((1, 4),))])
+
+
+@given(st.integers(1, 20), st.lists(st.integers(0, 6), min_size=2, max_size=6))
+@known_case(10, [1, 0])  # one is all opening, and is padded
+def test_attention_sees_each_example_whole_and_alone(opening, rests):
+    rows = [
+        torch.cat([torch.arange(opening), 100 * number + torch.arange(rest)])
+        for number, rest in enumerate(rests, start=1)
+    ]
+    inputs, _ = packing.pack(rows, [row >= 100 for row in rows], torch.device("cpu"))
+    [tokens], parts = inputs["input_ids"], inputs["parts"]
+
+    lines = [line for block in parts.blocks for line in tokens[block]]
+    unpadded = [line.unique_consecutive().tolist() for line in lines]
+    assert sorted(unpadded) == sorted(row.tolist() for row in rows)
+    assert torch.cat(lines)[parts.packed].tolist() == tokens.tolist()
 
 
 def test_a_frozen_a_gets_no_gradient(both):
