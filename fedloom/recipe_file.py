@@ -16,6 +16,7 @@ from fedloom.toml_file import Key, Table, fields, read_toml, validated
 
 Differences = dict[str, tuple[Any, Any]]  # two recipes' values, by dotted key
 
+DATA_ENDINGS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt", ".xlsm", ".xlsx")
 BUILT_IN_DATA = "builtin:"
 
 _OWN_CODE = {("task", "kind"), ("method", "name")}
@@ -108,17 +109,17 @@ def anchored(key: Key, value: Any, base: Path) -> Any:
         return value
     path = base / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for an unknown user)
     if key in _PATHS or path.exists() or not _could_be_hub_name(value):
-        return str(path.resolve())
+        # A link's target may have no ending to tell its format, as in the hub's cache.
+        return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
     return value
 
 
 def _could_be_hub_name(value: str) -> bool:
-    file_endings = {".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv", ".txt", ".xlsx"}
     return (
         not value.startswith(("/", ".", "~"))
         and not value.endswith("/")
         and value.count("/") <= 1
-        and Path(value).suffix.lower() not in file_endings
+        and Path(value).suffix.lower() not in (*DATA_ENDINGS, ".gz")
     )
 
 

@@ -169,6 +169,7 @@ def _extras(site: SiteFile) -> Iterator[Finding]:
 
 def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[Finding]:
     from tasks.data.reading import read_rows, row_labels, row_languages
+    from tasks.labels import lookalike_labels
 
     notes: list[str] = []
     try:
@@ -178,10 +179,10 @@ def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[
     except FedloomError as error:
         yield _failure("data", error)
         return
-    names = Counter[str]()
-    for rows in parts:
-        names.update(map(", ".join, row_labels(rows, columns)))
-        names.update([] if columns.labels else filter(None, row_languages(rows, columns)))
+    labels = [label for rows in parts for label in row_labels(rows, columns)]
+    languages = (tag for rows in parts for tag in row_languages(rows, columns) if tag)
+    names = Counter(map(", ".join, labels) if labels else languages)
+    notes += lookalike_labels(set(labels))
     named = "; ".join(name for name, _ in names.most_common(8))
     text = f"{name}: {sum(map(len, parts)):,} rows for {' or '.join(kinds)}"
     yield Finding("data", "ok", text + (f" ({named})." if named else "."))

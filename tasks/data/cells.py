@@ -18,7 +18,7 @@ _IF_WHOLE_COLUMN = ' If it is a whole column, save one object per row (pandas: o
 
 
 class Number(str):
-    """A JSON number as it was written: 1.50 is an answer, not 1.5."""
+    """A number as it was written or shown: 1.50 is an answer, not 1.5."""
 
 
 @dataclass(frozen=True)

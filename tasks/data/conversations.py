@@ -40,7 +40,7 @@ def with_conversation(
         reply = [_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
         turns = _turns(ask) + _turns(reply or [])
     elif is_filled(messages) and not (is_filled(ask) and is_filled(answer)):
-        turns = _turns(messages)
+        turns = _with_text_beside(_turns(messages), ask, answer, passed_over)
     else:
         if is_filled(messages):
             passed_over.append("the conversation is not read, since an instruction is beside it")
@@ -55,6 +55,18 @@ def with_conversation(
     if not earlier or earlier[0]["role"] != "system":
         earlier = _system(cells) + earlier
     return cells | {"instruction": last["content"], "output": output} | _packed(earlier)
+
+
+def _with_text_beside(
+    turns: list[Turn], ask: Any, answer: Any, passed_over: list[str]
+) -> list[Turn]:
+    """Some files keep the last response apart, and others copy a turn into a column."""
+    if is_filled(answer) and turns and turns[-1]["role"] == "user":
+        return [*turns, _turn("assistant", answer)]
+    for name, cell in (("instruction", ask), ("output", answer)):
+        if is_filled(cell) and all(turn["content"] != cell for turn in turns):
+            passed_over.append(f"the {name} is not read, since a conversation is beside it")
+    return turns
 
 
 def _through_last_response(turns: list[Turn], passed_over: list[str]) -> list[Turn]:

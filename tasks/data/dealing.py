@@ -22,7 +22,7 @@ from tasks.data.partitions import Partition
 from tasks.data.reading import read_rows, row_labels, row_languages, with_mapping
 from tasks.data.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
 from tasks.data.splits import SplitKey, at_most, fingerprint, split_rows, split_units, unit_keys
-from tasks.data.survey import lookalike_labels
+from tasks.labels import lookalike_labels
 
 _FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
@@ -162,7 +162,7 @@ def _read(
     warn: Callable[[str], None],
 ) -> Dataset:
     if site_column == _FILE_COLUMN:
-        files = site_files(Path(source))
+        files = site_files(Path(source), columns, warn)
         parts = {site: read_rows(str(path), columns, warn=warn) for site, path in files.items()}
         return concatenate_datasets(
             [rows.add_column(_FILE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]

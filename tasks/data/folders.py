@@ -1,13 +1,15 @@
 """The two kinds of data folder: one file per site, or one subfolder of images per label."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fedloom.errors import InputError
+from fedloom.wording import listed
 from tasks.base import Columns
 from tasks.data.formats import file_format, file_records
 from tasks.data.layout import Layout, Records
+from tasks.data.tables import has_header
 from tasks.data.text_files import open_text
 
 # With those that cannot be decoded, so that they are refused and not taken for stray files.
@@ -16,6 +18,9 @@ _IMAGE_ENDINGS = {
     *(".avif", ".dcm", ".heic", ".heif", ".jp2"),
 }
 _UNREADABLE_TABLES = (".xls", ".xlsb", ".ods", ".numbers")
+_PAPERWORK = ("readme", "license", "licence")
+_TRAINING_SPLITS = {"train", "training"}
+_SPLITS = {*_TRAINING_SPLITS, "dev", "val", "valid", "validation", "test", "testing"}
 _ENDINGS_SHOWN = 10
 _HEADER_CHARACTERS = 10_000
 
@@ -31,25 +36,35 @@ def is_site_folder(source: str, columns: Columns) -> bool:
         return False
     if not columns.images:
         return True
-    lists_images = (_lists_images(path, Layout(columns)) for path in _data_files(folder))
-    return any(lists_images) or (
-        bool(_data_files(folder)) and not any(map(is_image_file, _files_below(folder)))
+    layout = Layout(columns)
+    files = _data_files(folder, layout)
+    return any(_lists_images(path, layout) for path in files) or (
+        bool(files) and not any(map(is_image_file, _files_below(folder)))
     )
 
 
-def site_files(folder: Path) -> dict[str, Path]:
+def site_files(folder: Path, columns: Columns, warn: Callable[[str], None]) -> dict[str, Path]:
     """The data files of a folder, by the site name that each file's name gives."""
     files: dict[str, Path] = {}
-    for path in _data_files(folder):
+    for path in _data_files(folder, Layout(columns)):
         site = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
         if site in files:
             raise InputError(f"{files[site]} and {path} are both the file of site {site}.")
         files[site] = path
-    for path in _listed(folder):
-        if path.suffix.lower() in _UNREADABLE_TABLES and path.stem not in files:
+    unread = [
+        path
+        for path in _listed(folder)
+        if not {path.stem, Path(path.stem).stem} & files.keys()  # else a copy of a site's file
+        and not (is_image_file(path) or path.name.lower().startswith(_PAPERWORK))
+    ]
+    for path in unread:
+        if path.suffix.lower() in _UNREADABLE_TABLES:
             raise InputError(f"Cannot read the site's file {path}. Save it as .xlsx or .csv.")
     if not files:
         raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
+    if unread:
+        names = listed([path.name for path in unread])
+        warn(f"{folder}: these are not read as a site's rows: {names}.")
     return files
 
 
@@ -81,6 +96,12 @@ def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:
             f"each label, and keep every image in one, as in {example}/{loose[0].name}."
         )
     inner = {file.parts[: depth + 1] for file in files if len(file.parts) > depth + 1}
+    outer = {file.parts[0].lower() for file in files}
+    if outer & _TRAINING_SPLITS and outer <= _SPLITS and (inner or len(outer) > 1):
+        raise InputError(
+            f"{source}: its folders ({', '.join(sorted(outer))}) name splits, not labels. Give the "
+            "folder that has one subfolder for each label. Test images go in test_path."
+        )
     if all(len(file.parts) > depth + 1 for file in files) and (
         len({parts[-1] for parts in inner}) < len(inner)
     ):
@@ -108,15 +129,15 @@ def _listed(folder: Path) -> list[Path]:
     return [path for path in paths if not _is_stray(path.name) and not path.is_dir()]
 
 
-def _data_files(folder: Path) -> list[Path]:
-    return list(filter(_is_data_file, _listed(folder)))
+def _data_files(folder: Path, layout: Layout) -> list[Path]:
+    return [path for path in _listed(folder) if _is_data_file(path, layout)]
 
 
-def _is_data_file(path: Path) -> bool:
+def _is_data_file(path: Path, layout: Layout) -> bool:
     if file_format(path) != ".txt":
         return file_format(path) is not None
     with open_text(path, []) as file:  # a table, or notes on the other files
-        return "\t" in file.readline(_HEADER_CHARACTERS).strip()
+        return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, layout)
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from fedloom.errors import first_line
@@ -19,6 +19,10 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
+_PACKED_METADATA = (b"iCCP", b"iTXt", b"zTXt")
+
+# Editors keep an image's history in it, and that can pass Pillow's 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -81,6 +85,8 @@ def _is_intact_png(data: bytes) -> bool:
             length, kind = struct.unpack_from(">I4s", data, start)
             end = start + 8 + length
             if struct.unpack_from(">I", data, end) != (zlib.crc32(data[start + 4 : end]),):
+                break
+            if kind in _PACKED_METADATA:  # only unpacking tells whether Pillow takes it
                 break
             if kind == b"IEND":
                 return has_pixels

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +14,8 @@ from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LONG
 from tasks.data.text_files import open_text
 
 _CHUNK = 2**20
+_LOOK_AHEAD = 1000
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{])|([\]}])')
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
@@ -29,7 +31,7 @@ _FIXES = {  # by what stands where the parser stopped
 
 def json_records(path: Path, layout: Layout, notes: list[str]) -> Records:
     with open_text(path, notes) as file:
-        records = _Scanner(file, path).records()
+        records = _Scanner(file, path, layout).records()
         first = list(islice(records, 2))
         if len(first) == 1 and (key := _wrapped_list(first[0][1], layout)):
             yield from ((f"row {n} of {key!r}", row) for n, row in enumerate(first[0][1][key], 1))
@@ -53,9 +55,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return named
 
 
+class _TooLongError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"{ROW_TOO_LONG} If it holds a list of all the rows, save that by itself.")
+
+
 class _Scanner:
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
+    def __init__(self, file: IO[str], path: Path, layout: Layout) -> None:
+        self._file, self._path, self._layout = file, path, layout
         self._text, self._position, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(
             parse_int=str, parse_float=Number, object_pairs_hook=_without_repeats
@@ -70,13 +77,70 @@ class _Scanner:
                 continue
             number += 1
             place = f"row {number} on line {self._line}" if in_array else f"line {self._line}"
-            try:
-                row = self._value()
-            except ValueError as error:
-                raise InputError(f"{self._path}, {place}: {error}") from None
-            yield place, row
+            if number == 1 and mark == "{" and not in_array:
+                yield from self._first_object(place)
+            else:
+                yield place, self._row(place)
         if in_array:
-            raise InputError(f"{self._path}, line {self._line}: the file ends before its last ].")
+            raise self._cut_short()
+
+    def _first_object(self, place: str) -> Records:
+        try:
+            try:
+                yield place, self._value()
+            except _TooLongError:
+                yield from self._rows_within()
+        except ValueError as error:
+            raise self._fault(place, error) from None
+
+    def _rows_within(self) -> Records:
+        """Walks an object round all the rows that is too long to be parsed as one value."""
+        self._position += 1
+        has_rows = False
+        while self._next_mark() != "}":
+            key = self._value()
+            if not isinstance(key, str) or self._next_mark() != ":":
+                raise ValueError(f"not valid JSON (no name and colon on line {self._line}).")
+            self._position += 1
+            if not self._starts_list_of_objects():
+                self._value()
+            elif has_rows or self._layout.sources([key]):  # two lists, or one long conversation
+                raise _TooLongError
+            else:
+                has_rows = True
+                yield from self._listed_rows(key)
+        self._position += 1
+        if self._next_mark() or not has_rows:
+            raise _TooLongError
+
+    def _starts_list_of_objects(self) -> bool:
+        self._next_mark()
+        while len(self._text) - self._position < _LOOK_AHEAD and self._read_on():
+            pass  # this also keeps a number from being cut in two
+        return bool(_LIST_OF_OBJECTS.match(self._text, self._position))
+
+    def _listed_rows(self, key: str) -> Records:
+        self._position += 1
+        for number in count(1):
+            if (mark := self._next_mark()) == "]":
+                break
+            if not mark:
+                raise self._cut_short()
+            place = f"row {number} of {key!r} on line {self._line}"
+            yield place, self._row(place)
+        self._position += 1
+
+    def _row(self, place: str) -> Any:
+        try:
+            return self._value()
+        except ValueError as error:
+            raise self._fault(place, error) from None
+
+    def _fault(self, place: str, cause: object) -> InputError:
+        return InputError(f"{self._path}, {place}: {cause}")
+
+    def _cut_short(self) -> InputError:
+        return self._fault(f"line {self._line}", "the file ends before its last ].")
 
     def _next_mark(self) -> str:
         while True:
@@ -95,10 +159,10 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 is_long = len(self._text) - self._position > MAX_ROW_CHARACTERS
                 if is_long or not self._read_on():  # else the row may only have been cut short
-                    raise ValueError(self._explain(error, is_long)) from None
+                    raise self._explain(error, is_long) from None
         written = self._text[self._position : end]
         if len(written) > MAX_ROW_CHARACTERS:
-            raise ValueError(self._too_long())
+            raise _TooLongError
         if written.count("[") + written.count("{") > MAX_NESTING:
             steps = (bool(hit[1]) - bool(hit[2]) for hit in _STRING_OR_BRACKET.finditer(written))
             if max(accumulate(steps)) > MAX_NESTING:
@@ -106,17 +170,15 @@ class _Scanner:
         self._move_to(end)
         return row
 
-    def _explain(self, error: json.JSONDecodeError, is_long: bool) -> str:
+    def _explain(self, error: json.JSONDecodeError, is_long: bool) -> ValueError:
         is_far = error.pos - self._position > MAX_ROW_CHARACTERS // 2
         if is_long and (is_far or error.msg.startswith("Unterminated string")):
-            return self._too_long()
+            return _TooLongError()
         line = self._line + self._text.count("\n", self._position, error.pos)
         where = f" on line {line}" if line > self._line else ""
         fixes = (fix for found, fix in _FIXES.items() if self._text.startswith(found, error.pos))
-        return f"not valid JSON ({error.msg.removesuffix(' at')}{where}).{next(fixes, '')}"
-
-    def _too_long(self) -> str:
-        return f"{ROW_TOO_LONG} If it holds a list of all the rows, save that list by itself."
+        cause = error.msg.removesuffix(" at")
+        return ValueError(f"not valid JSON ({cause}{where}).{next(fixes, '')}")
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)

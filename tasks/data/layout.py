@@ -73,7 +73,8 @@ class Layout:
         others = ", ".join(repr(other[:40]) for other in list(found)[:_NAMES_SHOWN]) or "none"
         return (
             f"there is no column {self.mapped.get(name, name)!r}, only {others}. Rename the one "
-            f"that holds it, or name that one in data.columns.{name} (at a site: in site.toml)."
+            f"that holds it, or name that one in data.columns.{name} (for a command: with "
+            "--column; at a site: in site.toml)."
         )
 
     def _find_sources(self, found: tuple[str, ...]) -> dict[str, list[str]]:

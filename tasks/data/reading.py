@@ -103,6 +103,7 @@ def read_usable_rows(
     for name, header in layout.mapped.items():
         if column_key(header) not in map(column_key, remarks.headers):
             remarks.notes.append(f"It has no column {header!r} to read as {name}.")
+    remarks.notes += [f"columns: {slip}" for slip in _slips(columns.sources, layout)]
     return Dataset(table, fingerprint="rows")
 
 
@@ -121,10 +122,8 @@ def count_missing(source: str, columns: Columns) -> int:
 
 def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Columns:
     """Refuses a name that the task does not read, which is most likely a slip."""
-    known = Layout(columns).names
-    for name in mapping:
-        if column_key(name) not in map(column_key, known):
-            raise InputError(f"{key}: the task has no column {name!r}. {suggestion(name, known)}")
+    if slips := _slips(mapping, Layout(columns)):
+        raise InputError(f"{key}: {slips[0]}")
     return columns.read_from(mapping)
 
 
@@ -135,6 +134,15 @@ def row_labels(rows: Dataset, columns: Columns) -> list[Label]:
 
 def row_languages(rows: Dataset, columns: Columns) -> list[str]:
     return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
+
+
+def _slips(mapping: Mapping[str, str], layout: Layout) -> list[str]:
+    """A real site's mapping serves every task, so there these are only warnings."""
+    return [
+        f"the task has no column {name!r}. {suggestion(name, layout.names)}"
+        for name in mapping
+        if column_key(name) not in map(column_key, layout.names)
+    ]
 
 
 def _records(source: str, layout: Layout, notes: list[str], hub_split: str) -> Records:

@@ -1,9 +1,7 @@
 """Describes a data file as a task reads it, with all of its problems and not only the first."""
 
-import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
@@ -19,11 +17,11 @@ from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import Remarks, read_usable_rows, row_labels, row_languages
 from tasks.data.splits import contents
+from tasks.labels import lookalike_labels
 
 _SAMPLE_ROWS = 5
 _PROBLEMS_KEPT = 20
 _MEASURED_ROWS = 5000  # by the tokenizer, spread evenly over the file
-_IDLE_ENDING = re.compile(r"\.0*$")  # as in "1.0" and "yes."
 
 
 @dataclass
@@ -50,7 +48,8 @@ def survey(source: str, columns: Columns) -> tuple[Survey, Dataset]:
     """Raises an `InputError` only for a file that cannot be read to its end."""
     found, parts = Survey(), []
     is_folder = is_site_folder(source, columns)
-    for file in map(str, site_files(Path(source)).values()) if is_folder else [source]:
+    files = site_files(Path(source), columns, found.notes.append) if is_folder else {}
+    for file in list(map(str, files.values())) or [source]:
         remarks, problems = Remarks(), found.problem_count
         parts.append(read_usable_rows(file, columns, remarks, found.add_problem))
         if not len(parts[-1]) and found.problem_count == problems:
@@ -74,19 +73,6 @@ def count_tokens(found: Survey, rows: Dataset, task: Task) -> None:
     if examples:
         found.lengths["tokens"] = _spread([example.length for example in examples])
         found.truncated = sum(example.truncated for example in examples) / len(examples)
-
-
-def lookalike_labels(labels: Iterable[Sequence[str]]) -> list[str]:
-    """A warning for labels that differ only as two people's typing would."""
-    alike = defaultdict(list)
-    for label in sorted(map(tuple, labels)):
-        plain = (unicodedata.normalize("NFKC", part).casefold().split() for part in label)
-        alike[tuple(_IDLE_ENDING.sub("", " ".join(words)) for words in plain)].append(label)
-    return [
-        f"{' and '.join(repr(', '.join(label)) for label in same)} count as different labels."
-        for same in alike.values()
-        if len(same) > 1
-    ][:_PROBLEMS_KEPT]
 
 
 def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:

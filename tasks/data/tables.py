@@ -15,6 +15,7 @@ from tasks.data.text_files import open_text
 Line = tuple[int, Sequence[Any]]  # its number in the file, and its cells
 
 HEADER_SEARCH_LINES = 50
+_LONGEST_NAME = 500
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's own first line
@@ -49,6 +50,7 @@ def table_records(
                 f"{path}, {unit} {header_number}: two columns have the same name: {name!r}."
             )
     telling = read if len(read) > 1 else list(named.values())  # of a repeated header
+    header_keys = set(filter(None, keys))
     if place:
         notes.append(f"The header is on {unit} {header_number}, and what is above it is not read.")
 
@@ -62,7 +64,12 @@ def table_records(
                 "line break in double quotes, and remove any line that is not a row."
             )
         row = {name: cells[index] if index < len(cells) else "" for index, name in named.items()}
-        if len(telling) > 1 and all(_repeats(row[name], name) for name in telling):
+        if _is_header_again((row[name] for name in telling), header_keys):
+            if any(_as_header(row[name]) != column_key(name) for name in telling):
+                raise InputError(
+                    f"{path}, {unit} {number}: the header of {unit} {header_number} comes again in "
+                    "another order. Give all the rows one order of columns."
+                )
             repeats.append(number)
             continue
         if any(str(cell).strip() for cell in cells[last + 1 :]):
@@ -93,6 +100,13 @@ def delimited_records(path: Path, layout: Layout, notes: list[str]) -> Records:
         yield from table_records(cells, path, layout, notes, delimiter)
 
 
+def has_header(path: Path, layout: Layout) -> bool:
+    """Whether a text file is a table of the task's rows."""
+    with open_text(path, []) as file:
+        first = list(islice(_bounded_lines(file, path), HEADER_SEARCH_LINES))
+    return any(layout.fits(_split(line, delimiter)) for line in first for delimiter in _DELIMITERS)
+
+
 def _has_bare_quotes(path: Path, header_place: int) -> bool:
     """Databases and scripts write tabs without any quoting, and spreadsheets with it.
 
@@ -110,9 +124,20 @@ def _has_bare_quotes(path: Path, header_place: int) -> bool:
         return is_bare
 
 
-def _repeats(cell: Any, name: str) -> bool:
-    """Files that were joined end to end keep their headers, and their byte-order marks."""
-    return isinstance(cell, str) and cell.removeprefix("\ufeff") == name
+def _is_header_again(cells: Iterable[Any], keys: set[str]) -> bool:
+    """Files that were joined end to end keep their headers."""
+    found = set()
+    for key in map(_as_header, cells):
+        if key not in keys or key in found:
+            return False
+        found.add(key)
+    return len(found) > 1
+
+
+def _as_header(cell: Any) -> str:
+    """After a joined file's byte-order mark, quotes are read as part of the cell."""
+    is_name = isinstance(cell, str) and len(cell) <= _LONGEST_NAME
+    return column_key(cell).strip('"') if is_name else ""
 
 
 def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[str, int]:
@@ -120,14 +145,17 @@ def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[
 
     def rank(choice: tuple[str, int]) -> tuple[int, ...]:
         delimiter, index = choice
-        # Long enough for any header, and too short for the reader to raise an error.
-        line = first[index][: MAX_ROW_CHARACTERS // 100]
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        return header_rank((index, cells), layout)
+        return header_rank((index, _split(first[index], delimiter)), layout)
 
     if not first:
         return delimiters[0], 0
     return max(((d, i) for d in delimiters for i in range(len(first))), key=rank)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    # Long enough for any header, and too short for the reader to raise an error.
+    start = line[: MAX_ROW_CHARACTERS // 100]
+    return next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:

@@ -14,7 +14,7 @@ from openpyxl import load_workbook
 from openpyxl.utils import column_index_from_string
 
 from fedloom.errors import InputError, first_line
-from tasks.data.cells import Unusable
+from tasks.data.cells import Number, Unusable
 from tasks.data.layout import Layout, Records
 from tasks.data.limits import MAX_WORKBOOK_BYTES
 from tasks.data.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
@@ -24,7 +24,8 @@ _SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 00
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")
 _CHUNK = 2**20
 _NEVER_CALCULATED = Unusable(
-    "is a formula without a result. Open the workbook in a spreadsheet program, and save it."
+    "is a formula without a result. Open the workbook in a spreadsheet program, and save it. If "
+    "it is text that starts with =, write the cell as text, or the rows as CSV."
 )
 
 
@@ -71,14 +72,27 @@ def _sheet_with_rows(book: Any, path: Path, layout: Layout, notes: list[str]) ->
 def _lines(sheet: Any, path: Path) -> Iterator[Line]:
     """openpyxl gives either formulas or their results, and an absent result looks empty."""
     with ExitStack() as stack:
-        results = None
+        results, placeholder = None, None
         for number, cells in enumerate(_rows(sheet), start=1):
             if results is None and any(cell.data_type == "f" for cell in cells):
                 book = load_workbook(path, read_only=True, data_only=True)
                 stack.callback(book.close)
                 results = islice(_rows(book[sheet.title]), number - 1, None)
+                placeholder = _placeholder(path)
             pairs = zip(cells, next(results) if results else cells, strict=True)
-            yield number, [_shown(result, cell.data_type == "f") for cell, result in pairs]
+            yield number, [_calculated(cell, result, placeholder) for cell, result in pairs]
+
+
+def _placeholder(path: Path) -> int | None:
+    """XlsxWriter, and so pandas, saves 0 for each formula and asks for them to be calculated."""
+    with ZipFile(path) as archive:
+        parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+        return 0 if any(b'fullCalcOnLoad="1"' in part for part in parts) else None
+
+
+def _calculated(cell: Any, result: Any, placeholder: int | None) -> Any:
+    is_absent = result.data_type == "n" and result.value in (None, placeholder)
+    return _NEVER_CALCULATED if cell.data_type == "f" and is_absent else _shown(result)
 
 
 def _with_merged_cells(lines: Iterator[Line], sheet: Any) -> Iterator[Line]:
@@ -117,10 +131,10 @@ def _rows(sheet: Any) -> Any:
     return sheet.iter_rows()
 
 
-def _shown(cell: Any, is_formula: bool) -> Any:
+def _shown(cell: Any) -> Any:
     value = cell.value
     if value is None:
-        return _NEVER_CALCULATED if is_formula and cell.data_type == "n" else ""
+        return ""
     if cell.data_type == "e":
         return Unusable(f"holds the error {value}. Correct the cell.")
     if isinstance(value, str):
@@ -128,7 +142,7 @@ def _shown(cell: Any, is_formula: bool) -> Any:
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
     if cell.data_type == "n":
-        return _number(value, cell.number_format)
+        return Number(_number(value, cell.number_format))
     return value
 
 

@@ -178,6 +178,21 @@ def test_what_a_row_holds_in_vain_is_said(read):
     ]
 
 
+def test_text_beside_a_conversation_is_used_or_said(read):
+    notes, (ask, answer) = [], TALK[3:]
+    rows = read(
+        {"messages": chat(ask), "response": answer[1]},
+        {"messages": chat(ask, answer), "prompt": ask[1]},
+        {"messages": chat(ask, answer), "instruction": "In German"},
+        notes=notes,
+    )
+    assert [halves(row) for row in rows] == [("<turn>u:q<end>\n<turn>a:", "a<end>")] * 3
+    assert [note.split(": ", 1)[1] for note in notes] == [
+        "In 1 of the rows, the instruction is not read, since a conversation is beside it "
+        "(first: line 3)."
+    ]
+
+
 def test_a_table_of_mixed_shapes_has_every_column_in_every_row(read):
     empty = dict.fromkeys(["instruction", "input", "output", "context", "response", "messages"])
     alpaca = {"instruction": "q", "input": "c", "output": "a"}

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from pyarrow import parquet
 
 from fedloom.errors import InputError
@@ -131,7 +132,8 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.u
         ({"cat/a.png": b""}, "must be a file of 1 to"),
         ({"cat/a.png": vast()}, "more than 100,000,000 pixels"),
         ({"cat/a.png": grey(0), "b.png": grey(0)}, "b.png has no label"),
-        ({"train/cat/a.png": grey(0), "test/cat/a.png": grey(0)}, "cannot tell which folder"),
+        ({"north/cat/a.png": grey(0), "south/cat/a.png": grey(0)}, "cannot tell which folder"),
+        ({"Train/cat/a.png": grey(0), "test/b.png": grey(0)}, "name splits, not labels"),
         ({"cat/a.txt": b""}, "holds no image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -139,6 +141,16 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.u
 def test_a_folder_that_cannot_be_used(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         read(write(tmp_path, files))
+
+
+def test_a_train_may_be_a_label_and_a_png_may_have_a_long_history(tmp_path):
+    history = PngInfo()
+    history.add_text("XML:com.adobe.xmp", "x" * 2_000_000, zip=True)
+    rows = read(
+        write(tmp_path, {"train/a.png": saved(NOISE, pnginfo=history), "bus/a.png": grey(0)})
+    )
+    assert [row["label"] for row in rows] == ["bus", "train"]
+    assert open_image(rows[1]["image"]).size == NOISE.size
 
 
 def test_image_folders_are_split_by_their_bytes_and_reach_the_sites_unchanged(tmp_path):

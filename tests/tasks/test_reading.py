@@ -17,6 +17,7 @@ from openpyxl import Workbook
 from pyarrow import parquet
 
 from fedloom.errors import InputError
+from fedloom.recipe_file import anchored
 from tasks.base import Columns
 from tasks.data import formats, json_files, workbooks
 from tasks.data.folders import site_files
@@ -195,21 +196,69 @@ def test_columns_that_are_not_read_may_have_any_name(tmp_path):
 
 
 def test_no_sites_file_is_taken_for_a_stray_one(tmp_path):
-    for name in ("north.csv", "north.xls", "README.txt"):
+    for name in ("north.csv", "north.xls", "north.csv.zip", "east.txt", "far.csv.bz2"):
         (tmp_path / name).write_text("text,label\n")
-    (tmp_path / "south.txt").write_text("text\tlabel\n", "utf-16")
-    assert list(site_files(tmp_path)) == ["north", "south"]
+    (tmp_path / "README.txt").write_text("Each file has a text, and a label.\n")
+    (tmp_path / "south.txt").write_text("Export\ntext\tlabel\n", "utf-16")
+    notes = []
+    assert list(site_files(tmp_path, LABELLED, notes.append)) == ["east", "north", "south"]
+    assert notes == [f"{tmp_path}: these are not read as a site's rows: far.csv.bz2."]
     (tmp_path / "west.XLS").touch()
     with pytest.raises(InputError, match=r"west\.XLS\. Save it as"):
-        site_files(tmp_path)
+        site_files(tmp_path, LABELLED, notes.append)
 
 
-def test_a_formula_reads_as_its_saved_result(tmp_path):
-    made = ZipFile(io.BytesIO(as_workbook([["text", "label"], ["a", 1], ["b", "=1+1"], ["c", 3]])))
-    with ZipFile(tmp_path / "a.xlsx", "w") as saved:
-        for name in made.namelist():
-            saved.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", made.read(name)))
-    assert [row["label"] for row in read(tmp_path / "a.xlsx", LABELLED)] == ["1", "2", "3"]
+def test_a_formula_reads_as_its_saved_result_and_never_as_a_placeholder(tmp_path):
+    made = ZipFile(io.BytesIO(as_workbook([["text", "label"], ["a", 0], ["b", "=1-1"], ["c", 3]])))
+
+    def labels(awaits_calculation):
+        with ZipFile(tmp_path / "a.xlsx", "w") as saved:
+            for name in made.namelist():
+                part = re.sub(rb"<v ?/>|<v></v>", b"<v>0</v>", made.read(name))
+                flag = b'fullCalcOnLoad="1"'
+                saved.writestr(name, part if awaits_calculation else part.replace(flag, b""))
+        return [row["label"] for row in read(tmp_path / "a.xlsx", LABELLED)]
+
+    assert labels(awaits_calculation=False) == ["0", "0", "3"]
+    with pytest.raises(InputError, match="row 3: 'label' is a formula without a result"):
+        labels(awaits_calculation=True)
+
+
+@pytest.mark.parametrize("again", ["Text,LABEL", '\ufeff"text","label"'])
+def test_the_header_of_a_joined_file_is_no_row(tmp_path, again):
+    (tmp_path / "a.csv").write_text(f"text,label\ntext,text\n{again}\nlabel,b\n", "utf-8")
+    assert [row["text"] for row in read(tmp_path / "a.csv", LABELLED)] == ["text", "label"]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_object_round_the_rows_may_be_longer_than_any_row(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 400)
+    monkeypatch.setattr(json_files, "_CHUNK", 7)
+
+    def read_back(whole, cut=None):
+        (tmp_path / "a.json").write_text(json.dumps(whole, indent=indent)[:cut])
+        return read(tmp_path / "a.json")
+
+    rows = ROWS * 20
+    assert read_back({"version": 1.25, "tags": ["a"], "data": rows, "by": {"a": 1}}) == rows
+    with pytest.raises(InputError, match=r"row 41 of 'data' on line \d+: 'output' is empty"):
+        read_back({"data": [*rows, ROWS[0] | {"output": ""}]})
+    with pytest.raises(InputError, match="ends before its last"):
+        read_back({"data": rows}, cut=-3 if indent else -2)
+    for one_row in ({"train": rows, "test": rows}, {"messages": rows}, {"a": "b" * 900}):
+        with pytest.raises(InputError, match="line 1: the row has more than"):
+            read_back(one_row)
+
+
+def test_a_link_is_read_by_its_own_ending(tmp_path):
+    (tmp_path / "3f2a").write_text(as_lines(ROWS), "utf-8")
+    (tmp_path / "rows.jsonl").symlink_to("3f2a")
+    assert read(anchored(("data", "path"), "rows.jsonl", tmp_path)) == ROWS
+
+
+def test_no_data_file_is_looked_for_on_the_hub(tmp_path):
+    for ending in formats._READERS:
+        assert anchored(("data", "path"), f"a{ending}", tmp_path) == str(tmp_path / f"a{ending}")
 
 
 def test_labels_agree_whatever_wrote_them(tmp_path):
@@ -221,7 +270,11 @@ def test_labels_agree_whatever_wrote_them(tmp_path):
         pa.table({"text": ["a"], "label": [Decimal("1.00")]}), tmp_path / "b.parquet"
     )
     rows += read(tmp_path / "b.parquet", LABELLED)
-    assert [row["label"] for row in rows] == ["1"] * 6
+    (tmp_path / "a.xlsx").write_bytes(
+        as_workbook([["text", "label"], ["a", 1]], formats={"B2": "0.00"})
+    )
+    rows += read(tmp_path / "a.xlsx", LABELLED)
+    assert [row["label"] for row in rows] == ["1"] * 7
     (tmp_path / "a.csv").write_text("text,label\na,250.0\nb,007\nc,cafe\u0301\n", "utf-8")
     assert [row["label"] for row in read(tmp_path / "a.csv", LABELLED)] == ["250.0", "007", "café"]
 
@@ -323,6 +376,7 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
         ("a.jsonl", GOOD[:-2] + b', "Output": "c"}', "two columns have the same name"),
         ("a.csv", "instruction,output\nПривет,b".encode("cp1251"), "line 2: .* not valid UTF-8"),
         ("a.csv", b"Export\nask,output\na,b\n", "line 3: .*only 'ask', 'output'.*data.columns"),
+        ("a.csv", b"instruction,output\nq,a\noutput,instruction\n", "line 3: .*another order"),
         ("a.csv", as_workbook([["a"]]), "Correct its ending"),
         ("a.xlsx", GOOD, "as a workbook"),
         ("a.xlsx", as_workbook(as_table(ROWS), as_table(ROWS)), "'Sheet' and 'S1' all have"),
