@@ -26,5 +26,7 @@ def run(arguments: Namespace) -> None:
             if time.monotonic() > give_up_at:
                 raise JobError(f"{job} has not stopped yet. See the coordinator's log.")
             time.sleep(0.5)
-    more = "" if status == "completed" else " To continue it, submit it again with --resume."
-    print(f"The job {job} is not running. Its status is: {status}.{more}")
+    if status == "completed":
+        print(f"The job {job} has completed, so there is nothing to stop.")
+    else:
+        print(f"The job {job} has stopped ({status}). To continue it, submit it with --resume.")
