@@ -48,7 +48,7 @@ class _Board:
         self._spinner = Spinner("dots", "Reading the data and the model")
         self._stage = ""
         self._states: dict[str, str] = {}
-        self._losses: dict[str, float] = {}
+        self._losses: dict[str, str] = {}
         self._left = ""
         screen.update(self)
 
@@ -69,7 +69,7 @@ class _Board:
         else:
             self._states[event.site] = event.text
             if event.loss is not None:
-                self._losses[event.site] = event.loss
+                self._losses[event.site] = event.loss_text
         self._left = time_left(event.seconds_left)
 
     def close_stage(self) -> None:
@@ -84,11 +84,11 @@ class _Board:
             shown = sorted(shown, key=lambda s: list(_STYLES).index(states[s]))[:_MAX_ROWS]
             table.caption = _tally(states)
         for site in shown:
-            state, loss = states[site], self._losses.get(site)
+            state = states[site]
             table.add_row(
                 Text(printable(site)),
                 Text(f"{state:<9}", _STYLES[state]),
-                "" if loss is None else f"{loss:.3f}",
+                self._losses.get(site, ""),
             )
         return table
 

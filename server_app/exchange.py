@@ -105,7 +105,7 @@ class Exchange:
                 sent = self.requests[site].tensors
                 self._bytes_up[site] = size_on_the_wire(outcome.tensors, sent)
                 self.replies[site] = Reply(outcome.report, spool.keep(outcome.tensors))
-                progress.site(site, outcome.report.state, _headline_loss(outcome.report))
+                progress.site(site, outcome.report.state, *_headline_loss(outcome.report))
                 continue
             self.absences[site] = outcome
             progress.site(site, outcome.state)
@@ -143,8 +143,12 @@ def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
     return outcome
 
 
-def _headline_loss(report: Report) -> float | None:
-    return report.scores.means.get("loss") if report.scores else report.validation_loss
+def _headline_loss(report: Report) -> tuple[float | None, bool]:
+    """The loss to show, and whether it is noised."""
+    if report.scores:
+        return report.scores.means.get("loss"), bool(report.scores.deviations)
+    is_exact = report.privacy is None or "validation" in report.privacy.public_splits
+    return report.validation_loss, not is_exact
 
 
 def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:

@@ -30,6 +30,11 @@ class Event:
     site: str | None = None
     loss: float | None = None
     seconds_left: float | None = None
+    is_noised: bool = False  # a small site's noised loss can be anything, even 0
+
+    @property
+    def loss_text(self) -> str:
+        return "" if self.loss is None else f"{self.loss:.3f}{' (noised)' * self.is_noised}"
 
 
 Watcher = Callable[[Event], None]
@@ -53,8 +58,10 @@ class Progress:
     def stage(self, title: str) -> None:
         self._watcher(Event("stage", title, seconds_left=self._seconds_left()))
 
-    def site(self, site: str, state: SiteState, loss: float | None = None) -> None:
-        self._watcher(Event("site", state, site, loss, self._seconds_left()))
+    def site(
+        self, site: str, state: SiteState, loss: float | None = None, is_noised: bool = False
+    ) -> None:
+        self._watcher(Event("site", state, site, loss, self._seconds_left(), is_noised))
 
     def request_took(self, seconds: float) -> None:
         self._durations.append(seconds)
@@ -82,7 +89,7 @@ def plain_line(event: Event) -> str | None:
     if event.kind == "site":
         if event.text in ("waiting", "training", "scoring"):
             return None
-        loss = "" if event.loss is None else f", loss {event.loss:.3f}"
+        loss = "" if event.loss is None else f", loss {event.loss_text}"
         return printable(f"  {event.site}: {event.text}{loss}")
     left = time_left(event.seconds_left)
     prefix = "Warning: " if event.kind == "warning" else ""

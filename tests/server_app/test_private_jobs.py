@@ -13,6 +13,7 @@ from fedloom.wire import content_digest
 from fedloom_cli.main import main
 from server_app.checkpoint import Checkpoint
 from server_app.outputs import OutputFolder
+from server_app.progress import plain_line
 from server_app.report.page import write_report
 from server_app.simulation import open_simulation
 from server_app.summary import summarise
@@ -72,6 +73,9 @@ def test_a_job_spends_its_epsilon_and_all_outputs_say_the_same(private, tmp_path
     assert not told & {"tokens", "train_seconds", "train_loss", "splits", "languages"}
     assert json.loads((job.path / "partition.json").read_text()) == {"format": 1, "sites": {}}
     assert not any("rows" in event.text for event in job.events)
+    losses = [plain_line(event) for event in job.events if event.loss is not None]
+    assert len(losses) == 8
+    assert all(line.endswith(" (noised)") for line in losses)
 
 
 def test_two_jobs_with_one_seed_differ_and_add_up_until_the_cap_refuses_one(
