@@ -45,7 +45,7 @@ class AppGrid:
 @pytest.mark.parametrize("rule", ["svd", "fedsvd"])
 def test_the_flower_app_tunes_an_adapter_that_stock_peft_loads(model, tmp_path, rule):
     project = EXAMPLES / "flower_app" / "pyproject.toml"
-    load_and_validate(project, check_module=False)
+    load_and_validate(project)
     config = tomllib.loads(project.read_text())["tool"]["flwr"]["app"]["config"]
     config |= {"model": str(model), "out": str(tmp_path), "rule": rule}
     app = runpy.run_path(str(project.with_name("lora_app.py")))

@@ -17,7 +17,9 @@ ROWS = [  # a list for each client
     ["The pharmacy opens at eight.", "The pharmacy closes at six.", "Visits end at seven."],
 ]
 
-server, client = ServerApp(), ClientApp()
+# `flwr run` finds these by reading the source, so each needs an assignment of its own.
+server = ServerApp()
+client = ClientApp()
 
 
 def load_model(config: Mapping[str, Any]) -> Any:
