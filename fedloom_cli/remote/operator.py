@@ -16,6 +16,7 @@ from fedloom.kit import Address, KitPath, beside, load_kit_file
 from fedloom.recipe import Section
 from fedloom_cli.remote.link import LinkError, explain, trusting
 from server_app.coordinator_kit import Roster
+from server_app.run_log import is_end, parse_lines
 
 FILE_NAME, CERTIFICATE_NAME, KEY_NAME = "operator.toml", "operator.crt", "operator.key"
 KIT_VARIABLE = "FEDLOOM_KIT"
@@ -52,7 +53,15 @@ class Operator:
 
     def live_runs(self, job: str | None = None) -> list[RunRecord]:
         runs = [run for run in self.control.recent_runs() if "job" in run.config]
-        return [run for run in runs if not run.finished and job in (None, run.config["job"])]
+        live = [run for run in runs if not run.finished and job in (None, run.config["job"])]
+        return [run for run in live if not self._has_logged_its_end(run.id)]
+
+    def _has_logged_its_end(self, run: int) -> bool:
+        """Flower calls a run finished only seconds later, once its process has gone."""
+        response = self.files.get(f"runs/{run}.jsonl")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return False
+        return any(map(is_end, parse_lines(response.raise_for_status().content)))
 
     def require_job(self, job: str) -> None:
         known = {*self.jobs(), *(run.config["job"] for run in self.live_runs())}

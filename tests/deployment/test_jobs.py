@@ -62,10 +62,11 @@ def test_only_nginx_listens_beyond_loopback(federation):
 
 
 @pytest.mark.thorough
-def test_bad_input_at_the_coordinator_exits_with_2(federation):
-    command = federation.submit("bad", "federation.sites=nowhere")
-    assert command.wait() == 2
-    assert "there is no site 'nowhere'" in command.output
+def test_bad_input_at_the_coordinator_exits_with_2_and_frees_the_name_at_once(federation):
+    for site in ("nowhere", "elsewhere"):
+        command = federation.submit("bad", f"federation.sites={site}")
+        assert command.wait() == 2
+        assert f"there is no site '{site}'" in command.output
     assert "bad" not in federation.status()["jobs"]
 
 
