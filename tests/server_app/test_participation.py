@@ -67,7 +67,7 @@ def test_the_draw_is_uniform_and_follows_from_seed_and_round(recipe):
     [
         pytest.param(name, marks=[] if name in DISTINCT else [pytest.mark.thorough])
         for name, traits in METHODS.items()
-        if not (traits.why_not_sampled or traits.shares_nothing)
+        if not (traits.why_not_sampled or traits.shares_nothing or traits.role == "untrained")
     ],
 )
 def test_only_the_chosen_train_all_are_scored_and_resuming_is_exact(
