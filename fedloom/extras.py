@@ -73,7 +73,9 @@ def install_command(extras: list[str]) -> str:
         origin = json.loads(installed.read_text("direct_url.json") or "{}")
         path = Path(unquote(urlsplit(origin.get("url", "")).path))
         if vcs := origin.get("vcs_info"):
-            source = [f"fedloom{wanted} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+            # The pip that comes with Debian 12 refuses a git address without a host in this form.
+            address = origin["url"].replace("file:///", "file://localhost/", 1)
+            source = [f"fedloom{wanted} @ {vcs['vcs']}+{address}@{vcs['commit_id']}"]
         elif origin.get("url", "").startswith("file:") and path.exists():
             is_editable = origin.get("dir_info", {}).get("editable", False)
             source = ["--editable"] * is_editable + [f"{path}{wanted}"]

@@ -89,6 +89,11 @@ def test_the_command_follows_the_way_of_installing(tmp_path, monkeypatch):
     local, git = {"url": clone.as_uri()}, {"vcs_info": {"vcs": "git", "commit_id": "abc"}}
     assert command(local) == [*pip, f"{clone}[votes,rouge]"]
     assert command(local | {"dir_info": {"editable": True}})[4] == "--editable"
-    assert command(local | git) == [*pip, f"fedloom[votes,rouge] @ git+{clone.as_uri()}@abc"]
+    for url, address in [
+        ("https://git.example/fedloom", "https://git.example/fedloom"),
+        ("file:///srv/my%20clone", "file://localhost/srv/my%20clone"),
+        ("file://localhost/srv/clone", "file://localhost/srv/clone"),
+    ]:
+        assert command(git | {"url": url}) == [*pip, f"fedloom[votes,rouge] @ git+{address}@abc"]
     assert command({"url": "file:///gone.whl"}) == [*pip, "fedloom[votes,rouge]==1.2"]
     assert command(local, "uv")[:5] == ["uv", "pip", "install", "--python", sys.executable]
