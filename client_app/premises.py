@@ -8,7 +8,7 @@ from typing import Protocol
 from client_app.crew import Crew
 from client_app.errors import SiteError
 from client_app.policy import Policy
-from client_app.privacy.units import Unit, encode_units
+from client_app.privacy.units import Unit, encode_rows, encode_units
 from client_app.site_file import SiteFile
 from client_app.worker_cache import CACHE, Splits
 from fedloom.errors import InputError
@@ -237,4 +237,4 @@ def _by_subgroup(
 def _encode(asked: Instructions, terms: Terms, task: Reader, rows: Sequence[Row]) -> list[Unit]:
     if asked.recipe.privacy:
         return encode_units(task, rows, terms.unit_for(asked.recipe))
-    return [[example] for example in task.encode(rows)]
+    return encode_rows(task, rows, terms.unit_for(asked.recipe))

@@ -27,6 +27,8 @@ class DataSet(Section):
     path: KitPath
     test_path: KitPath | None = None
     columns: dict[Text, Text] = Field(default_factory=dict)  # a task's name, and the file's
+    encoding: Text | None = None
+    skip_bad_rows: bool = False
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
     subgroups: dict[Text, list[Text]] = Field(default_factory=dict)  # values, by column
     privacy: Terms = Terms()

@@ -39,6 +39,11 @@ def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[
     return [unit for unit in units.values() if unit]
 
 
+def encode_rows(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
+    """For a job without privacy, in which a row that cannot be encoded is an error."""
+    return [[example] for example in task.encode(rows)]
+
+
 def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None:
     """For work on private rows. An error that left the site would tell of them, with no noise."""
     try:
