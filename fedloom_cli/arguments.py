@@ -16,6 +16,7 @@ _EXTRAS = {
     "study": ["simulation"],
 }
 _MOVED_MODEL = "the base model's folder, if it is not where the job found it"
+_ENCODING = "of a text file, as data.encoding"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -67,6 +68,8 @@ def _for_researchers(command: AddCommand) -> None:
     check.add_argument("--task", default="instruction", metavar="KIND", help="as task.kind")
     check.add_argument("--json", action="store_true")
     check.add_argument("--column", type=_pair, action="append", default=[], metavar="NAME=YOURS")
+    check.add_argument("--encoding", metavar="NAME", help=_ENCODING)
+    check.add_argument("--skip-bad-rows", action="store_true", help="as data.skip_bad_rows")
     check.add_argument("--label-columns", metavar="A,B", help="as task.label_columns")
     check.add_argument("--model", help="count tokens and truncated rows with its tokenizer")
     check.add_argument("--max-tokens", type=_positive, metavar="N", help="as task.max_tokens")
@@ -82,6 +85,7 @@ def _for_researchers(command: AddCommand) -> None:
         "--file", type=_path, help="rows, or a folder of images; prints JSON Lines"
     )
     predict.add_argument("--column", type=_pair, action="append", default=[], metavar="NAME=YOURS")
+    predict.add_argument("--encoding", metavar="NAME", help=_ENCODING)
     predict.add_argument("--input", default="", help="the text that the instruction is about")
     predict.add_argument("--lang", default="", help="picks the prompt if there is no chat template")
     predict.add_argument("--site", help="whose predictor to use, if each site has its own")
@@ -166,6 +170,16 @@ def _for_servers(command: AddCommand) -> None:
     ledger.add_argument("--json", action="store_true")
     ledger.add_argument("--data", metavar="NAME", help="one data set, if the site has several")
     ledger.add_argument("--delta", type=float, help="(default: the site's own)")
+    ledger.add_argument(
+        "--recover",
+        action="store_true",
+        help="put back the spend that the site's store has lost, and log that",
+    )
+    ledger.add_argument(
+        "--separate",
+        metavar="NAME",
+        help="state that --data and the data set NAME hold different people, and log that",
+    )
 
     adopt = command("adopt", "pick a femam job's levels for a site that took no part in it")
     adopt.add_argument("folder", type=_path, metavar="DIR", help="the job's output folder")
