@@ -2,10 +2,31 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fedloom.kit import Name
 from fedloom.recipe.values import Section, Share, Text
+
+
+def known_encoding(name: str) -> str:
+    try:
+        " ".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"there is no encoding {name!r}. Give one such as windows-1252 (Western Europe), "
+            "windows-1250 (Central Europe), windows-1251 (Cyrillic), shift_jis or gb18030."
+        ) from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 
 
 class SiteData(Section):
@@ -33,6 +54,12 @@ class DataSettings(SiteData):
     """Test rows, dealt to the sites like their training rows."""
     columns: dict[Text, Text] = {}
     """In simulation: [your own names for the task's columns](data.md#your-own-column-names)."""
+    encoding: Encoding | None = None
+    """In simulation: [the encoding](data.md#encodings) of text files that have no byte-order mark.
+    Default: UTF-8."""
+    skip_bad_rows: bool = False
+    """In simulation: leave out and count [the rows that cannot be used](data.md#bad-rows), where
+    the first would stop the job."""
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
