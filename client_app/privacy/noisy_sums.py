@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from client_app.privacy.randomness import with_noise
+from fedloom.messages import Scores
 from fedloom.privacy.budget import COUNT_WEIGHT, mean_bound
+from fedloom.scores import SUM, UNITS
 
 
 def clipped_sum(vectors: Iterable[torch.Tensor], size: int, bound: float) -> torch.Tensor:
@@ -53,6 +56,15 @@ def noisy_tally(
     return with_noise(counts, noise_multiplier * math.sqrt(picks))
 
 
+def commonest_label(units: Sequence[Sequence[Any]], labels: int, noise_multiplier: float) -> int:
+    """Among the units' examples. With noise, the rows of a unit share one row's weight."""
+    chosen = torch.tensor([row.label for unit in units for row in unit], dtype=torch.long)
+    if not noise_multiplier:
+        return int(chosen.bincount(minlength=labels).argmax())
+    sizes = [len(unit) for unit in units]
+    return int(noisy_tally(chosen[:, None], sizes, labels, 1, noise_multiplier).argmax())
+
+
 @dataclass(frozen=True)
 class BoundedMeans:
     """Means over units of values between 0 and their `ceilings`, through one noisy sum.
@@ -87,3 +99,14 @@ class BoundedMeans:
         from_count = (total[1:] / units).clamp(-1, 1) / COUNT_WEIGHT
         spread = noise_multiplier * self.bound / units * (1 + from_count.square()).sqrt()
         return (spread * torch.tensor(self.ceilings) / 2).tolist()
+
+    def scores(self, names: Sequence[str], total: torch.Tensor, noise_multiplier: float) -> Scores:
+        """All of it follows from the noisy `total`."""
+        count, values = self.read(total)
+        sums = {SUM + name: cell for name, cell in zip(names, total[1:].tolist(), strict=True)}
+        sums[SUM + UNITS] = total[0].item() / COUNT_WEIGHT
+        return Scores(
+            rows=count,
+            means=dict(zip(names, values, strict=True)) | sums,
+            deviations=dict(zip(names, self.deviations(total, noise_multiplier), strict=True)),
+        )
