@@ -12,6 +12,7 @@ from fedloom.kit import Address, KitPath, Name, beside, load_kit_file
 from fedloom.own_code import INSTALLED_NAME
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Hardware, Role, Section, Text
+from fedloom.recipe.data import Encoding
 from fedloom.site_folder import SiteFolder
 
 FILE_NAME = "site.toml"
@@ -27,7 +28,7 @@ class DataSet(Section):
     path: KitPath
     test_path: KitPath | None = None
     columns: dict[Text, Text] = Field(default_factory=dict)  # a task's name, and the file's
-    encoding: Text | None = None
+    encoding: Encoding | None = None
     skip_bad_rows: bool = False
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
     subgroups: dict[Text, list[Text]] = Field(default_factory=dict)  # values, by column

@@ -100,11 +100,11 @@ class SiteStore:
         """The coordinator has saved the reply to `basis`, so it will never ask for less."""
         self._database.drop(f"reply/{basis}")
         passed = self._database.query(
-            """UPDATE requests SET live = 0
-            WHERE live AND job = ? AND number < (SELECT number FROM requests WHERE digest = ?)
-            RETURNING digest""",
+            """SELECT digest FROM requests
+            WHERE live AND job = ? AND number < (SELECT number FROM requests WHERE digest = ?)""",
             *(job, basis),
         )
         for (digest,) in passed:
+            self._database.query("UPDATE requests SET live = 0 WHERE digest = ?", digest)
             self._database.drop(f"state/{digest}")
             self._database.drop(f"reply/{digest}")

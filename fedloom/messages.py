@@ -12,6 +12,7 @@ from fedloom import __version__
 from fedloom.kit import Name
 from fedloom.recipe import Role, SiteRecipe
 from fedloom.tensors import Tensors, TensorView, packed_digest, to_bytes
+from fedloom.wire_form import digested_text
 
 Options = dict[str, bool | int | float | str]
 Count = Annotated[int, Field(ge=0, le=2**53)]  # a larger one would overflow a mean
@@ -55,9 +56,7 @@ class Request:
     @cached_property
     def digest(self) -> str:
         """The request's identity, which survives a resume with more rounds or a patch release."""
-        header = self.instructions.model_dump_json(
-            exclude={"version": True, "recipe": {"method": {"rounds"}}}
-        )
+        header = digested_text(self.instructions)
         tensors = self.tensors_digest or packed_digest(
             to_bytes(self.tensors) if self.tensors else b""
         )

@@ -5,11 +5,11 @@ import json
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import BaseModel
 
 from fedloom import keys
 from fedloom.messages import Instructions, Reply, Report, Request
 from fedloom.tensors import Tensors, TensorView, from_bytes, packed_digest, to_bytes
+from fedloom.wire_form import header_text
 
 MESSAGE_TYPE = "query.fedloom"
 
@@ -17,7 +17,7 @@ _BFLOAT16 = "bfloat16"
 
 
 def pack_request(request: Request) -> RecordDict:
-    return _pack(request.instructions, request.tensors)
+    return _pack(header_text(request.instructions), request.tensors)
 
 
 class RequestPacker:
@@ -31,7 +31,7 @@ class RequestPacker:
             return pack_request(request)
         if digest not in self._shared:
             self._shared[digest] = pack_request(request).array_records["tensors"]
-        content = _pack(request.instructions, {})
+        content = _pack(header_text(request.instructions), {})
         content["tensors"] = self._shared[digest]
         return content
 
@@ -43,7 +43,7 @@ def unpack_request(content: RecordDict) -> Request:
 
 
 def pack_reply(reply: Reply) -> RecordDict:
-    return _pack(reply.report, reply.tensors)
+    return _pack(reply.report.model_dump_json(exclude_none=True), reply.tensors)
 
 
 def unpack_reply(content: RecordDict) -> Reply:
@@ -92,10 +92,9 @@ def from_array_record(record: ArrayRecord) -> Tensors:
     return {name: _from_array(record[name]) for name in sorted(record)}
 
 
-def _pack(header: BaseModel, tensors: TensorView) -> RecordDict:
+def _pack(header: str, tensors: TensorView) -> RecordDict:
     # As JSON, because a ConfigRecord holds neither None nor nested tables.
-    text = header.model_dump_json(exclude_none=True)
-    content = RecordDict({"header": ConfigRecord({"json": text})})
+    content = RecordDict({"header": ConfigRecord({"json": header})})
     if tensors:
         # As one array: each costs two HTTP requests on every hop, and an adapter has hundreds.
         packed = to_bytes(tensors)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.database import Database
+from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Snapshot
+from fedloom.wire_form import starting_form
 
 FORMAT = 1
 
@@ -34,6 +36,14 @@ class Checkpoint:
         with self._database.transaction():
             self._database.put("job", Snapshot(values))
 
+    def fix_wire_form(self, told: SiteRecipe) -> SiteRecipe:
+        """The recipe as sites were sent it when the job began, but for a raised last round."""
+        with self._database.transaction():
+            saved = self._database.get("wire form") or Snapshot(starting_form(told))
+            saved.values["method"]["rounds"] = told.method.rounds
+            self._database.put("wire form", saved)
+        return told.model_validate(saved.values)
+
     def stage(self, name: str) -> Snapshot | None:
         return self._database.get(f"stage/{name}")
 
@@ -42,12 +52,9 @@ class Checkpoint:
         database = self._database
         with database.transaction():
             database.query("INSERT OR IGNORE INTO stages (name) VALUES (?)", name)
-            void = database.query(
-                """DELETE FROM stages WHERE position > (SELECT position FROM stages WHERE name = ?)
-                RETURNING name""",
-                name,
-            )
-            for (later,) in void:
+            [(position,)] = database.query("SELECT position FROM stages WHERE name = ?", name)
+            for (later,) in database.query("SELECT name FROM stages WHERE position > ?", position):
+                database.query("DELETE FROM stages WHERE name = ?", later)
                 self._forget(later)
             database.put(f"stage/{name}", state)
             for record in records:
