@@ -1,11 +1,17 @@
 """Errors meant for the user: each names its cause and carries the exit status."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class FedloomError(Exception):
     exit_status = 1
+
+    def __init__(self, text: str, storable: str | None = None) -> None:
+        """If `text` may quote a row, `storable` says the same without, for an output folder."""
+        super().__init__(text)
+        self.storable = storable or text
 
 
 class JobError(FedloomError):
@@ -30,3 +36,16 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's error, which often runs to a page."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def storable(error: BaseException) -> str:
+    """What an output folder may hold of an error. A library's text may quote a row."""
+    if isinstance(error, FedloomError):
+        return error.storable
+    return f"{type(error).__name__}. Its text was shown on the terminal, as it may quote a row."
+
+
+def frames_of(error: BaseException) -> str:
+    """A traceback with the type of the error and of each cause, but not their text."""
+    own = "".join([*traceback.format_tb(error.__traceback__), f"{type(error).__name__}\n"])
+    return f"{frames_of(error.__cause__)}which caused\n{own}" if error.__cause__ else own
