@@ -231,7 +231,8 @@ def _add_verdict_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--baseline",
         metavar="NAME",
-        help="a method of the study, a DIR's name, or start (default: training alone, else start)",
+        help="a method of the study, a DIR's name, start or commonest (default: training alone, "
+        "else the job without privacy, else a classifier's commonest label, else start)",
     )
     add("--judge", action="append", default=[], metavar="NAME", help="(default: all the others)")
     add("--score", metavar="NAME", help="(default: accuracy, else loss)")

@@ -68,7 +68,7 @@ class _Board:
             self._stage, self._states = event.text, {}
         else:
             self._states[event.site] = event.text
-            if event.loss is not None:
+            if event.loss_text:
                 self._losses[event.site] = event.loss_text
         self._left = time_left(event.seconds_left)
 

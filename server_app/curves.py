@@ -5,6 +5,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fedloom.recipe import SiteRecipe
+from server_app.estimates import Estimate, gain, noised_check, standing
+
+_SLIGHT_RISE = 0.02  # of an exact loss, which wavers that much from round to round
+
 
 def by_round(records: Sequence[Mapping[str, Any]], measure: str) -> dict[str, dict[int, float]]:
     """Each site's curve."""
@@ -25,3 +30,42 @@ def mean_curve(curves: Sequence[Mapping[int, float]]) -> dict[int, float]:
         latest |= {n: curve[step] for n, curve in enumerate(curves) if step in curve}
         mean[step] = fmean(latest.values())
     return mean
+
+
+def checks(
+    recipe: SiteRecipe, records: Sequence[Mapping[str, Any]]
+) -> dict[str, dict[int, Estimate]]:
+    """Each site's validation losses, without those that are all privacy noise."""
+    sizes = {record["site"]: record["train_rows"] for record in records if "train_rows" in record}
+    noised = {
+        record["site"]
+        for record in records
+        if "privacy" in record and "validation" not in record["privacy"]["public_splits"]
+    }
+
+    def judged(site: str, loss: float) -> Estimate | None:
+        if site in noised:
+            return noised_check(recipe, loss, sizes.get(site, 0))
+        return Estimate(loss, (loss, loss * (1 + _SLIGHT_RISE)))
+
+    curves = {
+        site: {step: one for step, loss in curve.items() if (one := judged(site, loss))}
+        for site, curve in by_round(records, "validation_loss").items()
+    }
+    return {site: curve for site, curve in curves.items() if curve}
+
+
+def validation_curves(
+    recipe: SiteRecipe, records: Sequence[Mapping[str, Any]]
+) -> dict[str, dict[int, float]]:
+    return {
+        site: {step: check.value for step, check in curve.items()}
+        for site, curve in checks(recipe, records).items()
+    }
+
+
+def has_risen(curve: Mapping[int, Estimate]) -> bool:
+    """Whether the last check is clearly above the lowest."""
+    losses = [curve[step] for step in sorted(curve)]
+    lowest = min(losses, key=lambda loss: loss.value)
+    return standing(gain(losses[-1], lowest, direction=-1)) == "worse"

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
+from fedloom.messages import Report
+from fedloom.recipe import SiteRecipe
 from fedloom.wording import printable
+from server_app.estimates import (
+    Estimate,
+    estimate,
+    gain,
+    is_within_noise,
+    max_loss_of,
+    noised_check,
+)
 
 SiteState = Literal[
     "waiting",
@@ -30,11 +40,13 @@ class Event:
     site: str | None = None
     loss: float | None = None
     seconds_left: float | None = None
-    is_noised: bool = False  # a small site's noised loss can be anything, even 0
+    is_noised: bool = False  # then without a loss if its change is within the noise
 
     @property
     def loss_text(self) -> str:
-        return "" if self.loss is None else f"{self.loss:.3f}{' (noised)' * self.is_noised}"
+        if self.loss is None:
+            return "change not measurable" * self.is_noised
+        return f"{self.loss:.2f} (noised)" if self.is_noised else f"{self.loss:.3f}"
 
 
 Watcher = Callable[[Event], None]
@@ -48,6 +60,8 @@ class Progress:
         self.at_once = 1
         self._watcher = watcher
         self._durations: deque[float] = deque(maxlen=24)
+        self._sizes: dict[str, int] = {}
+        self._first_noised: dict[tuple[str, bool], Estimate | None] = {}  # by site and split
 
     def note(self, text: str) -> None:
         self._watcher(Event("note", text))
@@ -62,6 +76,33 @@ class Progress:
         self, site: str, state: SiteState, loss: float | None = None, is_noised: bool = False
     ) -> None:
         self._watcher(Event("site", state, site, loss, self._seconds_left(), is_noised))
+
+    def reply(self, site: str, report: Report, recipe: SiteRecipe) -> None:
+        """Shows a noised loss only if it is more than noise, and differs from the site's first."""
+        if report.train_rows is not None:
+            self._sizes[site] = report.train_rows
+        loss = report.scores.means.get("loss") if report.scores else report.validation_loss
+        if report.scores and report.scores.deviations:
+            scores = report.scores.model_dump(exclude_none=True)
+            found = estimate([scores], "loss", max_loss_of(recipe))
+        elif (
+            loss is not None
+            and not report.scores
+            and report.privacy
+            and "validation" not in report.privacy.public_splits
+        ):
+            found = noised_check(recipe, loss, self._sizes.get(site, 0))
+        else:
+            self.site(site, report.state, loss)
+            return
+        kind = site, report.scores is not None
+        if kind not in self._first_noised:
+            self._first_noised[kind] = found
+            self.site(site, report.state, loss if found else None, is_noised=found is not None)
+            return
+        first = self._first_noised[kind]
+        has_moved = found and first and not is_within_noise(gain(found, first, direction=-1))
+        self.site(site, report.state, loss if has_moved else None, is_noised=True)
 
     def request_took(self, seconds: float) -> None:
         self._durations.append(seconds)
@@ -89,7 +130,7 @@ def plain_line(event: Event) -> str | None:
     if event.kind == "site":
         if event.text in ("waiting", "training", "scoring"):
             return None
-        loss = "" if event.loss is None else f", loss {event.loss_text}"
+        loss = event.loss_text and f", loss {event.loss_text}"
         return printable(f"  {event.site}: {event.text}{loss}")
     left = time_left(event.seconds_left)
     prefix = "Warning: " if event.kind == "warning" else ""

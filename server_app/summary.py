@@ -7,13 +7,18 @@ from typing import Any
 
 from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
+from fedloom.scores import own_scores
 from fedloom.site_folder import SPLITS
 from fedloom.wording import listed
+from server_app.curves import checks, has_risen
+from server_app.estimates import estimate, max_loss_of
+from server_app.outcome import ALL_NOISE, MOMENTS, Outcome
 from server_app.outputs import FORMAT
 
 Record = dict[str, Any]
 
-MOMENTS = ("before", "after")
+RISING_LOSS = "Validation loss rose"
+
 _COSTS = ("steps", "tokens", "train_seconds", "bytes_up", "bytes_down")
 
 
@@ -36,7 +41,10 @@ def summarise(
         steps[record["site"]] += record.get("steps", 0)
     languages = _by_language(scored)
     spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
-    by_site: dict[str, Record] = {s: _site(s, scored) | {"steps": steps[s]} for s in sites}
+    outcome = Outcome(recipe, sites, records)
+    by_site = {site: _site(recipe, site, scored) | {"steps": steps[site]} for site in sites}
+    for site, facts in by_site.items():
+        facts["outcome"] = outcome.sites[site].as_json() | {"reason": outcome.why_unjudged(site)}
     for record in records:
         if "kept" in record:
             by_site[record["site"]].setdefault("levels", []).append(_judgement(record))
@@ -47,6 +55,7 @@ def summarise(
         "status": status,
         "method": recipe.method.name,
         "rounds": len({(record["stage"], record["round"]) for record in counted}),
+        "outcome": outcome.as_json() if status == "completed" else None,
         "cost": cost,
         "sites": by_site,
         "languages": languages,
@@ -55,8 +64,10 @@ def summarise(
             *warnings,
             *truncation_warnings(records),
             *_never_chosen(recipe, sites, records, status),
+            *_abstentions(records),
             *_incidents(records),
-            *_privacy_warnings(recipe, records),
+            *(_rising_losses(recipe, records) if status == "completed" else ()),
+            *(_unheard_spends(records) + _drowned(outcome) if recipe.privacy else ()),
         ],
     }
 
@@ -92,12 +103,34 @@ def eligible_sites(sites: Iterable[str], records: Sequence[Record]) -> list[str]
     return [site for site in sites if site not in weak]
 
 
-def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
+def _abstentions(records: Sequence[Record]) -> list[str]:
+    sites = list(dict.fromkeys(r["site"] for r in records if r["state"] == "abstained"))
+    return [
+        f"Too few training rows to take part: {listed(sites)}. A real site needs as many units as "
+        "its allow.min_rows."
+    ] * bool(sites)
+
+
+def _rising_losses(recipe: Recipe, records: Sequence[Record]) -> list[str]:
+    """Not where the result goes back to the best round, for which a rise is the sign to stop."""
+    if recipe.method.traits.returns_to_best_global or any("best_round" in r for r in records):
+        return []
+    curves = checks(recipe, records)
+    risen = [site for site, curve in curves.items() if has_risen(curve)]
+    return [
+        f"{RISING_LOSS} at {len(risen)} of {len(curves)} sites ({listed(risen)}): an "
+        "earlier round served them better than the last. Lower train.learning_rate or "
+        "method.rounds, or choose a method that stops by itself, such as ldes."
+    ] * bool(risen)
+
+
+def _site(recipe: Recipe, site: str, scored: dict[str, dict[str, Record]]) -> Record:
     mine = {moment: scored[moment].get(site, {}) for moment in MOMENTS}
     splits = mine["before"].get("splits") or mine["after"].get("splits", {})
+    given = {moment: given_scores(recipe, record.get("scores")) for moment, record in mine.items()}
     return {
-        **{m: record.get("scores", {}).get("means", {"loss": None}) for m, record in mine.items()},
-        "noise": {m: record.get("scores", {}).get("deviations") for m, record in mine.items()},
+        **given,
+        "noise": {m: _noise(given[m], record.get("scores", {})) for m, record in mine.items()},
         "models": mine["after"].get("models", 1),
         "cluster": mine["after"].get("cluster"),
         "epsilon": None,
@@ -105,6 +138,23 @@ def _site(site: str, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
         "rows": {split: count["rows"] for split, count in splits.items()},
         "truncated": {split: count["truncated"] for split, count in splits.items()},
     }
+
+
+def given_scores(recipe: Recipe, scores: Record | None) -> Record:
+    """With None for a score that is all noise."""
+    if scores is None:
+        return {"loss": None}
+    is_exact = not scores.get("deviations")
+    return {
+        name: value if is_exact or estimate([scores], name, max_loss_of(recipe)) else None
+        for name, value in own_scores(scores["means"]).items()
+    }
+
+
+def _noise(given: Record, scores: Record) -> Record | None:
+    if not (deviations := scores.get("deviations")):
+        return None
+    return {name: None if value is None else deviations.get(name) for name, value in given.items()}
 
 
 def _judgement(record: Record) -> Record:
@@ -120,21 +170,12 @@ def _with_privacy(facts: Record, spend: Record | None) -> Record:
     return facts | counts | {"epsilon": spend["epsilon"], "privacy": spend}
 
 
-def _privacy_warnings(recipe: Recipe, records: Sequence[Record]) -> list[str]:
-    if recipe.privacy is None:
-        return []
-    noise = {r["site"]: r["scores"].get("deviations", {}) for r in records if "scores" in r}
-    metric, limit = (
-        ("accuracy", 0.1)
-        if "accuracy" in recipe.score_names
-        else ("loss", recipe.privacy.max_loss / 10)
-    )
-    drowned = [site for site in noise if noise[site].get(metric, 0) > limit]
-    advice = (
-        f"The test scores of {', '.join(drowned)} are mostly privacy noise. Hold out more test "
-        "units, or raise privacy.statistics_share."
-    )
-    return _unheard_spends(records) + [advice] * bool(drowned)
+def _drowned(outcome: Outcome) -> list[str]:
+    sites = outcome.unjudged().get(ALL_NOISE, [])
+    return [
+        f"The test scores of {listed(sites)} are all privacy noise, and are not given. Hold out "
+        "more test units, or raise privacy.statistics_share."
+    ] * bool(sites)
 
 
 def _unheard_spends(records: Sequence[Record]) -> list[str]:
@@ -152,10 +193,11 @@ def _by_language(scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
     moments = [moment for moment in MOMENTS if scored[moment]]
     parts: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for site in scored["before"]:
-        if all("languages" in scored[moment].get(site, {}) for moment in moments):
-            for moment in moments:
-                for language, scores in scored[moment][site]["languages"].items():
-                    parts[language][moment].append(scores)
+        own = {moment: scored[moment].get(site, {}).get("languages", {}) for moment in moments}
+        for language in own["before"]:
+            if all(language in own[moment] for moment in moments):
+                for moment in moments:
+                    parts[language][moment].append(own[moment][language])
     return {
         language: {
             "rows": sum(scores["rows"] for scores in parts[language]["before"]),

@@ -37,6 +37,7 @@ def epsilon_of(releases: Iterable[Release], delta: float) -> float:
     return _composed(merged, delta) if merged else 0.0
 
 
+@lru_cache(maxsize=64)
 def gaussian_noise(epsilon: float, delta: float) -> float:
     """The least noise multiplier for one plain release (Balle and Wang, 2018)."""
     from dp_accounting import get_sigma_gaussian

@@ -37,14 +37,7 @@ def plan_budget(
     privacy, train = recipe.privacy, recipe.train
     assert privacy is not None
     method, turns = recipe.method, turns or recipe.method.rounds
-    # Gaussian releases add up in 1 / noise^2, so that is the currency of the parts.
-    available = gaussian_noise(privacy.epsilon, privacy.delta) ** -2
-    statistics = {
-        purpose: Release(round_up(math.sqrt(count / (part * available))), 1.0, count)
-        for purpose, (part, count) in _statistics(recipe, terms, role, turns).items()
-        if count
-    }
-
+    statistics = plan_statistics(recipe, terms, role, turns)
     size = terms.declared_size
     rate = privacy.sample_rate or (min(train.batch_size / size, 1.0) if size else None)
     rate = rate or DEFAULT_SAMPLE_RATE
@@ -54,6 +47,21 @@ def plan_budget(
     noise = calibrate(privacy.epsilon, privacy.delta, rate, steps, statistics.values())
     main = {purpose: Release(noise, rate, steps)}
     return Budget(main | statistics, rate * size if size else train.batch_size)
+
+
+def plan_statistics(
+    recipe: SiteRecipe, terms: Terms, role: Role = "strong", turns: int | None = None
+) -> dict[str, Release]:
+    """The budget without the site's contribution, whose noise takes far longer to find."""
+    assert recipe.privacy is not None
+    # Gaussian releases add up in 1 / noise^2, so that is the currency of the parts.
+    available = gaussian_noise(recipe.privacy.epsilon, recipe.privacy.delta) ** -2
+    parts = _statistics(recipe, terms, role, turns or recipe.method.rounds)
+    return {
+        purpose: Release(round_up(math.sqrt(count / (part * available))), 1.0, count)
+        for purpose, (part, count) in parts.items()
+        if count
+    }
 
 
 def mean_bound(values: int) -> float:

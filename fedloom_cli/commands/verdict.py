@@ -15,6 +15,7 @@ from fedloom_cli.study.contenders import Question, judge_jobs, judge_study
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.site_verdicts import SiteVerdicts
 from fedloom_cli.study.text import amount, baseline_words, verdicts_text
+from server_app.estimates import is_within_noise
 from server_app.outputs import FORMAT
 
 _BREACHES_SHOWN = 20
@@ -87,25 +88,27 @@ def _breaches(verdicts: Sequence[SiteVerdicts], margin: float, strict: bool) -> 
     lines = []
     for one in verdicts:
         place = "" if one.partition is None else f" on {one.partition}"
+        gains = {finding.subject: finding.gains for finding in (*one.findings, one.overall)}
         for candidate, subject, loss in one.breaches(margin, strict):
             what = f"has no {one.score} {'with an interval ' * strict}to compare"
             if loss is not None:
+                is_sure = not strict and not is_within_noise(gains[subject][candidate])
                 what = (
-                    f"{'may be' if strict else 'is'} worse off than {baseline_words(one)}, by "
+                    f"{'is' if is_sure else 'may be'} worse off than {baseline_words(one)}, by "
                     f"{amount(loss, one.score)} of {one.score}"
                 )
             lines.append(f"{candidate}{place}: {subject} {what}.")
         if strict and one.subgroup_column:
-            unknown = f"keeps its scores by {one.subgroup_column} private."
+            unknown = f"withholds scores by {one.subgroup_column}."
             lines += [f"{site}{place} {unknown}" for site in one.withholding]
     return lines
 
 
 def _as_json(verdicts: SiteVerdicts) -> dict[str, Any]:
-    findings = [
+    *findings, overall = [
         asdict(finding)
         | {"subject": finding.subject._asdict()}
         | {"verdicts": {name: finding.standing(name) for name in verdicts.candidates}}
-        for finding in verdicts.findings
+        for finding in (*verdicts.findings, verdicts.overall)
     ]
-    return asdict(verdicts) | {"findings": findings}
+    return asdict(verdicts) | {"findings": findings, "overall": overall}

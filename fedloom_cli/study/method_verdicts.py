@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fedloom.wording import counted
 from fedloom_cli.study.paired import ALPHA, compare, holm, replicates_needed
-from fedloom_cli.study.tails import direction
+from server_app.estimates import direction
 
 Record = dict[str, Any]
 Outcome = Literal["helps", "fails", "unclear", "too few replicates"]
@@ -42,6 +42,7 @@ def comparisons(cells: Sequence[Record], baseline: str, scores: Sequence[str]) -
                     "baseline": baseline,
                     "replicates": replicates,
                     "replicates_needed": needed,
+                    "noised": any(c.get("noised") for c in cells if c["partition"] == partition),
                     "verdict": outcome,
                     "text": text,
                     "scores": by_score,

@@ -1,14 +1,12 @@
 """Boils the cells' outputs down to a study's results.csv and summary.json."""
 
-import csv
-import io
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from fedloom.files import write_atomically
+from fedloom_cli.spreadsheets import as_csv
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.heterogeneity import heterogeneity
 from fedloom_cli.study.method_verdicts import comparisons
@@ -20,8 +18,6 @@ Record = dict[str, Any]
 
 _KEYS = ("method", "partition", "replicate", "site")
 _AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
-# In much of Europe, a spreadsheet starts a new cell at every semicolon.
-_FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@\t\r＝＋－＠])')
 
 
 def write_results(
@@ -51,26 +47,12 @@ def write_results(
     )
 
 
-def as_csv(first_columns: Sequence[str], rows: Sequence[Record]) -> str:
-    columns = list(dict.fromkeys([*first_columns, *(key for row in rows for key in row)]))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
-    return text.getvalue()
-
-
 def mean_of(records: Sequence[Any]) -> Any:
     """Of numbers, or key by key of tables of them. None where any one lacks the number."""
     if records and all(isinstance(record, dict) for record in records):
         keys = dict.fromkeys(key for record in records for key in record)
         return {key: mean_of([record.get(key) for record in records]) for key in keys}
     return fmean(records) if records and None not in records else None
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run such text as a formula. After an apostrophe it stays text."""
-    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def _row(cell: Cell, site: str, facts: Record) -> Record:
@@ -115,8 +97,12 @@ def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None
         "sites_missing": [
             name
             for name, site in job["sites"].items()
-            if set(site["after"].values()) <= {None} and site["rows"].get("test") != 0
+            if set(site["after"].values()) <= {None}
+            and site["rows"].get("test") != 0
+            and not site["noise"]["after"]  # which sites the noise drowns favours no method
         ],
+        "noised": any(site["noise"]["after"] for site in job["sites"].values()),
+        "has_learnt": (job.get("outcome") or {}).get("has_learnt"),
         "heterogeneity": heterogeneity(folder.job_of(cell).read_partition()["sites"]),
         "epsilon": max(spent) if spent else None,
         "warnings": job["warnings"],

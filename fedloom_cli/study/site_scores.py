@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from fedloom.recipe import Recipe
 from fedloom.recipe_file import load_recipe
-from fedloom_cli.study.estimates import Estimate, Scores, estimate, pooled
+from server_app.estimates import Estimate, Scores, estimate, max_loss_of
+from server_app.outcome import Outcome
 from server_app.outputs import OutputFolder
 
 # Within one site, a smaller subgroup counts only towards that subgroup over all sites.
@@ -15,7 +16,7 @@ MIN_ROWS_WITHIN_SITE = 30
 
 
 class Subject(NamedTuple):
-    """Who a verdict is about: a site, a subgroup at all sites, or a subgroup at one."""
+    """Who a verdict is about: a site, all sites, a subgroup at all sites, or one at one."""
 
     site: str | None
     subgroup: str | None = None
@@ -23,7 +24,11 @@ class Subject(NamedTuple):
 
     def __str__(self) -> str:
         parts = " at ".join(part for part in (self.subgroup, self.site) if part is not None)
+        parts = parts or "all sites"
         return parts if self.replicate is None else f"{parts}, replicate {self.replicate}"
+
+
+EVERYONE = Subject(None)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,10 @@ class ScoredJob:
     def records(self) -> list[dict[str, Any]]:
         return self.output.read_metrics()
 
+    @cached_property
+    def outcome(self) -> Outcome:
+        return Outcome(self.recipe, list(self.summary["sites"]), self.records)
+
     @property
     def role(self) -> str:
         has_own_factor = self.recipe.task.uses_lora and self.recipe.lora.rule.private_b
@@ -54,27 +63,34 @@ class ScoredJob:
     def estimates(self, moment: str, score: str) -> dict[Subject, Estimate | None]:
         """Every site is listed, with None if it gave no such score."""
         replies = self.replies(moment)
-        found: dict[Subject, Scores | None] = {
-            Subject(site): replies.get(site, {}).get("scores") for site in self.summary["sites"]
+        found = {
+            Subject(site): [replies[site]["scores"]] if site in replies else []
+            for site in self.summary["sites"]
         }
+        found[EVERYONE] = [reply["scores"] for reply in replies.values()]
         parts: dict[str, list[Scores]] = defaultdict(list)
-        within: dict[Subject, Scores] = {}
+        within: dict[Subject, list[Scores]] = {}
         for site, reply in replies.items():
             for column, groups in self._subgroups(reply).items():
                 for value, scores in groups.items():
                     parts[f"{column} {value}"].append(scores)
                     if len(groups) > 1 and scores["rows"] >= MIN_ROWS_WITHIN_SITE:
-                        within[Subject(site, f"{column} {value}")] = scores
-        found |= {Subject(None, name): pooled(parts[name], score) for name in sorted(parts)}
-        max_loss = self.recipe.privacy.max_loss if self.recipe.privacy else None
+                        within[Subject(site, f"{column} {value}")] = [scores]
+        found |= {Subject(None, name): parts[name] for name in sorted(parts)}
         return {
-            subject: estimate(scores, score, max_loss) if scores else None
+            subject: estimate(scores, score, max_loss_of(self.recipe), cautious=True)
             for subject, scores in (found | within).items()
         }
 
     def sites_withholding_subgroups(self) -> list[str]:
-        replies = self.replies("after").items()
-        return [site for site, reply in replies if reply["scores"].get("deviations")]
+        """All of them for privacy, or those with too few units."""
+
+        def withholds(reply: dict[str, Any]) -> bool:
+            listed = sum(scores["rows"] for scores in reply.get("subgroups", {}).values())
+            lacks_some = self.recipe.eval.subgroup and listed < reply["scores"]["rows"]
+            return bool(lacks_some or reply["scores"].get("deviations"))
+
+        return [site for site, reply in self.replies("after").items() if withholds(reply)]
 
     def _subgroups(self, reply: dict[str, Any]) -> dict[str, dict[str, Scores]]:
         column = self.recipe.eval.subgroup

@@ -1,17 +1,27 @@
 """Is each site, and each subgroup, better off than with a baseline? And may a model be released?"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from fedloom_cli.study.estimates import Estimate, gain, over_replicates
-from fedloom_cli.study.site_scores import ScoredJob, Subject
-from fedloom_cli.study.tails import direction
+from fedloom.scores import COMMONEST
+from fedloom.wording import listed
+from fedloom_cli.study.site_scores import EVERYONE, ScoredJob, Subject
+from server_app.estimates import Estimate, Standing, direction, gain, over_replicates, standing
 
 START = "start"  # the name of the starting model among the predictors
+GUESS = "commonest"  # and of always giving a site's commonest training label
 
-Standing = Literal["better", "unclear", "worse", "no score"]
+_ROLES = (
+    "starting model",
+    "commonest label",
+    "untrained",
+    "alone",
+    "federated",
+    "personalised",
+    "pooled",
+)
+
 Jobs = Mapping[str, Mapping[int, ScoredJob]]  # by name and replicate
 _ByReplicate = dict[Subject, dict[int, Estimate | None]]
 
@@ -23,10 +33,7 @@ class Finding:
     gains: dict[str, Estimate | None]  # over the baseline, by candidate; more is better
 
     def standing(self, candidate: str) -> Standing:
-        if (found := self.gains[candidate]) is None:
-            return "no score"
-        low, high = found.interval or (0, 0)
-        return "better" if low > 0 else "worse" if high < 0 else "unclear"
+        return standing(self.gains[candidate])
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,9 @@ class SiteVerdicts:
     candidates: list[str]
     findings: list[Finding]
     subgroup_column: str | None
-    withholding: list[str]  # sites whose subgroups are unknown, for privacy
+    withholding: list[str]  # sites with subgroups that are private or too small to be scored
+    overall: Finding  # of all sites' test rows together
+    notes: list[str]
     partition: str | None = None
 
     @property
@@ -56,7 +65,7 @@ class SiteVerdicts:
         With `strict`, the whole interval must be within the margin.
         """
         found = []
-        for finding in self.findings:
+        for finding in self.findings or [self.overall]:
             for candidate, change in finding.gains.items():
                 least = change.value if change else None
                 if strict:
@@ -80,7 +89,7 @@ def judge_sites(
 ) -> SiteVerdicts:
     """If `sites_are_redrawn`, a mean over replicates would hide a loser behind its namesakes."""
 
-    def collect(runs: Mapping[int, ScoredJob], moment: str) -> _ByReplicate:
+    def collect(runs: Mapping[int, ScoredJob], moment: str, score: str = score) -> _ByReplicate:
         found: _ByReplicate = defaultdict(dict)
         for replicate, job in runs.items():
             for subject, estimate in job.estimates(moment, score).items():
@@ -90,13 +99,18 @@ def judge_sites(
                 )
         return found
 
-    table = {START: collect(jobs.get(baseline) or jobs[candidates[0]], "before")}
+    first = jobs.get(baseline) or jobs[candidates[0]]
+    table, roles = {START: collect(first, "before")}, {START: "starting model"}
+    is_classifier = score == "accuracy" and _any(first).outcome.against_commonest
+    if baseline == GUESS or (baseline != START and is_classifier):
+        table, roles = {GUESS: collect(first, "before", COMMONEST)}, {GUESS: "commonest label"}
     table |= {name: collect(runs, "after") for name, runs in jobs.items()}
-    roles = {START: "starting model"} | {name: _any(runs).role for name, runs in jobs.items()}
-    order = ["starting model", "untrained", "alone", "federated", "personalised", "pooled"]
+    roles |= {name: _any(runs).role for name, runs in jobs.items()}
     subjects = dict.fromkeys(s for name in (baseline, *candidates) for s in table[name])
-    findings = [
-        Finding(
+    if baseline == GUESS:  # sites do not score it by language
+        subjects = {s: None for s in subjects if not (s.subgroup or "").startswith("lang ")}
+    findings = {
+        subject: Finding(
             subject,
             {name: _mean(list(table[name][subject].values())) for name in table},
             {
@@ -105,18 +119,40 @@ def judge_sites(
             },
         )
         for subject in subjects
-    ]
+    }
+    overall = findings.pop(EVERYONE)
+    compared = [name for name in (baseline, *candidates) if name in jobs]
     withholding = {
         site
-        for name in {baseline, *candidates} - {START}
+        for name in compared
         for job in jobs[name].values()
         for site in job.sites_withholding_subgroups()
     }
-    roles = dict(sorted(roles.items(), key=lambda item: order.index(item[1])))
-    column = _any(jobs[candidates[0]]).recipe.eval.subgroup
     return SiteVerdicts(
-        score, baseline, roles, list(candidates), findings, column, sorted(withholding), partition
+        score=score,
+        baseline=baseline,
+        roles=dict(sorted(roles.items(), key=lambda item: _ROLES.index(item[1]))),
+        candidates=list(candidates),
+        findings=list(findings.values()),
+        subgroup_column=_any(jobs[candidates[0]]).recipe.eval.subgroup,
+        withholding=sorted(withholding),
+        overall=overall,
+        notes=[note for name in compared for note in _notes(name, jobs[name])],
+        partition=partition,
     )
+
+
+def _notes(name: str, runs: Mapping[int, ScoredJob]) -> Iterator[str]:
+    """What a table of gains would hide."""
+    outcomes = [job.outcome for job in runs.values()]
+    if idle := sum(outcome.has_learnt is False for outcome in outcomes):
+        share = f"In {idle} of {len(runs)} runs, {name} was not shown to beat the commonest label."
+        yield f"{name}: {outcomes[0].headline()}" if len(runs) == 1 else share
+    unjudged: dict[str, dict[str, None]] = defaultdict(dict)
+    for outcome in outcomes:
+        for reason, sites in outcome.unjudged().items():
+            unjudged[reason] |= dict.fromkeys(sites)
+    yield from (f"{name}, {listed(list(sites))}: {why}." for why, sites in unjudged.items())
 
 
 def _any(runs: Mapping[int, ScoredJob]) -> ScoredJob:

@@ -6,10 +6,7 @@ from statistics import fmean, median, pstdev
 
 import numpy as np
 
-
-def direction(score: str) -> int:
-    """1 if more of the score is better, and -1 if less is."""
-    return -1 if score.endswith("loss") else 1
+from server_app.estimates import direction
 
 
 def leading_first(scores: Iterable[str]) -> list[str]:

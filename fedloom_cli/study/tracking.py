@@ -16,7 +16,8 @@ from fedloom.files import folder_name
 from fedloom.recipe_file import leaves
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tails import describe
-from server_app.curves import by_round, mean_curve
+from server_app.curves import by_round, mean_curve, validation_curves
+from server_app.summary import given_scores
 
 Points = dict[tuple[str, int], float]  # by tag and round
 
@@ -26,17 +27,20 @@ _MLFLOW_STATUS = {"completed": "FINISHED", "failed": "FAILED", "interrupted": "K
 
 def points_of(job: ScoredJob) -> Points:
     points: Points = {}
-    for measure in ("train_loss", "validation_loss"):
-        curves = by_round(job.records, measure)
+    for measure, curves in (
+        ("train_loss", by_round(job.records, "train_loss")),
+        ("validation_loss", validation_curves(job.recipe, job.records)),
+    ):
         named = {f"{measure}_by_site/{site}": curve for site, curve in curves.items()}
         for tag, curve in ({measure: mean_curve(list(curves.values()))} | named).items():
             points |= {(tag, step): value for step, value in curve.items()}
     for moment, step in (("before", 0), ("after", job.summary["rounds"])):
         by_score: dict[str, list[float]] = defaultdict(list)
         for site, reply in job.replies(moment).items():
-            for score, value in reply["scores"]["means"].items():
-                points[f"test_{score}_by_site/{site}", step] = value
-                by_score[score].append(value)
+            for score, value in given_scores(job.recipe, reply["scores"]).items():
+                if value is not None:
+                    points[f"test_{score}_by_site/{site}", step] = value
+                    by_score[score].append(value)
         for score, values in by_score.items():
             for statistic, value in describe(values, score).items():
                 if value is not None:

@@ -1,10 +1,8 @@
 """Writes report.html: one page that needs no network and no other file."""
 
-import math
-from statistics import fmean
-
 from fedloom.files import write_atomically
 from fedloom.recipe_file import load_recipe
+from server_app.outcome import Outcome
 from server_app.outputs import OutputFolder
 from server_app.report import sections
 from server_app.report.levels import levels
@@ -12,25 +10,26 @@ from server_app.report.privacy import privacy
 from server_app.report.sections import Json
 from server_app.report.synthetic import synthetic
 from server_app.report.template import render
-from server_app.report.text import largest_epsilon, main_metric, spends_of
+from server_app.report.text import largest_epsilon, spends_of
 
 
 def write_report(output: OutputFolder) -> None:
     summary, records = output.read_summary(), output.read_metrics()
     recipe = load_recipe(output.recipe)
+    outcome = Outcome(recipe, list(summary["sites"]), records)
     page = render(
         subject=f"{recipe.method.name} on {recipe.task.model}, {len(summary['sites'])} sites",
-        headline=_headline(summary),
+        headline=_headline(summary, outcome),
         figures=_figures(summary, counts_tokens=not recipe.task.traits.scores),
         warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
         sections=[
             *synthetic(recipe, summary, output),
-            *sections.language_scores(summary),
-            *sections.site_scores(summary),
+            *sections.language_scores(summary, outcome),
+            *sections.site_scores(summary, outcome),
             *levels(summary),
             *privacy(recipe, summary),
             *sections.activity(summary, records, recipe.samples_sites),
-            *sections.validation(records),
+            *sections.validation(recipe, records),
             *sections.composition(
                 output.read_partition(), "label" if recipe.task.traits.labelled else "language"
             ),
@@ -41,28 +40,12 @@ def write_report(output: OutputFolder) -> None:
     write_atomically(output.report, page)
 
 
-def _headline(summary: Json) -> str:
+def _headline(summary: Json, outcome: Outcome) -> str:
     if summary["status"] != "completed":
         return f"This job has not finished. Its status is: {summary['status']}."
     if facts := summary.get("synthetic"):
         return _synthetic_headline(facts)
-    metric = main_metric(summary)
-    noun = "languages" if summary["languages"] else "sites"
-    pairs = [(s["before"].get(metric), s["after"].get(metric)) for s in summary[noun].values()]
-    pairs = [(before, after) for before, after in pairs if None not in (before, after)]
-    if not pairs:
-        return "The job finished without test scores."
-    before, after = (fmean(losses) for losses in zip(*pairs, strict=True))
-    noisy = not summary["languages"] and any(s["noise"]["after"] for s in summary["sites"].values())
-    subject = f"Mean test {metric}{', measured with noise,' if noisy else ''}"
-    moved = "fell" if after <= before else "rose"
-    if metric == "accuracy":
-        worst = min(a for _, a in pairs)
-        return f"{subject} {moved} from {before:.1%} to {after:.1%}. The lowest is {worst:.1%}."
-    return (
-        f"{subject} {moved} by {abs(after / (before or math.inf) - 1):.1%}, "
-        f"and {sum(a < b for b, a in pairs)} of {len(pairs)} {noun} improved."
-    )
+    return outcome.headline()
 
 
 def _synthetic_headline(facts: Json) -> str:

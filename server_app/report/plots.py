@@ -24,7 +24,7 @@ MARKERS = "os^Dv<>P"
 _STATE_COLOURS = {
     "training": _BLUE,
     "paused": _ORANGE,
-    "no rows": "#D9DCE1",
+    "too few rows": "#D9DCE1",
     "missing": "#000000",
     "not chosen": "#F4F5F7",
 }
@@ -54,14 +54,14 @@ def image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
 
 
 @image
-def gains(pairs: Mapping[str, tuple[float, float]], metric: str) -> Figure:
-    """A line from before to after for each name."""
+def gains(pairs: Mapping[str, tuple[float, float]], metric: str, ends: Sequence[str]) -> Figure:
+    """A line for each name, between the two `ends`."""
     figure, axes = new_figure(rows=len(pairs))
     before, after = zip(*pairs.values(), strict=True)
     rows = range(len(pairs))
     axes.hlines(rows, before, after, color=GREY, zorder=1)
-    axes.scatter(before, rows, facecolor="white", edgecolor=GREY, linewidth=1.5, label="before")
-    axes.scatter(after, rows, color=_BLUE, label="after")
+    axes.scatter(before, rows, facecolor="white", edgecolor=GREY, linewidth=1.5, label=ends[0])
+    axes.scatter(after, rows, color=_BLUE, label=ends[1])
     label_rows(axes, list(pairs))
     axes.set_xlabel(metric)
     axes.grid(axis="x", alpha=0.25)

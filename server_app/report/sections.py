@@ -1,14 +1,17 @@
 """The report's sections. Each function yields none if the job has nothing to show for it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from server_app.curves import by_round
+from fedloom.recipe import Recipe
+from fedloom.wording import listed
+from server_app.curves import by_round, validation_curves
+from server_app.outcome import MOMENTS, Comparison, Outcome
 from server_app.report import plots
-from server_app.report.text import change, main_metric, number, score_cells
+from server_app.report.text import ALL_ROWS, number, score_cells, score_header, score_notes
 from server_app.summary import eligible_sites
 
 Json = dict[str, Any]
@@ -20,7 +23,7 @@ _METRICS = {
     "rougeL": ("ROUGE-L", "The longest common word sequence, as F1. Higher is better."),
     "bertscore": ("BERTScore", "Likeness in meaning to the reference, as F1. Higher is better."),
 }
-_ACTIVITY = {"done": "training", "paused": "paused", "abstained": "no rows"}
+_ACTIVITY = {"done": "training", "paused": "paused", "abstained": "too few rows"}
 
 
 @dataclass(frozen=True)
@@ -40,56 +43,63 @@ class Section:
     folded: bool = False  # until the reader opens it
 
 
-def language_scores(summary: Json) -> Iterator[Section]:
-    across = summary["across_languages"]
+def language_scores(summary: Json, outcome: Outcome) -> Iterator[Section]:
+    across, counts = summary["across_languages"], summary["languages"]
     for metric in across["before"]:
         name, meaning = _METRICS[metric]
-        pairs = {lang: _pair(scores, metric) for lang, scores in summary["languages"].items()}
+        found = {lang: one for lang, one in outcome.languages(metric).items() if lang in counts}
+        # A new head's scores are no reference, so a classifier's results stand alone here.
+        shown = slice(1, 2) if outcome.against_commonest else slice(None)
         rows = [
-            [lang, f"{summary['languages'][lang]['rows']:,}", *_cells(*pair)]
-            for lang, pair in pairs.items()
+            [lang, f"{counts[lang]['rows']:,}", *score_cells(one)[shown]]
+            for lang, one in found.items()
         ]
         footer = [
-            [label, "", *_cells(*(across[m].get(metric, {}).get(key) for m in ("before", "after")))]
+            [
+                label,
+                "",
+                *[*(number(across[m].get(metric, {}).get(key)) for m in MOMENTS), ""][shown],
+            ]
             for key, label in (("mean", "Mean"), ("spread", "Spread (standard deviation)"))
         ]
-        complete = {k: (b, a) for k, (b, a) in pairs.items() if b is not None and a is not None}
         yield Section(
             f"{name} by language",
             f"{meaning} Each language pools its test rows from all sites.",
-            plots.gains(complete, name) if complete else None,
-            Table(["Language", "Test rows", "Before", "After", "Change"], rows, footer),
+            None if outcome.against_commonest else _gains(found, name, MOMENTS),
+            Table(["Language", "Test rows", *["Before", "After", "Change"][shown]], rows, footer),
         )
 
 
-def site_scores(summary: Json) -> Iterator[Section]:
-    sites, metric = summary["sites"], main_metric(summary)
-    pairs = {name: _pair(site, metric) for name, site in sites.items()}
-    complete = {name: (b, a) for name, (b, a) in pairs.items() if b is not None and a is not None}
+def site_scores(summary: Json, outcome: Outcome) -> Iterator[Section]:
     rows = [
         [
             name,
             *_counts(site, knows_cuts="synthetic" not in summary),
             f"{site['steps']:,}",
-            *score_cells(site, metric),
+            *score_cells(outcome.sites[name]),
         ]
-        for name, site in sites.items()
+        for name, site in summary["sites"].items()
     ]
-    text = f"Each site's test {metric} with the starting model and with its final predictor."
+    reference = "the starting model"
+    if outcome.against_commonest:
+        reference = "its commonest training label for every row,"
+    text = f"Each site's test {outcome.score} with {reference} and with its final predictor."
     if "synthetic" in summary:
         text = (
             "The accuracy on each site's test rows of a word classifier that has learnt from the "
             "whole pool (before), or from the far smaller result (after)."
         )
-    if any(any(site["noise"].values()) for site in sites.values()):
-        text += " After ± comes the standard deviation of the privacy noise."
+    header = score_header(outcome)
+    is_plotted = outcome.against_commonest or not summary["languages"]
     yield Section(
         "Sites",
-        text,
-        plots.gains(complete, _METRICS[metric][0])
-        if complete and not summary["languages"]
-        else None,
-        Table(["Site", "Training rows", "Rows cut", "Steps", "Before", "After", "Change"], rows),
+        " ".join([text, *score_notes(outcome)]),
+        _gains(outcome.sites, _METRICS[outcome.score][0], header[:2]) if is_plotted else None,
+        Table(
+            ["Site", "Training rows", "Rows cut", "Steps", *map(str.capitalize, header)],
+            rows,
+            [[ALL_ROWS.capitalize(), "", "", "", *score_cells(outcome.overall)]],
+        ),
     )
 
 
@@ -120,16 +130,16 @@ def activity(summary: Json, records: Sequence[Json], is_sampled: bool) -> Iterat
     yield Section("Who trained when", text, plots.activity(cells))
 
 
-def validation(records: Sequence[Json]) -> Iterator[Section]:
-    losses = by_round(records, "validation_loss")
-    private = any("privacy" in record for record in records)
-    if losses:
-        yield Section(
-            "Validation loss",
-            "Each site's checks on its own validation rows, which decide when to pause or stop."
-            + (" They carry privacy noise, unless those rows are public." if private else ""),
-            plots.curves(losses, "validation loss"),
-        )
+def validation(recipe: Recipe, records: Sequence[Json]) -> Iterator[Section]:
+    checked, losses = by_round(records, "validation_loss"), validation_curves(recipe, records)
+    text = "Each site's checks on its own validation rows, which decide when to pause or stop."
+    if recipe.privacy:
+        text += " They carry privacy noise, unless those rows are public."
+    if drowned := [site for site in checked if site not in losses]:
+        text += f" Those of {listed(drowned)} are all noise, and are not drawn."
+    if checked:
+        plot = plots.curves(losses, "validation loss") if losses else None
+        yield Section("Validation loss", text, plot)
 
 
 def composition(partition: Json, by: str) -> Iterator[Section]:
@@ -153,15 +163,19 @@ def merging(rule: str, records: Sequence[Json]) -> Iterator[Section]:
 
 
 def _counts(site: Json, knows_cuts: bool) -> list[str]:
-    if None in site["rows"].values():
+    if not site["rows"]:
+        return ["n/a", "n/a"]
+    if site["rows"].get("train") is None:
         return ["withheld", "withheld"]
-    rows = f"{site['rows']['train']:,}" if site["rows"] else "n/a"
-    return [rows, f"{sum(site['truncated'].values()):,}" if knows_cuts else "n/a"]
+    cut = sum(filter(None, site["truncated"].values()))
+    return [f"{site['rows']['train']:,}", f"{cut:,}" if knows_cuts else "n/a"]
 
 
-def _pair(scores: Json, metric: str) -> tuple[float | None, float | None]:
-    return scores["before"].get(metric), scores["after"].get(metric)
-
-
-def _cells(before: float | None, after: float | None) -> list[str]:
-    return [number(before), number(after), change(before, after)]
+def _gains(found: Mapping[str, Comparison], metric: str, labels: Sequence[str]) -> str | None:
+    """A line from one noisy figure to another would draw the noise as a change."""
+    pairs = {
+        name: (one.reference.value, one.result.value)
+        for name, one in found.items()
+        if one.reference and one.result and one.verdict != "not measurable"
+    }
+    return plots.gains(pairs, metric, labels) if pairs else None

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import starmap
-from statistics import fmean
 from typing import Any
 
-from fedloom.wording import counted
+from fedloom.recipe_file import load_recipe
+from fedloom.wording import counted, listed
+from server_app.estimates import Estimate, direction
+from server_app.outcome import Comparison, Outcome
 from server_app.outputs import OutputFolder
+from server_app.summary import RISING_LOSS
 
 Json = dict[str, Any]
+
+ALL_ROWS = "all rows"
 
 _SETS = {
     "synthetic": "Synthetic",
@@ -27,30 +32,44 @@ _MEASURES = {
 }
 
 
-def main_metric(summary: Json) -> str:
-    scored = any("accuracy" in site["before"] | site["after"] for site in summary["sites"].values())
-    return "accuracy" if scored else "loss"
-
-
-def change(before: float | None, after: float | None, metric: str = "loss") -> str:
-    if metric in ("accuracy", "macro_f1") and before is not None and after is not None:
-        return f"{after - before:+.3f}"
-    return f"{after / before - 1:+.1%}" if before and after is not None else "n/a"
-
-
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 
 
-def score_cells(scores: Json, metric: str) -> list[str]:
-    """Before, after and the change. A noisy score comes with the noise's standard deviation."""
-    values = [scores[moment].get(metric) for moment in ("before", "after")]
-    noises = [scores.get("noise", {}).get(moment) for moment in ("before", "after")]
-    cells = [
-        f"{value:.2f} ± {noise[metric]:.2f}" if noise else number(value)
-        for value, noise in zip(values, noises, strict=True)
-    ]
-    return [*cells, change(values[0], values[1], metric)]
+def score_header(outcome: Outcome) -> list[str]:
+    if outcome.against_commonest:
+        return ["commonest label", "result", "gain"]
+    return ["before", "after", "change"]
+
+
+def score_cells(one: Comparison) -> list[str]:
+    """The reference, the result and the change. A noised score comes with its interval."""
+    return [_score(one.reference), _score(one.result), _change(one)]
+
+
+def score_notes(outcome: Outcome) -> list[str]:
+    notes = [f"Not judged at {listed(sites)}: {why}." for why, sites in outcome.unjudged().items()]
+    shown = [outcome.overall, *outcome.sites.values()]
+    if any(one.result and one.result.is_noised for one in shown):
+        notes.append("In brackets are the 95% intervals of scores that carry privacy noise.")
+    return notes
+
+
+def _score(one: Estimate | None) -> str:
+    if one and one.is_noised and one.interval:
+        return f"{one.value:.2f} ({one.interval[0]:.2f} to {one.interval[1]:.2f})"
+    return number(one.value if one else None)
+
+
+def _change(one: Comparison) -> str:
+    if one.gain is None or one.reference is None:
+        return "n/a"
+    if one.verdict == "not measurable":
+        return one.verdict
+    difference = one.gain.value * direction(one.score) + 0.0  # which turns -0 into 0
+    is_relative = one.score != "accuracy" and one.reference.value
+    shown = f"{difference / one.reference.value:+.1%}" if is_relative else f"{difference:+.3f}"
+    return f"{shown} (could be chance)" if one.verdict == "unclear" and difference else shown
 
 
 def comparison(evaluation: Json) -> list[list[str]]:
@@ -86,7 +105,11 @@ def largest_epsilon(spends: list[Json]) -> str:
 def closing_text(output: OutputFolder) -> str:
     summary = output.read_summary()
     evaluation = summary.get("synthetic", {}).get("evaluation")
-    table = comparison(evaluation) if evaluation else _scores(summary)
+    outcome = Outcome(load_recipe(output.recipe), list(summary["sites"]), output.read_metrics())
+    scores = aligned(comparison(evaluation)) if evaluation else _scores(outcome)
+    if "synthetic" not in summary:
+        scores = [outcome.headline(), "", *scores]
+    scores += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)]
     cost = summary["cost"]
     saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
     work = f"{cost['steps']:,} steps{saved}"
@@ -95,21 +118,16 @@ def closing_text(output: OutputFolder) -> str:
     if spends := spends_of(summary):
         this_job, all_jobs = number(max(s["job_epsilon"] for s in spends)), largest_epsilon(spends)
         work += f".\nLargest epsilon at a site: {this_job} in this job, {all_jobs} in all its jobs"
-    lines = ["", *aligned(table), "", f"{counted(summary['rounds'], 'round')}, {work}."]
+    lines = ["", *scores, "", f"{counted(summary['rounds'], 'round')}, {work}."]
     return "\n".join([*lines, *_results(output, summary), f"Report:  {output.report}"])
 
 
-def _scores(summary: Json) -> list[list[str]]:
-    metric = main_metric(summary)
-    groups: Json = dict(summary["languages"] or summary["sites"])
-    means = {}
-    for moment in ("before", "after"):
-        values = [v for scores in groups.values() if (v := scores[moment].get(metric)) is not None]
-        means[moment] = {metric: fmean(values) if values else None}
-    rows = [
-        [name, *score_cells(scores, metric)] for name, scores in [*groups.items(), ("mean", means)]
-    ]
-    return [[f"Test {metric}", "before", "after", "change"], *rows]
+def _scores(outcome: Outcome) -> list[str]:
+    languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
+    named = [*(languages or outcome.sites).items(), (ALL_ROWS, outcome.overall)]
+    header = [f"Test {outcome.score}", *score_header(outcome)]
+    rows = [[name, *score_cells(one)] for name, one in named]
+    return [*aligned([header, *rows]), *score_notes(outcome)]
 
 
 def _results(output: OutputFolder, summary: Json) -> Iterator[str]:

@@ -18,7 +18,7 @@ from fedloom.tensors import Tensors, is_statistic, layout_of, save_tensors
 from tasks.base import Columns, Placement, Row
 from tasks.classification.examples import FrozenLevels, Labelled, in_blocks, in_passes
 from tasks.classification.mixture import Mixture, is_mixture, second_expert
-from tasks.classification.scores import hits, macro_f1
+from tasks.classification.scores import hits, pooled
 from tasks.data.images import made_up_image
 from tasks.labels import Labels
 
@@ -150,7 +150,7 @@ class Classifier(ABC):
         return {"accuracy": hits(self._logits_for_scores(examples), _labels(examples))}
 
     def pooled_scores(self, examples: Sequence[Labelled]) -> dict[str, float]:
-        return {"macro_f1": macro_f1(self._logits_for_scores(examples), _labels(examples))}
+        return pooled(self._logits_for_scores(examples), _labels(examples))
 
     def classify(self, rows: Sequence[Row]) -> torch.Tensor:
         """The loaded predictor's probability of each label, for each row."""

@@ -2,6 +2,8 @@
 
 import torch
 
+from fedloom.scores import TOP_SHARE
+
 
 def hits(logits: torch.Tensor, labels: torch.Tensor) -> list[float]:
     return (logits.argmax(dim=1) == labels).float().tolist()
@@ -13,3 +15,8 @@ def macro_f1(logits: torch.Tensor, labels: torch.Tensor) -> float:
     right = labels[predicted == labels].bincount(minlength=size).double()
     held = labels.bincount(minlength=size)
     return (2 * right / (held + predicted.bincount(minlength=size)))[held > 0].mean().item()
+
+
+def pooled(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
+    top_share = int(logits.argmax(dim=1).bincount().max()) / len(labels)
+    return {"macro_f1": macro_f1(logits, labels), TOP_SHARE: top_share}

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedloom_cli.study.estimates import Estimate
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.method_verdicts import TAIL
+from fedloom_cli.study.paired import ALPHA
 from fedloom_cli.study.report import plots
 from fedloom_cli.study.site_scores import ScoredJob
-from fedloom_cli.study.tails import direction
 from fedloom_cli.study.text import change, with_interval
-from server_app.curves import by_round, mean_curve
+from server_app.curves import mean_curve, validation_curves
+from server_app.estimates import Estimate, direction
 from server_app.report import plots as job_plots
 from server_app.report.sections import Json, Section, Table
 from server_app.report.text import number
@@ -165,7 +165,7 @@ def partition_map(results: Results) -> Iterator[Section]:
 def learning_curves(results: Results) -> Iterator[Section]:
     curves = []
     for method, jobs in results.jobs.items():
-        sites = [c for job in jobs for c in by_round(job.records, "validation_loss").values()]
+        sites = [c for job in jobs for c in validation_curves(job.recipe, job.records).values()]
         curves += [(method, mean_curve(sites))] * bool(sites)
     for start in range(0, len(curves), _CURVES_PER_PLOT):
         yield Section(
@@ -213,7 +213,9 @@ def statistics(results: Results) -> Iterator[Section]:
         [
             f"{one['method']}, {_STATISTICS[name].lower()}",
             str(one["replicates"]),
-            with_interval(Estimate(test["gain"], test["interval"]), "+"),
+            "not measurable"
+            if one.get("noised") and test["p_holm"] > ALPHA
+            else with_interval(Estimate(test["gain"], test["interval"]), "+"),
             "n/a" if test["effect_size"] is None else f"{test['effect_size']:+.2f}",
             f"{test['win_rate']:.0%}",
             f"{test['p']:.4f}",

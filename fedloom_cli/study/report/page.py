@@ -12,7 +12,7 @@ from fedloom_cli.study.contenders import Question, judge_study
 from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.report import methods, sites
 from fedloom_cli.study.site_verdicts import SiteVerdicts, tally
-from fedloom_cli.study.text import baseline_words, site_sentence, withholding_note
+from fedloom_cli.study.text import baseline_words, idle_classifiers, site_sentence, withholding_note
 from server_app.report.sections import Json, Section
 from server_app.report.template import render
 
@@ -51,7 +51,7 @@ def write_study_report(folder: StudyFolder) -> None:
             "Replicates": str(len({cell["replicate"] for cell in cells})),
             "Runs finished": f"{sum(c['status'] == 'completed' for c in cells)} of {len(cells)}",
         },
-        warnings=_warnings(cells),
+        warnings=[*idle_classifiers(cells), *_warnings(cells)],
         sections=sections,
         recipe=_settings(results),
     )
@@ -70,11 +70,12 @@ def write_verdict_report(
         harmful = {c for one in verdicts for c in one.candidates if tally(one.findings, c)["worse"]}
         who = f"Under {_listed(sorted(harmful))}, some are" if harmful else "Nobody is"
         headline = f"{who} clearly worse off than {baseline_words(first)}."
+    notes = [note for one in verdicts for note in (*one.notes, *withholding_note(one))]
     page = render(
         subject="a verdict for each site",
-        headline=headline,
+        headline=headline if first.sites else first.notes[0],
         figures={},
-        warnings=[*breaches, *dict.fromkeys(n for one in verdicts for n in withholding_note(one))],
+        warnings=[*breaches, *dict.fromkeys(notes)],
         sections=[
             *(s for one in verdicts for s in sites.overview(one, suffix(one))),
             *(s for one in verdicts for s in sites.details(one, suffix(one), len(verdicts) > 1)),
@@ -96,6 +97,8 @@ def _headline(summary: Json) -> str:
     if all(one["verdict"] == "too few replicates" for one in compared):
         needed = max(one["replicates_needed"] for one in compared)
         return f"There are too few replicates to conclude anything. This study needs {needed}."
+    if all(c.get("has_learnt") is False for c in summary["cells"] if c["status"] == "completed"):
+        return "No method has been shown to learn anything that beats the commonest label."
     wins = Counter(one["method"] for one in compared if one["verdict"] == "helps")
     if not wins:
         return f"No method has been shown to serve the worst-off sites better than {baseline}."

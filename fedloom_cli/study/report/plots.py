@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fedloom_cli.study.estimates import Estimate
+from server_app.estimates import Estimate, is_within_noise
 from server_app.report.plots import GREY, MARKERS, SERIES, image, label_rows, new_figure
 
 Point = tuple[float, float]
@@ -58,7 +58,7 @@ def distributions(values: Mapping[str, Sequence[float]], score: str) -> Figure:
 
 @image
 def gains(found: Sequence[tuple[str, Estimate, str]], label: str) -> Figure:
-    """A row for each name, gain and standing."""
+    """A row for each name, gain and standing. A gain within its noise has a bar and no mark."""
     figure, axes = new_figure(rows=len(found) + 1)
     axes.axvline(0, color="black", linewidth=0.8)
     for standing, (colour, marker) in _STANDINGS.items():
@@ -66,8 +66,15 @@ def gains(found: Sequence[tuple[str, Estimate, str]], label: str) -> Figure:
         if mine:
             ends = [gain.interval or (gain.value, gain.value) for gain in mine.values()]
             axes.hlines(list(mine), *zip(*ends, strict=True), color=colour, alpha=0.6)
-            values = [gain.value for gain in mine.values()]
-            axes.scatter(values, list(mine), s=22, color=colour, marker=marker, label=standing)
+            marked = {row: gain.value for row, gain in mine.items() if not is_within_noise(gain)}
+            axes.scatter(
+                list(marked.values()),
+                list(marked),
+                s=22,
+                color=colour,
+                marker=marker,
+                label=standing,
+            )
     label_rows(axes, [name for name, _, _ in found])
     axes.set_xlabel(label)
     axes.grid(axis="x", alpha=0.25)

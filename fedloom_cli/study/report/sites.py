@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
-from fedloom_cli.study.estimates import Estimate
 from fedloom_cli.study.report import plots
-from fedloom_cli.study.site_verdicts import START, SiteVerdicts, Standing, tally
+from fedloom_cli.study.site_verdicts import GUESS, START, SiteVerdicts, tally
 from fedloom_cli.study.text import baseline_words, with_interval, worst_first
+from server_app.estimates import Estimate, Standing
 from server_app.report.sections import Section, Table
 
 _STANDINGS: tuple[Standing, ...] = ("better", "unclear", "worse", "no score")
 
 
 def overview(verdicts: SiteVerdicts, suffix: str) -> Iterator[Section]:
+    if not verdicts.sites:
+        return
     rows = []
     for candidate in verdicts.candidates:
         counts = tally(verdicts.sites, candidate)
@@ -36,7 +38,7 @@ def details(verdicts: SiteVerdicts, suffix: str, folded: bool) -> Iterator[Secti
     for candidate in verdicts.candidates:
         found = [
             (str(finding.subject), change, finding.standing(candidate))
-            for finding in worst_first(verdicts.findings, candidate)
+            for finding in [*worst_first(verdicts.findings, candidate), verdicts.overall]
             if (change := finding.gains[candidate])
         ]
         if found:
@@ -47,7 +49,10 @@ def details(verdicts: SiteVerdicts, suffix: str, folded: bool) -> Iterator[Secti
                 plots.gains(found, f"gain in test {verdicts.score}"),
                 folded=folded,
             )
-    for noun, findings in (("Site", verdicts.sites), ("Subgroup", verdicts.subgroups)):
+    for noun, findings in (
+        ("Site", [*verdicts.sites, verdicts.overall]),
+        ("Subgroup", verdicts.subgroups),
+    ):
         if findings:
             yield Section(
                 f"Test {verdicts.score} of every {noun.lower()}{suffix}",
@@ -69,4 +74,5 @@ def _on_two_lines(estimate: Estimate | None) -> str:
 
 
 def _titled(verdicts: SiteVerdicts, name: str) -> str:
-    return "Starting model" if name == START else f"{name} ({verdicts.roles[name]})"
+    role = verdicts.roles[name]
+    return role.capitalize() if name in (START, GUESS) else f"{name} ({role})"

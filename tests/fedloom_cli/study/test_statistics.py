@@ -9,11 +9,11 @@ from pytest import approx  # noqa: PT013
 from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
-from fedloom_cli.study.estimates import Estimate, estimate, gain, over_replicates, pooled
 from fedloom_cli.study.heterogeneity import heterogeneity
 from fedloom_cli.study.method_verdicts import comparisons
 from fedloom_cli.study.paired import compare, holm, replicates_needed
 from fedloom_cli.study.tails import describe
+from server_app.estimates import Estimate, estimate, gain, over_replicates, pooled
 
 
 def test_the_worked_example():

@@ -1,0 +1,63 @@
+"""What a noisy sum over a noisy count tells of the exact mean. Needs no row to do so."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from fedloom.privacy.budget import COUNT_WEIGHT
+
+_Z = 1.959963984540054  # for 95%
+# A count this many deviations above zero comes from no units at all once in 30,000 times.
+_CLEAR_OF_NOISE = 4
+
+
+@dataclass(frozen=True)
+class NoisyMean:
+    units: float  # the noisy count, which can be negative
+    total: float  # the noisy sum of the units' values, each mapped from [0, 1] to [-1, 1]
+    noise: float  # its deviation. That of the count is this over COUNT_WEIGHT
+
+    @classmethod
+    def of_all(cls, parts: Sequence[Self]) -> Self:
+        noise = math.hypot(*(part.noise for part in parts))
+        return cls(sum(part.units for part in parts), sum(part.total for part in parts), noise)
+
+    @property
+    def is_all_noise(self) -> bool:
+        return self.units < units_needed(self.noise)
+
+    @property
+    def share(self) -> float:
+        return min(max((self.total / self.units + 1) / 2, 0.0), 1.0)
+
+    def interval(self, is_sample: bool) -> tuple[float, float]:
+        """For the share of these very units or, if they are a sample, of all like them."""
+        count = self.units if is_sample else math.inf
+        return share_interval(self.share, count, self.noise / self.units)
+
+
+def units_needed(noise: float) -> float:
+    """With a smaller count, a mean could be that of no unit at all."""
+    return max(_CLEAR_OF_NOISE * noise / COUNT_WEIGHT, 2.0)
+
+
+def share_interval(share: float, count: float, noise: float = 0.0) -> tuple[float, float]:
+    """The shares under which the one observed is among the likeliest 95%.
+
+    Without noise this is Wilson's interval, and with an infinite count Fieller's. Both go by the
+    variance at each candidate and not at the estimate, so they hold at 0% and 100% too. `noise` is
+    the deviation of a `NoisyMean`'s total, over its units.
+    """
+
+    def lowest(seen: float) -> float:
+        """The least m in [-1, 1] with (seen - m)^2 <= Z^2 (noise^2 (1 + m^2/w^2) + (1 - m^2)/n)."""
+        a = 1 - _Z**2 * ((noise / COUNT_WEIGHT) ** 2 - 1 / count)
+        c = seen**2 - _Z**2 * (noise**2 + 1 / count)
+        if a + 2 * seen + c <= 0:
+            return -1.0
+        root = math.sqrt(max(seen**2 - a * c, 0.0))
+        return min(c / (seen + root) if seen > 0 else (seen - root) / a, seen)
+
+    centred = min(max(2 * share - 1, -1.0), 1.0)
+    return (1 + lowest(centred)) / 2, (1 - lowest(-centred)) / 2
