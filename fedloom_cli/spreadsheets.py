@@ -12,7 +12,7 @@ Record = Mapping[str, Any]
 
 # In much of Europe, a spreadsheet starts a new cell at every semicolon.
 _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@\t\r＝＋－＠])')
-_PLAIN_NUMBER = re.compile(r"[-+]\d+([.,]\d+)?")
+_PLAIN_NUMBER = re.compile(r"-\d+([.,]\d+)?")
 _MAX_CELL = 32_767  # characters, beyond which openpyxl would cut a text without a word
 _MAX_ROWS = 2**20 - 1
 

@@ -5,9 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from fedloom.messages import Report
 from fedloom.recipe import SiteRecipe
 from fedloom.wording import printable
 from server_app.estimates import (
@@ -18,6 +17,9 @@ from server_app.estimates import (
     max_loss_of,
     noised_check,
 )
+
+if TYPE_CHECKING:  # it imports torch
+    from fedloom.messages import Report
 
 SiteState = Literal[
     "waiting",
@@ -77,7 +79,7 @@ class Progress:
     ) -> None:
         self._watcher(Event("site", state, site, loss, self._seconds_left(), is_noised))
 
-    def reply(self, site: str, report: Report, recipe: SiteRecipe) -> None:
+    def reply(self, site: str, report: "Report", recipe: SiteRecipe) -> None:
         """Shows a noised loss only if it is more than noise, and differs from the site's first."""
         if report.train_rows is not None:
             self._sizes[site] = report.train_rows

@@ -13,7 +13,7 @@ from fedloom_cli.study.heterogeneity import heterogeneity
 from fedloom_cli.study.method_verdicts import comparisons
 from fedloom_cli.study.paired import compare, holm, replicates_needed
 from fedloom_cli.study.tails import describe
-from server_app.estimates import Estimate, estimate, gain, over_replicates, pooled
+from server_app.estimates import Estimate, estimate, gain, over_replicates
 
 
 def test_the_worked_example():
@@ -125,7 +125,7 @@ def test_too_few_replicates_conclude_nothing(replicates):
 
 
 def accuracy(right, rows):
-    return estimate({"rows": rows, "means": {"accuracy": right / rows}}, "accuracy")
+    return estimate([{"rows": rows, "means": {"accuracy": right / rows}}], "accuracy")
 
 
 def losses(values):
@@ -152,13 +152,13 @@ def test_the_interval_of_a_difference_covers_the_truth():
 def test_pooling_sites_equals_pooling_their_rows(parts):
     rows = [value for part in parts for value in part]
     reach = stats.t.ppf(0.975, len(rows) - 1) * stats.sem(rows)
-    found = estimate(pooled([losses(part) for part in parts], "loss"), "loss")
+    found = estimate([losses(part) for part in parts], "loss")
     assert found.interval == approx((np.mean(rows) - reach, np.mean(rows) + reach), abs=1e-6)
 
 
 def test_privacy_noise_and_replicates_only_widen_an_interval():
     exact = accuracy(500, 1000)
-    scores = {"rows": 1000, "means": {"accuracy": 0.5}, "deviations": {"accuracy": 0.1}}
-    assert estimate(scores, "accuracy").arms()[0] == approx(math.hypot(0.196, 0.031), abs=1e-3)
+    scores = {"rows": 1000, "means": {"accuracy": 0.5}, "deviations": {"accuracy": 0.02}}
+    assert estimate([scores], "accuracy").arms()[0] == approx(math.hypot(0.0392, 0.031), abs=1e-3)
     assert over_replicates([exact] * 10).interval == approx(exact.interval)
     assert over_replicates([accuracy(400, 1000), accuracy(600, 1000)]).arms()[0] > 0.1

@@ -71,6 +71,6 @@ def test_the_browser_would_notice_a_missing_file_and_a_script(out, tmp_path):
 def test_the_headline_does_not_hide_that_its_winner_fails_elsewhere(elsewhere):
     compared = [{"method": "ditto", "verdict": verdict} for verdict in ("helps", elsewhere)]
     study = {"status": "completed", "baseline": "fedavg", "partitions": {"a": None, "b": None}}
-    headline = _headline(study | {"comparisons": compared})
+    headline = _headline(study | {"comparisons": compared, "cells": [{"status": "completed"}]})
     assert headline.startswith("On 1 of 2 partitions, ditto serves the worst-off sites better")
     assert ("But ditto fails" in headline) == (elsewhere == "fails")
