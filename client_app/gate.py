@@ -75,9 +75,12 @@ class Gate:
                 return reply, "repeated"
             account = Account(store.ledger, self._premises.terms(asked), asked, role)
             account.admit()
-            site = Site(self._premises, asked, store.state_before(request), account)
+            state = store.state_before(request)
+            site = Site(self._premises, asked, state, account, self._policy.limits)
             with _charged_on_failure(store, account):
                 answer = action(site, replace(request, tensors=widened(request.tensors)))
+                if answer.upload and site.trained_on_too_few:
+                    raise SiteError(Failure.TOO_FEW_ROWS, "the batches behind the update")
                 said = {name: value for name, value in vars(answer).items() if name != "upload"}
                 report = Report(**said, **site.measured)
                 _require_disclosed(report, disclosed(asked.recipe, account.terms))

@@ -1,25 +1,28 @@
 """A site's rows as one reader encodes them, and every statistic that may be taken of them.
 
 In a private job, whatever comes out of here is noised and charged, or is from a split that the
-site declared public.
+site declared public. In any other, it rests on at least `min_rows` units.
 """
 
-import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from client_app.errors import SiteError
+from client_app.exact_scores import mean_scores
+from client_app.min_rows import large_parts, spread
 from client_app.premises import Premises
 from client_app.privacy.account import Account
-from client_app.privacy.noisy_sums import BoundedMeans, noisy_sum, noisy_tally
-from client_app.privacy.units import Unit, or_none, unit_losses
+from client_app.privacy.noisy_sums import BoundedMeans, commonest_label, noisy_sum, noisy_tally
+from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
 from client_app.training import measure_losses
-from fedloom.messages import Instructions, Scores, SplitCount
+from fedloom.messages import Failure, Instructions, Scores, SplitCount
 from fedloom.privacy.budget import CHECK, SCORE, SIZE
+from fedloom.scores import COMMONEST, classifies
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import SPLITS
 from fedloom.tensors import Tensors
@@ -34,6 +37,7 @@ class Holding:
         asked: Instructions,
         account: Account,
         measured: dict[str, Any],
+        min_rows: int,
     ) -> None:
         self._reader = reader
         self._premises = premises
@@ -42,6 +46,7 @@ class Holding:
         self._privacy = asked.recipe.privacy
         self._account = account
         self._measured = measured
+        self._min_rows = min_rows
         self._splits = premises.examples(asked, reader)
 
     @property
@@ -52,11 +57,15 @@ class Holding:
         terms = self._account.terms
         return bool(terms.share_passes) if is_coarse(self._reader) else terms.shares_passes
 
+    def has_enough(self, split: str) -> bool:
+        return len(set(rows_and_units(self._splits[split])[1])) >= self._min_rows
+
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
-        """The validation loss, on the same rows at every check. None if the site has none."""
+        """The validation loss, on the same rows at every check. None if the site has too few."""
         loss = None
         if self._is_exact("validation"):
-            if examples := self._sample("validation", max_rows or self._recipe.eval.max_rows):
+            examples, _ = self._sample("validation", max_rows or self._recipe.eval.max_rows)
+            if examples:
                 loss = fmean(self._losses(weights, examples))
         elif CHECK in self._account.budget.releases:
             loss = self._noisy_scores(CHECK, "validation", weights, metrics=[]).means["loss"]
@@ -65,27 +74,23 @@ class Holding:
 
     def score(self, weights: Tensors) -> None:
         """Measures the test scores, overall, by language and by subgroup, and counts the rows."""
-        counts = {split: _count(self._rows(split)) for split in SPLITS if self._is_exact(split)}
+        counted = [s for s in SPLITS if self._min_rows == 1 or self.has_enough(s)]
+        counts = {split: _count(self._rows(split)) for split in counted if self._is_exact(split)}
         self._measured["splits"] = counts or None
+        label = self._commonest()
         if not self._is_exact("test"):
             metrics = self._recipe.score_names
-            self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, metrics)
+            self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, metrics, label)
             return
-        examples = self._sample("test", self._recipe.eval.test_rows)
+        examples, units = self._sample("test", self._recipe.eval.test_rows)
         if not examples:
             return
         values = self._row_scores(weights, examples)
-        by_language = defaultdict(list)
-        for row, example in enumerate(examples):
-            if example.language:
-                by_language[self._premises.language_label(example.language)].append(row)
         pooled = self._reader.pooled_scores(examples)
-        self._measured["scores"] = _means(values, range(len(examples)), **pooled)
-        self._measured["languages"] = {
-            language: _means(values, rows) for language, rows in sorted(by_language.items())
-        }
+        self._measured["scores"] = mean_scores(values | _hits(examples, label), units, **pooled)
+        self._measured["languages"] = self._language_scores(examples, units, values)
         if column := self._recipe.eval.subgroup:
-            self._measured["subgroups"] = self._subgroup_scores(weights, column)
+            self._measured["subgroups"] = self._subgroup_scores(weights, column, label)
 
     def size(self) -> int:
         """What the site weighs in an average."""
@@ -111,43 +116,88 @@ class Holding:
         `vectors` gives them in order, and none may depend on another unit. `purpose` names the
         entry in the job's budget that sets the noise; a job without privacy adds none.
         """
+        if self._min_rows > 1 and not self.has_enough(split):
+            raise SiteError(Failure.TOO_FEW_ROWS, f"a sum over the {split} split")
         noise, units = self._noise(purpose), self._splits[split]
         one_each = (vector for _, vector in zip(units, vectors(units), strict=True))
         return noisy_sum(one_each, size, bound, noise)
 
     def noisy_tally(
-        self, purpose: str, choose: Callable[[Sequence[Any]], torch.Tensor], size: int, picks: int
+        self,
+        purpose: str,
+        choose: Callable[[Sequence[Any]], torch.Tensor],
+        size: int,
+        picks: int,
+        kind: Callable[[Any], Hashable] = lambda row: None,
     ) -> torch.Tensor:
         """How often the training rows chose each of `size` cells, plus noise.
 
         `choose` gives `picks` cells for each row, or -1 for none, whatever the other rows are.
+        If cells belong to one `kind` of row each, a kind with too few units chooses none.
         """
         noise, units = self._noise(purpose), self._splits["train"]
-        choices = choose(self._rows("train"))
+        rows, keys = rows_and_units(units)
+        choices = choose(rows)
+        if self._min_rows > 1:
+            kinds = [repr(kind(row)) for row in rows]
+            large = set(large_parts(_units_by(kinds, keys), self._min_rows))
+            choices[[place for place, one in enumerate(kinds) if one not in large]] = -1
         return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
 
     def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, list[float]]:
         return {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
 
-    def _subgroup_scores(self, weights: Tensors, column: str) -> dict[str, Scores]:
-        """Each gets a sample of its own, so that a rare one is not judged by a handful of rows."""
+    def _language_scores(
+        self, examples: Sequence[Example], units: Sequence[Hashable], values: dict[str, list[float]]
+    ) -> dict[str, Scores]:
+        tags = [(e.language and self._premises.language_label(e.language)) or "" for e in examples]
         scores = {}
-        for name, units in self._premises.subgroups(self._asked, self._reader, column).items():
-            if rows := [example for unit in units for example in unit]:
-                examples = self._sample("test", self._recipe.eval.test_rows, among=rows)
-                scores[name] = _means(self._row_scores(weights, examples), range(len(examples)))
+        for tag in large_parts(_units_by(tags, units), self._min_rows):
+            rows = [row for row, own in enumerate(tags) if own == tag]
+            columns = {name: [column[row] for row in rows] for name, column in values.items()}
+            scores[tag] = mean_scores(columns, [units[row] for row in rows])
         return scores
+
+    def _subgroup_scores(
+        self, weights: Tensors, column: str, commonest: int | None
+    ) -> dict[str, Scores]:
+        """Each gets a sample of its own, so that a rare one is not judged by a handful of rows."""
+        subgroups = self._premises.subgroups(self._asked, self._reader, column)
+        parts = {name: set(rows_and_units(rows)[1]) for name, rows in subgroups.items()}
+        scores = {}
+        for name in large_parts(parts, self._min_rows):
+            examples, units = self._sample("test", self._recipe.eval.test_rows, subgroups[name])
+            values = self._row_scores(weights, examples) | _hits(examples, commonest)
+            scores[name] = mean_scores(values, units)
+        return scores
+
+    def _commonest(self) -> int | None:
+        """The label that a classifier is compared with always giving. It is scored once a job."""
+        if self._asked.stage != "before" or not classifies(self._recipe):
+            return None
+        labels, train = len(self._recipe.task.label_set), self._splits["train"]
+        if not self._is_exact("test"):
+            # A unit is in one split only, so the charge for the test scores covers this tally too.
+            noise = self._account.budget.releases[SCORE].noise_multiplier
+            return commonest_label(train, labels, noise)
+        may_tell = not self._privacy and self.has_enough("train")
+        return commonest_label(train if may_tell else self._splits["test"], labels, 0.0)
 
     def _noise(self, purpose: str) -> float:
         return self._account.charge(purpose).noise_multiplier if self._privacy else 0.0
 
     def _noisy_scores(
-        self, purpose: str, split: str, weights: Tensors, metrics: Sequence[str]
+        self,
+        purpose: str,
+        split: str,
+        weights: Tensors,
+        metrics: Sequence[str],
+        commonest: int | None = None,
     ) -> Scores:
         """Over every unit of the split: under a limit, one unit could displace another."""
         assert self._privacy is not None
-        reader, names = self._reader, ["loss", *metrics]
-        means = BoundedMeans([self._privacy.max_loss] + [1.0] * len(metrics))
+        reader, names = self._reader, ["loss", *metrics, *_hits([], commonest)]
+        means = BoundedMeans([self._privacy.max_loss] + [1.0] * (len(names) - 1))
         reader.load(weights, training=False)
         if metrics:
             reader.extra_scores(reader.dummy_examples())  # fails alike for any rows
@@ -157,19 +207,11 @@ class Holding:
             for unit, loss in zip(units, unit_losses(reader, units, tokens), strict=True):
                 extra = or_none(reader.extra_scores, unit) if metrics else None
                 found = [extra[name] if extra else [torch.nan] * len(unit) for name in metrics]
-                columns = [loss, *map(torch.tensor, found)]
+                columns = [loss, *map(torch.tensor, [*found, *_hits(unit, commonest).values()])]
                 yield means.vector(torch.stack(columns, dim=1))
 
         total = self.noisy_sum(purpose, split, vectors, means.size, means.bound)
-        count, values = means.read(total)
-        deviations = means.deviations(
-            total, self._account.budget.releases[purpose].noise_multiplier
-        )
-        return Scores(
-            rows=count,
-            means=dict(zip(names, values, strict=True)),
-            deviations=dict(zip(names, deviations, strict=True)),
-        )
+        return means.scores(names, total, self._account.budget.releases[purpose].noise_multiplier)
 
     def _is_exact(self, split: str) -> bool:
         return not self._privacy or split in self._account.terms.public_splits
@@ -181,23 +223,29 @@ class Holding:
         tokens = self._recipe.train.micro_batch_tokens
         return measure_losses(self._reader, weights, examples, tokens)
 
-    def _sample(self, split: str, limit: int, among: list[Example] | None = None) -> list[Example]:
-        examples = among or self._rows(split)
+    def _sample(
+        self, split: str, limit: int, among: Sequence[Unit] | None = None
+    ) -> tuple[list[Example], list[Hashable]]:
+        """Rows and their units. Empty if they would be too few."""
+        examples, units = rows_and_units(among or self._splits[split])
         seed = derive_seed(self._recipe.seed, self._asked.site, split)
-        return random.Random(seed).sample(examples, min(limit, len(examples)))
+        rows = random.Random(seed).sample(range(len(examples)), min(limit, len(examples)))
+        rows = spread(rows, units, self._min_rows, seed)
+        if len({units[row] for row in rows}) < self._min_rows:
+            return [], []
+        return [examples[row] for row in rows], [units[row] for row in rows]
 
 
 def _count(examples: Sequence[Example]) -> SplitCount:
     return SplitCount(rows=len(examples), truncated=sum(e.truncated for e in examples))
 
 
-def _means(values: dict[str, list[float]], rows: Sequence[int], **others: float) -> Scores:
-    means = {name: fmean(column[row] for row in rows) for name, column in values.items()}
-    if len(rows) < 2:
-        return Scores(rows=len(rows), means=means | others)
-    errors = {
-        name: math.dist([column[row] for row in rows], [means[name]] * len(rows))
-        / math.sqrt(len(rows) * (len(rows) - 1))
-        for name, column in values.items()
-    }
-    return Scores(rows=len(rows), means=means | others, errors=errors)
+def _hits(examples: Sequence[Any], label: int | None) -> dict[str, list[float]]:
+    return {} if label is None else {COMMONEST: [float(e.label == label) for e in examples]}
+
+
+def _units_by(names: Sequence[str], units: Sequence[Hashable]) -> dict[str, set[Hashable]]:
+    found = defaultdict(set)
+    for name, unit in zip(names, units, strict=True):
+        found[name].add(unit)
+    return found

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from client_app.errors import SiteError
-from client_app.site_file import SiteFile
+from client_app.limits import require_within
+from client_app.site_file import Limits, SiteFile
 from fedloom.catalog import NO_MODEL
 from fedloom.extras import extras_at_site, require_extras
 from fedloom.messages import Failure, Instructions, Reply
@@ -27,6 +28,7 @@ class Policy:
     data_sets: Mapping[str, frozenset[str]] | None = None  # each with its columns of labels
     subgroups: Mapping[str, frozenset[str]] | None = None  # columns, by data set
     max_reply_bytes: int | None = None
+    limits: Limits | None = None
     # An error's text may quote a record, and pooled rows are other sites' records.
     simulated: bool = False
 
@@ -40,6 +42,7 @@ class Policy:
             data_sets={name: frozenset(files.label_columns) for name, files in site.data.items()},
             subgroups={name: frozenset(files.subgroups) for name, files in site.data.items()},
             max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
+            limits=site.allow,
         )
 
     def admit(self, asked: Instructions, role: Role) -> None:
@@ -67,6 +70,8 @@ class Policy:
             raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")
         if "bertscore" in recipe.eval.metrics:
             self.require_model(recipe.eval.bertscore_model)
+        if self.limits:
+            require_within(self.limits, recipe)
         require_extras("This job", *extras_at_site(recipe))
 
     def require_task(self, task: TaskSettings) -> None:

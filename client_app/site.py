@@ -4,18 +4,22 @@ Privacy lives here and in `Holding`, so that every method gets it in the same wa
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from client_app.crew import Crew
 from client_app.errors import SiteError
 from client_app.holding import Holding
+from client_app.limits import require_steps
 from client_app.memory import measure_room
+from client_app.min_rows import lasting_steps, spread_batches
 from client_app.premises import Premises
 from client_app.privacy.account import Account
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
+from client_app.privacy.units import rows_and_units
+from client_app.site_file import Limits
 from client_app.training import PLAIN, Fit, StepRule, draw_batches, train
 from fedloom.files import replacing_folder
 from fedloom.levels import stacked
@@ -44,7 +48,12 @@ class Answer:
 
 class Site:
     def __init__(
-        self, premises: Premises, instructions: Instructions, state: Snapshot, account: Account
+        self,
+        premises: Premises,
+        instructions: Instructions,
+        state: Snapshot,
+        account: Account,
+        limits: Limits | None = None,
     ) -> None:
         self.recipe = instructions.recipe
         self.name = instructions.site
@@ -52,11 +61,14 @@ class Site:
         self.state = state  # the method's to change; committed together with the reply
         self.measured: dict[str, Any] = {}  # fields of `Report`
         self.models = 1  # that a predictor is made of
+        self.trained_on_too_few = False  # units, for any weights to leave without noise
         self._premises = premises
         self._asked = instructions
         self._account = account
         self._privacy = instructions.recipe.privacy
         self._frozen: Tensors = {}
+        self._limits = limits
+        self._min_rows = limits.min_rows if limits and not self._privacy else 1
 
     @cached_property
     def task(self) -> Task:
@@ -78,7 +90,8 @@ class Site:
         return own
 
     def holding(self, reader: Reader) -> Holding:
-        return Holding(reader, self._premises, self._asked, self._account, self.measured)
+        premises, asked = self._premises, self._asked
+        return Holding(reader, premises, asked, self._account, self.measured, self._min_rows)
 
     def build_on(self, levels: Sequence[Tensors], lasting: bool = True) -> None:
         """From here on, all weights that are fitted, measured or kept are added to `levels`."""
@@ -88,7 +101,7 @@ class Site:
     @property
     def can_train(self) -> bool:
         """In a private job always, or the answer would tell of the rows."""
-        return self._privacy is not None or self._rows.size() > 0
+        return self._privacy is not None or self._rows.has_enough("train")
 
     def fit(
         self,
@@ -101,18 +114,23 @@ class Site:
         settings: TrainSettings | None = None,
     ) -> Fit:
         """One round of training. Unless private, it follows from seed, site and round."""
+        steps, settings = steps or self.recipe.train.steps, settings or self.recipe.train
+        if self._limits:  # a request's options can scale the recipe's steps
+            require_steps(self._limits, steps)
         crew = self._crew()  # before anything is charged
         fit = train(
             self.task,
             self._frozen | weights,
-            self._batches(steps or self.recipe.train.steps),
-            settings or self.recipe.train,
+            self._dp_sgd(steps) if self._privacy else self._batches(steps, settings, rule),
+            settings,
             trainable=trainable,
             seed=self._seed("dropout", self._asked.stage, self._asked.round),
             rule=rule,
             moments=moments,
             crew=crew,
         )
+        if self.trained_on_too_few:
+            fit = replace(fit, loss=None, tokens=None, seconds=None)
         self.measured |= {"train_rows": self._rows.size(), "train_loss": fit.loss}
         costs = {"steps": fit.steps, "tokens": fit.tokens, "train_seconds": fit.seconds}
         for name, cost in costs.items():
@@ -154,22 +172,26 @@ class Site:
                 "four_bit or gradient_checkpointing",
             )
 
-    def _batches(self, steps: int) -> list[list[Example]] | DpSgd:
-        units = self._premises.examples(self._asked, self.task)["train"]
-        if self._privacy:
-            account = self._account
-            return DpSgd(
-                units,
-                account.charge(TRAINING, steps),
-                self._privacy.clip_norm,
-                divisor=account.budget.batch_size,
-                share_passes=self._rows.shares_passes,
-            )
-        first = (self._asked.round - 1) * steps
-        drawn = draw_batches(
-            len(units), self.recipe.train.batch_size, first, steps, self._seed("order")
+    def _dp_sgd(self, steps: int) -> DpSgd:
+        assert self._privacy is not None
+        return DpSgd(
+            self._premises.examples(self._asked, self.task)["train"],
+            self._account.charge(TRAINING, steps),
+            self._privacy.clip_norm,
+            divisor=self._account.budget.batch_size,
+            share_passes=self._rows.shares_passes,
         )
-        return [[example for row in batch for example in units[row]] for batch in drawn]
+
+    def _batches(self, steps: int, settings: TrainSettings, rule: StepRule) -> list[list[Example]]:
+        rows, units = rows_and_units(self._premises.examples(self._asked, self.task)["train"])
+        first, size = (self._asked.round - 1) * steps, self.recipe.train.batch_size
+        drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
+        if self._min_rows > 1:
+            lasting = lasting_steps(steps, settings, self.recipe.method.mu)
+            seed = self._seed("spread", first)
+            if not spread_batches(drawn, units, self._min_rows, seed, lasting, rule.in_halves):
+                self.trained_on_too_few = True
+        return [[rows[row] for row in batch] for batch in drawn]
 
     def _seed(self, *purpose: object) -> int:
         return derive_seed(self.recipe.seed, self._asked.site, *purpose)

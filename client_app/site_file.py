@@ -35,7 +35,16 @@ class DataSet(Section):
     privacy: Terms = Terms()
 
 
-class Allowed(Section):
+class Limits(Section):
+    min_rows: PositiveInt = 10  # the units behind anything that leaves without noise
+    max_rounds: PositiveInt = 100_000
+    max_steps: PositiveInt = 10_000  # in one round
+    max_batch_size: PositiveInt = 4096
+    max_tokens: PositiveInt = 131_072
+    max_rank: PositiveInt = 1024
+
+
+class Allowed(Limits):
     methods: list[Annotated[str, AfterValidator(_is_method)]]
     models: list[Text]
     tasks: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)

@@ -73,6 +73,15 @@ class Failure(StrEnum):
     METHOD_REFUSED = "its policy does not allow the method"
     MODEL_REFUSED = "its policy does not allow the model"
     REPLY_TOO_LARGE = "its policy does not allow a reply of that size"
+    TOO_MANY_ROUNDS = "method.rounds is above its allow.max_rounds"
+    TOO_MANY_STEPS = "a round has more steps than its allow.max_steps"
+    BATCH_TOO_LARGE = "train.batch_size is above its allow.max_batch_size"
+    RANK_TOO_HIGH = "lora.rank is above its allow.max_rank"
+    TOO_LONG = "task.max_tokens, or another length in tokens, is above its allow.max_tokens"
+    TOO_FEW_ROWS = (
+        "its reply would rest on fewer units than its allow.min_rows, which is 10 by default. "
+        "Raise train.batch_size, data.max_train_rows, eval.max_rows or eval.test_rows"
+    )
     NO_DATA_SET = "it offers no data set of the name in data.name"
     DATA_CHANGED = "its rows have changed since the job began"
     OTHER_MODEL = "its copy of the model differs from the coordinator's"

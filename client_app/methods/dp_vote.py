@@ -8,6 +8,7 @@ Departure: candidates arrive as vectors, so that a weak site need not embed the 
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
@@ -21,6 +22,8 @@ from fedloom.privacy.budget import PROFILE, VOTE
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.word_classifier import CodedText, TextReader
 
+_CODE = attrgetter("code")
+
 
 def profile(site: Site, request: Request) -> Answer:
     # The models that the job will need are looked at before anything is spent.
@@ -29,9 +32,8 @@ def profile(site: Site, request: Request) -> Answer:
     if site.recipe.synthesis.votes_as(site.role):
         site.embedder(str(request.instructions.options["embedder"]))
     texts = site.holding(TextReader(site.recipe.task))
-    counts = texts.noisy_tally(
-        PROFILE, lambda rows: _codes(rows)[:, None], len(site.recipe.task.labels), picks=1
-    )
+    codes = len(site.recipe.task.labels)
+    counts = texts.noisy_tally(PROFILE, lambda rows: _codes(rows)[:, None], codes, 1, _CODE)
     return Answer(upload={"counts": counts}, role=site.role)
 
 
@@ -52,7 +54,7 @@ def vote(site: Site, request: Request) -> Answer:
         vectors = _vectors(embedder, [row.text for row in rows], texts.shares_passes)
         return nearest(vectors, _codes(rows), candidates, codes, picks)
 
-    return Answer(upload={"votes": texts.noisy_tally(VOTE, choose, len(codes), picks)})
+    return Answer(upload={"votes": texts.noisy_tally(VOTE, choose, len(codes), picks, _CODE)})
 
 
 def score(site: Site, request: Request) -> Answer:

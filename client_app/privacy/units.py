@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import torch
@@ -17,6 +17,14 @@ Unit = Sequence[Example]  # all rows of one patient, or a single row
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
+
+
+class RowOf(list[Example]):
+    """Without privacy a row is drawn by itself, but is counted with the rest of its unit."""
+
+    def __init__(self, key: str, example: Example) -> None:
+        super().__init__([example])
+        self.key = key
 
 
 def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
@@ -40,8 +48,26 @@ def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[
 
 
 def encode_rows(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
-    """For a job without privacy, in which a row that cannot be encoded is an error."""
-    return [[example] for example in task.encode(rows)]
+    """For a job without privacy, in which a row that cannot be encoded is an error.
+
+    A row's unit is its value in `column`, or else its group.
+    """
+    keys = [row.get(column or "group", "").strip() for row in rows]
+    examples = task.encode(rows)
+    if not any(keys):
+        return [[example] for example in examples]
+    if len(examples) == len(rows):
+        return [RowOf(key, example) for key, example in zip(keys, examples, strict=True)]
+    return [RowOf(k, one) for k, row in zip(keys, rows, strict=True) for one in task.encode([row])]
+
+
+def rows_and_units(units: Sequence[Unit]) -> tuple[list[Example], list[Hashable]]:
+    """The rows, and for each a value that it shares with the other rows of its unit alone."""
+    keys = [unit.key if isinstance(unit, RowOf) and unit.key else id(unit) for unit in units]
+    return (
+        [row for unit in units for row in unit],
+        [key for key, unit in zip(keys, units, strict=True) for _ in unit],
+    )
 
 
 def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None:

@@ -19,7 +19,7 @@ _EXACT = {
     "train_loss": "the training loss",
     "validation_loss": "the validation loss",
     "splits": "the number of rows, and of cut rows, in each split",
-    "scores": "the test scores, their standard errors and the number of rows behind them",
+    "scores": "the test scores, their standard errors and the number of rows and units behind them",
     "languages": "the test scores, their standard errors and numbers of rows, by language",
 }
 

@@ -30,7 +30,7 @@ def simulate(recipe, tmp_path):
 
 
 def test_the_standard_error_is_that_of_the_single_rows(simulate):
-    rows = [row | {"id": str(n)} for n, row in enumerate(tiny.rows(20))]
+    rows = [row | {"id": str(n), "group": ""} for n, row in enumerate(tiny.rows(20))]
     [record] = scored(simulate("eval.subgroup=id", rows=rows))
     losses = [scores["means"]["loss"] for scores in record["subgroups"].values()]
     assert record["scores"]["rows"] == len(losses) > 2

@@ -9,62 +9,22 @@ import torch
 
 from client_app import holding
 from client_app import site as site_module
-from client_app.gate import Gate
 from client_app.methods import fedavg
-from client_app.policy import Policy
-from client_app.premises import OwnPremises
 from client_app.privacy import gradient_check
 from client_app.privacy.ledger import Ledger
 from client_app.site import Answer
 from client_app.site_file import load_site_file
 from client_app.store import SiteStore
-from fedloom import wire
 from fedloom.database import Database
 from fedloom.errors import InputError
-from fedloom.messages import Instructions, Request
+from fedloom.messages import Request
 from fedloom.privacy.budget import SCORE
 from fedloom_cli.main import main
 from fedloom_cli.provisioning.site_kit import site_file_text
-from tasks.hub import find_model
 from tasks.instruction.task import InstructionTask
-from tasks.registry import build_task
 from tests.support import tiny
-from tests.support.privacy import PRIVATE, flat, ledger_of
-
-ROWS = [row | {"patient": f"p{number // 6}"} for number, row in enumerate(tiny.rows())]
-
-
-class Hospital:
-    def __init__(self, folder, recipe, model):
-        self.folder, self._recipe, self._model = folder, recipe, model
-        self.start = build_task(recipe()).initial_weights(0)
-        tiny.save_rows(folder / "rows.jsonl", ROWS)
-        (folder / "state").mkdir()
-        self.offer()
-
-    def offer(self, *terms, max_reply_mb=1000):
-        text = site_file_text("north", "localhost:9443", [str(self._model)], split_key=0)
-        text = text.replace("[data.default.privacy]", "\n".join(["[data.default.privacy]", *terms]))
-        text = text.replace("max_reply_mb = 1000", f"max_reply_mb = {max_reply_mb}")
-        (self.folder / "site.toml").write_text(text)
-        site = load_site_file(self.folder)
-        self._gate = Gate(OwnPremises(site), Policy.of_site(site))
-
-    def request(self, *overrides, private=True, **fields):
-        recipe = self._recipe(*(PRIVATE if private else ()), *overrides).for_sites()
-        usual = {"job": "job-1", "site": "north", "stage": "train", "round": 1, "action": "train"}
-        usual |= {"options": {"check": False}, "model": find_model(str(self._model)).digests()}
-        return Request(Instructions(recipe=recipe, **usual | fields), self.start)
-
-    def send(self, request):
-        return wire.unpack_reply(self._gate.answer(wire.pack_request(request)))
-
-    def ask(self, *overrides, **fields):
-        return self.send(self.request(*overrides, **fields)).report
-
-    @property
-    def charged(self):
-        return [event.purpose for event in ledger_of(self.folder / "state")]
+from tests.support.hospital import ROWS, Hospital
+from tests.support.privacy import flat, ledger_of
 
 
 @pytest.fixture
@@ -300,7 +260,7 @@ def test_a_model_that_fails_the_self_test_is_refused_before_any_charge(site, mon
 
 
 def test_the_templates_commented_terms_are_valid_and_wrong_ones_are_explained(site):
-    text = (site.folder / "site.toml").read_text()
+    text = site_file_text("north", "localhost:9443", ["model"], split_key=0)
     table = text[text.index("[data.default.privacy]") : text.index("[allow]")]
     site.offer(*(line.removeprefix("# ") for line in table.splitlines()[2:]))
     assert load_site_file(site.folder).data["default"].privacy.epsilon_cap == 10

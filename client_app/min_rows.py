@@ -1,0 +1,75 @@
+"""Keeps what leaves a site without noise from resting on a few units.
+
+A unit is a patient or a group where the rows name one, and otherwise a row.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence, Set
+
+from fedloom.recipe import TrainSettings
+
+
+def spread(drawn: Sequence[int], units: Sequence[Hashable], least: int, seed: int) -> list[int]:
+    """Swaps rows of units that were drawn twice for other units' rows, until there are `least`.
+
+    `units` has each row's unit. Without this, a few long stays could fail a sound job by chance.
+    """
+    rows, held = list(drawn), Counter(units[row] for row in drawn)
+    if len(held) >= min(least, len(rows)):
+        return rows
+    shuffled = random.Random(seed).sample(range(len(units)), len(units))
+    spare = list({units[row]: row for row in shuffled if units[row] not in held}.values())
+    for place, row in enumerate(drawn):
+        if spare and len(held) < least and held[units[row]] > 1:
+            rows[place] = spare.pop()
+            held[units[row]] -= 1
+            held[units[rows[place]]] = 1
+    return rows
+
+
+def lasting_steps(steps: int, settings: TrainSettings, pull: float) -> int:
+    """How many of the last steps an update rests on: decay and a proximal `pull` undo the rest."""
+    undone = settings.learning_rate * (settings.weight_decay + pull)
+    return steps if undone * steps <= 1 else max(1, int(1 / undone))
+
+
+def spread_batches(
+    batches: list[list[int]],
+    units: Sequence[Hashable],
+    least: int,
+    seed: int,
+    lasting: int,
+    in_halves: bool,
+) -> bool:
+    """Spreads each run of `lasting` batches, in place. Says whether the last run has enough units.
+
+    Of a batch `in_halves`, only the second half's gradient is sure to count.
+    """
+    found = []
+    for end in range(len(batches), 0, -lasting):
+        places = [
+            (batch, place)
+            for batch in batches[max(end - lasting, 0) : end]
+            for place in range(len(batch))
+            if not in_halves or place % 2 or len(batch) == 1
+        ]
+        rows = spread([batch[place] for batch, place in places], units, least, seed + end)
+        for (batch, place), row in zip(places, rows, strict=True):
+            batch[place] = row
+        found.append(len({units[row] for row in rows}))
+    return bool(found) and found[0] >= least
+
+
+def large_parts(parts: Mapping[str, Set[Hashable]], least: int) -> list[str]:
+    """The parts, each a set of units, whose figures may stand beside that of the whole.
+
+    The whole less those parts tells of the rest, so the rest must be large too. A part without a
+    name is never given.
+    """
+    kept = sorted(
+        (name for name, units in parts.items() if name and len(units) >= least),
+        key=lambda name: (len(parts[name]), name),
+    )
+    rest = {unit for name, units in parts.items() if name not in kept for unit in units}
+    return sorted(kept[1:] if 0 < len(rest) < least else kept)
