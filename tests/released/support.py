@@ -19,6 +19,7 @@ from fedloom_cli.main import main
 from server_app.coordinator_kit import load_coordinator_kit
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import run_job
+from tests.support.studies import run_study
 
 ARCHIVES = Path(__file__).with_name("archives")
 WRITTEN_IN = "/srv/example"
@@ -80,6 +81,13 @@ def resume_job():
         submit("job", resume=True)
     else:
         fedloom("simulate", "recipe.toml", "--out", "job", "--resume")
+
+
+def study(*options):
+    """Runs study.toml into study/, and returns the method and replicate of each cell that ran."""
+    status, ran = run_study("study.toml", "study", *options)
+    assert status == 0, [cell.get("error") for cell in read_json("study/summary.json")["cells"]]
+    return sorted(ran)
 
 
 def read_exchange(exchange):

@@ -71,3 +71,13 @@ def test_a_new_job_adds_to_the_released_ledgers_under_their_unit(released):
         assert now["epsilon"] > then["epsilon"] + 0.3
         reported = read_json("next/summary.json")["sites"][site]["epsilon"]
         assert reported == pytest.approx(now["epsilon"])
+
+
+def test_a_new_simulation_adds_to_the_ledgers_of_a_released_site_root(released):
+    expected = released("private_simulation")
+    fedloom("simulate", "recipe.toml", "--out", "next", "--set", "simulation.site_root=job/sites")
+
+    for site, state in expected["states"].items():
+        now = ledger(state)
+        assert {event["unit"] for event in now["events"]} == {None}
+        assert now["epsilon"] > max(2, expected["stopped"][site]["ledger"]["epsilon"])

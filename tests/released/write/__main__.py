@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tarfile
+from importlib import import_module
 from pathlib import Path
 
 ARCHIVES = Path(__file__).resolve().parents[1] / "archives"
@@ -25,7 +26,9 @@ def write(names):
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 
     import bench
-    import jobs  # noqa: F401
+
+    for module in ("jobs", "predictors", "studies", "sources"):
+        import_module(module)
 
     for name in names or bench.WRITERS:
         ROOT.mkdir()

@@ -26,6 +26,7 @@ def archive(writer):
 @archive
 def models():
     llama = tiny.save_model(Path("models/llama"))
+    tiny.save_model(Path("models/llama-base"), chat_template=None)
     labelled.save_encoder(Path("models/bert"), max_position_embeddings=96)
     labelled.save_vision_model(Path("models/vit"))
     labelled.save_two_towers(Path("models/siglip"))
@@ -41,7 +42,7 @@ def printed(*arguments):
     return text.getvalue()
 
 
-def saved_recipe(name, **tables):
+def saved_recipe(name, /, **tables):
     path = Path(f"{name}.toml")
     path.write_text(tomli_w.dumps(tables))
     return load_recipe(path)
