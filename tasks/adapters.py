@@ -9,27 +9,45 @@ from typing import Any, cast
 import torch
 from peft import LoraConfig, LoraModel, PeftModel, get_peft_model
 
-from fedloom.errors import InputError, first_line, suggestion
+from fedloom.errors import InputError, first_line
 from fedloom.lora import is_a, is_b, rank_of
 from fedloom.recipe import LoraSettings, TaskSettings
 from fedloom.tensors import Tensors, save_tensors
 from tasks.fused_lora import fuse
+from tasks.lora_targets import find_layers, names_for_peft, tower_layers
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
 
 
 class AdaptedModel:
     """One base model with a PEFT adapter per rank, into which each site's weights are copied."""
 
     def __init__(
-        self, base: Any, settings: LoraSettings, task_type: str | None, head: Sequence[str] = ()
+        self,
+        base: Any,
+        settings: LoraSettings,
+        task_type: str | None,
+        head: Sequence[str] = (),
     ) -> None:
         """`head` names the modules that are trained in full, and so get no adapter."""
         self._settings = settings
         self._task_type = task_type
         self._head = list(head)
         slot = _slot(settings.rank)
-        _require_targets(base, settings.targets)
+        layers, towers = find_layers(base, settings.targets, head), tower_layers(base)
+        if not (adapted := layers.keys() - towers):
+            raise InputError("lora.targets: none of these layers is one that the task can adapt.")
+        self._targets = names_for_peft(base, adapted)
+        self._tower_shapes = {
+            f"{_PREFIX}{path}.lora_{factor}.weight": shape
+            for path, layer in layers.items()
+            if path in towers and isinstance(layer, torch.nn.Linear)
+            for factor, shape in (
+                ("A", (settings.rank, layer.in_features)),
+                ("B", (layer.out_features, settings.rank)),
+            )
+        }
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PEFT narrates choices that it makes correctly
             try:
@@ -43,19 +61,20 @@ class AdaptedModel:
         self.head: Tensors = {
             path: parameter
             for path, parameter in peft.named_parameters()
-            if path.startswith(tuple(f"base_model.model.{module}." for module in head))
+            if path.startswith(tuple(f"{_PREFIX}{module}." for module in head))
         }
         self._slots = {slot: self.factors}
         self._active = [slot]
 
-    def initial_weights(self, seed: int) -> Tensors:
+    def initial_weights(self, seed: int, with_towers: bool = False) -> Tensors:
         """PEFT's default start, from our own generator so that it follows from the seed alone."""
         generator = torch.Generator().manual_seed(seed)
+        shapes = {name: tuple(parameter.shape) for name, parameter in self.factors.items()}
         weights = {}
-        for name, parameter in self.factors.items():
-            weights[name] = torch.zeros(parameter.shape)
+        for name, shape in sorted((shapes | self._tower_shapes if with_towers else shapes).items()):
+            weights[name] = torch.zeros(shape)
             if is_a(name):
-                bound = 1 / math.sqrt(parameter.shape[1])
+                bound = 1 / math.sqrt(shape[1])
                 weights[name].uniform_(-bound, bound, generator=generator)
         return weights
 
@@ -83,7 +102,24 @@ class AdaptedModel:
                     parameter.grad = None
                     if values is frozen:
                         parameter.requires_grad_(False)
-        return self._slots[self._active[0]]
+        return self._slots[self._active[0]] | self.idle(weights)
+
+    def idle(self, weights: Tensors) -> Tensors:
+        """Stand-ins for factors in an image or audio tower, which no text passes through.
+
+        A job's checkpoint may have them, and its sites must then send them back.
+        """
+        device = next(iter(self.factors.values())).device
+        return {
+            name: torch.nn.Parameter(tensor.to(device, copy=True))
+            for name, tensor in weights.items()
+            if name in self._tower_shapes
+        }
+
+    def without_idle(self, weights: Tensors) -> Tensors:
+        """In frozen levels too."""
+        towers = self._tower_shapes
+        return {name: t for name, t in weights.items() if name.rpartition("/")[2] not in towers}
 
     def export(self, weights: Tensors, folder: Path, task: TaskSettings) -> None:
         """Writes the two files that `PeftModel.from_pretrained` reads."""
@@ -95,7 +131,7 @@ class AdaptedModel:
         config.inference_mode = True
         config.task_type, config.modules_to_save = self._task_type, self._head or None
         config.save_pretrained(str(folder))
-        save_tensors(weights, folder / WEIGHTS_FILE)
+        save_tensors(self.without_idle(weights), folder / WEIGHTS_FILE)
 
     def _config(self, rank: int) -> LoraConfig:
         settings = self._settings
@@ -105,8 +141,7 @@ class AdaptedModel:
             r=rank,
             lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
             lora_dropout=settings.dropout,
-            target_modules="all-linear" if settings.targets == ["all-linear"] else settings.targets,
-            exclude_modules=f"({'|'.join(self._head)})(\\..*)?" if self._head else None,
+            target_modules=list(self._targets),
         )
 
     def _find_parameters(self, slot: str, rank: int) -> Tensors:
@@ -125,17 +160,6 @@ class AdaptedModel:
                 )
             found[name] = parameter
         return dict(sorted(found.items()))
-
-
-def _require_targets(base: torch.nn.Module, targets: list[str]) -> None:
-    """PEFT is content if any one target matches, and would skip a misspelt one."""
-    layers = [name for name, module in base.named_modules() if list(module.parameters(False))]
-    for target in targets:
-        if targets != ["all-linear"] and not any(f".{n}".endswith(f".{target}") for n in layers):
-            known = sorted({name.split(".")[-1] for name in layers})
-            raise InputError(
-                f"lora.targets: the model has no layer {target!r}. {suggestion(target, known)}"
-            )
 
 
 def _slot(rank: int, role: str = "rank") -> str:

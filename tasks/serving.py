@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from transformers import (
     AutoImageProcessor,
-    AutoModelForCausalLM,
     AutoModelForImageClassification,
     AutoModelForSequenceClassification,
 )
@@ -23,15 +22,16 @@ from fedloom.tensors import Tensors
 from tasks.base import Placement
 from tasks.classification.adapted import with_new_head
 from tasks.classification.mixture import is_mixture
+from tasks.instruction.chat_format import ChatFormat
 from tasks.instruction.chat_template import chat_template
+from tasks.instruction.generation import greedy_settings
 from tasks.instruction.prompts import Prompter
 from tasks.labels import Labels
+from tasks.lora_targets import tower_layers
 from tasks.predictor import Predictor
 from tasks.pretrained import Pretrained
 
-_LOADERS: dict[str, Any] = {
-    "instruction": AutoModelForCausalLM,
-    "text-generation": AutoModelForCausalLM,
+_CLASSIFIERS: dict[str, Any] = {
     "text-classification": AutoModelForSequenceClassification,
     "image-classification": AutoModelForImageClassification,
 }
@@ -44,9 +44,9 @@ def save_merged(predictor: Predictor, out: Path, dtype: str) -> str:
     task = predictor.recipe.task
     if reason := _why_not(predictor):
         raise InputError(f"This predictor cannot be merged: {reason}. Use `fedloom predict`.")
-    files, loader = Pretrained.of_task(task, Placement()), _LOADERS[task.kind]
-    build = _language_model if loader is AutoModelForCausalLM else _classifier
-    model, processor = build(files, predictor)
+    files = Pretrained.of_task(task, Placement())
+    loader = _CLASSIFIERS.get(task.kind) or files.causal_class
+    model = (_classifier if task.kind in _CLASSIFIERS else _language_model)(files, predictor)
     model.to(getattr(torch, dtype))
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise InputError(f"Some of the merged weights do not fit in {dtype}. Choose a wider type.")
@@ -54,7 +54,7 @@ def save_merged(predictor: Predictor, out: Path, dtype: str) -> str:
         with replacing_folder(out) as folder:
             try:
                 model.save_pretrained(folder)
-                processor.save_pretrained(folder)
+                _save_preprocessing(files, task, model, folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)  # it is large, and its name is hidden
                 raise
@@ -76,31 +76,38 @@ def _why_not(predictor: Predictor) -> str | None:
     return None
 
 
-def _language_model(files: Pretrained, predictor: Predictor) -> tuple[Any, Any]:
-    task, tokenizer = predictor.recipe.task, files.tokenizer
-    model, missing = files.weights(AutoModelForCausalLM, dtype=torch.float32)
+def _language_model(files: Pretrained, predictor: Predictor) -> Any:
+    task = predictor.recipe.task
+    model, missing = files.weights(files.causal_class, dtype=torch.float32)
     if missing:
         raise files.refusal(f"has no weights for {missing[0]}")
     _add_adapter(model, predictor.weights, predictor.recipe.lora)
-    if task.kind == "instruction":
-        _teach_turns(model, tokenizer, task)
-    return model, tokenizer
+    if task.kind == "instruction":  # so that a server answers as the model was scored
+        stops = Prompter(files.tokenizer, task.templates, task.max_tokens).stop_tokens()
+        model.generation_config = greedy_settings(model, stops)
+    return model
 
 
-def _teach_turns(model: Any, tokenizer: Any, task: TaskSettings) -> None:
-    """So that a server prompts the model as it was tuned, and stops where its responses end."""
-    declared = model.generation_config.eos_token_id
-    stops = Prompter(tokenizer, task.templates, task.max_tokens).stop_tokens()
-    stops |= {*(declared if isinstance(declared, list) else [declared])} - {None}
-    model.generation_config.eos_token_id = sorted(stops)
-    if not tokenizer.chat_template:
-        opens_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = chat_template(task.templates, opens_with_bos)
+def _save_preprocessing(files: Pretrained, task: TaskSettings, model: Any, folder: Path) -> None:
+    if task.kind == "image-classification":
+        files.open(AutoImageProcessor, "image processor").save_pretrained(folder)
+        return
+    is_chat = task.kind == "instruction"
+    files.save_tokenizer(folder, _template_of_training(files.tokenizer, task) if is_chat else None)
+    if tower_layers(model):
+        files.save_processor(folder)
 
 
-def _classifier(files: Pretrained, predictor: Predictor) -> tuple[Any, Any]:
+def _template_of_training(tokenizer: Any, task: TaskSettings) -> str:
+    if tokenizer.chat_template:
+        return ChatFormat(tokenizer).template
+    opens_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return chat_template(task.templates, opens_with_bos)
+
+
+def _classifier(files: Pretrained, predictor: Predictor) -> Any:
     task, labels = predictor.recipe.task, Labels(predictor.recipe.task)
-    model, head = with_new_head(files, _LOADERS[task.kind], len(labels))
+    model, head = with_new_head(files, _CLASSIFIERS[task.kind], len(labels))
     if task.uses_lora:
         _add_adapter(model, predictor.weights, predictor.recipe.lora)
         for name, tensor in predictor.weights.items():
@@ -111,10 +118,9 @@ def _classifier(files: Pretrained, predictor: Predictor) -> tuple[Any, Any]:
     model.config.id2label = {number: labels.name(number) for number in range(len(labels))}
     model.config.label2id = {name: number for number, name in model.config.id2label.items()}
     model.config.problem_type = "single_label_classification"
-    if task.kind == "image-classification":
-        return model, files.open(AutoImageProcessor, "image processor")
-    model.config.pad_token_id = files.tokenizer.pad_token_id  # a decoder finds its last token by it
-    return model, files.tokenizer
+    if task.kind == "text-classification":
+        files.tell_padding(model)
+    return model
 
 
 def _set_linear_head(model: Any, head: list[str], weights: Tensors) -> None:

@@ -72,6 +72,9 @@ class UnitGradients:
         found: dict[torch.Tensor, torch.Tensor] = {}
 
         def record(layer: torch.nn.Module, inputs: Any, backprops: torch.Tensor) -> None:
+            if isinstance(layer, torch.nn.Linear) and len(backprops) != len(rows):
+                # The model has laid its rows end to end. The self-test shows if it did otherwise.
+                *inputs, backprops = (t.unflatten(0, (len(rows), -1)) for t in (*inputs, backprops))
             for parameter, value in self._samplers[layer](layer, inputs, backprops).items():
                 found[parameter] = found[parameter] + value if parameter in found else value
 

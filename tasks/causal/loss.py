@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from tasks.causal import packing
+from tasks.causal import long_rope, packing
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,7 @@ class Prompted:
     language: str | None
     reference: str
     earlier_responses: tuple[tuple[int, int], ...] = ()  # spans of the prompt that are learnt too
+    reasons: bool = False  # whether the response has reasoning before its answer
 
     @property
     def length(self) -> int:
@@ -42,13 +43,18 @@ def response_losses(model: Any, examples: Sequence[Prompted], packed: bool = Fal
     tokens = [torch.from_numpy(example.tokens).long() for example in examples]
     read = [row[:-1] for row in tokens]
     predicts_label = [example.is_label[1:] for example in examples]
+    is_long = long_rope.long_rows(model, [example.length for example in examples])
     if packed and len(examples) > 1:
-        inputs, wanted = packing.pack(read, predicts_label, model.device)
+        # A long row reads even the opening at other frequencies.
+        inputs, wanted = packing.pack(read, predicts_label, model.device, not is_long.any())
+        is_long = is_long.repeat_interleave(torch.tensor([len(row) for row in read]))[None]
     else:
         inputs, wanted = _pad(read, predicts_label, model.device)
+        is_long = is_long[:, None]
 
     labels = torch.cat([row[1:][at] for row, at in zip(tokens, predicts_label, strict=True)])
-    logits = _logits_at(model, inputs, wanted)
+    with long_rope.by_row(model, is_long):
+        logits = _logits_at(model, inputs, wanted)
     per_token = cross_entropy(logits.float(), labels.to(model.device), reduction="none")
     counts = [int(at.sum()) for at in predicts_label]
     return torch.stack([losses.mean() for losses in per_token.split(counts)])

@@ -13,12 +13,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tasks.batching import micro_batches
+from tasks.lora_targets import language_model
 
-# Those that mix positions in attention only, and take them from `position_ids`. Each is tested.
-ARCHITECTURES = frozenset(
-    {"gemma", "gemma3_text", "gpt2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"}
-)
 _ATTENTION = "packed_sdpa"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_TOLERANCE, _COARSE_TOLERANCE = 1e-4, 0.05  # of the logits' size, in float32 and in 16 bits
 
 
 @dataclass(frozen=True)
@@ -47,24 +46,43 @@ class Parts:
 
 
 def allow(model: Any) -> None:
-    """Changes nothing for a pass that is not packed, or for a model of another kind."""
-    config = model.config
-    is_causal = not getattr(config, "use_bidirectional_attention", False)
-    if config.model_type in ARCHITECTURES and is_causal and config._attn_implementation == "sdpa":
+    """Changes nothing for a pass that is not packed, or for a model that cannot take one."""
+    config = model.config.get_text_config()
+    if (
+        model.is_backend_compatible()  # its layers hand further arguments on to attention
+        and config._attn_implementation == "sdpa"
+        and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
+    ):
         AttentionInterface.register(_ATTENTION, _attend)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation(_ATTENTION)
+        language_model(model).set_attn_implementation(_ATTENTION)
+        if not _keeps_rows_apart(model):
+            language_model(model).set_attn_implementation("sdpa")
 
 
 def is_allowed(model: Any) -> bool:
-    return bool(model.config._attn_implementation == _ATTENTION)
+    return bool(model.config.get_text_config()._attn_implementation == _ATTENTION)
+
+
+@torch.no_grad()
+def _keeps_rows_apart(model: Any) -> bool:
+    """Not if it mixes positions outside attention, or numbers them by itself."""
+    rows = [torch.tensor([40, 41, *range(first, first + 5)]) for first in (50, 60)]
+    inputs, wanted = pack(rows, [row >= 50 for row in rows], model.device)
+    try:
+        together = model(**inputs, use_cache=False).logits[wanted].float()
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    apart = model(torch.stack(rows).to(model.device), use_cache=False).logits[:, 2:].flatten(0, 1)
+    tolerance = _TOLERANCE if model.dtype == torch.float32 else _COARSE_TOLERANCE
+    return bool((together - apart).norm() <= tolerance * apart.float().norm())
 
 
 def pack(
-    rows: list[Tensor], wanted: list[Tensor], device: torch.device
+    rows: list[Tensor], wanted: list[Tensor], device: torch.device, shares_opening: bool = True
 ) -> tuple[dict[str, Any], Tensor]:
     """The model's arguments, and where in the packed row the `wanted` positions are."""
-    opening = _common_opening(rows, wanted)
+    opening = _common_opening(rows, wanted) if shares_opening else 0
     starts = [0] + [opening] * (len(rows) - 1)
 
     def joined(whole: list[Tensor]) -> Tensor:
@@ -109,13 +127,13 @@ def _attend(
             heads.index_select(0, block.flatten()).unflatten(0, block.shape).transpose(1, 2)
             for heads in by_position
         ]
-        mask = _window_mask(block.shape[1], options.get("sliding_window"), query.device)
+        mask = _window_mask(block.shape[1], options.get("sliding_window"), attention_mask)
         attended.append(plain(layer, *lines, mask, **options)[0].flatten(0, 1))
     return torch.cat(attended).index_select(0, parts.packed)[None], None
 
 
-def _window_mask(length: int, window: int | None, device: torch.device) -> Tensor | None:
-    """None where plain causal attention will do."""
-    if window is None or length <= window:
+def _window_mask(length: int, window: int | None, of_row: Tensor | None) -> Tensor | None:
+    """The start of the model's mask for the whole row. None where causal attention will do."""
+    if of_row is None or (window is not None and length <= window):
         return None
-    return torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
+    return of_row[..., :length, :length]

@@ -7,11 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
-)
 
 from fedloom.errors import InputError
 from fedloom.levels import unstacked
@@ -38,6 +33,9 @@ class CausalTask(LargeModel):
 
     def initial_weights(self, seed: int) -> Tensors:
         return self._outline.initial_weights(seed)
+
+    def initial_weights_with_towers(self, seed: int) -> Tensors:
+        return self._outline.initial_weights(seed, with_towers=True)
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self._outline.peft.parameters())
@@ -121,29 +119,16 @@ class CausalTask(LargeModel):
     def _outline(self) -> AdaptedModel:
         """The model's shapes without its weights, which is all that most coordinators need."""
         with torch.device("meta"):
-            base = AutoModelForCausalLM.from_config(self._causal_config())
+            base = self._files.causal_class.from_config(self._files.config)
             return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
 
     def _check_files(self) -> None:
-        self._causal_config()
         if self._placement.four_bit:
             four_bit.require_library()
         self._open_weights(device_map="meta")  # reads the files' headers, not the weights
 
-    def _causal_config(self) -> Any:
-        config = self._files.config
-        # transformers gives an encoder such as BERT a causal head, but lets it see its labels.
-        sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise self._files.refusal(
-                f"is a {config.model_type} model, not a causal language model"
-            )
-        return config
-
     def _open_weights(self, **options: Any) -> Any:
-        model, missing = self._files.weights(AutoModelForCausalLM, **options)
+        model, missing = self._files.weights(self._files.causal_class, **options)
         if missing:  # each worker would draw its own at random
             raise self._files.refusal(
                 f"has no weights for {missing[0]}, so it is not a whole causal language model"

@@ -1,5 +1,6 @@
 """A pretrained transformers model as a classifier: LoRA on its body, and a new head."""
 
+from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from fedloom.tensors import Tensors
 from tasks.adapters import AdaptedModel
 from tasks.classification.classifier import Classifier
+from tasks.classification.model_card import write_model_card
 from tasks.pretrained import Pretrained, quietly
 
 
@@ -22,6 +24,29 @@ class AdaptedClassifier(Classifier):
         return self._adapted.peft
 
     def initial_weights(self, seed: int) -> Tensors:
+        return self._with_head(self._adapted.initial_weights(seed), seed)
+
+    def initial_weights_with_towers(self, seed: int) -> Tensors:
+        return self._with_head(self._adapted.initial_weights(seed, with_towers=True), seed)
+
+    def load(self, weights: Tensors, training: bool) -> Tensors:
+        own = super().load(self._adapted.without_idle(weights), training)
+        return own | self._adapted.idle(weights)
+
+    def export(self, weights: Tensors, folder: Path) -> None:
+        weights, task = self._adapted.without_idle(weights), self.recipe.task
+        if weights.keys() == self._tensors.keys():
+            self._adapted.export(weights, folder, task)
+            labels = [self.labels.name(number) for number in range(len(self.labels))]
+            write_model_card(folder, task, self.auto_class, labels, self.lines_for_inputs())
+        else:  # several networks, which no one PEFT adapter can stand for
+            super().export(weights, folder)
+
+    @abstractmethod
+    def lines_for_inputs(self) -> str:
+        """For the model card: what `prepare` does, in transformers' own terms."""
+
+    def _with_head(self, factors: Tensors, seed: int) -> Tensors:
         generator = torch.Generator().manual_seed(seed + 1)
         head = {
             name: 0.02 * torch.randn(own.shape, generator=generator)
@@ -29,13 +54,7 @@ class AdaptedClassifier(Classifier):
             else torch.full(own.shape, float(name.endswith("weight")))  # a norm's scale, or a bias
             for name, own in self._adapted.head.items()
         }
-        return dict(sorted((self._adapted.initial_weights(seed) | head).items()))
-
-    def export(self, weights: Tensors, folder: Path) -> None:
-        if weights.keys() == self._tensors.keys():
-            self._adapted.export(weights, folder, self.recipe.task)
-        else:  # several networks, which no one PEFT adapter can stand for
-            super().export(weights, folder)
+        return dict(sorted((factors | head).items()))
 
     @cached_property
     def _files(self) -> Pretrained:

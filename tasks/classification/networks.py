@@ -35,6 +35,15 @@ def _small_cnn(classes: int, image_size: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(_CNN_FEATURES, classes))
 
 
+class _BatchNorm(nn.BatchNorm2d):
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """One image that has shrunk to one pixel has no variance, so the running one is used."""
+        if features[:, 0].numel() > 1:
+            return super().forward(features)
+        stored = self.running_mean, self.running_var
+        return nn.functional.batch_norm(features, *stored, self.weight, self.bias, eps=self.eps)
+
+
 class ResNet18(nn.Module):
     def __init__(self, classes: int, image_size: int, by_batch: bool) -> None:
         from transformers import ResNetConfig, ResNetModel  # takes seconds, so only when needed
@@ -50,8 +59,10 @@ class ResNet18(nn.Module):
             self.body.set_submodule("embedder.embedder.convolution", stem)
             self.body.set_submodule("embedder.pooler", nn.Identity())
         for path, layer in list(self.body.named_modules()):
-            if isinstance(layer, nn.BatchNorm2d) and not by_batch:
-                self.body.set_submodule(path, nn.GroupNorm(_GROUPS, layer.num_features))
+            if isinstance(layer, nn.BatchNorm2d):
+                channels = layer.num_features
+                norm = _BatchNorm(channels) if by_batch else nn.GroupNorm(_GROUPS, channels)
+                self.body.set_submodule(path, norm)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.head(self.body(images).pooler_output.flatten(start_dim=1))

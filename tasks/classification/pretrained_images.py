@@ -14,6 +14,13 @@ from tasks.data.images import open_image
 from tasks.pretrained import Pretrained
 
 _TOKENS_PER_IMAGE = 64
+_LINES = """
+from PIL import Image
+from transformers import AutoImageProcessor
+
+processor = AutoImageProcessor.from_pretrained(name, revision=revision)
+inputs = processor([Image.open("image.png").convert("RGB")], return_tensors="pt")
+"""
 
 
 class WithLora(AdaptedClassifier):
@@ -30,6 +37,9 @@ class WithLora(AdaptedClassifier):
         pixels = _pixels(self._processor, inputs).to(self.placement.device)
         found: torch.Tensor = network(pixel_values=pixels).logits
         return found
+
+    def lines_for_inputs(self) -> str:
+        return _LINES
 
     @cached_property
     def _processor(self) -> Any:

@@ -1,8 +1,6 @@
-"""The text-classification task: a pretrained encoder with LoRA, on rows of text and label."""
+"""The text-classification task: a pretrained model with LoRA, on rows of text and label."""
 
-from collections.abc import Collection
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -14,21 +12,23 @@ from tasks.classification.classifier import Network
 
 Tokens = tuple[torch.Tensor, bool]  # and whether the text was cut
 
+_LINES = """
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, pad_token={padding!r})
+base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+texts = ["A text."]
+inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, return_tensors="pt")
+"""
+
 
 class TextClassification(AdaptedClassifier):
     auto_class = AutoModelForSequenceClassification
     peft_task_type = "SEQ_CLS"
 
-    def check(self, languages: Collection[str]) -> None:
-        self._files.require_padding()
-        super().check(languages)
-
     def build(self, classes: int) -> torch.nn.Module:
-        network = super().build(classes)
-        # A decoder classifies by its last token, which it finds by this one.
-        config: Any = self._adapted.peft.get_base_model().config
-        config.pad_token_id = self._files.tokenizer.pad_token_id
-        return network
+        self._files.tell_padding(self._adapted.peft.get_base_model())
+        return super().build(classes)
 
     def prepare(self, row: Row) -> Tokens:
         def encoded(limit: int) -> list[int]:
@@ -52,6 +52,10 @@ class TextClassification(AdaptedClassifier):
             input_ids=padded.to(device), attention_mask=mask.to(device)
         ).logits
         return found
+
+    def lines_for_inputs(self) -> str:
+        self._files.require_padding()
+        return _LINES.format(padding=self._files.tokenizer.pad_token, limit=self._max_tokens)
 
     @cached_property
     def _max_tokens(self) -> int:

@@ -1,21 +1,21 @@
 """Turns a row into tokens: the prompt as the model expects it, then the response."""
 
 import re
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
-from fedloom.errors import InputError, first_line
+from fedloom.errors import InputError
 from fedloom.recipe import PromptTemplate
 from tasks.base import Row
 from tasks.causal.loss import Prompted
 from tasks.data.conversations import Turn, earlier_turns, is_learnt
 from tasks.data.languages import normalise_language
-from tasks.instruction.responses import Span, after_cut, find_responses, in_tokens
+from tasks.instruction.chat_format import ChatFormat
+from tasks.instruction.responses import Span, after_cut, find_responses, in_tokens, with_reasoning
 from tasks.instruction.templates import BUILT_IN_TEMPLATES
 
 _SLOTS = re.compile(r"\{(instruction|input)\}")
@@ -40,42 +40,55 @@ class Prompter:
         spellings = [_OPEN, *(added[number].content for number in self._special_ids)]
         self._reserved = sorted(spellings, key=len, reverse=True)
         self._reserved_text = re.compile("|".join(map(re.escape, self._reserved)))
-        controls = sorted({*spellings, tokenizer.eos_token} - {_OPEN, None}, key=len, reverse=True)
-        endings = (rf"\s*{re.escape(control)}" for control in controls)
-        self._end_of_turn = re.compile("|".join(endings))
         # A base model often expects a start token, which a chat template writes out itself.
         start = [] if tokenizer.chat_template else tokenizer.encode("a")[:1]
         self._opening = start if start == [tokenizer.bos_token_id] else []
+        self._chat = ChatFormat(tokenizer) if tokenizer.chat_template else None
+        self._reasoning = self._chat.reasoning if self._chat else None
+        self._ending: str = self._chat.end_of_turn if self._chat else tokenizer.eos_token or ""
+        controls = {*spellings, tokenizer.eos_token, self._ending.strip()} - {_OPEN, None, ""}
+        endings = (rf"\s*{re.escape(one)}" for one in sorted(controls, key=len, reverse=True))
+        self._end_of_turn = re.compile("|".join(endings))
 
     def prompt(self, row: Row) -> list[int]:
-        """The tokens from which a response is generated."""
-        tokens = self._tokens(self._render(row, self._earlier(row))[0])
+        """The tokens from which an answer is generated, with no reasoning before it."""
+        tokens = self._tokens(self._prompt_text(row, self._earlier(row)))
         first, past = _middle(len(tokens), self._max_tokens)
         return tokens[:first] + tokens[past:]
 
     def encode(self, row: Row) -> Prompted:
-        prompt_text, full_text = self._render(row, self._earlier(row))
-        prompt, full = self._tokens(prompt_text), self._tokens(full_text)
-        if full[: len(prompt)] == prompt:
-            response = full[len(prompt) :]
-        else:  # a token spans the boundary, which generation could never produce
-            response = self._tokens(full_text[len(prompt_text) :])[len(self._opening) :]
-        response = self._through_end_of_turn(response)
-
-        truncated = len(prompt) + len(response) > self._max_tokens
-        # Each half may use what the other leaves, so a long prompt never crowds out the labels.
-        response = response[: max(self._max_tokens - len(prompt), self._max_tokens // 2)]
-        first, past = _middle(len(prompt), self._max_tokens - len(response))
-        prompt = prompt[:first] + prompt[past:]
-        tokens = np.array(prompt + response, dtype=np.int32)
-        learnt = self._earlier_responses(row, prompt_text, (first, past))
-        language = row.get("lang") or None
-        return Prompted(tokens, len(prompt), truncated, language, row["output"], learnt)
+        if not self._reasoning:
+            return self._example(row, row["output"])
+        spelled_out, answer = self._reasoning.split(row["output"])
+        if not (thought := (row.get("reasoning") or spelled_out).strip()):
+            return self._example(row, answer)
+        whole = self._example(row, answer, thought)
+        # Cut at its end, the response would be all reasoning, and teach no answer.
+        return replace(self._example(row, answer), truncated=True) if whole.truncated else whole
 
     def stop_tokens(self) -> set[int]:
         """What a trained response ends with, which may not be the model's declared end token."""
-        sample = self.encode({"instruction": "a", "output": "b"})
-        return {int(sample.tokens[-1]), self._tokenizer.eos_token_id} - {None}
+        ending = self._tokens(self._ending)[len(self._opening) :]
+        return {*ending[-1:], self._tokenizer.eos_token_id} - {None}
+
+    def closed_reasoning(self, written: Sequence[int]) -> list[int]:
+        """What a model wrote, up to where its answer begins, even if it never got that far."""
+        assert self._reasoning is not None
+        closing = self._reasoning.closing
+        thought = self._tokenizer.decode(written).partition(closing.strip())[0]
+        return self._tokens(thought.rstrip() + closing)
+
+    def answer_in(self, written: Sequence[int]) -> str:
+        """Without control tokens, and without any reasoning that the model wrote unasked."""
+        text: str = self._tokenizer.decode(written)
+        if self._reasoning and (closing := self._reasoning.closing.strip()):
+            text = text.rpartition(closing)[2]
+        # An ending of several tokens has all but its last one here.
+        begun = self._tokenizer.decode(self._tokens(self._ending)[len(self._opening) : -1])
+        text = text.removesuffix(begun)
+        for token in self._special_ids.intersection(written):
+            text = text.replace(self._tokenizer.decode([token]), "")
+        return text.strip()
 
     def template_for(self, language: str | None) -> PromptTemplate | None:
         """None if the chat template applies. Rows without a language get the English one."""
@@ -90,11 +103,35 @@ class Prompter:
             f"{language!r}. Add [task.templates.{language}] with without_input and with_input."
         )
 
-    def _earlier(self, row: Row) -> list[Turn]:
-        turns = earlier_turns(row)
-        return [{"role": turn["role"], "content": self._quote(turn["content"])} for turn in turns]
+    def _example(self, row: Row, answer: str, thought: str = "") -> Prompted:
+        prompt_text = self._prompt_text(row, self._earlier(row), bool(thought))
+        response_text = self._response_text(row, prompt_text, answer, thought) + self._ending
+        prompt, full = self._tokens(prompt_text), self._tokens(prompt_text + response_text)
+        if full[: len(prompt)] == prompt:
+            response = full[len(prompt) :]
+        else:  # a token spans the boundary, which generation could never produce
+            response = self._tokens(response_text)[len(self._opening) :]
 
-    def _earlier_responses(self, row: Row, prompt: str, cut: Span) -> tuple[Span, ...]:
+        truncated = len(prompt) + len(response) > self._max_tokens
+        # Each half may use what the other leaves, so a long prompt never crowds out the labels.
+        response = response[: max(self._max_tokens - len(prompt), self._max_tokens // 2)]
+        first, past = _middle(len(prompt), self._max_tokens - len(response))
+        prompt = prompt[:first] + prompt[past:]
+        tokens = np.array(prompt + response, dtype=np.int32)
+        learnt = self._earlier_responses(row, prompt_text, (first, past), bool(thought))
+        language = row.get("lang") or None
+        return Prompted(tokens, len(prompt), truncated, language, answer, learnt, bool(thought))
+
+    def _earlier(self, row: Row) -> list[Turn]:
+        return [
+            {"role": turn["role"], "content": self._quote(turn["content"])}
+            | ({"reasoning": self._quote(turn["reasoning"])} if turn.get("reasoning") else {})
+            for turn in earlier_turns(row)
+        ]
+
+    def _earlier_responses(
+        self, row: Row, prompt: str, cut: Span, reasons: bool
+    ) -> tuple[Span, ...]:
         earlier = self._earlier(row)
         contents = {n: t["content"] for n, t in enumerate(earlier) if t["role"] == "assistant"}
         if not contents:
@@ -103,48 +140,51 @@ class Prompter:
             turn | {"content": f"{_OPEN}turn{n}{_CLOSE}"} if n in contents else turn
             for n, turn in enumerate(earlier)
         ]
-        outline = _STAND_IN.split(self._render(row, numbered)[0])
+        outline = _STAND_IN.split(self._prompt_text(row, numbered, reasons))
         found = find_responses(prompt, outline, contents, self._end_of_turn)
+        if self._reasoning:
+            closing = self._reasoning.closing
+            found = {
+                n: with_reasoning(span, prompt, earlier[n].get("reasoning", ""), closing)
+                for n, span in found.items()
+            }
         ends, turns = self._token_ends(prompt, found.values()), earlier_turns(row)
         spans = after_cut({n: in_tokens(span, ends) for n, span in found.items()}, cut)
         return tuple(span for n, span in spans.items() if is_learnt(turns[n]))
 
-    def _render(self, row: Row, earlier: list[Turn]) -> tuple[str, str]:
-        """The prompt's text, and that text continued by the response."""
-        instruction, context, output = (
-            self._quote(row.get(column) or "") for column in ("instruction", "input", "output")
-        )
-        end = self._tokenizer.eos_token or ""
-        if template := self.template_for(row.get("lang")):
-            prompt = "".join(_written_out(turn, template, end) for turn in earlier)
-            prompt += _filled(template, instruction, context)
-            return prompt, prompt + output + end
+    def _prompt_text(self, row: Row, earlier: list[Turn], reasons: bool = False) -> str:
+        if self._chat:
+            return self._chat.render(self._turns(row, earlier), asks=True, reasons=reasons)
+        template = self.template_for(row.get("lang"))
+        assert template is not None
+        history = "".join(_written_out(turn, template, self._ending) for turn in earlier)
+        return history + _filled(template, *self._request(row))
 
+    def _response_text(self, row: Row, prompt: str, answer: str, thought: str) -> str:
+        """As the template writes it, which may be trimmed, and without the end of its turn."""
+        answer, chat = self._quote(answer), self._chat
+        if chat is None:
+            return answer
+        if thought and (marks := chat.reasoning):
+            return marks.opening + self._quote(thought) + marks.closing + answer.strip()
+        turns = self._turns(row, self._earlier(row))
+        whole = chat.render([*turns, {"role": "assistant", "content": answer}])
+        written = whole[len(prompt) :]
+        if whole.startswith(prompt) and written and written.endswith(chat.after_answer):
+            return written.removesuffix(chat.after_answer)
+        return chat.gap + answer
+
+    def _request(self, row: Row) -> tuple[str, str]:
+        return self._quote(row.get("instruction") or ""), self._quote(row.get("input") or "")
+
+    def _turns(self, row: Row, earlier: list[Turn]) -> list[Turn]:
+        instruction, context = self._request(row)
         ask = {"role": "user", "content": f"{instruction}\n\n{context}" if context else instruction}
         turns = [*earlier, ask]
-        if turns[0]["role"] == "system" and not self._has_system_role:
+        if turns[0]["role"] == "system" and self._chat and not self._chat.has_system_role:
             system, first, *rest = turns
             turns = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        chat = self._tokenizer.apply_chat_template
-        try:
-            prompt = chat(turns, tokenize=False, add_generation_prompt=True)
-            full = chat([*turns, {"role": "assistant", "content": output}], tokenize=False)
-        except TemplateError as error:
-            roles = ", ".join(turn["role"] for turn in turns[:10])
-            raise InputError(
-                f"The model's chat template refuses a row whose turns begin {roles}: "
-                f"{first_line(error)}"
-            ) from None
-        return prompt, full if full.startswith(prompt) else prompt + output + end
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        """Some chat templates refuse a system turn, and some leave it out without a word."""
-        turns = [{"role": "system", "content": _CLOSE}, {"role": "user", "content": "a"}]
-        try:
-            return _CLOSE in self._tokenizer.apply_chat_template(turns, tokenize=False)
-        except TemplateError:
-            return False
+        return turns
 
     def _quote(self, text: str) -> str:
         """Marks control tokens that a row spells out, so that they are read as plain text."""
@@ -183,11 +223,6 @@ class Prompter:
                 ends += [start + end for _, end in found["offset_mapping"]]
                 start += len(piece)
         return ends
-
-    def _through_end_of_turn(self, response: list[int]) -> list[int]:
-        """Drops what a chat template writes after the turn's end, such as a line break."""
-        ends = [i for i, token in enumerate(response) if token in self._special_ids]
-        return response[: ends[-1] + 1] if ends else response
 
 
 def _filled(template: PromptTemplate, instruction: str, context: str = "") -> str:

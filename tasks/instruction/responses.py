@@ -31,6 +31,14 @@ def find_responses(
     return spans
 
 
+def with_reasoning(span: Span, prompt: str, thought: str, closing: str) -> Span:
+    """A response's span from the start of its reasoning, if the template has kept that."""
+    start, end = span
+    before = prompt[:start].rstrip().removesuffix(closing.strip()).rstrip()
+    thought = thought.strip()
+    return (len(before) - len(thought), end) if thought and before.endswith(thought) else span
+
+
 def in_tokens(span: Span, token_ends: Sequence[int]) -> Span:
     """The tokens that hold any part of the span. Several may end at one character."""
     start, end = span

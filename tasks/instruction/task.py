@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from fedloom.recipe import TaskSettings
+from fedloom.tensors import Tensors
 from tasks.base import Columns, Row
 from tasks.causal.loss import Prompted
 from tasks.causal.task import CausalTask
 from tasks.instruction.bertscore import BertScorer
+from tasks.instruction.chat_format import ChatFormat
 from tasks.instruction.generation import generate
 from tasks.instruction.prompts import Prompter
 
@@ -42,8 +45,7 @@ class InstructionTask(CausalTask):
         settings = self._recipe.eval
         if not settings.metrics:
             return {}
-        prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
-        responses = self._generate(prompts, settings.max_new_tokens)
+        responses = self._answers(self._prompts_to_answer(examples), settings.max_new_tokens)
         references = [example.reference for example in examples]
         scores: dict[str, list[float]] = {}
         for metric in settings.metrics:
@@ -57,17 +59,33 @@ class InstructionTask(CausalTask):
 
     def respond(self, rows: Sequence[Row], max_new_tokens: int) -> list[str]:
         """The loaded adapter's response to each row."""
-        return self._generate([self._prompter.prompt(row) for row in rows], max_new_tokens)
+        return self._answers([self._prompter.prompt(row) for row in rows], max_new_tokens)
 
-    def _generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
+    def export(self, weights: Tensors, folder: Path) -> None:
+        """With a tokenizer, if the base model's own would prompt the adapter otherwise."""
+        super().export(weights, folder)
+        if (own := self._files.tokenizer).chat_template:
+            template = ChatFormat(own).template
+            if template != own.get_chat_template():
+                self._files.save_tokenizer(folder, template)
+
+    def _prompts_to_answer(self, examples: Sequence[Prompted]) -> list[list[int]]:
+        """Where a row reasons, so does the model, within the tokens that a row may have."""
+        prompts = [example.tokens[: example.prompt_length].tolist() for example in examples]
+        if reasoning := [n for n, example in enumerate(examples) if example.reasons]:
+            thoughts = self._generate([prompts[n] for n in reasoning], self._max_tokens)
+            for n, thought in zip(reasoning, thoughts, strict=True):
+                prompts[n] += self._prompter.closed_reasoning(thought)
+        return prompts
+
+    def _answers(self, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
+        return [self._prompter.answer_in(new) for new in self._generate(prompts, max_new_tokens)]
+
+    def _generate(self, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
         if positions := self._files.positions:  # prompt and response must fit in together
             max_new_tokens = min(max_new_tokens, positions // 2)
             prompts = [prompt[max_new_tokens - positions :] for prompt in prompts]
-        stops = self._prompter.stop_tokens()
-        responses = generate(self._model.peft, prompts, stops, max_new_tokens)
-        return [
-            self._files.tokenizer.decode(r, skip_special_tokens=True).strip() for r in responses
-        ]
+        return generate(self._model.peft, prompts, self._prompter.stop_tokens(), max_new_tokens)
 
     @cached_property
     def _prompter(self) -> Prompter:

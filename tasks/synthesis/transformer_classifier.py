@@ -23,8 +23,6 @@ def transformer_logits(
     test: Sequence[CodedText],
     device: str,
 ) -> torch.Tensor:
-    files.require_padding()
-
     def logits(texts: Sequence[CodedText]) -> torch.Tensor:
         inputs = files.tokenizer(
             [one.text for one in texts],
@@ -46,6 +44,7 @@ def transformer_logits(
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
         )
+        files.tell_padding(model)
         model.to(device).train()
         optimiser = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
         schedule = get_linear_schedule_with_warmup(optimiser, steps // 10, steps)

@@ -110,7 +110,7 @@ def test_every_response_is_learnt_and_nothing_else(exchanges):
         ("{{ m.content | trim }}", ["<think>x</think> one<end>", "two<end>"]),
         ("{{ m.content.split('</think>')[-1].lstrip() }}", ["one<end>", "two <end>"]),
         ("{{ m.content | trim }} ", ["<think>x</think> one <end>", "two <end>"]),
-        ("{% if loop.index > 2 %}{{ m.content }}{% endif %}", ["two <end>"]),
+        ("{% if loop.index != 2 %}{{ m.content }}{% endif %}", ["two <end>"]),
         ("{{ m.content | length }}:{{ m.content }}", []),
     ],
     ids=["trims", "drops reasoning", "adds a space", "drops old turns", "cannot be followed"],

@@ -15,6 +15,7 @@ from tasks.registry import build_task
 from tests.support import reference, tiny
 
 ROWS = [*tiny.rows(2), {"instruction": "A much longer question", "output": "and its answer"}]
+PACKED = "gemma gemma3_text gpt2 granite llama mistral olmo2 phi3 qwen2 qwen3"
 TWO_LAYERS = tiny.ARCHITECTURES["llama"] | {"num_hidden_layers": 2}
 WITHOUT_DROPOUT = {"n_layer": 2, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 ONE_LAYER_SLIDES = {
@@ -75,7 +76,7 @@ def assert_like_stock(task, ours, stock, examples):
 @pytest.mark.parametrize(
     ("architecture", "config"),
     [
-        *((name, {}) for name in sorted(packing.ARCHITECTURES)),
+        *((name, {}) for name in PACKED.split()),
         *((name, {"sliding_window": 8}) for name in ("mistral", "phi3")),
         *((name, ONE_LAYER_SLIDES) for name in ("gemma3_text", "qwen2", "qwen3")),
     ],

@@ -144,8 +144,11 @@ def test_the_self_test_refuses_a_model_that_mixes_rows(task):
 def test_the_self_test_refuses_a_layer_that_sees_tokens_in_place_of_rows(task):
     mlp = layer(task, "mlp")
     forward = mlp.forward
-    mlp.forward = lambda x: forward(x.flatten(0, 1)).view_as(x)  # as a mixture of experts does
     start = task.initial_weights(0)
+    mlp.forward = lambda x: forward(x.flatten(0, 1)).view_as(x)  # row after row, as OPT does
+    check_gradients(task, start, start)
+    # In another order, as an expert gets them.
+    mlp.forward = lambda x: forward(x.flatten(0, 1).flip(0)).flip(0).view_as(x)
     with pytest.raises(SiteError, match=r"cannot tune .*mlp"):
         check_gradients(task, start, start)
     attention = [name for name in start if "self_attn" in name]
