@@ -2,6 +2,7 @@
 
 import sqlite3
 
+from client_app.privacy.receipts import LostSpendError
 from fedloom.errors import InputError
 from fedloom.extras import MissingExtraError
 from fedloom.messages import Failure
@@ -17,6 +18,8 @@ class SiteError(Exception):
 def classify(error: Exception) -> Failure:
     if isinstance(error, SiteError):
         return error.failure
+    if isinstance(error, LostSpendError):
+        return Failure.LEDGER_LOST
     if isinstance(error, MissingExtraError):
         return Failure.NOT_INSTALLED
     if isinstance(error, InputError):

@@ -12,17 +12,19 @@ from typing import Any, Self
 from flwr.app import RecordDict
 
 from client_app import audit
+from client_app.data_sets import shared_terms
 from client_app.errors import SiteError, classify
 from client_app.methods import find_action
 from client_app.policy import Policy
 from client_app.premises import OwnPremises, Premises
 from client_app.privacy.account import Account
+from client_app.privacy.receipts import Receipt, Receipts
 from client_app.site import Site
 from client_app.site_file import SiteFile
 from client_app.store import SiteStore
 from fedloom import __version__, is_compatible, wire
 from fedloom.errors import first_line
-from fedloom.keys import PrivateKey, read_private_key
+from fedloom.keys import read_private_key
 from fedloom.messages import Failure, Instructions, Reply, Report, Request
 from fedloom.privacy.disclosure import disclosed
 from fedloom.rounding import as_changes, widened
@@ -32,14 +34,17 @@ _log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, premises: Premises, policy: Policy, key: PrivateKey | None = None) -> None:
+    def __init__(self, premises: Premises, policy: Policy, site: SiteFile | None = None) -> None:
+        """A simulated site has no `site` file."""
         self._premises = premises
         self._policy = policy
-        self._key = key
+        self._site = site
+        self._key = read_private_key(site.key) if site else None
+        self._receipts = Receipts.of_site(site) if site else Receipts.of_simulated(premises.folder)
 
     @classmethod
     def of_site(cls, site: SiteFile) -> Self:
-        return cls(OwnPremises(site), Policy.of_site(site), read_private_key(site.key))
+        return cls(OwnPremises(site), Policy.of_site(site), site)
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Never raises, because Flower would send the exception's text to the coordinator."""
@@ -51,8 +56,9 @@ class Gate:
         try:
             request = _read(content)
             self._audit("request", request=received, **_subject(request.instructions))
-            reply, decision = self._serve(request)
-            packed = self._release(reply, received, decision)
+            handed = Receipt.from_signed(wire.receipt_in(content), self._key) if self._key else None
+            reply, decision = self._serve(request, handed)
+            packed = self._release(reply, received, decision, handed)
         except Exception as error:
             self._note_locally(error)
             detail = _describe(error) if self._policy.simulated else None
@@ -64,16 +70,17 @@ class Gate:
             wire.sign_reply(packed, content, self._key)
         return packed
 
-    def _serve(self, request: Request) -> tuple[Reply, str]:
+    def _serve(self, request: Request, handed: Receipt | None) -> tuple[Reply, str]:
         asked = request.instructions
         role = self._premises.role(asked)
         self._policy.admit(asked, role)
         action = find_action(asked.recipe.method, asked.action)
-        with closing(SiteStore(self._premises.folder.store)) as store:
+        with self._store(asked, handed) as store:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)
                 return reply, "repeated"
-            account = Account(store.ledger, self._premises.terms(asked), asked, role)
+            shared = shared_terms(self._site, store, asked) if self._site else {}
+            account = Account(store.ledger, self._premises.terms(asked), asked, role, shared)
             account.admit()
             state = store.state_before(request)
             site = Site(self._premises, asked, state, account, self._policy.limits)
@@ -93,9 +100,29 @@ class Gate:
             self._policy.release(reply)
             return reply, "answered"
 
-    def _release(self, reply: Reply, received: str, decision: str) -> RecordDict:
-        """The audit log holds a reply before it leaves."""
-        packed = wire.pack_reply(reply)
+    @contextmanager
+    def _store(self, asked: Instructions, handed: Receipt | None) -> Iterator[SiteStore]:
+        """Checked against the receipts, which then get what the request has spent."""
+        with closing(SiteStore(self._premises.folder.store)) as store:
+            if self._site is None and not self._premises.terms(asked).demands_privacy:
+                yield store  # a simulated site without a cap has no budget to lose
+                return
+            with store.transaction():
+                self._receipts.check(store.ledger, handed or Receipt())
+            try:
+                yield store
+            finally:
+                with store.transaction():
+                    self._receipts.note(store.ledger.totals())
+
+    def _release(
+        self, reply: Reply, received: str, decision: str, handed: Receipt | None = None
+    ) -> RecordDict:
+        """The audit log holds a reply before it leaves, and any newer receipt than was `handed`."""
+        packed, attached = wire.pack_reply(reply), {}
+        if self._key and handed and (receipt := self._receipts.read()).beyond(handed.totals):
+            wire.attach_receipt(packed, receipt.signed(self._key))
+            attached["receipt"] = [total.model_dump() for total in receipt.totals]
         head = self._audit(
             "reply",
             request=received,
@@ -103,6 +130,7 @@ class Gate:
             reply=wire.content_digest(packed),
             tensor_bytes=byte_size(reply.tensors),
             report=reply.report.model_dump(exclude_none=True),
+            **attached,
         )
         outcome = reply.report.failure or reply.report.state
         _log.info("Request %s %s: %s. Audit head: %s", received[:12], decision, outcome, head)

@@ -57,6 +57,7 @@ class SiteFile(Hardware):
     ca: KitPath = beside("ca.crt")
     key: KitPath = beside("site.key")
     state: KitPath = beside("state")
+    receipts: KitPath = beside("receipts")
     role: Role = "strong"
     threads: PositiveInt | None = None
     data: dict[Name, DataSet] = Field(min_length=1)

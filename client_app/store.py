@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from client_app.errors import SiteError
-from client_app.privacy import ledger
+from client_app.privacy import ledger, same_people
 from fedloom.database import Database
 from fedloom.messages import Failure, Reply, Report, Request, Spend
 from fedloom.tensors import Snapshot
@@ -42,7 +42,10 @@ class SiteStore:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
         self.ledger = ledger.Ledger(self._database.query)
+        self.register = same_people.Register(self._database.query)
         self.transaction = self._database.transaction
+        for statement in same_people.SCHEMA:
+            self._database.query(statement)
 
     def close(self) -> None:
         self._database.close()

@@ -95,6 +95,10 @@ class Failure(StrEnum):
         "its policy requires differential privacy, and the recipe has no privacy table"
     )
     OVER_CAP = "the job would take its data set past its privacy cap"
+    LEDGER_LOST = (
+        "its privacy ledger was deleted or restored from an older copy. Its owner can go on with "
+        "`fedloom ledger KIT --recover`"
+    )
     JOB_BUDGET = "the request goes beyond the job's own privacy.epsilon"
     OTHER_UNIT = "its policy or its ledger has another privacy unit than privacy.unit"
     SELF_TEST = "the model failed its test of per-example gradients"

@@ -82,6 +82,16 @@ def is_signed_reply(reply: RecordDict, request: RecordDict, key: keys.PublicKey)
     return keys.is_signed(key, _statement(reply, request), signature)
 
 
+def attach_receipt(content: RecordDict, receipt: str) -> None:
+    """Beside the header, so that it changes no digest and an older release passes over it."""
+    if receipt:
+        content.config_records["header"]["receipt"] = receipt
+
+
+def receipt_in(content: RecordDict) -> str:
+    return str(content.config_records.get("header", ConfigRecord()).get("receipt", ""))
+
+
 def to_array_record(tensors: Tensors) -> ArrayRecord:
     """An array for each tensor, as other Flower apps expect."""
     return ArrayRecord({name: _to_array(tensor) for name, tensor in tensors.items()})

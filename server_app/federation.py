@@ -16,6 +16,7 @@ from server_app.coordinator_kit import CoordinatorKit
 from server_app.fleet_courier import FleetCourier
 from server_app.lifecycle import OpenJob, open_job
 from server_app.progress import Watcher
+from server_app.receipts import HeldReceipts
 from tasks.base import Task
 from tasks.hub import ModelFiles
 
@@ -67,7 +68,8 @@ class RealVenue:
         task.check(languages=())
 
     def set_up(self, job: str, out: Path) -> None:
-        """The sites' owners have done that."""
+        """The sites' owners have done all but this. No job's name starts with a dot."""
+        self._receipts = HeldReceipts(out.parent / ".receipts")
 
     def told(self, recipe: Recipe) -> SiteRecipe:
         return recipe.as_told_to_real_sites()
@@ -76,7 +78,7 @@ class RealVenue:
         return {site: files.digests() for site, files in models.items()}
 
     def courier(self, grid: Grid) -> FleetCourier:
-        return FleetCourier(grid, self._site_keys, self._rejoin_seconds)
+        return FleetCourier(grid, self._site_keys, self._rejoin_seconds, self._receipts)
 
     def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
         """They stay where they are."""

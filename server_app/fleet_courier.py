@@ -24,6 +24,7 @@ from fedloom.keys import PublicKey, public_text
 from fedloom.messages import Reply, Request
 from fedloom.tensors import byte_size
 from server_app.courier import Absence, Delivery, read_reply
+from server_app.receipts import HeldReceipts
 
 _POLL_SECONDS = 0.5
 _MAX_POLL_SECONDS = 3.0
@@ -71,11 +72,16 @@ class FleetCourier:
     absent SuperLink. The caller's thread only watches the clock."""
 
     def __init__(
-        self, grid: Grid, site_keys: Callable[[], Mapping[str, PublicKey]], rejoin_seconds: float
+        self,
+        grid: Grid,
+        site_keys: Callable[[], Mapping[str, PublicKey]],
+        rejoin_seconds: float,
+        receipts: HeldReceipts,
     ) -> None:
         self._grid = grid
         self._site_keys = site_keys
         self._rejoin_seconds = rejoin_seconds
+        self._receipts = receipts
         self._offline_since: dict[str, float] = {}  # an absence can span several exchanges
         self._sending = Lock()
         self._listing = Lock()
@@ -149,6 +155,7 @@ class FleetCourier:
 
     def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
         content, losses = errand.content, 0
+        wire.attach_receipt(content, self._receipts.of(errand.site))
         while losses < _MAX_LOSSES and not errand.called_off.is_set():
             errand.give_room_back()
             key = self._site_keys().get(errand.site)
@@ -176,7 +183,7 @@ class FleetCourier:
             if message is None or (message.has_error() and message.error.code in _LOST):
                 losses += 1
             elif self._site_keys().get(errand.site) == key:  # else revoked while it worked
-                return _open(message, content, key)
+                return self._open(errand.site, message, content, key)
         return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
 
     def _nodes(self) -> dict[str, int]:
@@ -240,11 +247,13 @@ class FleetCourier:
             message = Message(content, node, wire.MESSAGE_TYPE, ttl=ttl)
             return next(iter(self._grid.push_messages([message])), "")
 
-
-def _open(message: Message, request: RecordDict, key: PublicKey) -> Reply | Absence:
-    if message.has_error():
-        # Its text is not ours to keep: a stock SuperNode quotes the exception.
-        return Absence("failed", f"its SuperNode reported Flower's error {message.error.code}")
-    if not wire.is_signed_reply(message.content, request, key):
-        return Absence("rejected", "its reply is not signed with its registered key")
-    return read_reply(message.content)
+    def _open(
+        self, site: str, message: Message, request: RecordDict, key: PublicKey
+    ) -> Reply | Absence:
+        if message.has_error():
+            # Its text is not ours to keep: a stock SuperNode quotes the exception.
+            return Absence("failed", f"its SuperNode reported Flower's error {message.error.code}")
+        if not wire.is_signed_reply(message.content, request, key):
+            return Absence("rejected", "its reply is not signed with its registered key")
+        self._receipts.keep(site, wire.receipt_in(message.content))
+        return read_reply(message.content)

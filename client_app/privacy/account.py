@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -17,7 +18,19 @@ from fedloom.recipe import Role
 class Account:
     """The site works out the noise itself. A request names an epsilon, and never a charge."""
 
-    def __init__(self, ledger: Ledger, terms: Terms, asked: Instructions, role: Role) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        terms: Terms,
+        asked: Instructions,
+        role: Role,
+        shared: Mapping[str, Terms],
+    ) -> None:
+        """`shared` has the other data sets with the same people, whose spend and terms count."""
+        self._shared = shared
+        self._all_terms = {asked.recipe.data.name: terms, **shared}
+        if not all(other.shares_passes for other in shared.values()):
+            terms = terms.model_copy(update={"share_passes": False})
         self.terms = terms
         self.role = role
         self._ledger = ledger
@@ -37,12 +50,20 @@ class Account:
 
     def admit(self) -> None:
         """Refuses a job that the terms forbid or that could not finish, before a row is read."""
-        if self._privacy is None:
-            if self.terms.demands_privacy:
-                raise SiteError(Failure.PRIVACY_REQUIRED)
-        elif self._privacy.unit not in (None, self._unit):
-            raise SiteError(Failure.OTHER_UNIT, f"the site's unit is {self._unit or 'the row'}")
-        else:
+        for name, terms in self._all_terms.items():
+            if not terms.demands_privacy:
+                continue
+            cause = f"these people are in the data set {name}"
+            if self._privacy is None:
+                raise SiteError(Failure.PRIVACY_REQUIRED, cause)
+            if terms.unit and not self._unit:
+                raise SiteError(Failure.OTHER_UNIT, f"{cause}, whose unit is {terms.unit}")
+            if self.terms.exposure and self.terms.exposure != terms.exposure:
+                raise SiteError(Failure.POLICY, f"{cause}, which has other public splits")
+        if self._privacy is not None:
+            if self._privacy.unit not in (None, self._unit):
+                raise SiteError(Failure.OTHER_UNIT, f"the site's unit is {self._unit or 'the row'}")
+            self._require_same_unit()
             self._require_room(self._events())
 
     def charge(self, purpose: str, steps: int = 1) -> Release:
@@ -77,6 +98,7 @@ class Account:
             self._ledger.append(data, self._event(purpose, Release(0.0, 1.0, steps or 1)))
             return None
         events = self._events()
+        self._require_same_unit()
         self._require_room(events)
         for event in self._pending:
             self._ledger.append(data, event)
@@ -85,19 +107,24 @@ class Account:
             epsilon=total if math.isfinite(total) else None,
             job_epsilon=spent(self._of_job(events), self._delta),
             delta=self._delta,
-            epsilon_cap=self.terms.epsilon_cap,
+            epsilon_cap=min(filter(None, (t.cap for t in self._all_terms.values())), default=None),
             unit=self._unit,
             public_splits=list(self.terms.public_splits),
             noise_multiplier=main.noise_multiplier,
             sample_rate=main.sample_rate,
         )
 
+    def _require_same_unit(self) -> None:
+        """Another data set may have another name for the patient's column."""
+        for name in self._all_terms:
+            for unit in {event.unit for event in self._ledger.events(name) if event.private}:
+                if unit != self._unit and not (unit and self._unit and name in self._shared):
+                    cause = f"the unit in the ledger of {name} is {unit or 'the row'}"
+                    raise SiteError(Failure.OTHER_UNIT, cause)
+
     def _require_room(self, events: list[Event]) -> None:
         """For all that the job may still release, so that it is not cut off halfway."""
         assert self._privacy is not None
-        if other := next((e for e in events if e.private and e.unit != self._unit), None):
-            raise SiteError(Failure.OTHER_UNIT, f"the ledger's unit is {other.unit or 'the row'}")
-
         mine = self._of_job(events)
         used: Counter[str] = Counter()
         for event in mine:
@@ -109,18 +136,19 @@ class Account:
         whole_job = epsilon_of([*(e.release for e in mine), *to_come], self._privacy.delta)
         if whole_job > self._privacy.epsilon:
             raise SiteError(Failure.JOB_BUDGET, f"the job would come to epsilon {whole_job:.4g}")
-        if (cap := self.terms.epsilon_cap) is None:
-            return
-        total = epsilon_of([*(e.release for e in events), *to_come], self._delta)
-        if math.isinf(total):
-            raise SiteError(Failure.OVER_CAP, "the data set has been used without privacy")
-        if total > cap:
-            raise SiteError(
-                Failure.OVER_CAP, f"epsilon would reach {total:.4g}; the cap is {cap:g}"
-            )
+        for name, terms in self._all_terms.items():
+            if terms.cap is None:
+                continue
+            # A site that takes up `required` after plain jobs has promised nothing about those.
+            if terms.epsilon_cap and not all(event.private for event in events):
+                raise SiteError(Failure.OVER_CAP, f"{name} has been used without privacy")
+            total = epsilon_of([*(e.release for e in events if e.private), *to_come], terms.delta)
+            if total > terms.cap:
+                cause = f"epsilon would reach {total:.4g}; the cap of {name} is {terms.cap:g}"
+                raise SiteError(Failure.OVER_CAP, cause)
 
     def _events(self) -> list[Event]:
-        return self._ledger.events(self._asked.recipe.data.name) + self._pending
+        return [e for name in self._all_terms for e in self._ledger.events(name)] + self._pending
 
     def _of_job(self, events: list[Event]) -> list[Event]:
         return [event for event in events if event.job == self._asked.job]

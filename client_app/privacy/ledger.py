@@ -5,8 +5,8 @@ a table in the site store, so an event commits together with the reply that it p
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,21 +44,51 @@ class Event(BaseModel, frozen=True, extra="forbid"):
         return self.noise_multiplier > 0
 
 
+class Total(BaseModel, frozen=True):
+    """All of a data set's releases of one kind. Of those without privacy, only that there were."""
+
+    data: str
+    noise_multiplier: float = 0.0
+    sample_rate: float = 1.0
+    unit: str | None = None
+    public_splits: list[str] = []
+    delta: float = 1e-5
+    steps: int = 1
+
+    @property
+    def kind(self) -> str:
+        return self.model_dump_json(exclude={"steps"})
+
+
 class Ledger:
     """Keyed by the data set's name, so that editing or replacing its file resets nothing."""
 
     def __init__(self, query: Callable[..., list[Any]]) -> None:
-        self._query = query
+        self.query = query
 
     def data_sets(self) -> list[str]:
-        return [name for (name,) in self._query("SELECT DISTINCT data FROM ledger ORDER BY data")]
+        return [name for (name,) in self.query("SELECT DISTINCT data FROM ledger ORDER BY data")]
 
     def events(self, data: str) -> list[Event]:
-        rows = self._query("SELECT event FROM ledger WHERE data = ? ORDER BY number", data)
+        rows = self.query("SELECT event FROM ledger WHERE data = ? ORDER BY number", data)
         return [Event.model_validate_json(text) for (text,) in rows]
 
+    def totals(self) -> list[Total]:
+        """In the order of their first events."""
+        found: dict[str, Total] = {}
+        for data, text, _ in self.query(
+            """SELECT data, event, MIN(number) AS first FROM ledger
+            GROUP BY data, CASE WHEN json_extract(event, '$.noise_multiplier') THEN number END
+            ORDER BY first"""
+        ):
+            event = Event.model_validate_json(text)
+            total = Total(data=data, **event.model_dump() if event.private else {})
+            steps = total.steps + (found[total.kind].steps if total.kind in found else 0)
+            found[total.kind] = total.model_copy(update={"steps": steps})
+        return list(found.values())
+
     def append(self, data: str, event: Event) -> None:
-        self._query("INSERT INTO ledger (data, event) VALUES (?, ?)", data, event.model_dump_json())
+        self.query("INSERT INTO ledger (data, event) VALUES (?, ?)", data, event.model_dump_json())
 
 
 def spent(events: Iterable[Event], delta: float) -> float:
@@ -66,11 +96,21 @@ def spent(events: Iterable[Event], delta: float) -> float:
 
 
 def read_ledgers(store: Path) -> dict[str, list[Event]]:
-    """The events of every data set in a site store, which may be in use."""
+    """The events of every data set in a site store."""
+    with reading(store) as ledger:
+        return {name: ledger.events(name) for name in ledger.data_sets()}
+
+
+@contextmanager
+def reading(store: Path, missing_ok: bool = False) -> Iterator[Ledger]:
+    """The ledger of a store that may be in use. With `missing_ok`, an empty one if it has none."""
+    is_empty = missing_ok and not (store.exists() and store.stat().st_size)
+    # Not read-only: after a crash, SQLite must be able to roll back the open transaction.
+    address = ":memory:" if is_empty else f"{store.resolve().as_uri()}?mode=rw"
     try:
-        # Not read-only: after a crash, SQLite must be able to roll back the open transaction.
-        with closing(sqlite3.connect(f"{store.resolve().as_uri()}?mode=rw", 120, uri=True)) as file:
-            ledger = Ledger(lambda statement, *values: file.execute(statement, values).fetchall())
-            return {name: ledger.events(name) for name in ledger.data_sets()}
+        with closing(sqlite3.connect(address, 120, uri=True)) as file:
+            for statement in SCHEMA if is_empty else ():
+                file.execute(statement)
+            yield Ledger(lambda statement, *values: file.execute(statement, values).fetchall())
     except sqlite3.Error as error:
         raise InputError(f"Cannot read the ledger in {store}: {error}.") from error

@@ -52,7 +52,7 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
         values["languages"] = _EXACT["languages"]
     if terms.public_splits:
         values["splits"] = "the number of rows, and of cut rows, in each public split"
-    spend = "the data set's epsilon, and the site's delta, cap, unit, public splits and noise"
+    spend = "the ledger's totals and epsilon; the site's delta, cap, unit, public splits and noise"
     return values | always | {"privacy": spend}
 
 

@@ -6,6 +6,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fedloom.recipe import Delta, PublicSplits, Recipe, Section, SiteRecipe, Text
 
+DEFAULT_CAP = 10.0
+
 
 class Terms(Section):
     """A data set's `privacy` table in site.toml. The defaults allow anything."""
@@ -29,8 +31,19 @@ class Terms(Section):
         return self
 
     @property
+    def cap(self) -> float | None:
+        """Without one, a requirement could be met by a job at epsilon 1000."""
+        return self.epsilon_cap or (DEFAULT_CAP if self.required else None)
+
+    @property
     def demands_privacy(self) -> bool:
-        return self.required or self.epsilon_cap is not None
+        return self.cap is not None
+
+    @property
+    def exposure(self) -> object:
+        """Equal for terms that make the same units public."""
+        shares = (self.validation_share, self.test_share)
+        return self.public_splits and ({*self.public_splits}, self.unit, self.split_key, shares)
 
     @property
     def shares_passes(self) -> bool:
@@ -43,7 +56,7 @@ class Terms(Section):
     @property
     def has_delta(self) -> bool:
         """A site with no cap and no delta of its own reports at each job's delta."""
-        return self.epsilon_cap is not None or "delta" in self.model_fields_set
+        return self.demands_privacy or "delta" in self.model_fields_set
 
     def unit_for(self, recipe: SiteRecipe) -> str | None:
         """The recipe chooses only where the site has nothing at stake in the choice."""

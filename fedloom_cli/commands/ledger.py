@@ -2,12 +2,16 @@
 
 import json
 import math
+import sys
 from argparse import Namespace
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
-from client_app import site_file
-from client_app.privacy.ledger import Event, read_ledgers, spent
+from client_app import audit, site_file
+from client_app.privacy.ledger import Event, reading, spent
+from client_app.privacy.receipts import Receipts
+from client_app.privacy.same_people import Register
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
 from fedloom.site_folder import SiteFolder
@@ -17,27 +21,37 @@ FORMAT = 1
 
 
 def run(arguments: Namespace) -> None:
-    ledgers, terms = _open(arguments.folder)
-    names = list(ledgers) or ["default"]
-    if arguments.data:
-        if arguments.data not in names:
-            raise InputError(
-                f"The site has no data set {arguments.data!r}. {suggestion(arguments.data, names)}"
-            )
-        names = [arguments.data]
+    receipts, terms = _open(arguments.folder)
+    store = receipts.folder.store
+    if arguments.recover:
+        _recover(receipts)
+    if not store.is_file() and not receipts.read().totals:
+        raise _no_store(arguments.folder, receipts.folder)
+    with reading(store, missing_ok=True) as ledger:
+        receipts.require_whole(ledger.totals())
+        known = list(dict.fromkeys([*terms, *ledger.data_sets()])) or ["default"]
+    for name in filter(None, (arguments.data, arguments.separate)):
+        if name not in known:
+            raise InputError(f"The site has no data set {name!r}. {suggestion(name, known)}")
+    names = [arguments.data] if arguments.data else known
     if arguments.json and len(names) > 1:
-        raise InputError(f"Each data set has its own ledger. Add --data: {', '.join(names)}.")
+        raise InputError(f"The site has several data sets. Add --data: {', '.join(names)}.")
     if arguments.delta is not None and not 1e-30 <= arguments.delta < 1:
         raise InputError("--delta must lie between 1e-30 and 1, as 1e-5 does.")
+    if arguments.separate:
+        _separate(receipts.folder, arguments.data, arguments.separate)
 
     for name in names:
-        events, own = ledgers.get(name, []), terms.get(name, Terms())
+        with reading(store, missing_ok=True) as ledger:
+            shared = Register(ledger.query).sharing(name, terms)
+            events = [event for one in (name, *shared) for event in ledger.events(one)]
+        own = terms.get(name, Terms())
         delta = arguments.delta or (events[-1].delta if events and not own.has_delta else own.delta)
         epsilon = spent(events, delta)
         if not arguments.json:
-            print(printable(_text(name, events, epsilon, delta, own)))
+            print(printable(_text(name, shared, events, epsilon, delta, own)))
             continue
-        ledger = {
+        facts = {
             "format": FORMAT,
             "data": name,
             "epsilon": epsilon if math.isfinite(epsilon) else None,
@@ -45,34 +59,61 @@ def run(arguments: Namespace) -> None:
             "private": math.isfinite(epsilon),
             "events": [event.model_dump() | {"private": event.private} for event in events],
         }
-        print(json.dumps(ledger, indent=2))
+        print(json.dumps(facts | ({"shared_with": shared} if shared else {}), indent=2))
 
 
-def _open(path: Path) -> tuple[dict[str, list[Event]], dict[str, Terms]]:
+def _open(path: Path) -> tuple[Receipts, dict[str, Terms]]:
     """`path` is a site's kit, its state folder, or a simulated site's folder."""
-    folder, terms = SiteFolder(path), {}
     if path.is_file() or (path / site_file.FILE_NAME).is_file():
         site = site_file.load_site_file(path)
-        folder, terms = site.folder, {name: data.privacy for name, data in site.data.items()}
-    if not folder.store.is_file():
-        # Never "nothing spent": the site may keep its state somewhere else.
-        inside = sorted(path.glob(f"*/{folder.store.name}")) or sorted(path.glob("sites/*/"))
-        example = inside[0].parent if inside and inside[0].is_file() else next(iter(inside), None)
-        raise InputError(
-            f"There is no site store in {folder.root}. Name the state folder of a site that has "
-            f"answered a request{f', such as {example}' if example else ''}."
-        )
-    return {name: [] for name in terms} | read_ledgers(folder.store), terms
+        return Receipts.of_site(site), {name: data.privacy for name, data in site.data.items()}
+    return Receipts(SiteFolder(path)), {}
 
 
-def _text(name: str, events: list[Event], epsilon: float, delta: float, terms: Terms) -> str:
+def _no_store(path: Path, folder: SiteFolder) -> InputError:
+    """Never "nothing spent": the site may keep its state somewhere else."""
+    inside = sorted(path.glob(f"*/{folder.store.name}")) or sorted(path.glob("sites/*/"))
+    example = inside[0].parent if inside and inside[0].is_file() else next(iter(inside), None)
+    return InputError(
+        f"There is no site store in {folder.root}. Name the state folder of a site that has "
+        f"answered a request{f', such as {example}' if example else ''}."
+    )
+
+
+def _recover(receipts: Receipts) -> None:
+    from client_app.store import SiteStore  # it imports torch, which reading does without
+
+    lost = []
+    if receipts.read().totals:
+        receipts.folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with closing(SiteStore(receipts.folder.store)) as store, store.transaction():
+            lost = receipts.recover(store.ledger)
+    done = "The lost spend is charged again, and the audit log says so."
+    print(done if lost else "The receipts here show no lost spend.", file=sys.stderr)
+
+
+def _separate(folder: SiteFolder, one: str | None, other: str) -> None:
+    from client_app.store import SiteStore
+
+    if one in (None, other):
+        raise InputError(f"Name the data set whose people differ from {other}'s, with --data.")
+    with closing(SiteStore(folder.store)) as store, store.transaction():
+        audit.append(folder.audit_log, "separated", data=[one, other])
+        store.register.separate(str(one), other)
+
+
+def _text(
+    name: str, shared: list[str], events: list[Event], epsilon: float, delta: float, terms: Terms
+) -> str:
     if math.isinf(epsilon):
         verdict = "no guarantee, as it has been used without differential privacy"
     else:
         verdict = f"epsilon {epsilon:.3f} at delta {delta:g}"
-        if terms.epsilon_cap:
-            verdict += f" (cap: {terms.epsilon_cap:g} at delta {terms.delta:g})"
+        if terms.cap:
+            verdict += f" (cap: {terms.cap:g} at delta {terms.delta:g})"
     lines = [f"Data set {name}: {verdict}."]
+    if shared:
+        lines.append(f"It holds the same people as {', '.join(shared)}, whose spend is counted.")
     if private := [event for event in events if event.private]:
         unit = f"all rows of one {private[0].unit}" if private[0].unit else "one row"
         lines.append(f"Unit: {unit}, added or removed.")

@@ -22,6 +22,7 @@ class Hospital:
         self.start = build_task(recipe()).initial_weights(0)
         tiny.save_rows(folder / "rows.jsonl", rows)
         (folder / "state").mkdir()
+        self.receipt = ""  # as the coordinator holds it
         key_pair(folder)
         self.offer()
 
@@ -33,6 +34,9 @@ class Hospital:
         lines += ["[data.default]", 'path = "rows.jsonl"', data, "[data.default.privacy]", *terms]
         text = "\n".join([*lines, more, tomli_w.dumps({"allow": stated})])
         (self.folder / "site.toml").write_text(text)
+        self.restart()
+
+    def restart(self):
         self._gate = Gate.of_site(load_site_file(self.folder))
 
     def request(self, *overrides, private=True, **fields):
@@ -42,7 +46,11 @@ class Hospital:
         return Request(Instructions(recipe=recipe, **usual | fields), self.start)
 
     def send(self, request):
-        return wire.unpack_reply(self._gate.answer(wire.pack_request(request)))
+        content = wire.pack_request(request)
+        wire.attach_receipt(content, self.receipt)
+        answer = self._gate.answer(content)
+        self.receipt = wire.receipt_in(answer) or self.receipt
+        return wire.unpack_reply(answer)
 
     def ask(self, *overrides, **fields):
         return self.send(self.request(*overrides, **fields)).report
