@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from fedloom.recipe import SiteRecipe
-from server_app.estimates import Estimate, gain, noised_check, standing
+from server_app.estimates import Estimate, noised_check
 
 _SLIGHT_RISE = 0.02  # of an exact loss, which wavers that much from round to round
 
@@ -65,7 +65,6 @@ def validation_curves(
 
 
 def has_risen(curve: Mapping[int, Estimate]) -> bool:
-    """Whether the last check is clearly above the lowest."""
-    losses = [curve[step] for step in sorted(curve)]
-    lowest = min(losses, key=lambda loss: loss.value)
-    return standing(gain(losses[-1], lowest, direction=-1)) == "worse"
+    """Whether the last check's interval lies wholly above an earlier one's."""
+    intervals = [interval for step in sorted(curve) if (interval := curve[step].interval)]
+    return intervals[-1][0] > min(high for _, high in intervals)

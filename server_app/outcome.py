@@ -8,6 +8,7 @@ from typing import Any
 
 from fedloom.recipe import SiteRecipe
 from fedloom.scores import COMMONEST, TOP_SHARE, classifies
+from fedloom.wording import counted
 from server_app.estimates import (
     Estimate,
     Scores,
@@ -191,8 +192,9 @@ class Outcome:
         warning = "The result is worse than the starting model. " * (one.verdict == "worse")
         verdicts = [site.verdict for site in self.sites.values()]
         return (
-            f"{warning}{subject} {moved} from {before} to {after}. Of {len(verdicts)} sites, "
-            f"{verdicts.count('better')} clearly gained and {verdicts.count('worse')} clearly lost."
+            f"{warning}{subject} {moved} from {before} to {after}. Of "
+            f"{counted(len(verdicts), 'site')}, {verdicts.count('better')} clearly gained and "
+            f"{verdicts.count('worse')} clearly lost."
         )
 
     def _shown(self, one: Estimate | None) -> str:

@@ -16,7 +16,6 @@ from server_app.outputs import OutputFolder
 from server_app.progress import plain_line
 from server_app.report.page import write_report
 from server_app.simulation import open_simulation
-from server_app.summary import summarise
 from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
@@ -270,16 +269,6 @@ def test_a_full_disk_at_the_ledger_lets_nothing_leave(private, tmp_path, events,
     assert events() == []
 
 
-def test_the_summary_warns_of_scores_that_are_mostly_noise(private):
-    def scored(site, deviation):
-        scores = {"rows": 9, "means": {"loss": 3.0}, "deviations": {"loss": deviation}}
-        return {"stage": "after", "site": site, "state": "done", "scores": scores}
-
-    records = [scored("site-0", 0.2), scored("site-1", 1.5)]
-    [warning] = summarise(private(), SITES, records, "completed")["warnings"]
-    assert warning.startswith("The test scores of site-1 are mostly privacy noise")
-
-
 def test_real_sites_each_keep_to_their_own_terms(recipe, kits, tmp_path):
     terms = {
         "north": {"epsilon_cap": 1.0},
@@ -298,4 +287,4 @@ def test_real_sites_each_keep_to_their_own_terms(recipe, kits, tmp_path):
     assert (west["privacy"]["unit"], west["noise"]["after"]) == ("group", None)
     assert west["privacy"]["noise_multiplier"] < south["privacy"]["noise_multiplier"]
     write_report(OutputFolder(job.path))
-    assert "±" in (job.path / "report.html").read_text()
+    assert "all privacy noise" in (job.path / "report.html").read_text()

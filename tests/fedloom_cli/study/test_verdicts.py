@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from fedloom.scores import COMMONEST, UNITS
 from fedloom_cli.commands import track
 from fedloom_cli.main import main
 from fedloom_cli.study.folder import StudyFolder
@@ -17,28 +18,30 @@ from server_app.summary import summarise
 from tests.support.pages import Page
 
 
-def scores(accuracy, rows=1000):
-    return {"rows": rows, "means": {"loss": 2 - accuracy, "accuracy": accuracy}}
+def scores(accuracy, rows=1000, **others):
+    return {"rows": rows, "means": {"loss": 2 - accuracy, "accuracy": accuracy}} | others
 
 
 @pytest.fixture
 def job(recipe, recipes, tmp_path):
     """Each site's accuracy is None, a number, or numbers by sex."""
 
-    def write(folder, method, sites, *overrides, rows="same", kind=None):
+    def write(folder, method, sites, *overrides, rows="same", kind=None, commonest=None, **spread):
         build = partial(recipes, kind) if kind else recipe
         settings = build(f"method.name={method}", "eval.subgroup=sex", *overrides)
         records = []
         for site, value in sites.items():
             line = {"format": FORMAT, "site": site, "state": "done"}
-            records.append(line | {"stage": "before", "round": 0, "scores": scores(0.1)})
+            before = scores(0.1, **spread)
+            before["means"] |= {COMMONEST: commonest} if commonest else {}
+            records.append(line | {"stage": "before", "round": 0, "scores": before})
             trained = {"counted": True, "train_loss": 0.5, "validation_loss": len(site)}
             records.append(line | {"stage": "train", "round": 1} | trained)
             if value is not None:
                 by_sex = value if isinstance(value, dict) else {}
                 mean = sum(by_sex.values()) / 2 if by_sex else value
                 subgroups = {sex: scores(accuracy, 500) for sex, accuracy in by_sex.items()}
-                after = {"scores": scores(mean), "subgroups": subgroups}
+                after = {"scores": scores(mean, **spread), "subgroups": subgroups}
                 records.append(line | {"stage": "after", "round": 1} | after)
         output = OutputFolder(tmp_path / folder)
         output.path.mkdir(parents=True)
@@ -108,6 +111,71 @@ def test_a_missing_score_closes_the_gate(job, verdict):
     alone = job("alone", "local", {"a": 0.5, "b": 0.5})
     status, answer = verdict(alone, job("shared", "fedavg", {"a": 0.9, "b": None}), "--gate=1")
     assert (status, answer["gate"]["breaches"]) == (1, ["shared: b has no accuracy to compare."])
+
+
+def test_a_classifier_is_judged_against_the_commonest_label(job, verdict, capsys):
+    classifier = partial(job, kind="text-classification", commonest=0.6)
+    shared = classifier("shared", "fedavg", {"a": 0.6, "b": 0.58})
+    answer = verdict(shared)[1]
+    assert answer["verdicts"][0]["baseline"] == "commonest"
+    assert set(standings(answer, "shared").values()) == {"unclear"}
+    assert set(standings(verdict(shared, "--baseline=start")[1], "shared").values()) == {"better"}
+
+    assert main(["verdict", classifier("alone", "local", {"a": 0.3, "b": 0.3}), shared]) == 0
+    assert "shared: The classifier has learnt nothing" in capsys.readouterr().out
+    earlier = classifier("earlier", "fedavg", {"a": 0.6}, commonest=None)
+    assert "did not report what its commonest" in verdict(earlier)[1]["verdicts"][0]["notes"][0]
+    assert verdict(earlier, "--baseline=commonest")[0] == 2
+
+
+def test_a_verdict_rests_on_the_patients_and_not_on_their_rows(job, verdict):
+    def found(name, **spread):
+        alone = job(f"{name}/alone", "local", {"a": 0.6}, **spread)
+        shared = job(f"{name}/shared", "fedavg", {"a": 0.7}, **spread)
+        return [
+            standings(verdict(alone, shared, f"--score={score}")[1], "shared")["a", None]
+            for score in ("accuracy", "loss")
+        ]
+
+    assert found("rows", errors={"accuracy": 0.015, "loss": 0.015, UNITS: 1000}) == ["better"] * 2
+    assert found("few", errors={"accuracy": 0.1, "loss": 0.1, UNITS: 20}) == ["unclear"] * 2
+
+
+@pytest.mark.parametrize(
+    ("noise", "words"),
+    [
+        # 1.96 * sqrt(0.25 / 2000 + 0.24 / 2000 + 0.005^2 / 2) is 3.1 points
+        (0.005, "cost 10.0 points of accuracy (95% interval: 6.8 points to 13.1 points)"),
+        (0.08, "has no measurable cost in accuracy"),
+        (2.0, "has a cost that is not measurable"),
+    ],
+)
+def test_a_private_and_a_plain_job_show_what_privacy_cost(job, capsys, tmp_path, noise, words):
+    plain = job("plain", "fedavg", {"a": 0.6, "b": 0.6})
+    noised = {"deviations": {"accuracy": noise, "loss": noise}}
+    private = job("private", "fedavg", {"a": 0.5, "b": 0.5}, "privacy.epsilon=8", **noised)
+    assert main(["verdict", private, plain, f"--report={tmp_path / 'report.html'}"]) == 0
+    first, *others = capsys.readouterr().out.splitlines()
+    assert first.startswith(f"Privacy at epsilon 8 (private against plain) {words}")
+    assert first in Page(tmp_path).texts
+    assert ("-0.100" in "".join(others)) == (noise == 0.005)
+    assert main(["verdict", private, plain, "--baseline=private"]) == 0
+    assert words in capsys.readouterr().out
+
+
+def test_the_cost_of_privacy_is_not_taken_from_other_rows_or_settings(job, verdict):
+    def pair(name, both, private):
+        return verdict(
+            job(f"{name}/plain", "fedavg", {"site-0": 0.6}, both),
+            job(f"{name}/private", "fedavg", {"site-0": 0.5}, both, "privacy.epsilon=8", private),
+        )
+
+    assert pair("rows", "seed=0", "data.path=other.csv")[0] == 2
+    [slower] = pair("steps", "partition.kind=iid", "train.steps=77")[1]["verdicts"]
+    assert "the two also differ in train.steps." in slower["notes"][1]
+    [drawn] = pair("drawn", "partition.kind=quantity", "seed=0")[1]["verdicts"]
+    assert (len(slower["findings"]), drawn["findings"]) == (1, [])
+    assert drawn["overall"]["verdicts"] == {"private": "worse"}
 
 
 def test_zero_shot_is_not_training_alone(job, verdict):
