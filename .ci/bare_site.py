@@ -37,8 +37,8 @@ for module in (
 
 model, kit = tiny.save_model(Path("tiny").absolute()), Path("kits/sites/north").absolute()
 tiny.save_rows(kit / "rows.jsonl", tiny.rows())
-with (kit / "site.toml").open("a") as file:
-    file.write(f'tiny = "{model}"\n')  # under [model_folders]
+settings = (kit / "site.toml").read_text().replace("[allow]\n", "[allow]\nmin_rows = 1\n")
+(kit / "site.toml").write_text(f'{settings}tiny = "{model}"\n')  # under [model_folders]
 site = load_site_file(kit)
 site.state.mkdir(exist_ok=True)
 verdicts = {finding.check: finding.verdict for finding in examine(site)}

@@ -13,6 +13,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,7 +23,6 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from fedloom_cli.daemons.children import flower_program
 from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
 from tasks.data.cldr import cldr_rows
 
@@ -43,10 +43,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.update(NO_OUTSIDE_CONNECTIONS, OMP_NUM_THREADS="1", FLWR_HOME=scratch)
-        os.environ["PATH"] = f"{flower_program('')}{os.pathsep}{os.environ['PATH']}"
+        os.environ["PATH"] = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
         kit = provision(folder, arguments.model)
         stock = [
-            str(flower_program("flower-supernode")),
+            "flower-supernode",
             *("--superlink", "127.0.0.1:8443", "--root-certificates", f"{kit}/ca.crt"),
             *("--auth-supernode-private-key", f"{kit}/site.key"),
             *("--node-config", f'site-file="{kit}/site.toml"'),
@@ -56,7 +56,7 @@ def main() -> None:
             if not any(
                 subprocess.run(health, capture_output=True).returncode == 0 for _ in range(200)
             ):
-                sys.exit("The coordinator did not come up. Are ports 8000, 8443 and 8444 free?")
+                sys.exit("The coordinator did not come up. Are ports 8443 and 8444 free?")
             for name, command in (("resident", [*FEDLOOM, "site", str(kit)]), ("stock", stock)):
                 if arguments.only in (None, name):
                     job = [f"task.model={arguments.model}", f"method.rounds={arguments.rounds}"]
@@ -78,6 +78,8 @@ def provision(folder: Path, model: str) -> Path:
     kit = folder / "kits" / "sites" / "a"
     rows = [row for row in cldr_rows() if row["lang"] == "de"]
     (kit / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file = kit / "site.toml"
+    file.write_text(file.read_text().replace("[allow]\n", "[allow]\nmin_rows = 1\n"))  # as in JOB
     return kit
 
 
@@ -123,7 +125,7 @@ def cpu_seconds(root: psutil.Process) -> tuple[float, float]:
     worker = daemons = 0.0
     for process in (root, *root.children(recursive=True)):
         times = process.cpu_times()
-        is_daemon = process.pid == root.pid or process.name().startswith("flower-super")
+        is_daemon = process.pid == root.pid or "flower-super" in " ".join(process.cmdline())
         own = times.user + times.system
         worker += times.children_user + times.children_system + (0 if is_daemon else own)
         daemons += own if is_daemon else 0

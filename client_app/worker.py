@@ -49,7 +49,7 @@ def _exit_if_the_gpu_is_lost() -> None:
             sys.exit(f"The GPU no longer answers this process: {first_line(error)}")
 
 
-def main(kit: str, state: str, port: str, secret_file: str) -> None:
+def main(kit: str, state: str, socket: str) -> None:
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("client_app").setLevel(logging.INFO)
     site = load_site_file(Path(kit), Path(state))
@@ -60,7 +60,7 @@ def main(kit: str, state: str, port: str, secret_file: str) -> None:
         _log.info("The worker is ready, on %s.", ", ".join(map(describe, place(site).devices)))
     except InputError as error:  # it serves all the same, so that the coordinator is told
         _log.warning("Every request that needs a model will fail. %s", error)
-    serve(NodeTasks(int(port), Path(secret_file).read_bytes()), gate.answer)
+    serve(NodeTasks(Path(socket)), gate.answer)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Every call into Flower that is not part of its public API. They hold for Flower 1.42 alone."""
+"""Calls into Flower that are not part of its public API. They hold for Flower 1.42 alone."""
 
+import os
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from threading import Event, Thread
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import httpx
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
@@ -23,8 +25,9 @@ from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.error import FlowerError
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufClient
 from flwr.supercore.run import RunNotRunningException
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -37,46 +40,73 @@ from fedloom.keys import PrivateKey, PublicKey, public_text
 RunNotRunning = RunNotRunningException
 RunConfig = dict[str, Any]
 
+# A SuperLink with a full disk or a locked database answers 500, and Flower tries again only after
+# 502 to 504. These calls carry no message that could be the cause, so waiting is right for them.
+ROUTINE_FLEET_CALLS = ("activate-node", "pull-messages", "send-node-heartbeat")
+
+TOKEN_VARIABLE = "FEDLOOM_TASK_TOKEN"  # every user can read a command line
+
 _HEARTBEAT_SECONDS = 10
 _CALL_SECONDS = 20
+_LOCAL_URL = "http://localhost"
+
+_Client = TypeVar("_Client", bound=ProtobufClient)
+
+
+@cache
+def socket_address(path: Path) -> str:
+    """An address holds about 100 bytes, and the path of a state folder may be longer."""
+    return f"/proc/self/fd/{os.open(path.parent, os.O_PATH)}/{path.name}"
+
+
+def over_socket(client: _Client, socket: Path) -> _Client:
+    """Flower's clients dial only ports, which every user of the machine can reach or take."""
+    transport = httpx.HTTPTransport(uds=socket_address(socket))
+    client._client = httpx.Client(transport=transport, timeout=client._client.timeout)
+    return client
+
+
+class Tasks:
+    """The work that a SuperLink or a SuperNode holds for its executor."""
+
+    def __init__(self, socket: Path, kinds: tuple[TaskType, ...] = (TaskType.SERVER_APP,)) -> None:
+        self._client = over_socket(RuntimeHttpClient(_LOCAL_URL, verify=False), socket)
+        self._request = runtime_pb2.AcquireTaskRequest(supported_task_types=kinds)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def acquire(self) -> str:
+        """The token of the oldest task, or nothing if none is waiting."""
+        return str(self._client.AcquireTask(self._request).token)
 
 
 class NodeTasks:
     """Takes messages from a SuperNode as its own executor would, but never opens their bundle."""
 
-    def __init__(self, port: int, secret: bytes) -> None:
-        self._url = f"http://127.0.0.1:{port}"
-        proof = SuperExecAuthHttpInterceptor(
-            master_secret=secret, protected_methods=frozenset({"/flwr.proto.Runtime/AcquireTask"})
-        )
-        self._client = RuntimeHttpClient(self._url, interceptors=[proof], verify=False)
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+        # A node serves nothing else until each task is answered, so none may be left lying.
+        self._tasks = Tasks(socket, (TaskType.CLIENT_APP, TaskType.AGENT_APP))
 
     def serve_one(self, answer: Callable[[RecordDict], RecordDict]) -> bool:
         """False if no message is waiting. Raises if the node goes away or the message expires."""
-        token = self._acquire()
+        token = self._tasks.acquire()
         was_waiting = bool(token)
         while token:
             token = self._serve(token, answer)
         return was_waiting
 
-    def _acquire(self) -> str:
-        # A node serves nothing else until each task is answered, so none may be left lying.
-        kinds = [TaskType.CLIENT_APP, TaskType.AGENT_APP]
-        request = runtime_pb2.AcquireTaskRequest(supported_task_types=kinds)
-        return str(self._client.AcquireTask(request).token)
-
     def _serve(self, token: str, answer: Callable[[RecordDict], RecordDict]) -> str:
         """Returns the token of a task that has taken this one's place, if any."""
         proof = RuntimeTokenHttpInterceptor(token)
-        with (
-            RuntimeHttpClient(self._url, interceptors=[proof], verify=False) as client,
-            _heartbeats(client),
-        ):
+        client = RuntimeHttpClient(_LOCAL_URL, interceptors=[proof], verify=False)
+        with over_socket(client, self._socket), _heartbeats(client):
             # If a run ends while the node downloads its message, the node moves on and leaves a
             # task whose input never comes. A newer task is the only sign of that.
             arrival = in_background(lambda: pull_task_input(client))
             while not wait([arrival], timeout=1).done:
-                if newer := self._acquire():
+                if newer := self._tasks.acquire():
                     push_task_output(client, None, SubStatus.FAILED, "Its input never came.")
                     return newer
             message, context, _run, _bundle = arrival.result()
@@ -163,8 +193,17 @@ class RunRecord:
 class Control:
     """The operators' routes. Errors are httpx's."""
 
-    def __init__(self, address: str, tls: ssl.SSLContext) -> None:
-        self._client = ControlHttpClient(f"https://{address}", verify=tls, timeout=_CALL_SECONDS)
+    def __init__(self, client: ControlHttpClient) -> None:
+        self._client = client
+
+    @classmethod
+    def remote(cls, address: str, tls: ssl.SSLContext) -> Self:
+        return cls(ControlHttpClient(f"https://{address}", verify=tls, timeout=_CALL_SECONDS))
+
+    @classmethod
+    def local(cls, socket: Path) -> Self:
+        client = ControlHttpClient(_LOCAL_URL, verify=False, timeout=_CALL_SECONDS)
+        return cls(over_socket(client, socket))
 
     def close(self) -> None:
         self._client.close()

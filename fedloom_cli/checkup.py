@@ -1,31 +1,29 @@
 """What `fedloom doctor` looks at. It changes nothing in the site's state."""
 
 import shutil
+import sqlite3
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import psutil
 
 from client_app import audit
+from client_app.privacy.receipts import require_whole
 from client_app.site_file import DataSet, SiteFile
 from fedloom import __version__, is_compatible
-from fedloom.catalog import TASKS, method_traits
+from fedloom.catalog import method_traits
 from fedloom.errors import FedloomError, JobError, first_line
 from fedloom.extras import MissingExtraError, require_extras
 from fedloom.keys import read_private_key
-from fedloom.recipe import SiteRecipe
-from fedloom.toml_file import validated
+from fedloom_cli.daemons import state_folder
 from fedloom_cli.provisioning.certificates import days_left, read_certificate
 from fedloom_cli.remote.joining import greet, present_key
 from fedloom_cli.remote.link import LinkError
-
-if TYPE_CHECKING:
-    from tasks.base import Columns
 
 _RENEWAL_DAYS = 30
 _SPARE_BYTES = 10**9
@@ -51,13 +49,16 @@ class Finding:
 def examine(site: SiteFile) -> Iterator[Finding]:
     yield from _link(site)
     yield from _exposure(site)
-    yield _attempt("disk", partial(_disk, site))
+    yield _attempt("sqlite", _sqlite)
+    yield from _disk(site)
     if site.folder.audit_log.exists():
         yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
+    yield _attempt("ledger", partial(require_whole, site))
     yield from _devices(site)
     yield from _extras(site)
     for name, files in site.data.items():
-        yield from _data(name, files, site.allow.tasks)
+        yield from _data(name, files, site)
+    yield from _shared_budgets(site)
     for model in site.allow.models:
         yield _attempt("model", partial(_model, model, site))
 
@@ -101,7 +102,8 @@ def _key(site: SiteFile) -> str:
 
 def _exposure(site: SiteFile) -> Iterator[Finding]:
     if site.key.exists() and site.key.stat().st_mode & 0o007:
-        yield Finding("key", "warning", f"Every user can reach {site.key}. Run chmod 600 on it.")
+        text = f"Every user can read {site.key}. `fedloom site` closes it if it may: chmod o=."
+        yield Finding("key", "warning", text)
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         is_node = any(Path(word).name == "flower-supernode" for word in words[:2])
@@ -110,8 +112,24 @@ def _exposure(site: SiteFile) -> Iterator[Finding]:
             yield Finding("worker", "warning", text)
 
 
-def _disk(site: SiteFile) -> str:
+def _sqlite() -> str:
+    state_folder.require_sqlite(state_folder.AT_SITE)
+    return f"Version {sqlite3.sqlite_version}."
+
+
+def _disk(site: SiteFile) -> Iterator[Finding]:
     folder = next(path for path in (site.state, *site.state.parents) if path.exists())
+    try:
+        yield Finding(
+            "disk", "ok", f"{_free_bytes(folder) / 1e9:,.0f} GB are free for {site.state}."
+        )
+        if doubt := state_folder.examine_file_system(folder, state_folder.AT_SITE):
+            yield Finding("disk", "warning", doubt)
+    except FedloomError as error:
+        yield _failure("disk", error)
+
+
+def _free_bytes(folder: Path) -> int:
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(bytes(4096))
@@ -120,7 +138,7 @@ def _disk(site: SiteFile) -> str:
     free = shutil.disk_usage(folder).free
     if free < _SPARE_BYTES:
         raise JobError(f"Only {free / 1e6:,.0f} MB are free in {folder}. Free 1 GB or more.")
-    return f"{free / 1e9:,.0f} GB are free for {site.state}."
+    return free
 
 
 def _devices(site: SiteFile) -> Iterator[Finding]:
@@ -167,40 +185,39 @@ def _extras(site: SiteFile) -> Iterator[Finding]:
             yield Finding("extras", "failed" if site.role == "weak" else "warning", str(error))
 
 
-def _data(name: str, files: DataSet, own_tasks: Sequence[str] = ()) -> Iterator[Finding]:
-    from tasks.data.reading import read_rows, row_labels, row_languages
-    from tasks.labels import lookalike_labels
+def _data(name: str, files: DataSet, site: SiteFile) -> Iterator[Finding]:
+    from client_app.data_sets import likely_columns
+    from tasks.data.given import read_splits
+    from tasks.data.reading import row_labels, row_languages
 
     notes: list[str] = []
     try:
-        columns, kinds = _columns(files, own_tasks)
-        paths = filter(None, (files.path, files.test_path))
-        parts = [read_rows(str(path), columns, warn=notes.append) for path in paths]
+        columns, kinds = likely_columns(files, site)
+        given = read_splits(files, columns, warn=notes.append)
     except FedloomError as error:
         yield _failure("data", error)
         return
+    parts = [part for part in (given.train, given.validation, given.test) if part is not None]
     labels = [label for rows in parts for label in row_labels(rows, columns)]
     languages = (tag for rows in parts for tag in row_languages(rows, columns) if tag)
     names = Counter(map(", ".join, labels) if labels else languages)
-    notes += lookalike_labels(set(labels))
     named = "; ".join(name for name, _ in names.most_common(8))
     text = f"{name}: {sum(map(len, parts)):,} rows for {' or '.join(kinds)}"
     yield Finding("data", "ok", text + (f" ({named})." if named else "."))
     yield from (Finding("data", "warning", note) for note in notes)
 
 
-def _columns(files: DataSet, own_tasks: Sequence[str]) -> tuple["Columns", list[str]]:
-    """Those of the tasks that the file suits, since no recipe is known yet."""
-    from tasks.data.reading import count_missing
-    from tasks.registry import columns_of
+def _shared_budgets(site: SiteFile) -> Iterator[Finding]:
+    from client_app.data_sets import shared_budgets
 
-    offered = {}
-    for kind in (*own_tasks, *TASKS):
-        task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
-        asked = columns_of(validated(SiteRecipe, {"task": task}, "The data set's table"))
-        offered[kind] = asked.requiring(files.privacy.unit).read_from(files.columns)
-    nearest = min(offered.values(), key=partial(count_missing, str(files.path)))
-    return nearest, [kind for kind, columns in offered.items() if columns == nearest]
+    try:
+        groups = shared_budgets(site)
+    except FedloomError as error:
+        yield _failure("ledger", error)
+        return
+    for names in groups:
+        text = f"{' and '.join(names)} hold the same people, and so share one budget."
+        yield Finding("ledger", "ok", text)
 
 
 def _model(name: str, site: SiteFile) -> str:

@@ -57,12 +57,12 @@ class Listening(Section):
     bind: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))] = "0.0.0.0"
     port: Port = 8443
     operator_port: Port = 8444
-    superlink_port: Port = 8000  # on loopback
+    superlink_port: Port | None = None  # unused, but the kits of 0.1.0 have it
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
-        if len({self.port, self.operator_port, self.superlink_port}) < 3:
-            raise ValueError("port, operator_port and superlink_port must all differ.")
+        if self.port == self.operator_port:
+            raise ValueError("port and operator_port must differ.")
         return self
 
 

@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from fedloom.catalog import UNTRAINED_MODELS
 from fedloom.errors import InputError, first_line
+from fedloom.hub_token import kit_token, where_the_token_goes
 from fedloom.messages import ModelDigests
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*/model.safetensors"]
@@ -31,6 +33,8 @@ _TOKENIZER_FILES = (
     "*.model",
     "*.tiktoken",
 )
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,33 +75,60 @@ def find_model(
     try:
         folder = _cached(name, revision) or _download(name, revision)
     except Exception as error:  # the hub client raises many unrelated types
-        raise InputError(
-            f"{key}: {name!r} is not a folder here, and could not be fetched from the model hub "
-            f"({first_line(error)}). Check the name and the connection, or give a model folder."
-        ) from error
+        raise InputError(f"{key}: {_why_not_fetched(name, error)}") from error
     if not _is_complete(folder):
         raise InputError(f"{key}: {name!r} holds no transformers model with PyTorch weights.")
     return ModelFiles(folder, folder.name)
 
 
-def find_own_model(name: str, revision: str | None, folders: Mapping[str, Path]) -> ModelFiles:
+def find_own_model(
+    name: str,
+    revision: str | None,
+    folders: Mapping[str, Path],
+    wanted: ModelDigests | None = None,
+) -> ModelFiles:
     """A site's copy of a model, at the coordinator's `revision` only if the site holds that.
 
-    Anyone can add a commit to a hub repository by opening a pull request, so a site downloads
-    nothing but the main branch.
+    The hub is asked whenever the copy is not the `wanted` one. Anyone can add a commit to a hub
+    repository by opening a pull request, so a site downloads nothing but the main branch.
     """
     if name in folders or name in UNTRAINED_MODELS:
         return find_model(name, folders=folders)
-    if revision and not _cached(name, revision):
-        _refresh(name, revision)
-    return find_model(name, revision if revision and _cached(name, revision) else None)
+
+    def copy() -> ModelFiles:
+        return find_model(name, revision if revision and _cached(name, revision) else None)
+
+    here = copy()
+    if wanted is None or here.revision == revision or here.digests() == wanted:
+        return here
+    try:
+        _download(name, None)  # the main branch may have moved on to that revision
+    except Exception as error:
+        _log.warning("The copy here may be out of date. %s", _why_not_fetched(name, error))
+        return here
+    return copy()
 
 
-@cache
-def _refresh(name: str, wanted: str) -> None:
-    """Once for each revision that is wanted, as the main branch may have moved on to it."""
-    with suppress(Exception):  # `find_model` reports it, unless an earlier copy will do
-        _download(name, None)
+def _why_not_fetched(name: str, error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    token = f"put a read token of that account {where_the_token_goes()}"
+    if isinstance(answer, GatedRepoError):
+        return (
+            f"{name!r} is a gated model. Sign in at https://huggingface.co/{name}, accept its "
+            f"terms, and {token}."
+        )
+    if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403):
+        return (
+            f"{name!r} is not a folder here, and the model hub refuses it (HTTP "
+            f"{answer.response.status_code}). Check the name. If the model is private or gated, "
+            f"get access with a hub account, and {token}."
+        )
+    return (
+        f"{name!r} is not a folder here, and could not be fetched from the model hub "
+        f"({first_line(error)}). Check the name and the connection, or give a model folder."
+    )
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
@@ -110,10 +141,15 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 def _download(name: str, revision: str | None) -> Path:
+    token = kit_token()
     # Weights come last, so an interrupted download never passes for a complete one.
     for patterns in (_SMALL_FILES, ["model*.safetensors"], ["pytorch_model*.bin"]):
         path = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=[_OTHER_FOLDERS]
+            name,
+            revision=revision,
+            token=token,
+            allow_patterns=patterns,
+            ignore_patterns=[_OTHER_FOLDERS],
         )
         if _is_complete(Path(path)):
             break

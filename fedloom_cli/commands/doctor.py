@@ -2,8 +2,10 @@
 
 from argparse import Namespace
 
-from client_app.site_file import load_site_file
+from client_app.site_file import FILE_NAME, load_site_file
 from fedloom.errors import JobError
+from fedloom.hub_token import offer_kit_token
+from fedloom.kit import kit_file
 from fedloom.wording import printable
 from fedloom_cli.checkup import examine
 
@@ -15,6 +17,7 @@ _ADVICE = (
 
 def run(arguments: Namespace) -> None:
     failed = []
+    offer_kit_token(kit_file(arguments.kit, FILE_NAME).parent)
     for finding in examine(load_site_file(arguments.kit, arguments.state)):
         print(printable(f"{finding.verdict:<8}{finding.check:<8}{finding.text}"), flush=True)
         if finding.verdict == "failed":

@@ -11,5 +11,8 @@ def run(arguments: Namespace) -> None:
     if not service.is_alive():
         raise JobError(f"No coordinator or site is running on {arguments.state}.")
     if arguments.ready and not service.is_ready():
-        raise JobError("It is running, but not all of its processes are up. See its log.")
+        raise JobError(
+            "It is running, but one of its processes is down, or the SuperLink has not answered "
+            "it for a minute. See its log."
+        )
     print("Ready." if service.is_ready() else "Running, but not ready.")

@@ -2,11 +2,9 @@
 
 import ctypes
 import logging
-import os
 import signal
 import subprocess
 import sys
-import sysconfig
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -85,18 +83,13 @@ class Child:
         self._process = None
 
 
-def flower_program(name: str) -> Path:
-    """This installation's, whatever the PATH says."""
-    return Path(sysconfig.get_path("scripts"), name)
+def flower_command(program: str, socket: Path, *arguments: object) -> list[object]:
+    return [sys.executable, "-m", "fedloom.flower_daemons", program, socket, *arguments]
 
 
 def _environment(folder: Path) -> dict[str, str]:
     environment = child_environment(defaults={"FLWR_LOG_LEVEL": "WARNING"})
-    return environment | {
-        "FLWR_HOME": str(folder / "flwr"),
-        "PATH": f"{flower_program('')}{os.pathsep}{environment.get('PATH', os.defpath)}",
-        "PYTHONUNBUFFERED": "1",
-    }
+    return environment | {"FLWR_HOME": str(folder / "flwr"), "PYTHONUNBUFFERED": "1"}
 
 
 def _end_with_parent() -> Callable[[], object] | None:

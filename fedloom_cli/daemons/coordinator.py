@@ -1,26 +1,31 @@
-"""Keeps the SuperLink, its executor and nginx running for one federation."""
+"""Keeps the SuperLink, nginx and the ServerApps running for one federation."""
 
 import logging
 import os
 import signal
 import socket
 import ssl
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import httpx
 
-from fedloom.errors import InputError, JobError
+from fedloom.errors import InputError, JobError, first_line
 from fedloom.files import write_atomically
 from fedloom.flower_internals import Control
+from fedloom.hub_token import offer_kit_token
 from fedloom.kit import address_of, kit_file
 from fedloom.wording import counted
 from fedloom_cli.daemons import nginx
-from fedloom_cli.daemons.children import Child, flower_program
+from fedloom_cli.daemons.children import Child, flower_command
+from fedloom_cli.daemons.executor import Executor
 from fedloom_cli.daemons.service import Service
+from fedloom_cli.daemons.state_folder import AT_COORDINATOR, close_secrets
 from fedloom_cli.daemons.upkeep import JobKeeper, register_roster
 from fedloom_cli.provisioning.certificates import days_left, read_certificate
-from fedloom_cli.remote.link import explain, trusting
+from fedloom_cli.remote.link import trusting
 from server_app.coordinator_kit import (
     FILE_NAME,
     KIT_VARIABLE,
@@ -39,7 +44,7 @@ def run_coordinator(kit_folder: Path, state_folder: Path | None) -> None:
     state = CoordinatorState(state_folder or kit.folder / "state")
     nginx.configuration(kit, state, kit.roster())
     service = Service(state.root)
-    with service.held():
+    with service.held(AT_COORDINATOR):
         for folder in (state.jobs, state.runs):
             folder.mkdir(exist_ok=True)
         if os.geteuid() == 0:
@@ -65,62 +70,44 @@ class _Coordinator:
     def __init__(self, file: Path, state: CoordinatorState, service: Service) -> None:
         self._file, self._state, self._service = file, state, service
         self._kit = kit = _checked_kit(file)
-        self._address = f"127.0.0.1:{kit.superlink_port}"
+        close_secrets(kit.key, offer_kit_token(kit.folder))
         self._roster: Roster | None = None  # as last put into effect
-        secret = ("--superexec-auth-secret-file", service.secret_file)
-        superlink = [
-            flower_program("flower-superlink"),
-            *("--host", "127.0.0.1", "--port", kit.superlink_port),
+        superlink = flower_command(
+            *("flower-superlink", service.socket),
             *("--ssl-ca-certfile", kit.ca, "--ssl-certfile", kit.certificate),
             *("--ssl-keyfile", kit.key, "--enable-supernode-auth"),
             *("--database", state.root / "superlink.sqlite"),
             "--disable-runtime-dependency-installation",
-            *("--isolation", "process", *secret),  # so that jobs outlive a SuperLink
-        ]
-        executor = [
-            flower_program("flower-superexec"),
-            *("--root-certificates", kit.ca, "--runtime-api-address", self._address, *secret),
-        ]
-        places = {KIT_VARIABLE: str(file), STATE_VARIABLE: str(state.root)}
+            *("--isolation", "process"),  # so that jobs outlive a SuperLink
+        )
         proxy = [nginx.find_nginx(), "-p", service.folder, "-c", "nginx.conf", "-e", "stderr"]
         self._superlink = Child("The SuperLink", superlink, service.folder)
-        self._executor = Child("The executor", executor, service.folder, places)
         self._nginx = Child("nginx", proxy, service.folder)
 
     def serve(self) -> None:
-        kit, children = self._kit, (self._executor, self._nginx, self._superlink)
-        for host, port in (
-            (kit.bind, kit.port),
-            (kit.bind, kit.operator_port),
-            ("127.0.0.1", kit.superlink_port),
-        ):
-            _require_free(host, port)
-        try:
-            with closing(Control(self._address, trusting(kit.ca))) as control:
-                keeper = JobKeeper(control, self._state)
-                for _ in self._service.ticks([self._file, kit.ca, kit.certificate, kit.key]):
-                    if self._superlink.keep_running():
-                        self._roster = None
-                    self._tend(control, keeper)
-                    is_up = all(child.running for child in children)
-                    self._service.show(ready=is_up and self._roster is not None)
-        finally:
-            for child in children:
-                child.stop()
+        kit, service = self._kit, self._service
+        for port in (kit.port, kit.operator_port):
+            _require_free(kit.bind, port)
+        places = {KIT_VARIABLE: str(self._file), STATE_VARIABLE: str(self._state.root)}
+        with ExitStack() as stack:
+            stack.callback(self._superlink.stop)
+            stack.callback(self._nginx.stop)
+            executor = stack.enter_context(closing(Executor(service, places)))
+            control = stack.enter_context(closing(Control.local(service.socket)))
+            keeper = JobKeeper(control, self._state)
+            for _ in service.ticks([self._file, kit.ca, kit.certificate, kit.key]):
+                if self._superlink.keep_running():
+                    self._roster = None
+                self._tend(control, executor, keeper)
+                is_up = self._superlink.running and self._nginx.running
+                service.show(ready=is_up and self._roster is not None and executor.is_answered)
 
-    def _tend(self, control: Control, keeper: JobKeeper) -> None:
-        try:
-            self._apply_roster(control)
-            keeper.look()
-            self._service.report(None)
-        except httpx.HTTPError as error:
-            if (problem := explain(error, self._address)).check != "tcp":  # else it is starting
-                self._service.report(str(problem))
-        except (InputError, OSError) as error:
-            self._service.report(str(error))
+    def _tend(self, control: Control, executor: Executor, keeper: JobKeeper) -> None:
+        troubles = [_trouble_in(partial(self._apply_roster, control))]
         if self._roster is not None:  # no door opens before the revocations hold
-            self._executor.keep_running()
             self._nginx.keep_running()
+            troubles += map(_trouble_in, (executor.look, keeper.look))
+        self._service.report(next(filter(None, troubles), None))
 
     def _apply_roster(self, control: Control) -> None:
         roster = self._kit.roster()
@@ -136,6 +123,20 @@ class _Coordinator:
             *(counted(len(roster.sites), "site"), address_of(self._kit.bind, self._kit.port)),
             *(self._kit.operator_port, days_left(read_certificate(self._kit.certificate))),
         )
+
+
+def _trouble_in(chore: Callable[[], None]) -> str | None:
+    try:
+        chore()
+    except httpx.ConnectError:
+        pass  # the SuperLink is starting
+    except httpx.HTTPStatusError as error:
+        return f"The SuperLink answers with HTTP {error.response.status_code}."
+    except httpx.HTTPError as error:
+        return f"The SuperLink does not answer ({first_line(error)})."
+    except (InputError, OSError) as error:
+        return str(error)
+    return None
 
 
 def _require_free(host: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""nginx's configuration: the only way to the SuperLink from another machine."""
+"""nginx's configuration: the only way to the SuperLink for anyone but the coordinator's user."""
 
 import grp
 import os
@@ -10,7 +10,9 @@ import jinja2
 
 from fedloom import __version__
 from fedloom.errors import InputError
+from fedloom.flower_internals import ROUTINE_FLEET_CALLS
 from fedloom.kit import address_of
+from fedloom_cli.daemons.service import SOCKET_NAME
 from fedloom_cli.remote.link import VERSION_HEADER
 from server_app.coordinator_kit import ROSTER_NAME, CoordinatorKit, CoordinatorState, Roster
 
@@ -40,13 +42,9 @@ http {
     proxy_request_buffering off;
     proxy_http_version 1.1;
     proxy_set_header Connection "";
-    proxy_ssl_protocols TLSv1.3;
-    proxy_ssl_verify on;
-    proxy_ssl_name localhost;
-    proxy_ssl_trusted_certificate {{ kit.ca | path }};
 
     upstream superlink {
-        server 127.0.0.1:{{ kit.superlink_port }};
+        server unix:{{ socket }};  # relative, as the whole path may be too long for an address
         keepalive 32;
         keepalive_timeout 3s;  # the SuperLink hangs up after 5
     }
@@ -55,7 +53,13 @@ http {
         listen {{ site_address }} ssl{{ both_families }};
         add_header {{ version_header }} {{ version }} always;
         # $uri is the path that was matched, with any dot segments resolved.
-        location ~ "^/v1/fleet/[a-z-]+\\z" { proxy_pass https://superlink$uri; }
+        location ~ "^/v1/fleet/({{ routine_calls | join("|") }})\\z" {
+            proxy_pass http://superlink$uri;
+            proxy_intercept_errors on;
+            error_page 500 = @later;  # or a stock SuperNode would give up for good
+        }
+        location @later { return 503; }
+        location ~ "^/v1/fleet/[a-z-]+\\z" { proxy_pass http://superlink$uri; }
         location / { return 403; }
     }
 
@@ -74,7 +78,7 @@ http {
         location @refused { return 401; }
         if ($is_stranger) { return 401; }
 
-        location ~ "^/v1/control/[a-z-]+\\z" { proxy_pass https://superlink$uri; }
+        location ~ "^/v1/control/[a-z-]+\\z" { proxy_pass http://superlink$uri; }
         location = /fedloom/roster.json { alias {{ roster_file | path }}; }
         location /fedloom/runs/ { alias {{ (state.runs ~ "/") | path }}; log_not_found off; }
         location /fedloom/jobs/ {
@@ -106,6 +110,8 @@ def configuration(kit: CoordinatorKit, state: CoordinatorState, roster: Roster) 
         roster=roster,
         roster_file=kit.folder / ROSTER_NAME,
         user=owner,
+        socket=SOCKET_NAME,
+        routine_calls=ROUTINE_FLEET_CALLS,
         site_address=address_of(kit.bind, kit.port),
         operator_address=address_of(kit.bind, kit.operator_port),
         both_families=" ipv6only=off" if kit.bind == "::" else "",

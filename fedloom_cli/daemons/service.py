@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import signal
 import sys
 import time
@@ -11,7 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.files import try_lock, write_secret
+from fedloom.files import try_lock
+from fedloom_cli.daemons import state_folder
+
+SOCKET_NAME = "flower.sock"
+SILENCE_SECONDS = 60  # after which a SuperLink counts a site as offline
 
 _TICK_SECONDS = 0.5
 _STALE_SECONDS = 120  # a tick can wait on the network for a while
@@ -22,29 +25,28 @@ _log = logging.getLogger(__name__)
 class Service:
     def __init__(self, state: Path) -> None:
         self.folder = state / "run"
-        self.secret_file = self.folder / "executor.secret"  # keeps other local users from tasks
+        self.socket = self.folder / SOCKET_NAME  # of the SuperLink or the SuperNode
         self.stopping = False
         self._alive, self._ready = self.folder / "alive", self.folder / "ready"
         self._trouble: str | None = None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, sqlite: state_folder.SqliteUse) -> Iterator[None]:
+        _start_log()
         with ExitStack() as stack:
+            stack.callback(os.umask, os.umask(0o077))
             try:
-                self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self.folder.mkdir(mode=0o700, exist_ok=True)
+                state_folder.prepare(self.folder, sqlite)
                 lock = stack.enter_context(self._alive.open("a"))
                 if not any(try_lock(lock.fileno()) for _ in _moments()):
                     raise InputError(f"Another Fedloom is running on {self.folder.parent}.")
-                if not self.secret_file.exists():
-                    write_secret(self.secret_file, secrets.token_hex(32))
             except OSError as error:
                 raise InputError(
                     f"Cannot use {self.folder.parent} for state: {error.strerror}. Choose another "
                     "folder with --state."
                 ) from None
+            stack.callback(self.socket.unlink, missing_ok=True)
             self.show(ready=False)
-            _prepare_process()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: setattr(self, "stopping", True))
             yield
@@ -86,12 +88,9 @@ class Service:
         return self.is_alive() and self._ready.exists()
 
 
-def _prepare_process() -> None:
+def _start_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", stream=sys.stdout)
     logging.getLogger("fedloom_cli").setLevel(logging.INFO)
-    # The daemons talk to each other on loopback, which a proxy could not reach.
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
 
 
 def _moments() -> Iterator[None]:

@@ -1,22 +1,25 @@
 """Keeps a SuperNode and the resident worker running for one site."""
 
 import logging
-import socket
 import sys
 import time
 from pathlib import Path
 
+from client_app.privacy.receipts import require_whole
 from client_app.site_file import FILE_NAME, SiteFile, load_site_file
 from fedloom import __version__, is_compatible
 from fedloom.extras import require_extras
+from fedloom.hub_token import offer_kit_token
 from fedloom.keys import read_private_key
 from fedloom.kit import kit_file
-from fedloom_cli.daemons.children import Child, flower_program
-from fedloom_cli.daemons.service import Service
+from fedloom_cli.daemons.children import Child, flower_command
+from fedloom_cli.daemons.service import SILENCE_SECONDS, Service
+from fedloom_cli.daemons.state_folder import AT_SITE, close_secrets
 from fedloom_cli.remote.joining import greet, present_key
 from fedloom_cli.remote.link import LinkError, trusting
 
 _RETRY_SECONDS = 3
+_SILENT = f"The coordinator has not heard from this site for {SILENCE_SECONDS} s."
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ def run_site(kit: Path, state: Path | None) -> None:
     """A site file that stops being valid ends the service: an outdated policy must not bind."""
     site = _checked_site(kit, state)
     service = Service(site.state)
-    with service.held():
+    with service.held(AT_SITE):
         while not service.stopping:
             _serve(kit_file(kit, FILE_NAME), _checked_site(kit, site.state), service)
 
@@ -40,28 +43,31 @@ def _checked_site(kit: Path, state: Path | None) -> SiteFile:
 
 
 def _serve(file: Path, site: SiteFile, service: Service) -> None:
-    port = _free_port()
-    worker_command = [sys.executable, "-m", "client_app.worker", file, site.state, port]
-    worker = Child("The worker", [*worker_command, service.secret_file], service.folder)
-    node_command = [
-        flower_program("flower-supernode"),
-        *("--superlink", site.coordinator, "--root-certificates", site.ca),
-        *("--auth-supernode-private-key", site.key),
-        # The node then runs nothing itself, and hands its messages only to our worker.
-        *("--isolation", "process", "--superexec-auth-secret-file", service.secret_file),
-        *("--host", "127.0.0.1", "--port", port),
-    ]
+    require_whole(site, note=True)
+    close_secrets(site.key, offer_kit_token(file.parent))
+    heard = service.folder / "heard"  # the node touches it whenever a heartbeat is acknowledged
+    worker_command = [sys.executable, "-m", "client_app.worker", file, site.state, service.socket]
+    worker = Child("The worker", worker_command, service.folder)
+    node_command = flower_command(
+        "flower-supernode", service.socket, site.coordinator, site.ca, site.key, heard
+    )
     node = Child("The SuperNode", node_command, service.folder)
-    next_try = 0.0
+    next_try = joined_at = 0.0
     try:
         for _ in service.ticks([file, site.ca, site.key]):
             if worker.keep_running():
                 node.stop()  # it would wait a minute for the reply that the last worker owed it
             if node.is_due() and time.monotonic() >= next_try:
                 if _may_join(site, service):
+                    joined_at = time.time()
                     node.start()
                 next_try = time.monotonic() + _RETRY_SECONDS
-            service.show(ready=worker.running and node.running)
+            heard_at = _last_touched(heard)
+            is_silent = time.time() - max(heard_at, joined_at) > SILENCE_SECONDS
+            if node.running:
+                service.report(_SILENT if is_silent else None)
+            is_heard = heard_at > joined_at and not is_silent
+            service.show(ready=worker.running and node.running and is_heard)
     finally:
         node.stop()
         worker.stop()
@@ -84,7 +90,8 @@ def _may_join(site: SiteFile, service: Service) -> bool:
     return True
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _last_touched(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0

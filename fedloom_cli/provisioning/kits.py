@@ -21,7 +21,7 @@ from fedloom_cli.remote import operator
 from server_app import coordinator_kit
 from server_app.coordinator_kit import ROSTER_NAME, Roster, read_roster
 
-# nginx and the ServerApp reach the SuperLink under these.
+# For an operator or a site on the coordinator's own machine.
 _LOOPBACK = ("localhost", "127.0.0.1")
 
 

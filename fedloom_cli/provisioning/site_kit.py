@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from client_app.site_file import Limits
 from fedloom import keys
 from fedloom.catalog import METHODS
 from fedloom.files import write_atomically, write_secret
@@ -26,6 +27,7 @@ device = "auto"       # the first GPU, if any. Or "cpu", "cuda:1", or ["cuda:0",
 [data.default]
 path = "rows.jsonl"
 # test_path = "test.jsonl"    # absent: test rows are split from path
+# encoding = "windows-1250"   # absent: UTF-8
 # columns = {{ text = "note", label = "diagnosis" }}    # your own names for a task's columns
 # label_columns = ["label"]   # the only ones that a job may take its labels from
 # subgroups.sex = ["f", "m"]  # a column that test scores may be divided by, and its values
@@ -34,10 +36,10 @@ path = "rows.jsonl"
 # `fedloom ledger` shows what has been spent.
 [data.default.privacy]
 split_key = {split_key}  # decides the splits: pick your own before the first job, and keep it
-# required = true             # refuse jobs that are not private; a cap implies it
-# epsilon_cap = 10.0          # for all jobs together
+# required = true             # refuse jobs that are not private, and cap them
+# epsilon_cap = 10.0          # for all jobs together; it implies required
 # delta = 1e-5                # at which the spend is computed
-# unit = "patient_id"         # the column that names the patient; absent: each row by itself
+# unit = "patient_id"         # the column that names the patient; absent: `group`, or each row
 # declared_size = 5000        # a public, rounded number of training units; absent: noised
 # public_splits = ["test"]    # rows in these splits are NOT protected, and get exact scores
 
@@ -46,8 +48,15 @@ split_key = {split_key}  # decides the splits: pick your own before the first jo
 methods = {methods}
 models = {models}
 max_reply_mb = 1000
+# min_rows = {limits.min_rows}  # without privacy, nothing leaves that rests on fewer patients
+# max_rounds = {limits.max_rounds}
+# max_steps = {limits.max_steps}  # in one round
+# max_batch_size = {limits.max_batch_size}
+# max_tokens = {limits.max_tokens}
+# max_rank = {limits.max_rank}
 # tasks = ["my_task:MyTask"]  # tasks of your own, installed here, that a job may import
 
+# For a gated model, put your hub token in the file hub.token, beside this one.
 # Without access to the model hub, keep a copy of each model in a folder.
 [model_folders]
 # {example} = "/models/copy"
@@ -64,7 +73,8 @@ def site_file_text(name: str, address: str, models: Sequence[str], split_key: in
         "example": models[0] if models else "org/model",
     }
     # A JSON string or list of strings is also TOML.
-    return _TEMPLATE.format(**{k: json.dumps(v, ensure_ascii=False) for k, v in values.items()})
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    return _TEMPLATE.format(limits=Limits(), **texts)
 
 
 def key_pair(folder: Path) -> keys.PublicKey:

@@ -41,6 +41,12 @@ def explain(error: httpx.HTTPError, address: str) -> LinkError:
             return LinkError(
                 "server", f"{address} answers, but its SuperLink is not up. Try again."
             )
+        if error.response.is_server_error:
+            return LinkError(
+                "server",
+                f"{address} answers, but its SuperLink fails (HTTP {status}), as it does when its "
+                "disk is full. The coordinator's log says why.",
+            )
         return LinkError("server", f"{address} refused the request (HTTP {status}).")
     for cause in _causes(error):
         if isinstance(cause, socket.gaierror):

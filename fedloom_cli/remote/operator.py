@@ -85,7 +85,7 @@ def connect(kit_folder: Path | None) -> Iterator[Operator]:
     base_url = f"https://{kit.coordinator}/fedloom/"
     try:
         with (
-            closing(Control(kit.coordinator, tls)) as control,
+            closing(Control.remote(kit.coordinator, tls)) as control,
             httpx.Client(base_url=base_url, verify=tls, timeout=30) as files,
         ):
             yield Operator(control, files)

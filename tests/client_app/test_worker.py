@@ -4,7 +4,6 @@ import hashlib
 import re
 import threading
 import time
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -15,26 +14,26 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode.cli.flower_supernode import _start_supernode_http_api
+from flwr.supernode.main import create_app
 from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.start_client_internal import _pull_and_store_message
 
+from fedloom.flower_daemons import server
 from fedloom.flower_internals import NodeTasks
 from fedloom_cli.remote.bundle import bundle_files
-from tests.support.processes import ROOT, free_ports
-
-SECRET = b"secret"
+from tests.support.processes import ROOT
 
 
 class Node:
-    def __init__(self):
+    def __init__(self, socket):
         self._factory = NodeStateFactory(ObjectStoreFactory())
         self.state = self._factory.state()
         self.state.set_node_id(7)
-        [self.port] = free_ports(1)
-        settings = SimpleNamespace(superexec_auth_secret=SECRET, host="127.0.0.1", port=self.port)
-        settings.runtime_ssl_certfile = settings.runtime_ssl_keyfile = None
-        self._server, self._thread = _start_supernode_http_api(settings, self._factory)
+        self.socket, self._server = socket, server(create_app(self._factory), socket)
+        self._thread = threading.Thread(target=self._server.run)
+        self._thread.start()
+        while self._thread.is_alive() and not self._server.started:
+            time.sleep(0.01)
 
     def stop(self):
         self._server.should_exit = True
@@ -64,8 +63,9 @@ class Node:
 
 
 @pytest.fixture
-def node():
-    node = Node()
+def node(tmp_path):
+    (folder := tmp_path / ("longer than an address " * 6)).mkdir()
+    node = Node(folder / "node.sock")
     yield node
     node.stop()
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
@@ -79,7 +79,7 @@ def test_a_task_whose_run_ended_during_its_download_does_not_block_the_next(node
     def run_ended(number, name):
         raise RunNotRunningException
 
-    tasks, later = NodeTasks(node.port, SECRET), []
+    tasks, later = NodeTasks(node.socket), []
     node.receive("orphan", download=run_ended)
     threading.Timer(1.5, lambda: later.append(node.receive("next", run=2))).start()
     assert tasks.serve_one(echo)
@@ -90,43 +90,43 @@ def test_a_task_whose_run_ended_during_its_download_does_not_block_the_next(node
 def test_a_message_that_expires_during_the_work_is_still_answered(node):
     asked = node.receive("slow", ttl=0.1)
     time.sleep(0.2)
-    assert NodeTasks(node.port, SECRET).serve_one(echo)
+    assert NodeTasks(node.socket).serve_one(echo)
     [reply] = node.state.get_messages_legacy(is_reply=True)
     assert reply.metadata.reply_to_message_id == asked
     assert reply.metadata.ttl > 0
 
 
-def test_long_work_keeps_its_task_alive(node, monkeypatch):
+def test_long_work_keeps_its_task_alive_though_a_heartbeat_fails(node, monkeypatch):
     monkeypatch.setattr("fedloom.flower_internals._HEARTBEAT_SECONDS", 0.05)
     real, beats = node.state.acknowledge_task_heartbeat, threading.Semaphore(0)
-    monkeypatch.setattr(
-        node.state, "acknowledge_task_heartbeat", lambda task: beats.release() or real(task)
-    )
+    failures = [OSError("the node answers 500")]
+
+    def acknowledge(task):
+        if failures:
+            raise failures.pop()
+        beats.release()
+        return real(task)
+
+    monkeypatch.setattr(node.state, "acknowledge_task_heartbeat", acknowledge)
 
     def long_work(content):
         assert all(beats.acquire(timeout=30) for _ in range(3))
         return content
 
     asked = node.receive("long")
-    assert NodeTasks(node.port, SECRET).serve_one(long_work)
+    assert NodeTasks(node.socket).serve_one(long_work)
     assert node.answered() == [asked]
 
 
 def test_a_node_that_goes_away_is_an_error_and_no_hang(node):
     node.receive("doomed")
     with pytest.raises(httpx.TransportError):
-        NodeTasks(node.port, SECRET).serve_one(lambda content: node.stop() or content)
+        NodeTasks(node.socket).serve_one(lambda content: node.stop() or content)
 
 
-def test_no_task_is_handed_out_without_the_secret(node):
-    node.receive("private")
-    with pytest.raises(httpx.HTTPStatusError, match="401"):
-        NodeTasks(node.port, b"another").serve_one(echo)
-
-
-def test_flowers_internals_are_used_in_one_module():
+def test_flowers_internals_are_used_in_two_modules():
     private = re.compile(r"flwr\.(cli|proto|supercore|superlink|supernode|common\.serde)\b")
     packages = ("client_app", "fedloom", "fedloom_cli", "server_app", "strategies", "tasks")
     sources = [path for package in packages for path in (ROOT / package).rglob("*.py")]
     users = [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))]
-    assert users == ["flower_internals.py"]
+    assert sorted(users) == ["flower_daemons.py", "flower_internals.py"]

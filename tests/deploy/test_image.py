@@ -1,8 +1,10 @@
 """What may enter the image, and whom it runs as. No image is built."""
 
 import json
+import re
 import tomllib
 
+from fedloom.extras import EXTRAS
 from tests.support.manifests import DEPLOY, ROOT, run
 
 
@@ -38,6 +40,13 @@ def test_the_context_holds_no_data_kit_or_run(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert allowed(tmp_path) == {"tasks/data/reading.py"}
+
+
+def test_the_image_has_the_extras_for_any_real_job():
+    given = re.search(r"(?m)^ARG EXTRAS=(.*)", (DEPLOY / "Dockerfile").read_text())[1].split(",")
+    modules = {module for extra in given for module in EXTRAS[extra]}
+    lacking = {extra for extra, needed in EXTRAS.items() if not modules.issuperset(needed)}
+    assert lacking == {"simulation", "examples", "mlflow", "tensorboard"}
 
 
 def test_the_image_runs_fedloom_as_the_user_that_the_chart_expects():

@@ -1,8 +1,9 @@
 """Real processes that die, links that drop and disks that fill up, in the middle of a job."""
 
+import sqlite3
 import subprocess
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import httpx
@@ -14,6 +15,7 @@ from client_app.site_file import load_site_file
 from fedloom import wire
 from fedloom.flower_internals import NodeTasks
 from fedloom.keys import read_private_key
+from fedloom_cli.daemons.service import Service
 from tests.support.federation import MARKS
 from tests.support.hosts import COORDINATOR
 
@@ -65,7 +67,6 @@ MORE = [
     kill("south", "client_app.worker"),
     kill("south", "flower-supernode"),
     kill(COORDINATOR, "nginx: master"),
-    kill(COORDINATOR, "flower-superexec"),
     kill_the_whole_coordinator,
     renew_the_certificates,
 ]
@@ -143,6 +144,26 @@ def test_a_reply_after_the_deadline_is_dropped_and_the_site_goes_on(federation):
     assert "was lost" not in federation.daemons["south"].output.rpartition("Started")[2]
 
 
+@pytest.mark.thorough
+def test_a_locked_superlink_shows_in_health_and_everyone_comes_back(federation):
+    states = (federation.state, federation.kits.site("south") / "state")
+    node = federation.process("south", "flower-supernode")
+
+    def readiness():
+        return [federation.run(COORDINATOR, "health", state, "--ready")[0] == 0 for state in states]
+
+    command = federation.submit("locked", "method.name=fedavg")
+    command.until_printed("Round 2 of")
+    with closing(sqlite3.connect(federation.state / "superlink.sqlite", timeout=60)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")
+        federation.until(lambda: readiness() == [False, False])
+    assert "has not heard from this site" in federation.daemons["south"].output
+    federation.until(lambda: readiness() == [True, True])
+    assert command.wait() == 0, command.output
+    assert federation.outputs("locked").states("south") == ["done"] * 3
+    assert node.is_running()
+
+
 @contextmanager
 def replaced(federation, site):
     """Stops a site for the length of the block."""
@@ -187,8 +208,7 @@ def test_a_site_with_a_full_disk_says_so_and_recovers(federation):
 def test_a_site_that_sends_nan_or_wrong_shapes_is_left_out(federation):
     site = load_site_file(federation.kits.site("south"))
     damage = {1: lambda tensor: tensor * torch.nan, 2: lambda tensor: tensor[1:]}
-    node, worker = (federation.process("south", n) for n in ("supernode", "client_app.worker"))
-    port, done = int(node.cmdline()[-1]), threading.Event()
+    worker, done = federation.process("south", "client_app.worker"), threading.Event()
 
     def answer(content):
         packed = Gate.of_site(site).answer(content)
@@ -203,7 +223,7 @@ def test_a_site_that_sends_nan_or_wrong_shapes_is_left_out(federation):
         return packed
 
     def stand_in_for_the_worker():
-        tasks = NodeTasks(port, (site.state / "run" / "executor.secret").read_bytes())
+        tasks = NodeTasks(Service(site.state).socket)
         with federation.hosts.on("south"):
             while not done.wait(0.2):
                 with suppress(httpx.HTTPError):

@@ -1,7 +1,6 @@
 """Jobs over TLS, through nginx, on real SuperLink and SuperNode processes."""
 
 import json
-import subprocess
 
 import pytest
 
@@ -11,7 +10,6 @@ from tasks.hub import find_model
 from tests.support.federation import MARKS, Federation
 from tests.support.hosts import COORDINATOR
 from tests.support.in_process import Outputs
-from tests.support.kits import LANGUAGES
 from tests.support.processes import free_ports
 from tests.support.tools import require_tool
 
@@ -45,20 +43,6 @@ def test_the_main_recipe_gives_the_simulations_adapter(federation, simulated, tm
         status, printed = federation.operate(*arguments)
         assert status == 2
         assert message in printed
-
-
-def test_only_nginx_listens_beyond_loopback(federation):
-    if not federation.hosts.isolated:
-        pytest.skip("needs root, to make network namespaces")
-    outward = {}
-    for host in federation.daemons:
-        with federation.hosts.on(host):
-            table = subprocess.check_output(["ss", "-Hltn"], text=True).splitlines()
-        addresses = {line.split()[3] for line in table}
-        assert len([a for a in addresses if a.startswith("127.0.0.1:")]) == 1  # Flower's daemon
-        outward[host] = {a for a in addresses if not a.startswith("127.0.0.1:")}
-    nginx = {f"{federation.hosts.address}:{federation.ports[p]}" for p in ("port", "operator_port")}
-    assert outward == {COORDINATOR: nginx} | {site: set() for site in LANGUAGES}
 
 
 @pytest.mark.thorough

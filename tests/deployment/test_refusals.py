@@ -6,7 +6,7 @@ import ssl
 import httpx
 import pytest
 
-from fedloom.flower_internals import Fleet, NodeTasks
+from fedloom.flower_internals import Fleet
 from fedloom.keys import new_key
 from fedloom.recipe_file import load_recipe
 from fedloom_cli.remote import bundle
@@ -56,7 +56,8 @@ def test_operator_calls_need_the_operators_port_and_certificate(federation):
 
 
 def test_an_unregistered_key_is_refused(federation, tmp_path):
-    kit = shutil.copytree(federation.kits.site("north"), tmp_path / "kit")
+    no_socket = shutil.ignore_patterns("run")
+    kit = shutil.copytree(federation.kits.site("north"), tmp_path / "kit", ignore=no_socket)
     (kit / "site.key").unlink()
     assert federation.run("north", "keygen", kit)[0] == 0
     status, printed = federation.run("north", "doctor", kit)
@@ -68,12 +69,6 @@ def test_an_unregistered_key_is_refused(federation, tmp_path):
     address = f"{federation.hosts.address}:{federation.ports['port']}"
     with federation.hosts.on("north"), pytest.raises(httpx.HTTPStatusError):
         Fleet(address, trust(federation.kits), new_key()).sign_on()
-
-
-def test_another_local_user_cannot_take_the_nodes_tasks(federation):
-    port = int(federation.process("north", "flower-supernode").cmdline()[-1])
-    with federation.hosts.on("north"), pytest.raises(httpx.HTTPStatusError, match="401"):
-        NodeTasks(port, b"not the secret").serve_one(lambda content: content)
 
 
 def test_no_bundled_code_runs_at_a_site_and_no_record_leaves_one(federation, marker, tmp_path):

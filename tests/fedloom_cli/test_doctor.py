@@ -1,5 +1,6 @@
 """`fedloom doctor` against small servers on loopback. The key's checks need a real coordinator."""
 
+import errno
 import socket
 import ssl
 import threading
@@ -108,6 +109,21 @@ def test_a_name_that_does_not_resolve(kits, problems, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
     kits.edit("north", coordinator="coordinator.invalid:8443")
     assert problems() == ["dns"]
+
+
+def test_an_old_sqlite(kits, problems, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 7, 17))
+    with stand_in(kits):
+        assert problems() == ["sqlite"]
+
+
+def test_a_disk_without_locks(kits, problems, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.lockf", no_locks)
+    with stand_in(kits):
+        assert problems() == ["disk"]
 
 
 def test_the_sites_own_faults_are_all_listed(kits, problems, model, monkeypatch):

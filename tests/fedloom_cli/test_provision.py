@@ -143,7 +143,7 @@ def test_revocation_is_final_for_a_key_but_not_for_a_name(kits, tmp_path, capsys
         (lambda f: f["sites"].update(x={"revoke": True}), "Did you mean sites.x.revoked?"),
         (lambda f: f["coordinator"].update(names=["a.example:8443"]), "Leave out any port"),
         (lambda f: f["coordinator"].update(names=["10.0.0.256"]), "not a host name"),
-        (lambda f: f["coordinator"].update(port=8444), "must all differ"),
+        (lambda f: f["coordinator"].update(port=8444), "must differ"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(kits, capsys, change, message):

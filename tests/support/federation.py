@@ -23,9 +23,7 @@ class Federation:
     def __init__(self, folder, model, rows=None):
         self.folder = folder
         self.hosts = Hosts(LANGUAGES)
-        self.ports = dict(
-            zip(("port", "operator_port", "superlink_port"), free_ports(3), strict=True)
-        )
+        self.ports = dict(zip(("port", "operator_port"), free_ports(2), strict=True))
         address = self.hosts.address
         self.kits = Kits(folder, model, rows, names=[address], bind=address, **self.ports)
         self.state = self.kits.coordinator / "state"

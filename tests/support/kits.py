@@ -41,7 +41,9 @@ class Kits:
 
     def furnish(self, site, rows):
         folders = {self.model_name: str(self.model)} if Path(self.model).is_absolute() else {}
+        allowed = tomllib.loads((self.site(site) / "site.toml").read_text())["allow"]
         self.edit(site, data={"default": {"path": str(rows)}}, model_folders=folders, threads=1)
+        self.edit(site, allow=allowed | {"min_rows": 1})  # the tiny recipes' batches are smaller
 
     def edit(self, site, **changes):
         """Returns the values that undo the changes."""

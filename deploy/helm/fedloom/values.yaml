@@ -8,6 +8,7 @@ imagePullSecrets: [] # as in [{name: registry-login}]
 # Required: the Secret that holds the kit. The chart does not make it, so that no private key
 # ends up in Helm's release history:
 #   kubectl create secret generic NAME --from-file=KIT_DIR
+# For a gated model, the kit also holds the file hub.token.
 kitSecret: ""
 
 # Jobs and their outputs, or a site's store, privacy ledger and audit log, and the hub's cache.
@@ -66,7 +67,7 @@ networkPolicy:
         cidr: 0.0.0.0/0
         except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
 
-env: [] # as in [{name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hub, key: token}}}]
+env: [] # as in [{name: HTTPS_PROXY, value: "http://proxy.example:3128"}]
 supplementalGroups: [] # groups that may read the data and the models
 nodeSelector: {}
 tolerations: []
