@@ -113,6 +113,20 @@ def _as_records(sent):
     return content
 
 
+def assert_same_metrics(now, then):
+    """A site now gives standard errors by group, where the released code took rows as independent.
+
+    So those of the closing scores differ on purpose. The saved ones must not.
+    """
+
+    def without_errors(value):
+        if not isinstance(value, dict):
+            return value
+        return {key: without_errors(one) for key, one in value.items() if key != "errors"}
+
+    assert_holds(now, [without_errors(one) if one["stage"] == "after" else one for one in then])
+
+
 def assert_holds(now, then, where="", tolerance=1e-4):
     """All that the released code recorded is there, within rounding. Keys may have been added."""
     if isinstance(then, dict):

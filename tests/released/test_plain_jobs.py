@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import fedloom_api
-from tests.released.support import assert_holds, fedloom, ledger, resume_job
+from tests.released.support import assert_holds, assert_same_metrics, fedloom, ledger, resume_job
 
 
 @pytest.mark.parametrize("name", ["plain_simulation", "plain_federation"])
@@ -19,7 +19,7 @@ def test_the_resumed_job_equals_its_unbroken_twin(released, name):
     weights = load_file("job/adapter/adapter_model.safetensors")
     assert weights.keys() == twin["weights"].keys()
     assert_holds({name: tensor.tolist() for name, tensor in weights.items()}, twin["weights"])
-    assert_holds(result.metrics, twin["metrics"])
+    assert_same_metrics(result.metrics, twin["metrics"])
     for key in ("job", "status", "rounds", "cost", "sites", "languages"):
         assert_holds(result.summary[key], twin["summary"][key], key)
     for site, state in expected["states"].items():

@@ -3,7 +3,7 @@
 import pytest
 
 import fedloom_api
-from tests.released.support import assert_holds, fedloom
+from tests.released.support import assert_holds, assert_same_metrics, fedloom
 
 SOURCES = [
     *("workbook", "csv", "test-file", "files-by-site", "conversations", "languages"),
@@ -18,4 +18,4 @@ def test_the_job_resumes_on_the_rows_and_splits_that_it_began_with(released, nam
 
     result = fedloom_api.load_result(name)
     assert_holds(result.summary["sites"], twin["sites"])
-    assert_holds(result.metrics, twin["metrics"])
+    assert_same_metrics(result.metrics, twin["metrics"])

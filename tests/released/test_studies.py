@@ -20,7 +20,10 @@ def table(text):
 
 def scores(verdicts):
     return [
-        [finding["subject"], {name: one and one["value"] for name, one in finding["scores"].items()}]
+        [
+            finding["subject"],
+            {name: one and one["value"] for name, one in finding["scores"].items()},
+        ]
         for verdict in verdicts["verdicts"]
         for finding in verdict["findings"]
     ]

@@ -27,7 +27,7 @@ def write(names):
 
     import bench
 
-    for module in ("jobs", "predictors", "studies", "sources"):
+    for module in ("jobs", "predictors", "studies", "sources", "families"):
         import_module(module)
 
     for name in names or bench.WRITERS:
@@ -36,12 +36,12 @@ def write(names):
         try:
             if name != "models":
                 shutil.unpack_archive(ARCHIVES / "models.tar.xz", ROOT)
-            shared = set(ROOT.iterdir())
+            shared = set(ROOT.rglob("*"))
             if expected := bench.WRITERS[name]():
                 (ROOT / "expected.json").write_text(json.dumps(expected, indent=1))
             with tarfile.open(ARCHIVES / f"{name}.tar.xz", "w:xz") as archive:
-                for path in sorted(set(ROOT.iterdir()) - shared):
-                    archive.add(path, path.name, filter=anonymous)
+                for path in sorted(set(ROOT.rglob("*")) - shared):
+                    archive.add(path, path.relative_to(ROOT), recursive=False, filter=anonymous)
         finally:
             shutil.rmtree(ROOT)
         print(f"Wrote {name}.")

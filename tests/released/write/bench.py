@@ -25,15 +25,20 @@ def archive(writer):
 
 @archive
 def models():
-    llama = tiny.save_model(Path("models/llama"))
+    tiny.save_model(Path("models/llama"))
+    tiny.save_model(in_hub_cache(HUB_MODEL))
     tiny.save_model(Path("models/llama-base"), chat_template=None)
     labelled.save_encoder(Path("models/bert"), max_position_embeddings=96)
     labelled.save_vision_model(Path("models/vit"))
     labelled.save_two_towers(Path("models/siglip"))
-    cached, commit = Path("hub", f"models--{HUB_MODEL.replace('/', '--')}"), "0123456789" * 4
-    shutil.copytree(llama, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
+
+
+def in_hub_cache(name):
+    """The folder for the files of a model that has been downloaded."""
+    cached, commit = Path("hub", f"models--{name.replace('/', '--')}"), "0123456789" * 4
+    (cached / "refs").mkdir(parents=True)
     (cached / "refs" / "main").write_text(commit)
+    return cached / "snapshots" / commit
 
 
 def printed(*arguments):
