@@ -32,11 +32,7 @@ def find_layers(model: Any, wanted: list[str], head: Sequence[str]) -> dict[str,
     layers = _layers(model)
     if wanted == _ALL_LINEAR:
         output = model.get_output_embeddings()
-        chosen = {
-            path
-            for path, layer in layers.items()
-            if isinstance(layer, nn.Linear | Conv1D) and layer is not output
-        }
+        chosen = {path for path, one in layers.items() if _is_plain(one) and one is not output}
     else:
         chosen = {path for target in wanted for path in _named(target, layers)}
     heads = tuple(f"{module}." for module in head)
@@ -44,10 +40,16 @@ def find_layers(model: Any, wanted: list[str], head: Sequence[str]) -> dict[str,
 
 
 def names_for_peft(model: Any, chosen: Collection[str]) -> list[str]:
-    """A layer's last name wherever that can mean no other part of the model, and else its path."""
+    """The layers' last names if those can mean no other part of the model, and else their paths."""
     parts = (*dict(model.named_modules()), *dict(model.named_parameters()))
-    ambiguous = {_last_name(path) for path in parts if path not in chosen}
-    return sorted({path if _last_name(path) in ambiguous else _last_name(path) for path in chosen})
+    names = set(map(_last_name, chosen))
+    is_clear = names.isdisjoint(_last_name(path) for path in parts if path not in chosen)
+    return sorted(names if is_clear else chosen)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """A router of experts may be a linear layer by its class, and yet return its choice."""
+    return isinstance(layer, nn.Linear | Conv1D) and not hasattr(layer, "top_k")
 
 
 def _named(target: str, layers: dict[str, nn.Module]) -> list[str]:

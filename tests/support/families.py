@@ -190,6 +190,17 @@ FAMILIES = {
         _EXPERTS,
         gap=" ",
     ),
+    "shared-expert": Family(
+        "qwen2_moe",
+        _INSTRUCT,
+        "</s> [INST] [/INST]",
+        "[/INST]",
+        "</s>",
+        {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "linear-router": Family(
+        "phimoe", _INSTRUCT, "</s> [INST] [/INST]", "[/INST]", "</s>", _EXPERTS
+    ),
     "opt": Family(
         "opt", None, "</s>", "### Response:\n", "</s>", {"ffn_dim": 48, "word_embed_proj_dim": 32}
     ),
