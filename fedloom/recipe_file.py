@@ -30,10 +30,22 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     table = read_toml(path)
     for key, value in list(leaves(table)):
         _assign(table, key, anchored(key, value, path.parent))
-    for override in overrides:
-        for key, value in _parse_override(override):
-            _assign(table, key, anchored(key, value, Path.cwd()))
-    return validated(Recipe, table, f"The recipe {source}")
+    return _overridden(table, overrides, f"The recipe {source}")
+
+
+def recipe_from(overrides: Sequence[str]) -> Recipe:
+    """The recipe that has nothing but these `key=value` settings."""
+    return _overridden({}, overrides, "The recipe")
+
+
+def _overridden(table: Table, overrides: Sequence[str], subject: str) -> Recipe:
+    settings = [setting for override in overrides for setting in _parse_override(override)]
+    keys = {key for key, _ in settings}
+    if ("partition", "column") in keys and ("partition", "kind") not in keys:
+        settings.append((("partition", "kind"), "column"))  # in place of the recipe's own
+    for key, value in settings:
+        _assign(table, key, anchored(key, value, Path.cwd()))
+    return validated(Recipe, table, subject)
 
 
 def as_overrides(table: Table, base: Path) -> list[str]:

@@ -1,16 +1,20 @@
 """What a task offers to sites and to the coordinator."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
-
-import torch
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from fedloom.recipe import Precision
-from fedloom.tensors import Tensors
+
+if TYPE_CHECKING:  # reading a data file needs no torch
+    import torch
+
+    from fedloom.tensors import Tensors
 
 Row = Mapping[str, Any]
 

@@ -3,33 +3,44 @@
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fedloom.errors import InputError
 from fedloom.recipe import Label, TaskSettings
 from tasks.base import Row
 
-_IDLE_ENDING = re.compile(r"\.0*$")  # as in "1.0" and "yes."
-_WARNINGS_KEPT = 20
+_IDLE_ENDING = re.compile(r"^([+-]?\d+)\.0*$|(?<=\w)\.$")  # as in "1.0" and "yes.", not "E11.0"
 
 _log = logging.getLogger(__name__)
 
 
+def name_key(name: str) -> str:
+    """What the spellings of one label or id have in common: Yes and yes, or 1 and 1.0."""
+    words = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return _IDLE_ENDING.sub(r"\1", words) if "." in words else words
+
+
+def label_key(label: Sequence[str]) -> Label:
+    return tuple(map(name_key, label))
+
+
 class Labels:
+    """A model has an output for each listed label. If two are one label, the first stands."""
+
     def __init__(self, settings: TaskSettings) -> None:
         self.columns = settings.label_columns
-        self.values: list[Label] = settings.label_set
-        self._numbers = {label: number for number, label in enumerate(self.values)}
-        self._by_spelling = {_plain(label): label for label in self.values}
-        self._warnings: set[str] = set()
+        self._numbers: dict[Label, int] = {}
+        given = settings.label_set
+        firsts = [self._numbers.setdefault(label_key(one), n) for n, one in enumerate(given)]
+        self.values: list[Label] = [given[first] for first in firsts]
+        self._has_warned = False
 
     def __len__(self) -> int:
         return len(self.values)
 
     def require_choice(self) -> None:
-        if len(self) < 2:
-            raise InputError(f"task.labels: a classifier needs two or more, not {len(self)}.")
+        if (count := len(self._numbers)) < 2:
+            raise InputError(f"task.labels: a classifier needs two or more, not {count}.")
 
     def name(self, number: int) -> str:
         return ", ".join(self.values[number])
@@ -37,38 +48,25 @@ class Labels:
     def cells(self, number: int) -> dict[str, str]:
         return dict(zip(self.columns, self.values[number], strict=True))
 
+    def find(self, label: Sequence[str]) -> int | None:
+        return self._numbers.get(label_key(label))
+
+    def merged(self, probabilities: Sequence[float]) -> dict[str, float]:
+        """Each label's probability by its name, from those of the model's outputs."""
+        summed: dict[str, float] = {}
+        for number, probability in enumerate(probabilities):
+            summed[self.name(number)] = summed.get(self.name(number), 0.0) + float(probability)
+        return summed
+
     def known(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
         """Each row with its label's number. Only the site's own log hears of any other row."""
-        numbered = []
-        for row in rows:
-            label = tuple(row[column].strip() for column in self.columns)
-            if label in self._numbers:
-                numbered.append((row, self._numbers[label]))
-            elif len(self._warnings) < _WARNINGS_KEPT:
-                self._warn_of(label)
+        found = ((row, self.find([row[column] for column in self.columns])) for row in rows)
+        numbered = [(row, number) for row, number in found if number is not None]
+        if len(numbered) < len(rows) and not self._has_warned:
+            self._has_warned = True
+            # It names none: in a file whose columns have slipped, a label is a record.
+            _log.warning(
+                "Rows whose label task.labels does not list are left out. fedloom check shows the "
+                "file's labels."
+            )
         return numbered
-
-    def _warn_of(self, label: Label) -> None:
-        """Names only a near miss: in a file whose columns have slipped, a label is a record."""
-        meant = self._by_spelling.get(_plain(label))
-        hint = _apart([label, meant]) if meant else "fedloom check shows the file's labels."
-        if hint not in self._warnings:
-            self._warnings.add(hint)
-            _log.warning("Rows whose label task.labels does not list are left out. %s", hint)
-
-
-def lookalike_labels(labels: Iterable[Sequence[str]]) -> list[str]:
-    """A warning for labels that differ only as two people's typing would."""
-    alike = defaultdict(list)
-    for label in sorted(map(tuple, labels)):
-        alike[_plain(label)].append(label)
-    return [_apart(same) for same in alike.values() if len(same) > 1][:_WARNINGS_KEPT]
-
-
-def _plain(label: Label) -> Label:
-    parts = (unicodedata.normalize("NFKC", part).casefold().split() for part in label)
-    return tuple(_IDLE_ENDING.sub("", " ".join(words)) for words in parts)
-
-
-def _apart(labels: list[Label]) -> str:
-    return f"{' and '.join(repr(', '.join(label)) for label in labels)} count as different labels."

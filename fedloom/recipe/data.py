@@ -1,6 +1,6 @@
 """The recipe's [data] and [partition] tables."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -52,7 +52,7 @@ class DataSettings(SiteData):
     one](data.md). Default: required in simulation."""
     test_path: Text | None = None
     """Test rows, dealt to the sites like their training rows."""
-    columns: dict[Text, Text] = {}
+    columns: dict[Text, str] = {}
     """In simulation: [your own names for the task's columns](data.md#your-own-column-names)."""
     encoding: Encoding | None = None
     """In simulation: [the encoding](data.md#encodings) of text files that have no byte-order mark.
@@ -88,7 +88,7 @@ class PartitionSettings(Section):
     own_share: Share = 1.0
     """For `language`: the share of a language's rows that stay at its home site."""
     column: Text | None = None
-    """For `column`: the column that names each row's site."""
+    """The column that names each row's site. It makes `column` the default kind."""
     alpha: PositiveFloat = 0.5
     """For `dirichlet`: the smaller, the fewer labels a site has."""
     shards_per_site: Annotated[int, Field(ge=1, le=1000)] = 2
@@ -107,6 +107,12 @@ class PartitionSettings(Section):
     """For `multi-level`: one number per tier. Default: about as many labels in each tier."""
     min_share: Share = 0.1
     """For the five skewed kinds: the least that a site gets, as a part of an even share."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _column_implies_its_kind(cls, table: Any) -> Any:
+        is_implied = isinstance(table, dict) and table.get("column") and "kind" not in table
+        return table | {"kind": "column"} if is_implied else table
 
     @field_validator("tree")
     @classmethod

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe
+from fedloom.recipe.data import DataSettings
 from fedloom.recipe_file import anchored
 from fedloom.toml_file import validated
-from fedloom.wording import printable
+from fedloom.wording import counted, printable
+from tasks.data.findings import SKIP_THEM
 from tasks.data.reading import row_labels, with_mapping
 from tasks.data.survey import Survey, count_tokens, survey
 from tasks.registry import build_task, columns_of
@@ -23,7 +25,7 @@ _CHARACTERS_SHOWN = 70
 def run(arguments: Namespace) -> None:
     recipe = _recipe(arguments)
     columns = with_mapping(columns_of(recipe), dict(arguments.column), "--column")
-    found, rows = survey(anchored(("data", "path"), arguments.file, Path.cwd()), columns)
+    found, rows = survey(_files(arguments), columns)
     if arguments.model and found.rows and not columns.images:
         labels = sorted(set(row_labels(rows, columns)))
         count_tokens(found, rows, build_task(recipe.with_labels(labels)))
@@ -33,8 +35,26 @@ def run(arguments: Namespace) -> None:
         for heading, text in _lines(found, has_text=not columns.images):
             print(printable(f"{heading:<15}{text}"))
     if found.problem_count:
-        count = f" It is the first of {found.problem_count:,} problems."
-        raise InputError(found.problems[0] + (count if found.problem_count > 1 else ""))
+        raise InputError(_problems(found))
+
+
+def _files(arguments: Namespace) -> DataSettings:
+    given = {
+        "path": anchored(("data", "path"), arguments.file, Path.cwd()),
+        "columns": dict(arguments.column),
+        "encoding": arguments.encoding,
+        "skip_bad_rows": arguments.skip_bad_rows,
+    }
+    return validated(DataSettings, given, "An option")
+
+
+def _problems(found: Survey) -> str:
+    lines = list(found.problems)
+    if more := found.problem_count - len(lines):
+        lines.append(f"And {counted(more, 'other problem')}.")
+    if found.rows and found.bad_rows:
+        lines.append(f"{SKIP_THEM} To try that here, add --skip-bad-rows.")
+    return "\n".join(lines)
 
 
 def _recipe(arguments: Namespace) -> SiteRecipe:
@@ -51,13 +71,13 @@ def _recipe(arguments: Namespace) -> SiteRecipe:
 
 
 def _lines(found: Survey, has_text: bool) -> Iterator[tuple[str, str]]:
-    yield "rows", f"{found.rows:,}" + (" usable" if found.problem_count else "")
+    yield "rows", f"{found.rows:,}" + (f" usable, {found.bad_rows:,} not" if found.bad_rows else "")
     read = [h if h == name else f"{h!r} as {name}" for h, name in found.columns.items() if name]
     yield "columns", _listed(read) or "none that the task reads"
     if unread := [repr(header) for header, name in found.columns.items() if not name]:
         yield "not read", _listed(unread)
-    for heading, counts in (("labels", found.labels), ("languages", found.languages)):
-        if counts:
+    for heading in ("splits", "sites", "labels", "languages"):
+        if counts := getattr(found, heading):
             by_size = [f"{name} ({count:,})" for name, count in Counter(counts).most_common()]
             yield heading, f"{len(counts):,}: {_listed(by_size)}"
     for name, spread in found.lengths.items():
@@ -71,7 +91,6 @@ def _lines(found: Survey, has_text: bool) -> Iterator[tuple[str, str]]:
     for row in found.sample:
         yield "sample", ", ".join(f"{k}={_shortened(v)!r}" for k, v in row.items() if v)
     yield from (("note", note) for note in found.notes)
-    yield from (("problem", problem) for problem in found.problems)
 
 
 def _listed(names: list[str]) -> str:

@@ -21,15 +21,25 @@ class Number(str):
     """A number as it was written or shown: 1.50 is an answer, not 1.5."""
 
 
+class Unquoted(str):
+    """A word such as NA, bare in a table that quotes only what it must. It is no label or id."""
+
+
+class Absent(Unquoted):
+    """The same in a table that quotes its text, as R does. It is no text either."""
+
+
 @dataclass(frozen=True)
 class Unusable:
-    """A cell that is an error only if its column is read."""
+    """A row that cannot be used, or a cell that is an error only if its column is read."""
 
     reason: str
 
 
 def is_filled(value: Any) -> bool:
-    return value not in (None, "", []) and not (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, float):
+        return not math.isnan(value)
+    return value not in (None, "", []) and not isinstance(value, Absent)
 
 
 def as_text(value: Any, name: str) -> str:
@@ -45,17 +55,16 @@ def as_text(value: Any, name: str) -> str:
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        if not "\udc80" <= (half := value[error.start]) <= "\udcff":  # those stand for bytes
-            raise ValueError(
-                f"{name!r} holds {half!a}, the half of an emoji or of another pair. Remove it."
-            ) from None
-        raise ValueError(f"{name!r} is not valid UTF-8. Save the file as UTF-8.") from None
-    return str(value)
+        raise ValueError(
+            f"{name!r} holds {value[error.start]!a}, the half of an emoji or of another pair. "
+            "Remove it."
+        ) from None
+    return "" if isinstance(value, Absent) else str(value)
 
 
 def as_name(value: Any, name: str) -> str:
     """For labels and ids, which must agree between files that different programs wrote."""
-    text = as_text(value, name)
+    text = "" if isinstance(value, Unquoted) else as_text(value, name)
     if isinstance(value, float | Decimal | Number):  # one gap turns a whole column into floats
         return _ZERO_FRACTION.sub("", text)
     return unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE))
@@ -64,7 +73,7 @@ def as_name(value: Any, name: str) -> str:
 def as_image(value: Any, name: str, folder: Path) -> bytes:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
-    if not value:
+    if not value or isinstance(value, Unquoted):
         return b""
     if isinstance(value, str):
         value = _image_file(folder, value.strip())

@@ -5,21 +5,19 @@ One row and not one for each response, so that a record is still one privacy uni
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from tasks.data.cells import as_text, is_filled
+from tasks.data.findings import AmbiguityError, BlankError, how_to_ignore, how_to_name
+from tasks.data.layout import Layout, column_key
 from tasks.data.limits import MAX_TURNS
+from tasks.data.turns import REASONING as REASONING
+from tasks.data.turns import Turn as Turn
+from tasks.data.turns import as_turn, as_turns, parsed
 
 EARLIER_TURNS = "earlier_turns"  # JSON text; only files with such turns have the column
 
-Turn = dict[str, str]  # role and content; "weight" marks a response that is not to be learnt
-
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
-}
+_BAD_COMPLETION = ("0", "0.0", "-1", "bad", "rejected", "undesirable")
 
 
 def earlier_turns(row: Mapping[str, Any]) -> list[Turn]:
@@ -31,41 +29,85 @@ def is_learnt(turn: Turn) -> bool:
     return turn["role"] == "assistant" and "weight" not in turn and bool(turn["content"].strip())
 
 
+def require_good_response(record: dict[str, Any], layout: Layout) -> None:
+    """An error and not a row less, since a `label` of false may as well be the right answer."""
+    for header, cell in layout.marks(record).items():
+        key, value = column_key(header), str(cell).strip().lower()
+        # Beside other shapes than that of preference data, a label of 0 is a class.
+        is_verdict = key != "label" or "completion" in map(column_key, record)
+        if key == "masked":
+            is_bad = value in ("true", "1")
+        else:
+            is_bad = value == "false" or (is_verdict and key != "loss" and value in _BAD_COMPLETION)
+        if is_bad:
+            raise ValueError(
+                f"{header!r} is {value}, which marks a response as not to be learnt. If the column "
+                f"means something else, {how_to_ignore(key.replace(' ', '_'))}."
+            )
+
+
 def with_conversation(
-    cells: dict[str, Any], needs_response: bool, passed_over: list[str]
+    cells: dict[str, Any], layout: Layout, passed_over: list[str]
 ) -> dict[str, Any]:
     """Fills in `instruction`, `output` and the earlier turns, from whichever shape a row has."""
     ask, answer, messages = cells.get("instruction"), cells.get("output"), cells.get("messages")
     if isinstance(ask, list) and ask and isinstance(ask[0], dict):  # a prompt made of messages
-        reply = [_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
-        turns = _turns(ask) + _turns(reply or [])
-    elif is_filled(messages) and not (is_filled(ask) and is_filled(answer)):
-        turns = _with_text_beside(_turns(messages), ask, answer, passed_over)
+        reply = [as_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
+        turns = as_turns(ask) + as_turns(reply or [])
+        if is_filled(messages) and as_turns(messages) != turns:
+            raise _two_versions("instruction")
+    elif is_filled(messages):
+        turns = _with_text_beside(as_turns(messages), ask, answer)
+        if is_filled(ask) and is_filled(answer) and _is_within(cells.get("input"), turns):
+            cells = cells | {"input": None}
     else:
-        if is_filled(messages):
-            passed_over.append("the conversation is not read, since an instruction is beside it")
-        return cells | _packed(_system(cells) + _history(cells.get("history"), passed_over))
+        return cells | _packed(_plain_system(cells, layout) + _history(cells.get("history")))
 
-    if needs_response:
+    turns = _with_beginning(turns, cells)
+    if layout.learns_responses:
         turns = _through_last_response(turns, passed_over)
-    output = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
-    if not turns or turns[-1]["role"] != "user" or (needs_response and output is None):
+    response = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
+    if not turns and not response:
+        raise BlankError("the conversation is empty.")
+    if not turns or turns[-1]["role"] != "user":
         raise ValueError("a conversation must end with a user's turn and the response to it.")
     *earlier, last = turns
-    if not earlier or earlier[0]["role"] != "system":
-        earlier = _system(cells) + earlier
-    return cells | {"instruction": last["content"], "output": output} | _packed(earlier)
+    exchange = {"instruction": last["content"], "output": response.get("content")}
+    if REASONING in response and layout.learns_responses:
+        exchange[REASONING] = response[REASONING]
+    return cells | exchange | _packed(earlier)
 
 
-def _with_text_beside(
-    turns: list[Turn], ask: Any, answer: Any, passed_over: list[str]
-) -> list[Turn]:
+def _with_text_beside(turns: list[Turn], ask: Any, answer: Any) -> list[Turn]:
     """Some files keep the last response apart, and others copy a turn into a column."""
     if is_filled(answer) and turns and turns[-1]["role"] == "user":
-        return [*turns, _turn("assistant", answer)]
+        turns = [*turns, as_turn("assistant", answer)]
     for name, cell in (("instruction", ask), ("output", answer)):
-        if is_filled(cell) and all(turn["content"] != cell for turn in turns):
-            passed_over.append(f"the {name} is not read, since a conversation is beside it")
+        if is_filled(cell) and not _is_within(cell, turns):
+            raise _two_versions(name)
+    return turns
+
+
+def _is_within(cell: Any, turns: list[Turn]) -> bool:
+    return isinstance(cell, str) and any(cell.strip() in turn["content"] for turn in turns)
+
+
+def _two_versions(name: str) -> AmbiguityError:
+    return AmbiguityError(
+        f"the row has a conversation, and beside it another {name}. To read the conversation "
+        f"alone, {how_to_ignore(name)}. To leave it unread, do the same for messages."
+    )
+
+
+def _with_beginning(turns: list[Turn], cells: dict[str, Any]) -> list[Turn]:
+    """With the system prompt and the history that stand in columns of their own."""
+    if any(turn not in turns for turn in _history(cells.get("history"))):
+        raise _two_versions("history")
+    system = _system(cells)
+    if not turns or turns[0]["role"] != "system":
+        return system + turns
+    if system and not _is_within(system[0]["content"], turns[:1]):
+        raise _two_versions("system")
     return turns
 
 
@@ -73,9 +115,11 @@ def _through_last_response(turns: list[Turn], passed_over: list[str]) -> list[Tu
     """Logs of real chats often end with a question that got no answer."""
     ends = [n for n, t in enumerate(turns, 1) if t["role"] == "assistant" and "weight" not in t]
     if not ends:
-        raise ValueError("the conversation has no response to learn.")
+        is_marked = any("weight" in turn for turn in turns)
+        marks = ": weight, train, training, loss or masked rules out each" if is_marked else ""
+        raise ValueError(f"the conversation has no response to learn{marks}.")
     if ends[-1] < len(turns):
-        passed_over.append("the turns after the last response to learn are not read")
+        passed_over.append("the last turns have no response to learn, and so teach nothing")
     return turns[: ends[-1]]
 
 
@@ -87,60 +131,35 @@ def _packed(turns: list[Turn]) -> dict[str, str]:
 
 
 def _system(cells: dict[str, Any]) -> list[Turn]:
-    return [_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
+    return [as_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
 
 
-def _history(pairs: Any, passed_over: list[str]) -> list[Turn]:
-    """Alpaca files keep earlier exchanges as pairs. Any other history is a patient's, say."""
-    if isinstance(pairs, str) and pairs.startswith("["):
-        with suppress(ValueError):
-            pairs = _parsed(pairs)
+def _plain_system(cells: dict[str, Any], layout: Layout) -> list[Turn]:
+    """Beside plain rows, a column called "system" may as well name an organ system."""
+    if "system" in layout.mapped:
+        return _system(cells)
+    if layout.has_other_system or not as_text(cells.get("system"), "system").strip():
+        return []
+    raise AmbiguityError(
+        "cannot tell whether the column 'system' is a system prompt. If it is, name it in "
+        f'{how_to_name("system")}. If not, set that key to "".'
+    )
+
+
+def _history(pairs: Any) -> list[Turn]:
+    """Alpaca files keep earlier exchanges as pairs."""
+    if isinstance(pairs, str) and is_filled(pairs):
+        is_list = "".join(pairs[:20].split()).startswith(("[[", "[{", "[(", "[]"))
+        pairs = parsed(pairs) if is_list else pairs.strip()
     if not is_filled(pairs):
         return []
     if isinstance(pairs, list) and isinstance(pairs[0], dict) and {"role", "from"} & set(pairs[0]):
-        return _turns(pairs)
+        return as_turns(pairs)
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        passed_over.append("the history is not read, since it is no list of turns")
-        return []
+        raise AmbiguityError(
+            "the column 'history' is no list of earlier turns. If the model is to see it, name it "
+            f'in {how_to_name("input")}. If not, set data.columns.history to "".'
+        )
     return [
-        turn for ask, answer in pairs for turn in (_turn("user", ask), _turn("assistant", answer))
+        turn for ask, reply in pairs for turn in (as_turn("user", ask), as_turn("assistant", reply))
     ]
-
-
-def _parsed(cell: str) -> Any:
-    try:
-        return json.loads(cell, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
-        fix = " Write it with json.dumps, not as Python prints it." if cell[:3] == "[{'" else ""
-        raise ValueError(f"the conversation is not valid JSON.{fix}") from None
-
-
-def _turns(messages: Any) -> list[Turn]:
-    if isinstance(messages, str):  # a cell of a table
-        messages = _parsed(messages)
-    if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
-        raise ValueError("a conversation must be a list of turns, each with a role and content.")
-    turns = []
-    for number, message in enumerate(messages, start=1):
-        named = {key.strip().lower(): value for key, value in message.items() if value is not None}
-        role = str(named.get("role", named.get("from", ""))).strip().lower()
-        if role not in _ROLES:
-            raise ValueError(
-                f"turn {number} has the role {role[:40]!r}, not system, user or assistant."
-            )
-        if named.get("tool_calls") or named.get("function_call"):
-            raise ValueError(f"turn {number} calls a tool, and only text can be trained on.")
-        if "content" not in named and "value" not in named:
-            raise ValueError(f"turn {number} has no content.")
-        turn = _turn(_ROLES[role], named.get("content", named.get("value")))
-        is_example = turn["role"] == "assistant" and named.get("weight") in (0, "0", "0.0")
-        turns.append(turn | {"weight": "0"} if is_example else turn)
-    return turns
-
-
-def _turn(role: str, content: Any) -> Turn:
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise ValueError("a turn has a part that is not text.")
-        content = "\n".join(as_text(part.get("text"), "content") for part in content)
-    return {"role": role, "content": as_text(content, "content")}

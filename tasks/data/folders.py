@@ -1,166 +1,136 @@
-"""The two kinds of data folder: one file per site, or one subfolder of images per label."""
+"""Finds the parts of a source, and from their names the split and the site of each."""
 
-import os
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.wording import listed
-from tasks.base import Columns
-from tasks.data.formats import file_format, file_records
-from tasks.data.layout import Layout, Records
-from tasks.data.tables import has_header
-from tasks.data.text_files import open_text
+from tasks.data.formats import is_saved_data_set
+from tasks.data.image_folders import METADATA, image_tables, is_image_file, split_folders
+from tasks.data.layout import Layout, column_key
+from tasks.data.listing import files_below, first_record, is_data_file, is_paper, plain_stem
+from tasks.data.split_names import is_shard, splits_in, without_split
 
-# With those that cannot be decoded, so that they are refused and not taken for stray files.
-_IMAGE_ENDINGS = {
-    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
-    *(".avif", ".dcm", ".heic", ".heif", ".jp2"),
+# Documents, code and settings. A file of any other kind may be a site's rows.
+_NO_ROWS = {
+    *(".md", ".rst", ".txt", ".pdf", ".doc", ".docx", ".odt", ".rtf", ".pptx", ".html", ".bib"),
+    *(".py", ".ipynb", ".r", ".rmd", ".sh", ".bat", ".sql", ".log", ".cff", ".md5", ".sha256"),
+    *(".toml", ".yaml", ".yml", ".ini", ".cfg", ".lock", ".svg"),
 }
-_UNREADABLE_TABLES = (".xls", ".xlsb", ".ods", ".numbers")
-_PAPERWORK = ("readme", "license", "licence")
-_TRAINING_SPLITS = {"train", "training"}
-_SPLITS = {*_TRAINING_SPLITS, "dev", "val", "valid", "validation", "test", "testing"}
-_ENDINGS_SHOWN = 10
-_HEADER_CHARACTERS = 10_000
 
 
-def is_image_file(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGE_ENDINGS
+@dataclass(frozen=True)
+class Part:
+    source: str  # a file, an image folder, a built-in name or a hub name
+    split: str = "train"
+    site: str | None = None
+    within: str = ""  # of an image folder: the subfolder of one split
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}/{self.within}" if self.within else self.source
 
 
-def is_site_folder(source: str, columns: Columns) -> bool:
-    """Per-site files may have their images beside them, and an image folder a stray table."""
+def parts_of(source: str, layout: Layout) -> list[Part]:
+    """Either all of them name a site, or none does."""
     folder = Path(source)
-    if not (folder.is_absolute() and folder.is_dir()):
-        return False
-    if not columns.images:
-        return True
-    layout = Layout(columns)
-    files = _data_files(folder, layout)
-    return any(_lists_images(path, layout) for path in files) or (
-        bool(files) and not any(map(is_image_file, _files_below(folder)))
-    )
+    if not (folder.is_absolute() and folder.is_dir()) or is_saved_data_set(folder):
+        return [Part(source)]
+    files = list(files_below(folder))
+    if layout.columns.images and _is_image_folder(folder, files, layout):
+        splits = split_folders(folder, files)
+        return [Part(source, splits[name], within=name) for name in splits] or [Part(source)]
+    return _named_parts(folder, _data_files(folder, files, layout))
 
 
-def site_files(folder: Path, columns: Columns, warn: Callable[[str], None]) -> dict[str, Path]:
-    """The data files of a folder, by the site name that each file's name gives."""
-    files: dict[str, Path] = {}
-    for path in _data_files(folder, Layout(columns)):
-        site = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
-        if site in files:
-            raise InputError(f"{files[site]} and {path} are both the file of site {site}.")
-        files[site] = path
-    unread = [
-        path
-        for path in _listed(folder)
-        if not {path.stem, Path(path.stem).stem} & files.keys()  # else a copy of a site's file
-        and not (is_image_file(path) or path.name.lower().startswith(_PAPERWORK))
-    ]
-    for path in unread:
-        if path.suffix.lower() in _UNREADABLE_TABLES:
-            raise InputError(f"Cannot read the site's file {path}. Save it as .xlsx or .csv.")
-    if not files:
+def _is_image_folder(folder: Path, files: list[Path], layout: Layout) -> bool:
+    """Sites' or splits' files may have their images beside them, and an image folder a table."""
+    if not any(map(is_image_file, files)):
+        return not any(is_data_file(path, layout) for path in files)
+    tables = [path for path in image_tables(files, layout) if path.parent == folder]
+    if len(tables) != 1:
+        return not tables
+    image = layout.columns.images[0]
+    headers = map(column_key, first_record(tables[0], layout))
+    is_a_sites = column_key(layout.mapped.get(image, image)) in headers
+    return plain_stem(tables[0]).lower() == METADATA or not is_a_sites
+
+
+def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
+    """Those directly in the folder or in a split's subfolder. If there are none, all below it."""
+
+    def is_near(path: Path) -> bool:
+        outer, *inner = path.relative_to(folder).parts
+        return not inner or bool(splits_in(outer) and not without_split(outer))
+
+    files = [path for path in files if not is_image_file(path)]
+    if not (chosen := [path for path in filter(is_near, files) if is_data_file(path, layout)]):
+        chosen = [path for path in files if is_data_file(path, layout)]
+    if not chosen:
         raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
-    if unread:
-        names = listed([path.name for path in unread])
-        warn(f"{folder}: these are not read as a site's rows: {names}.")
-    return files
+    stems: dict[Path, Path] = {}
+    for path in chosen:
+        if (twin := stems.setdefault(path.parent / plain_stem(path), path)) != path:
+            raise InputError(f"{twin} and {path} have the same name. Keep one of them.")
+    folders = {folder, *(path.parent for path in chosen)}
+    for path in sorted(set(files) - set(chosen)):
+        if path.parent in folders:
+            is_copy = any(path.parent / stem in stems for stem in (path.stem, Path(path.stem).stem))
+            if not (is_copy or is_paper(path) or path.suffix.lower() in _NO_ROWS):
+                raise InputError(
+                    f"Cannot read {path}. Save it as .xlsx or .csv, or move it out of the folder "
+                    "if it holds no rows."
+                )
+        elif path.parent.parent == folder and _has_rows(path, layout):
+            raise InputError(
+                f"{folder} holds data files, and so does its subfolder {path.parent.name}. Put "
+                "them side by side, or move the subfolder away."
+            )
+    return chosen
 
 
-def image_records(source: Path, layout: Layout, notes: list[str]) -> Records:
-    """Each label column is one level of subfolders. Without labels, one image will do too."""
-    root = source if source.is_dir() else source.parent
-    found = list(_files_below(source)) if source.is_dir() else [source]
-    files = sorted(path.relative_to(root) for path in found if is_image_file(path))
-    if not files:
-        raise InputError(f"The folder {source} holds no image.")
-    if others := [path.suffix.lower() or "none" for path in found if not is_image_file(path)]:
-        endings = ", ".join(ending[:10] for ending in sorted(set(others))[:_ENDINGS_SHOWN])
-        notes.append(f"{len(others):,} of the files are not read as images (endings: {endings}).")
-    image, *labels = (
-        layout.mapped.get(name, name) for name in (layout.columns.images[0], *layout.columns.labels)
-    )
-    if labels:
-        _require_label_folders(source, files, len(labels))
-    for file in files:
-        name, folders = file.as_posix(), dict(zip(labels, file.parts, strict=False))
-        yield name, {"file": name, image: str(root / file), **folders}
+def _has_rows(path: Path, layout: Layout) -> bool:
+    return is_data_file(path, layout) and layout.fits(first_record(path, layout))
 
 
-def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:
-    example = "/".join(["LABEL"] * depth)
-    if loose := [file for file in files if len(file.parts) <= depth]:
+def _named_parts(folder: Path, files: list[Path]) -> list[Part]:
+    names = {path: (*path.relative_to(folder).parent.parts, plain_stem(path)) for path in files}
+    splits = {path: set[str]().union(*map(splits_in, names[path])) for path in files}
+    rests = {path: _beside_split(names[path]) for path in files}
+    plain = {rests[path] for path in files if not splits[path]}
+    if not any("train" in found for found in splits.values()):
+        for path in files:  # a hospital may be called Val de Grace
+            if splits[path] == {"validation"} and rests[path] and rests[path] not in plain:
+                splits[path], rests[path] = set(), names[path]
+    for path in files:
+        if len(splits[path]) > 1:
+            raise InputError(f"{path}: its name gives more than one split. Rename it.")
+    parts = [Part(str(path), min(splits[path], default="train")) for path in files]
+
+    is_flat = all(len(names[path]) == 1 and not is_shard(names[path][0]) for path in files)
+    is_all_training = all(part.split == "train" for part in parts)
+    if is_flat and is_all_training and (len(files) > 1 or not splits[files[0]]):
+        return [replace(part, site=plain_stem(Path(part.source))) for part in parts]
+    trained = {rests[Path(part.source)] for part in parts if part.split == "train"}
+    distinct = trained or set(rests.values())
+    if len(distinct) == 1:
+        return parts
+    # The first name in which the files differ is the site's.
+    level = next(n for n in range(len(max(distinct, key=len))) if _differ(distinct, n))
+    if nameless := [path.name for path in files if len(rests[path]) <= level]:
         raise InputError(
-            f"{source}: the image {loose[0]} has no label. Give a folder with one subfolder for "
-            f"each label, and keep every image in one, as in {example}/{loose[0].name}."
+            f"{folder}: most files there name a site, but not {listed(nameless)}. Name files as in "
+            "north_train.csv and north_test.csv, or only after their splits."
         )
-    inner = {file.parts[: depth + 1] for file in files if len(file.parts) > depth + 1}
-    outer = {file.parts[0].lower() for file in files}
-    if outer & _TRAINING_SPLITS and outer <= _SPLITS and (inner or len(outer) > 1):
-        raise InputError(
-            f"{source}: its folders ({', '.join(sorted(outer))}) name splits, not labels. Give the "
-            "folder that has one subfolder for each label. Test images go in test_path."
-        )
-    if all(len(file.parts) > depth + 1 for file in files) and (
-        len({parts[-1] for parts in inner}) < len(inner)
-    ):
-        raise InputError(
-            f"{source}: cannot tell which folder of {files[0]} is its label, since the inner names "
-            f"repeat. Give the folder just above the labels, such as {source / files[0].parts[0]}."
-        )
+    return [replace(part, site=rests[Path(part.source)][level]) for part in parts]
 
 
-def _is_stray(name: str) -> bool:
-    """What file managers, archivers and an open spreadsheet leave behind."""
-    return name.startswith((".", "~$")) or name in (
-        "__MACOSX",
-        "@eaDir",
-        "Thumbs.db",
-        "desktop.ini",
-    )
+def _beside_split(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A number beside a split counts its shards, and names no site."""
+    *folders, stem = map(without_split, names)
+    is_counted = stem.isdigit() and any(map(splits_in, names))
+    return tuple(filter(None, folders if is_counted else (*folders, stem)))
 
 
-def _listed(folder: Path) -> list[Path]:
-    try:
-        paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise _unreadable(error) from None
-    return [path for path in paths if not _is_stray(path.name) and not path.is_dir()]
-
-
-def _data_files(folder: Path, layout: Layout) -> list[Path]:
-    return [path for path in _listed(folder) if _is_data_file(path, layout)]
-
-
-def _is_data_file(path: Path, layout: Layout) -> bool:
-    if file_format(path) != ".txt":
-        return file_format(path) is not None
-    with open_text(path, []) as file:  # a table, or notes on the other files
-        return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, layout)
-
-
-def _files_below(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise _unreadable(error)
-
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(parent).resolve()
-        folders[:] = [
-            name
-            for name in folders
-            if not _is_stray(name) and not here.is_relative_to((here / name).resolve())  # a loop
-        ]
-        yield from (Path(parent, name) for name in names if not _is_stray(name))
-
-
-def _unreadable(error: OSError) -> InputError:
-    return InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
-
-
-def _lists_images(path: Path, layout: Layout) -> bool:
-    try:
-        _, record = next(file_records(path, layout, []))
-    except (InputError, StopIteration):
-        return False
-    return isinstance(record, dict) and layout.columns.images[0] in layout.sources(record)
+def _differ(names: set[tuple[str, ...]], level: int) -> bool:
+    return len({name[level : level + 1] for name in names}) > 1

@@ -14,9 +14,9 @@ from datasets import ClassLabel, Dataset, Features, disable_progress_bars, load_
 from pyarrow import parquet
 
 from fedloom.errors import InputError, first_line
+from tasks.data.csv_files import delimited_records
 from tasks.data.json_files import json_records
 from tasks.data.layout import Layout, Records
-from tasks.data.tables import delimited_records
 from tasks.data.workbooks import workbook_records
 
 _BATCH_ROWS = 1000
@@ -31,8 +31,15 @@ def file_format(path: Path) -> str | None:
     return ending if ending in _READERS and not is_packed_twice else None
 
 
+def is_saved_data_set(path: Path) -> bool:
+    """Whether it is a folder that `Dataset.save_to_disk` wrote."""
+    return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+
+
 def file_records(path: Path, layout: Layout, notes: list[str]) -> Records:
-    """Adds to `notes` whatever it had to guess or pass over."""
+    """Adds to `notes` what it found out about the file as a whole."""
+    if is_saved_data_set(path):
+        return _saved_records(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder, and this task reads a data file.")
     if not path.is_file():
@@ -62,6 +69,14 @@ def read_parquet(path: Path) -> Dataset:
         return Dataset(parquet.ParquetFile(path).read(), fingerprint="rows")
     except Exception as error:
         raise _not_parquet(path, error) from error
+
+
+def _saved_records(path: Path) -> Records:
+    try:
+        dataset = Dataset.load_from_disk(str(path))
+    except Exception as error:  # those of json, of Arrow and of the file system
+        raise InputError(f"Cannot read {path} as a saved data set: {first_line(error)}") from error
+    return _stored_values(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
 
 
 def _parquet_records(path: Path, layout: Layout, notes: list[str]) -> Records:

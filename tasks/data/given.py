@@ -2,19 +2,35 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from datasets import Dataset, concatenate_datasets
+import pyarrow as pa
+from datasets import Dataset
 
 from fedloom.errors import InputError
 from fedloom.recipe import Label
+from fedloom.wording import listed
 from tasks.base import Columns
-from tasks.data.folders import is_site_folder, site_files
-from tasks.data.reading import read_rows
+from tasks.data.findings import Findings
+from tasks.data.folders import Part, parts_of
+from tasks.data.layout import Layout
+from tasks.data.reading import as_dataset, read_part, require_rows
+from tasks.data.records import records_of
+from tasks.data.spellings import (
+    NO_LABEL,
+    has_class_minus_one,
+    id_spellings,
+    label_spellings,
+    respelled,
+    spelling_groups,
+)
+from tasks.labels import name_key
 
 SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's name
+
+Tables = dict[Part, pa.Table]
 
 _log = logging.getLogger(__name__)
 
@@ -43,37 +59,143 @@ class GivenRows:
     train: Dataset  # all that is left for Fedloom to split
     validation: Dataset | None = None
     test: Dataset | None = None
+    named: frozenset[str] = frozenset()  # the task's columns that some file has, even if empty
 
 
 def is_by_site(files: Files, columns: Columns) -> bool:
     """Whether the rows will have `SITE_COLUMN`."""
-    return is_site_folder(str(files.path), columns.read_from(files.columns))
+    return parts_of(str(files.path), _layout(files, columns))[0].site is not None
 
 
 def read_splits(
     files: Files,
     columns: Columns,
     warn: Callable[[str], None] | None = None,
-    labels: Sequence[Label] = (),
+    labels: Sequence[Label] | None = None,
+    private: bool = False,
 ) -> GivenRows:
-    """A label gets one spelling in all rows: that of `labels`, or else its commonest."""
+    """Each label and id gets one spelling in all rows.
+
+    `labels` are a simulation's, and empty if the rows are to decide. A real site gives none, or
+    its rows' fingerprint would tell a coordinator which labels it holds.
+    """
+    findings = Findings(goes_on=files.skip_bad_rows)
+    tables = read_parts(files, columns, findings, labels, private)
+    for part, table in tables.items():
+        require_rows(part.name, table, findings)
+    for warning in findings.warnings():
+        (warn or _log.warning)(warning)
+
+    def joined(split: str) -> Dataset | None:
+        own = [table for part, table in tables.items() if part.split == split]
+        return as_dataset(pa.concat_tables(own)) if own else None
+
+    if (train := joined("train")) is None:
+        raise InputError(f"{files.path} has no rows to train on: its names give only other splits.")
+    named = frozenset(filter(None, findings.headers.values()))
+    return GivenRows(train, joined("validation"), joined("test"), named)
+
+
+def read_parts(
+    files: Files,
+    columns: Columns,
+    findings: Findings,
+    labels: Sequence[Label] | None = None,
+    private: bool = False,
+) -> Tables:
+    layout, tables = _layout(files, columns), {}
+    for part in _parts(files, layout):
+        table = read_part(part, layout, findings)
+        if part.site is not None:
+            table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))
+        tables[part] = table
+    for place, column in enumerate(columns.labels):
+        own = None if labels is None else [label[place] for label in labels]
+        tables = _with_one_spelling(tables, column, own or [], findings)
+        tables = _without_missing_labels(tables, column, own, findings)
+    # A unit's rows may respell each other. In a private job, no other row may.
+    ids = layout.naming.difference(columns.labels, ["lang"], columns.optional if private else ())
+    for column in sorted(ids) + [SITE_COLUMN] * any(part.site for part in tables):
+        if changes := id_spellings(spelling_groups(tables.values(), column)):
+            tables = {part: respelled(table, column, changes) for part, table in tables.items()}
+            findings.notes.append(
+                f"{'Site names' if column == SITE_COLUMN else f'Values of {column}'} that differ "
+                f"only as P1 and p1 do, or 1 and 1.0, are read as one ({len(changes):,} of them)."
+            )
+    return tables
+
+
+def count_missing(files: Files, columns: Columns) -> int:
+    """How many of the columns that a task needs the first row lacks."""
+    layout = _layout(files, columns)
+    try:
+        _, record = next(records_of(parts_of(str(files.path), layout)[0], layout, []))
+    except (InputError, StopIteration):
+        record = None
+    if not isinstance(record, dict):
+        # If a folder has a fault, it is a task with images that can name it.
+        return len(columns.required) + (bool(columns.images) != Path(str(files.path)).is_dir())
+    return len(layout.lacking(record))
+
+
+def _layout(files: Files, columns: Columns) -> Layout:
+    return Layout(columns.read_from(files.columns), files.encoding)
+
+
+def _parts(files: Files, layout: Layout) -> list[Part]:
     if files.path is None:
         raise InputError("data.path: a simulation needs this key. It says where the rows are.")
-    columns, warn = columns.read_from(files.columns), warn or _log.warning
-    by_site = is_by_site(files, columns)
-    if files.test_path and by_site != is_site_folder(str(files.test_path), columns):
+    parts = parts_of(str(files.path), layout)
+    if not files.test_path:
+        return parts
+    tests = parts_of(str(files.test_path), layout)
+    for split in ("test", "validation", "train"):  # a folder may hold the other splits too
+        if own := [replace(part, split="test") for part in tests if part.split == split]:
+            break
+    if (parts[0].site is None) != (own[0].site is None):
         raise InputError(
             "data.path and data.test_path must both be folders of per-site files, or neither."
         )
-
-    def read(source: str | Path, split: str) -> Dataset:
-        if not by_site:
-            return read_rows(str(source), columns, split, warn)
-        paths = site_files(Path(source), columns, warn)
-        parts = {site: read_rows(str(path), columns, warn=warn) for site, path in paths.items()}
-        return concatenate_datasets(
-            [rows.add_column(SITE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]
+    places = {Path(part.name) for part in own}
+    kept = [part for part in parts if part.split == "train" or Path(part.name) not in places]
+    if rivals := [part.name for part in kept if part.split == "test"]:
+        raise InputError(
+            f"data.test_path gives the test rows, and so does {rivals[0]} in data.path. Remove one."
         )
+    return kept + own
 
-    train = read(files.path, "train")
-    return GivenRows(train, test=read(files.test_path, "test") if files.test_path else None)
+
+def _with_one_spelling(
+    tables: Tables, column: str, given: Sequence[str], findings: Findings
+) -> Tables:
+    if changes := label_spellings(spelling_groups(tables.values(), column), given):
+        merged = listed([f"{other[:40]!r} as {one[:40]!r}" for other, one in changes.items()])
+        findings.notes.append(f"A label has one spelling, so these are read alike: {merged}.")
+    return {part: respelled(table, column, changes) for part, table in tables.items()}
+
+
+def _without_missing_labels(
+    tables: Tables, column: str, given: Sequence[str] | None, findings: Findings
+) -> Tables:
+    """Where the job lists its labels, that list says what -1 is, and sites leave others out."""
+    held = {part: set(spelling_groups([table], column)) for part, table in tables.items()}
+    trained = set[str]().union(*(held[part] for part in tables if part.split == "train"))
+    if NO_LABEL in map(name_key, given or ()) or not trained:
+        return tables
+    for split in ("validation", "test"):
+        own = [part for part in tables if part.split == split]
+        if NO_LABEL not in trained and {key for part in own for key in held[part]} == {NO_LABEL}:
+            raise InputError(
+                f"{own[0].name}: the {split} rows have no labels, since {column!r} is -1 in all of "
+                "them and in no training row. Give labelled rows, or the training rows alone."
+            )
+    if given is None or given or has_class_minus_one(trained):
+        return tables
+    kept = {}
+    for part, table in tables.items():
+        is_labelled = [name_key(cell) != NO_LABEL for cell in table[column].to_pylist()]
+        cause = f"{column!r} is -1, which stands for no label. If it is a class, list task.labels."
+        for number in (n for n, has_label in enumerate(is_labelled, 1) if not has_label):
+            findings.refuse(part.name, f"record {number}", cause)
+        kept[part] = table.filter(pa.array(is_labelled, pa.bool_()))
+    return kept

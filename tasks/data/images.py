@@ -54,6 +54,18 @@ def check_image(data: bytes) -> None:
     with _opened(data) as image:
         image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
         image.load()
+        is_stack = _is_stack(image)
+    if is_stack:
+        raise ValueError("has several frames, and only one can be used. Save each by itself.")
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """A smaller frame is a preview, and a camera's further ones are views of the same."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    size = image.size
+    image.seek(1)
+    return image.size == size
 
 
 @contextmanager
@@ -87,6 +99,8 @@ def _is_intact_png(data: bytes) -> bool:
             if struct.unpack_from(">I", data, end) != (zlib.crc32(data[start + 4 : end]),):
                 break
             if kind in _PACKED_METADATA:  # only unpacking tells whether Pillow takes it
+                break
+            if kind == b"acTL":  # it has several frames
                 break
             if kind == b"IEND":
                 return has_pixels

@@ -30,7 +30,7 @@ _FIXES = {  # by what stands where the parser stopped
 
 
 def json_records(path: Path, layout: Layout, notes: list[str]) -> Records:
-    with open_text(path, notes) as file:
+    with open_text(path, layout.encoding) as file:
         records = _Scanner(file, path, layout).records()
         first = list(islice(records, 2))
         if len(first) == 1 and (key := _wrapped_list(first[0][1], layout)):
@@ -65,7 +65,7 @@ class _Scanner:
         self._file, self._path, self._layout = file, path, layout
         self._text, self._position, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(
-            parse_int=str, parse_float=Number, object_pairs_hook=_without_repeats
+            parse_int=Number, parse_float=Number, object_pairs_hook=_without_repeats
         )
 
     def records(self) -> Records:
@@ -90,6 +90,8 @@ class _Scanner:
                 yield place, self._value()
             except _TooLongError:
                 yield from self._rows_within()
+        except UnicodeError:
+            raise
         except ValueError as error:
             raise self._fault(place, error) from None
 
@@ -133,6 +135,8 @@ class _Scanner:
     def _row(self, place: str) -> Any:
         try:
             return self._value()
+        except UnicodeError:  # of the file, and open_text explains it
+            raise
         except ValueError as error:
             raise self._fault(place, error) from None
 

@@ -4,11 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from tasks.base import Columns
 from tasks.data.cells import is_filled
+from tasks.data.findings import AmbiguityError, how_to_name
 
 Records = Iterator[tuple[str, Any]]  # each with the place that it came from
 
@@ -20,7 +21,11 @@ _INSTRUCTION_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "history": ("history",),
     "system": ("system",),
+    "reasoning": (),  # only where the user names its column
 }
+# Those in which a row may say that its response is not to be learnt.
+_MARKS = ("label", "kto_tag", "train", "training", "masked", "loss")
+_FILE_NAMES = ("file_name", "filename", "image_path")  # if there is no column `image`
 _SPACING = re.compile(r"[\s_\ufeff\u200b]+")
 _NAMES_SHOWN = 20
 
@@ -31,19 +36,31 @@ def column_key(name: str) -> str:
 
 
 class Layout:
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns
+    """What a reader knows of a file beforehand."""
+
+    def __init__(
+        self, columns: Columns, encoding: str | None = None, keeps_blank_rows: bool = False
+    ) -> None:
+        self.columns, self.encoding, self.keeps_blank_rows = columns, encoding, keeps_blank_rows
         self.takes_conversations = "instruction" in columns.required and not columns.labels
         self._accepted: dict[str, tuple[str, ...]] = {name: (name,) for name in columns.names}
         if self.takes_conversations:
             self._accepted |= _INSTRUCTION_NAMES
+            self._accepted |= {name: (name,) for name in columns.names if name == "reasoning"}
         self.mapped = {
             name: source
             for name in self._accepted
             for asked, source in columns.sources.items()
             if column_key(asked) == column_key(name)
         }
-        self._accepted |= {name: (source,) for name, source in self.mapped.items()}
+        self._accepted |= {name: (own,) if own else () for name, own in self.mapped.items()}
+        # A column that the user has given a meaning has no other.
+        self._explained = {
+            column_key(name) for name in (*columns.names, *chain(*columns.sources.items()))
+        }
+        self.has_other_system = "system" in self._explained and "system" not in self.mapped
+        self.learns_responses = self.takes_conversations and "output" in columns.required
+        self._marks = lru_cache(maxsize=256)(self._find_marks)
         # Labels and ids, as opposed to text that must stay exactly as it is.
         ids = set(columns.names) - {*columns.content, "file"} if columns.content else set()
         self.naming = {*columns.labels, *ids}
@@ -58,24 +75,48 @@ class Layout:
         """For each column of the task, the names in `found` that claim to be it."""
         return self._sources(tuple(found))
 
-    def fits(self, found: Iterable[str]) -> bool:
+    def marks(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The cells that may mark a response as not to be learnt."""
+        return {name: record[name] for name in self._marks(tuple(record))}
+
+    def is_mark(self, name: str) -> bool:
+        return self.learns_responses and column_key(name) in map(column_key, _MARKS)
+
+    def lacking(self, found: Iterable[str]) -> list[str]:
+        """The needed columns that are not in `found`."""
         sources = self.sources(found)
         supplied = ("instruction", "output") if "messages" in sources else ()
-        return all(name in sources or name in supplied for name in self.columns.required)
+        return [n for n in self.columns.required if n not in sources and n not in supplied]
 
-    def cells(self, record: dict[str, Any], passed_over: list[str]) -> dict[str, Any]:
+    def fits(self, found: Iterable[str]) -> bool:
+        return not self.lacking(found)
+
+    def unfound(self, found: Iterable[str]) -> list[str]:
+        """The columns for which the user gave a name that is not in `found`."""
+        sources = self.sources(found)
+        return [name for name, own in self.mapped.items() if own and name not in sources]
+
+    def cells(self, record: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: record[claims[0]] if len(claims) == 1 else _choose(record, claims, passed_over)
+            name: record[claims[0]] if len(claims) == 1 else _choose(record, name, claims)
             for name, claims in self.sources(record).items()
         }
 
-    def missing(self, name: str, found: Iterable[str]) -> str:
-        others = ", ".join(repr(other[:40]) for other in list(found)[:_NAMES_SHOWN]) or "none"
-        return (
-            f"there is no column {self.mapped.get(name, name)!r}, only {others}. Rename the one "
-            f"that holds it, or name that one in data.columns.{name} (for a command: with "
-            "--column; at a site: in site.toml)."
+    def missing(self, found: Iterable[str]) -> str:
+        found = list(found)
+        first, *more = dict.fromkeys([*self.lacking(found), *self.unfound(found)])
+        absent = " or ".join(repr(self.mapped.get(name) or name) for name in (first, *more))
+        others = ", ".join(repr(other[:40]) for other in found[:_NAMES_SHOWN]) or "none"
+        keys = " and .".join((first, *more))
+        fix = (
+            "the ones that hold them, or name those"
+            if more
+            else "the one that holds it, or name it"
         )
+        return f"there is no column {absent}, only {others}. Rename {fix} in {how_to_name(keys)}."
+
+    def _find_marks(self, found: tuple[str, ...]) -> list[str]:
+        return [n for n in found if self.is_mark(n) and column_key(n) not in self._explained]
 
     def _find_sources(self, found: tuple[str, ...]) -> dict[str, list[str]]:
         by_key: dict[str, list[str]] = {}
@@ -90,23 +131,23 @@ class Layout:
             keys = [key for key in map(column_key, accepted) if key in by_key]
             if name in _INSTRUCTION_NAMES and name not in self.mapped:
                 keys = [key for key in keys if key not in taken]
+            if name in self.columns.images[:1] and name not in self.mapped and not keys:
+                keys = [key for key in map(column_key, _FILE_NAMES) if key in by_key][:1]
             if keys:
                 sources[name] = [claim for key in keys for claim in by_key[key]]
-        # Beside plain rows, a column called "system" may as well name an organ system.
-        if self.takes_conversations and "system" not in self.mapped and "messages" not in sources:
-            sources.pop("system", None)
         return sources
 
 
-def _choose(record: dict[str, Any], claims: list[str], passed_over: list[str]) -> Any:
+def _choose(record: dict[str, Any], name: str, claims: list[str]) -> Any:
     """A table that mixes shapes has `input` and `context`, say, and each row fills in one."""
     for one, other in pairwise(claims):
         if column_key(one) == column_key(other):
-            raise ValueError(f"two columns have the same name: {one!r}, {other!r}.")
+            raise AmbiguityError(f"two columns have the same name: {one!r}, {other!r}.")
     chosen, *others = [claim for claim in claims if is_filled(record[claim])] or claims[:1]
-    passed_over += [
-        f"{other!r} is not read, since {chosen!r} is filled in too"
-        for other in others
-        if record[other] != record[chosen]
-    ]
+    for other in others:
+        if record[other] != record[chosen]:
+            raise AmbiguityError(
+                f"{chosen!r} and {other!r} differ, and either could be the {name}. Join them, or "
+                f"name the one to read in {how_to_name(name)}."
+            )
     return record[chosen]

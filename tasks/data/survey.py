@@ -3,21 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from datasets import Dataset, concatenate_datasets
+import pyarrow as pa
+from datasets import Dataset
 
 from fedloom.errors import InputError
 from tasks.base import Columns, Task
 from tasks.data.conversations import EARLIER_TURNS, earlier_turns, is_learnt
-from tasks.data.folders import is_site_folder, site_files
+from tasks.data.findings import Findings
+from tasks.data.given import SITE_COLUMN, Files, Tables, read_parts
 from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
-from tasks.data.reading import Remarks, read_usable_rows, row_labels, row_languages
+from tasks.data.reading import as_dataset, row_labels, row_languages
 from tasks.data.splits import contents
-from tasks.labels import lookalike_labels
 
 _SAMPLE_ROWS = 5
 _PROBLEMS_KEPT = 20
@@ -27,6 +27,8 @@ _MEASURED_ROWS = 5000  # by the tokenizer, spread evenly over the file
 @dataclass
 class Survey:
     rows: int = 0  # the usable ones
+    splits: dict[str, int] = field(default_factory=dict)  # if the names of files give any
+    sites: dict[str, int] = field(default_factory=dict)  # likewise
     labels: dict[str, int] = field(default_factory=dict)
     languages: dict[str, int] = field(default_factory=dict)
     sample: list[dict[str, str]] = field(default_factory=list)
@@ -35,8 +37,9 @@ class Survey:
     truncated: float | None = None  # a share of the rows; known only with a model
     duplicates: int = 0  # rows that repeat an earlier one
     notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # the first few
+    problems: list[str] = field(default_factory=list)  # the first few, each for all its rows
     problem_count: int = 0
+    bad_rows: int = 0
 
     def add_problem(self, problem: str) -> None:
         self.problem_count += 1
@@ -44,23 +47,34 @@ class Survey:
             self.problems.append(problem)
 
 
-def survey(source: str, columns: Columns) -> tuple[Survey, Dataset]:
-    """Raises an `InputError` only for a file that cannot be read to its end."""
-    found, parts = Survey(), []
-    is_folder = is_site_folder(source, columns)
-    files = site_files(Path(source), columns, found.notes.append) if is_folder else {}
-    for file in list(map(str, files.values())) or [source]:
-        remarks, problems = Remarks(), found.problem_count
-        parts.append(read_usable_rows(file, columns, remarks, found.add_problem))
-        if not len(parts[-1]) and found.problem_count == problems:
-            found.add_problem(f"{file} has no rows.")
-        found.columns |= remarks.headers
-        found.notes += [f"{file}: {note}" if is_folder else note for note in remarks.notes]
-    parts = [part for part in parts if len(part)] or parts[:1]
-    rows = concatenate_datasets(parts) if len(parts) > 1 else parts[0]
+def survey(files: Files, columns: Columns) -> tuple[Survey, Dataset]:
+    """Raises an `InputError` only for a fault of a whole file."""
+    findings = Findings(goes_on=True)
+    tables = read_parts(files, columns, findings, labels=[])
+    found = Survey(columns=findings.headers)
+    found.notes = [note.removeprefix(f"{files.path}: ") for note in findings.notes]
+    for part, table in tables.items():
+        if not len(table) and not findings.problems_of(part.name):
+            found.add_problem(f"{part.name} has no rows.")
+        if any(other.split != "train" for other in tables):
+            found.splits[part.split] = found.splits.get(part.split, 0) + len(table)
+        if part.site:
+            found.sites[part.site] = found.sites.get(part.site, 0) + len(table)
+    emptied = {part.name for part, table in tables.items() if not len(table)}
+    for number, problem in enumerate(findings.problems.values()):
+        found.bad_rows += problem.rows
+        if not files.skip_bad_rows or problem.source in emptied:
+            found.add_problem(str(problem))
+        elif number < _PROBLEMS_KEPT:
+            found.notes.append(f"Left out: {problem}")
+    rows = as_dataset(pa.concat_tables(tables.values()).select(_own_columns(tables)))
     if len(rows):
         _describe(found, rows, columns)
     return found, rows
+
+
+def _own_columns(tables: Tables) -> list[str]:
+    return [name for name in next(iter(tables.values())).column_names if name != SITE_COLUMN]
 
 
 def count_tokens(found: Survey, rows: Dataset, task: Task) -> None:
@@ -91,7 +105,6 @@ def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
         else:
             found.lengths[name] = _spread([len(text) for text in rows[name][:]])
 
-    found.notes += lookalike_labels(set(labels))
     if single := [repr(name[:40]) for name, count in found.labels.items() if count == 1]:
         found.notes.append(f"These labels have only one row: {', '.join(single[:_PROBLEMS_KEPT])}.")
     if labels and (disputed := len(set(zip(keys, labels, strict=True))) - len(set(keys))):

@@ -1,0 +1,88 @@
+"""What the readers have to say of the files: how they were read, and which rows cannot be used."""
+
+import re
+from dataclasses import dataclass, field
+
+from fedloom.errors import InputError
+from fedloom.wording import counted
+
+SKIP_THEM = (
+    "To leave out all rows that cannot be used, set data.skip_bad_rows = true (at a site: in "
+    "site.toml)."
+)
+_PARTICULARS = re.compile(r"/.*(?=: | must )|\d+")  # a path or a number
+_PLACES_KEPT = 4
+
+
+class BlankError(ValueError):
+    """A row has nothing in a column that the task needs."""
+
+
+class NoColumnError(BlankError):
+    """A row does not even have that column."""
+
+
+class AmbiguityError(ValueError):
+    """Only the file's owner can tell how a row is meant. Leaving it out would be no answer."""
+
+
+def how_to_name(name: str) -> str:
+    return f"data.columns.{name} (for a command: with --column; at a site: in site.toml)"
+
+
+def how_to_ignore(name: str) -> str:
+    return (
+        f'set data.columns.{name} = "" (for a command: --column {name}=; at a site: in site.toml)'
+    )
+
+
+@dataclass
+class Problem:
+    """All the rows of one source that have the same fault."""
+
+    source: str
+    cause: str  # of the first
+    places: list[str] = field(default_factory=list)  # the first few
+    rows: int = 0
+
+    def __str__(self) -> str:
+        first, *others = self.places
+        text = f"{self.source}, {first}: {self.cause}"
+        if not others:
+            return text
+        more = ", …" if self.rows > len(self.places) else ""
+        return (
+            f"{text} The same in {counted(self.rows - 1, 'more row')} ({', '.join(others)}{more})."
+        )
+
+
+@dataclass
+class Findings:
+    goes_on: bool = False  # after a row that cannot be used
+    notes: list[str] = field(default_factory=list)
+    headers: dict[str, str | None] = field(default_factory=dict)  # each with what it was read as
+    problems: dict[tuple[str, str], Problem] = field(default_factory=dict)
+
+    def refuse(self, source: str, place: str, cause: object, may_be_alone: bool = True) -> None:
+        if not self.goes_on:
+            advice = f" {SKIP_THEM}" if may_be_alone else ""
+            raise InputError(f"{source}, {place}: {cause}{advice}") from None
+        kind = source, _PARTICULARS.sub("", str(cause))
+        problem = self.problems.setdefault(kind, Problem(source, str(cause)))
+        problem.rows += 1
+        if len(problem.places) < _PLACES_KEPT:
+            problem.places.append(place)
+
+    def problems_of(self, source: str) -> list[Problem]:
+        return [problem for problem in self.problems.values() if problem.source == source]
+
+    def warnings(self) -> list[str]:
+        """For a job's outputs, so without causes and places, which may quote a row."""
+        counts = {
+            source: sum(problem.rows for problem in self.problems_of(source))
+            for source in dict.fromkeys(source for source, _ in self.problems)
+        }
+        return self.notes + [
+            f"{source}: skip_bad_rows leaves out {counted(rows, 'row')}. fedloom check says why."
+            for source, rows in counts.items()
+        ]

@@ -1,0 +1,67 @@
+"""Reads a file to predict from. Every row comes back, with all of its own columns."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from tasks.base import Columns
+from tasks.data.cells import Number, Unusable, is_filled
+from tasks.data.findings import BlankError
+from tasks.data.folders import Part
+from tasks.data.layout import Layout
+from tasks.data.records import checked_row, records_of
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InputRow:
+    cells: dict[str, Any]  # under the file's headers, as JSON can hold them, and without images
+    row: dict[str, Any] | None  # what the model takes; None if a column that it needs is blank
+
+
+def read_inputs(
+    source: str,
+    columns: Columns,
+    encoding: str | None = None,
+    warn: Callable[[str], None] | None = None,
+) -> list[InputRow]:
+    layout, folder = Layout(columns, encoding, keeps_blank_rows=True), Path(source).parent
+    notes: list[str] = []
+    inputs, headers = [], dict[str, Any]()
+    for place, record in records_of(Part(source), layout, notes):
+        try:
+            row = checked_row(record, layout, folder, [])
+        except BlankError:
+            row = None
+        except ValueError as error:
+            raise InputError(f"{source}, {place}: {error}") from None
+        headers |= record
+        cells = {name: _plain(cell) for name, cell in record.items() if not isinstance(cell, bytes)}
+        inputs.append(InputRow(cells, row))
+    if not inputs:
+        raise InputError(f"{source} has no rows.")
+    if layout.lacking(headers) or layout.unfound(headers):
+        raise InputError(f"{source}: {layout.missing(headers)}")
+    for note in notes:
+        (warn or _log.warning)(f"{source}: {note}")
+    return inputs
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {key: _plain(part) for key, part in cell.items() if not isinstance(part, bytes)}
+    if isinstance(cell, list | tuple):
+        return [_plain(part) for part in cell]
+    if isinstance(cell, Number):
+        for kind in (int, float):
+            with suppress(ValueError):
+                if str(number := kind(cell)) == cell:  # else 007 or 1.50 would lose its zeros
+                    return number
+    if isinstance(cell, Unusable | bytes) or (isinstance(cell, float) and not is_filled(cell)):
+        return None
+    return cell if cell is None or isinstance(cell, bool | int | float) else str(cell)

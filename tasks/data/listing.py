@@ -1,0 +1,68 @@
+"""Lists the files of a folder, and tells data files from what else lies about."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError
+from tasks.data.csv_files import has_header
+from tasks.data.formats import file_format, file_records, is_saved_data_set
+from tasks.data.layout import Layout
+from tasks.data.text_files import open_text
+
+_STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "__pycache__", "_SUCCESS")
+_OF_THE_HUB = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
+_PAPERS = ("readme", "license", "licence")
+_HEADER_CHARACTERS = 10_000
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """In order. A saved data set counts as one file."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent).resolve()
+        saved = [name for name in folders if is_saved_data_set(here / name)]
+        folders[:] = [
+            name
+            for name in sorted(set(folders) - set(saved))
+            if not _is_stray(name) and not here.is_relative_to((here / name).resolve())  # a loop
+        ]
+        yield from (Path(parent, name) for name in sorted(names + saved) if not _is_stray(name))
+
+
+def is_paper(path: Path) -> bool:
+    return path.name.lower().startswith(_PAPERS)
+
+
+def is_data_file(path: Path, layout: Layout) -> bool:
+    if file_format(path) != ".txt":
+        return file_format(path) is not None or path.is_dir()
+    try:
+        with open_text(path, layout.encoding) as file:  # a table, or notes on the other files
+            return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, layout)
+    except InputError:
+        return not is_paper(path)  # reading it will name the cause
+
+
+def first_record(path: Path, layout: Layout) -> dict[str, Any]:
+    """Empty if there is none to be read."""
+    try:
+        _, record = next(file_records(path, layout, []))
+    except (InputError, StopIteration):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def plain_stem(path: Path) -> str:
+    if path.is_dir():
+        return path.name
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def _is_stray(name: str) -> bool:
+    """What file managers, archivers, libraries and an open spreadsheet leave behind."""
+    return name.startswith((".", "~$")) or name in _STRAY or name in _OF_THE_HUB

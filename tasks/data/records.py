@@ -1,0 +1,91 @@
+"""From a source to its records, and from a record to the row that a task takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError, suggestion
+from fedloom.recipe_file import BUILT_IN_DATA
+from tasks.data.cells import Unquoted, Unusable, as_image, as_name, as_text
+from tasks.data.cldr import cldr_rows
+from tasks.data.conversations import EARLIER_TURNS, require_good_response, with_conversation
+from tasks.data.digits import digit_rows
+from tasks.data.findings import BlankError, NoColumnError
+from tasks.data.folders import Part
+from tasks.data.formats import file_records, hub_records, is_saved_data_set
+from tasks.data.icd10 import icd10_rows
+from tasks.data.image_folders import image_records, is_image_file
+from tasks.data.languages import normalise_language
+from tasks.data.layout import Layout, Records
+from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from tasks.data.turns import REASONING
+
+_BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {
+    f"{BUILT_IN_DATA}cldr": cldr_rows,
+    f"{BUILT_IN_DATA}digits": digit_rows,
+    f"{BUILT_IN_DATA}icd10": icd10_rows,
+}
+
+
+def records_of(part: Part, layout: Layout, notes: list[str]) -> Records:
+    source, path = part.source, Path(part.source)
+    if source.startswith(BUILT_IN_DATA):
+        if source not in _BUILT_IN:
+            raise InputError(f"There is no data set {source}. {suggestion(source, _BUILT_IN)}")
+        return ((f"row {n}", row) for n, row in enumerate(_BUILT_IN[source](), start=1))
+    if not path.is_absolute():
+        return hub_records(source, part.split)
+    is_folder = path.is_dir() and not is_saved_data_set(path)
+    if layout.columns.images and (is_folder or is_image_file(path)):
+        return image_records(path, part.within, layout, notes)
+    return file_records(path, layout, notes)
+
+
+def checked_row(
+    record: Any, layout: Layout, folder: Path, passed_over: list[str]
+) -> dict[str, Any]:
+    """Raises a `ValueError` that says why the record cannot be used. No other record has a say."""
+    if not isinstance(record, dict):
+        is_known = isinstance(record, Unusable)
+        raise ValueError(
+            record.reason if is_known else "a row must be an object with named columns."
+        )
+    columns, cells = layout.columns, layout.cells(record)
+    if layout.takes_conversations:
+        cells = with_conversation(cells, layout, passed_over)
+    if any(name not in cells for name in columns.required):
+        if layout.fits(record):
+            raise BlankError("the conversation is empty.")
+        raise NoColumnError(layout.missing(record))
+    row: dict[str, Any] = {}
+    for name in columns.names:
+        value = cells.get(name)
+        if name in columns.images:
+            row[name] = as_image(value, name, folder)
+        elif value is None:
+            row[name] = ""
+        else:
+            row[name] = as_name(value, name) if name in layout.naming else as_text(value, name)
+        if name in columns.required and not row[name].strip():
+            raise BlankError(_why_blank(name, value))
+    if row.get("file") == "" and columns.images and isinstance(cells[columns.images[0]], str):
+        row["file"] = as_text(cells[columns.images[0]], "file")
+    if row.get("lang") and columns.has_plain("lang"):
+        row["lang"] = normalise_language(row["lang"])
+    if layout.takes_conversations:
+        require_good_response(record, layout)
+        for name in (EARLIER_TURNS, REASONING):
+            if name in cells and name not in row and (text := as_text(cells[name], name)).strip():
+                row[name] = text
+    if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > MAX_ROW_CHARACTERS:
+        raise ValueError(ROW_TOO_LONG)
+    return row
+
+
+def _why_blank(name: str, value: Any) -> str:
+    if isinstance(value, Unquoted):
+        return (
+            f"{name!r} is {value} without quotes, which stands for a missing value. Fill it in, or "
+            "put it in double quotes if it is meant as written."
+        )
+    return f"{name!r} is empty. Fill it in, or remove the row."

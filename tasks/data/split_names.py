@@ -1,0 +1,31 @@
+"""What the name of a file or folder says about the split of its rows."""
+
+import re
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "devel"), "validation"),
+    **dict.fromkeys(("eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+}
+# A word ends where the letters do, or at a capital as in notesTest.
+_WORD = re.compile(
+    rf"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))((?i:{'|'.join(_WORDS)}))(?i:[ _-]?(?:set|data))?"
+    r"(?:(?![^\W\d_])|(?<=[a-z])(?=[A-Z]))"
+)
+_SHARD = re.compile(r"\d+-of-\d+(?:-[0-9a-f]+)?$|^part-\d{5}.*")
+_JOINTS = " ._-"
+
+
+def splits_in(name: str) -> set[str]:
+    return {_WORDS[word.lower()] for word in _WORD.findall(name) if word.lower() in _WORDS}
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name))
+
+
+def without_split(name: str) -> str:
+    """What is left to name a site: "north" of north_test, and nothing of test-00000-of-00002."""
+    pieces = _WORD.split(_SHARD.sub("", name))[::2]
+    return "_".join(filter(None, (piece.strip(_JOINTS) for piece in pieces)))
