@@ -27,22 +27,10 @@ def is_image_file(path: Path) -> bool:
 
 
 def image_tables(files: list[Path], layout: Layout) -> list[Path]:
-    """The data files that list images. One that is named after an image describes only that."""
-    described = {path.stem for path in files if is_image_file(path)}
-
-    def lists_images(path: Path) -> bool:
-        record = first_record(path, layout)
-        texts = (cell for cell in record.values() if isinstance(cell, str))
-        return layout.columns.images[0] in layout.sources(record) or (
-            any(is_image_file(Path(text)) for text in texts)
-            or (
-                plain_stem(path).lower() in (METADATA, "labels")
-                and _may_label(path, record, layout)
-            )
-        )
-
-    tables = (path for path in files if path.stem not in described or path.stem == METADATA)
-    return [path for path in tables if is_data_file(path, layout) and lists_images(path)]
+    """The data files that list images. A JSON file of an image's name describes only that one."""
+    beside = {path.with_suffix(".json") for path in files if is_image_file(path)}
+    tables = (path for path in files if path not in beside and is_data_file(path, layout))
+    return [path for path in tables if _lists_images(path, layout)]
 
 
 def split_folders(source: Path, files: list[Path]) -> dict[str, str]:
@@ -96,11 +84,21 @@ def image_records(source: Path, within: str, layout: Layout, notes: list[str]) -
         yield name, {"file": name, image: str(root / file), **folders}
 
 
-def _may_label(path: Path, record: dict[str, Any], layout: Layout) -> bool:
-    """A table that cannot be read may hold the labels too, and reading it names the cause."""
-    if not record:
+def _lists_images(path: Path, layout: Layout) -> bool:
+    try:
+        _, record = next(file_records(path, layout, []))
+    except StopIteration:
+        return False
+    except InputError:  # it may hold the labels, and reading it names the cause
         return path.suffix.lower() != ".json"
-    return plain_stem(path).lower() == METADATA and bool(layout.sources(record))
+    if not isinstance(record, dict):
+        return path.suffix.lower() != ".json"
+    read = layout.sources(record)
+    return (
+        layout.columns.images[0] in read
+        or any(is_image_file(Path(cell)) for cell in record.values() if isinstance(cell, str))
+        or (bool(read) and plain_stem(path).lower() == METADATA)
+    )
 
 
 def _listed_images(
