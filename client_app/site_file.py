@@ -27,7 +27,7 @@ def _is_method(name: str) -> str:
 class DataSet(Section):
     path: KitPath
     test_path: KitPath | None = None
-    columns: dict[Text, Text] = Field(default_factory=dict)  # a task's name, and the file's
+    columns: dict[Text, str] = Field(default_factory=dict)  # a task's name, and the file's
     encoding: Encoding | None = None
     skip_bad_rows: bool = False
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)

@@ -31,6 +31,8 @@ _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 class LostSpendError(JobError):
     """The store holds less than the site has spent."""
 
+    exit_status = 2  # a service manager then leaves the site stopped
+
 
 class Receipt(BaseModel, frozen=True):
     format: Literal[1] = 1

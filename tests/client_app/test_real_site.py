@@ -83,8 +83,8 @@ def test_a_site_downloads_only_the_main_branch(model, monkeypatch):
     held, fetched = {None: model}, []
     monkeypatch.setattr(hub, "_cached", lambda name, revision: held.get(revision))
     monkeypatch.setattr(hub, "_download", lambda name, revision: fetched.append(revision))
-    for _ in range(2):
-        assert hub.find_own_model("org/model", "a" * 40, {}).folder == model
+    wanted = hub.ModelFiles(model.with_name("absent"), None).digests()
+    assert hub.find_own_model("org/model", "a" * 40, {}, wanted).folder == model
     held["b" * 40] = shutil.copytree(model, model.with_name("b" * 40))
     assert hub.find_own_model("org/model", "b" * 40, {}).revision == "b" * 40
     assert fetched == [None]
@@ -105,7 +105,7 @@ def test_another_version_is_told_so_even_if_its_request_is_unreadable(answer, re
 
 
 def test_the_files_limits_bind(answer, request_for, kits, model):
-    allowed = {"methods": ["fedavg"], "models": [model.name]}
+    allowed = {"methods": ["fedavg"], "models": [model.name], "min_rows": 1}
     kits.edit("north", allow=allowed | {"max_reply_mb": 0.001})
     assert wire.unpack_reply(answer(request_for())) == refusal("REPLY_TOO_LARGE")
     assert wire.unpack_reply(answer(request_for("method.name=ldes"))) == refusal("METHOD_REFUSED")

@@ -51,7 +51,7 @@ def refused(federation, job, *overrides):
 def test_neither_a_second_name_nor_a_lost_store_resets_a_budget(federation, offer, tmp_path):
     kit, terms = federation.kits.site(SITE), {"epsilon_cap": 2.5, "unit": "patient"}
     offer("a", {"a": terms, "a-again": terms, "a-open": {}})
-    shutil.copytree(kit, tmp_path / "backup")
+    shutil.copytree(kit, tmp_path / "backup", ignore=shutil.ignore_patterns("run"))
     command = federation.submit("spend", *ALONE, *PRIVATE, "data.name=a")
     assert command.wait() == 0, command.output
     spent = federation.outputs("spend").summary["sites"][SITE]["epsilon"]
@@ -62,7 +62,7 @@ def test_neither_a_second_name_nor_a_lost_store_resets_a_budget(federation, offe
     assert federation.daemons[SITE].wait() == 0
     shutil.rmtree(kit / "state")
     federation.start(SITE)
-    assert federation.daemons[SITE].wait() == 1
+    assert federation.daemons[SITE].wait() == 2
     assert "deleted or restored from an older copy" in federation.daemons[SITE].output
     status, printed = federation.run(SITE, "doctor", kit)
     failed = [line.split()[1] for line in printed.splitlines() if line.startswith("failed")]

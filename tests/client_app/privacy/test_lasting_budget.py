@@ -87,7 +87,7 @@ def test_a_lost_spend_stops_the_site_until_its_owner_puts_it_back(
     site.receipt = ""
     with pytest.raises(receipts.LostSpendError, match="deleted or restored from an older copy"):
         receipts.require_whole(load_site_file(site.folder))
-    assert main(["ledger", str(site.folder)]) == 1
+    assert main(["ledger", str(site.folder)]) == 2
     assert "--recover" in capsys.readouterr().err
 
     assert ledger("--recover")["epsilon"] == ledger("--recover")["epsilon"] == spent
