@@ -257,8 +257,8 @@ def _path(text: str) -> Path:
 
 
 def _pair(text: str) -> tuple[str, str]:
-    name, _, value = map(str.strip, text.partition("="))
-    if not (name and value):
+    name, equals, value = map(str.strip, text.partition("="))
+    if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} must look like output=answer")
     return name, value
 

@@ -8,6 +8,8 @@ from typing import Any
 from fedloom.recipe import SiteRecipe
 from server_app.estimates import Estimate, noised_check
 
+RISING_LOSS = "Validation loss rose"  # how the warning of that begins
+
 _SLIGHT_RISE = 0.02  # of an exact loss, which wavers that much from round to round
 
 

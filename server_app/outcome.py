@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from fedloom.recipe import SiteRecipe
-from fedloom.scores import COMMONEST, TOP_SHARE, classifies
+from fedloom.scores import COMMONEST, TOP_SHARE, classifies, own_scores
 from fedloom.wording import counted
 from server_app.estimates import (
     Estimate,
@@ -28,6 +28,17 @@ ALL_NOISE = "its test scores are all privacy noise"
 
 _COMMONEST_WORDS = "always giving each site's commonest label"
 _TELLING_ROWS = 5  # fewer may well get one label from a good classifier
+
+
+def given_scores(recipe: SiteRecipe, scores: Scores | None) -> Record:
+    """With None for a score that is all noise."""
+    if scores is None:
+        return {"loss": None}
+    is_exact = not scores.get("deviations")
+    return {
+        name: value if is_exact or estimate([scores], name, max_loss_of(recipe)) else None
+        for name, value in own_scores(scores["means"]).items()
+    }
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,13 @@ from typing import Any
 
 from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
-from fedloom.scores import own_scores
 from fedloom.site_folder import SPLITS
 from fedloom.wording import listed
-from server_app.curves import checks, has_risen
-from server_app.estimates import estimate, max_loss_of
-from server_app.outcome import ALL_NOISE, MOMENTS, Outcome
+from server_app.curves import RISING_LOSS, checks, has_risen
+from server_app.outcome import ALL_NOISE, MOMENTS, Outcome, given_scores
 from server_app.outputs import FORMAT
 
 Record = dict[str, Any]
-
-RISING_LOSS = "Validation loss rose"
 
 _COSTS = ("steps", "tokens", "train_seconds", "bytes_up", "bytes_down")
 
@@ -137,17 +133,6 @@ def _site(recipe: Recipe, site: str, scored: dict[str, dict[str, Record]]) -> Re
         "privacy": None,
         "rows": {split: count["rows"] for split, count in splits.items()},
         "truncated": {split: count["truncated"] for split, count in splits.items()},
-    }
-
-
-def given_scores(recipe: Recipe, scores: Record | None) -> Record:
-    """With None for a score that is all noise."""
-    if scores is None:
-        return {"loss": None}
-    is_exact = not scores.get("deviations")
-    return {
-        name: value if is_exact or estimate([scores], name, max_loss_of(recipe)) else None
-        for name, value in own_scores(scores["means"]).items()
     }
 
 

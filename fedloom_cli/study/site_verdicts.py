@@ -101,9 +101,10 @@ def judge_sites(
 
     first = jobs.get(baseline) or jobs[candidates[0]]
     table, roles = {START: collect(first, "before")}, {START: "starting model"}
-    is_classifier = score == "accuracy" and _any(first).outcome.against_commonest
-    if baseline == GUESS or (baseline != START and is_classifier):
-        table, roles = {GUESS: collect(first, "before", COMMONEST)}, {GUESS: "commonest label"}
+    guess = collect(first, "before", COMMONEST)
+    is_guessed = any(found for runs in guess.values() for found in runs.values())
+    if baseline == GUESS or (is_guessed and score == "accuracy"):
+        table[GUESS], roles[GUESS] = guess, "commonest label"
     table |= {name: collect(runs, "after") for name, runs in jobs.items()}
     roles |= {name: _any(runs).role for name, runs in jobs.items()}
     subjects = dict.fromkeys(s for name in (baseline, *candidates) for s in table[name])

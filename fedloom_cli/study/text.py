@@ -102,7 +102,8 @@ def verdicts_text(verdicts: SiteVerdicts) -> str:
     lines = [] if verdicts.partition is None else [f"Partition {verdicts.partition}"]
     lines += [*verdicts.notes, ""] * bool(verdicts.notes)
     for candidate in verdicts.candidates:
-        shown = list(dict.fromkeys([next(iter(verdicts.roles)), verdicts.baseline, candidate]))
+        floor = GUESS if GUESS in verdicts.roles else START
+        shown = list(dict.fromkeys([floor, verdicts.baseline, candidate]))
         findings = worst_first(verdicts.findings, candidate)
         rows = [
             [

@@ -17,7 +17,7 @@ from fedloom.recipe_file import leaves
 from fedloom_cli.study.site_scores import ScoredJob
 from fedloom_cli.study.tails import describe
 from server_app.curves import by_round, mean_curve, validation_curves
-from server_app.summary import given_scores
+from server_app.outcome import given_scores
 
 Points = dict[tuple[str, int], float]  # by tag and round
 

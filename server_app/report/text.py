@@ -9,7 +9,7 @@ from fedloom.wording import counted, listed
 from server_app.estimates import Estimate, direction
 from server_app.outcome import Comparison, Outcome
 from server_app.outputs import OutputFolder
-from server_app.summary import RISING_LOSS
+from server_app.curves import RISING_LOSS
 
 Json = dict[str, Any]
 
