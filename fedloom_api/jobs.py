@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import as_overrides, load_recipe
+from fedloom.recipe_file import as_overrides, load_recipe, recipe_from
 from fedloom_api.predictors import Place, Predictor, absolute, load_predictor
 from fedloom_cli.launcher import supervisor
 from server_app.outputs import OutputFolder, fresh_output_path
@@ -53,7 +53,7 @@ def load_result(folder: Place) -> Result:
 
 
 def simulate(
-    recipe: Place,
+    recipe: Place | Mapping[str, Any],
     out: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
@@ -62,15 +62,33 @@ def simulate(
 ) -> Result:
     """Does what `fedloom simulate` does, in a child process. Returns once the job is complete.
 
-    `overrides` has a recipe's dotted keys or its tables. `watch` is given each `Event`.
+    `recipe` is a built-in name, a file or a dict. A dict and `overrides` have a recipe's dotted
+    keys or its tables. `watch` is given each `Event`.
     """
     if resume and out is None:
         raise InputError("resume needs out, the folder of the job to continue.")
-    settings = load_recipe(os.fspath(recipe), as_overrides(_plain(overrides or {}), Path.cwd()))
-    path = fresh_output_path(os.fspath(recipe)) if out is None else absolute(out)
+    changes = _as_overrides(overrides or {}, "overrides")
+    if isinstance(recipe, Mapping):
+        name, settings = "job", recipe_from([*_as_overrides(recipe, "recipe"), *changes])
+    elif isinstance(recipe, str | os.PathLike):
+        name, settings = os.fspath(recipe), load_recipe(os.fspath(recipe), changes)
+    else:
+        raise InputError(
+            f"recipe must be a built-in name, a file or a dict, not {type(recipe).__name__}."
+        )
+    path = fresh_output_path(name) if out is None else absolute(out)
     OutputFolder(path).require_usable(resume)
     supervisor.simulate(settings, path, resume, watch or (lambda event: None), debug=False)
     return Result(path)
+
+
+def _as_overrides(table: Mapping[str, Any], argument: str) -> list[str]:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{argument} must be a dict, not {type(table).__name__}.")
+    try:
+        return as_overrides(_plain(table), Path.cwd())
+    except InputError as error:
+        raise InputError(f"{argument}: {error}") from None
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -84,5 +102,5 @@ def _plain(value: Any, key: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, key) for item in value]
     if not isinstance(value, str | int | float):
-        raise InputError(f"overrides: {key} cannot be {value!r}, which a recipe cannot hold.")
+        raise InputError(f"{key} cannot be {value!r}, which a recipe cannot hold.")
     return value

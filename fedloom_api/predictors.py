@@ -1,5 +1,6 @@
 """A trained predictor: asking it, and merging it into its model. Imports torch on first use."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from fedloom.files import require_empty
 
 if TYPE_CHECKING:
     from fedloom_cli.prediction import LoadedPredictor
+    from tasks.data.inputs import InputRow
     from tasks.predictor import Predictor as Saved
 
 Place = str | os.PathLike[str]
@@ -25,15 +27,17 @@ def absolute(place: Place) -> Path:
 class Predictor:
     """Its model is loaded for the first prediction, and then kept."""
 
-    def __init__(self, saved: "Saved") -> None:
+    def __init__(self, saved: "Saved", job_names: Mapping[str, str]) -> None:
         self._saved = saved
+        self._job_names = job_names
 
     def predict(
         self, inputs: Iterable[Place | Mapping[str, Any]], max_new_tokens: int = 128
     ) -> list[dict[str, Any]]:
-        """Each input with its `prediction`, and a classifier's `probability` of it.
+        """Each input with its `prediction`, and a classifier's `probability` and `probabilities`.
 
-        An input is a row, or just an instruction, a text, an image file's path or a label.
+        An input is a row, or just an instruction, a text, an image file's path or a label. A
+        blank one has None for each.
         """
         if isinstance(inputs, str | os.PathLike | Mapping):
             raise InputError("predict takes a list of inputs. Put a single one in brackets.")
@@ -43,10 +47,15 @@ class Predictor:
         return self._predict(rows, max_new_tokens)
 
     def predict_file(
-        self, path: Place, columns: Mapping[str, str] | None = None, max_new_tokens: int = 128
+        self,
+        path: Place,
+        columns: Mapping[str, str] | None = None,
+        max_new_tokens: int = 128,
+        *,
+        encoding: str | None = None,
     ) -> list[dict[str, Any]]:
-        """For any data file or a folder of images. `columns` gives the file's own names."""
-        rows = self._loaded.rows_in(absolute(path), columns)
+        """For any data file or a folder of images. `columns` gives names other than the job's."""
+        rows = self._loaded.inputs_in(absolute(path), columns or {}, encoding, warnings.warn)
         return self._predict(rows, max_new_tokens)
 
     def save_merged(self, out: Place, dtype: Precision = "float32") -> Path:
@@ -63,34 +72,37 @@ class Predictor:
     def _loaded(self) -> "LoadedPredictor":
         from fedloom_cli.prediction import LoadedPredictor
 
-        return LoadedPredictor(self._saved)
+        return LoadedPredictor(self._saved, self._job_names)
 
-    def _predict(
-        self, rows: Iterable[Mapping[str, Any]], max_new_tokens: int
-    ) -> list[dict[str, Any]]:
+    def _predict(self, rows: "list[InputRow]", max_new_tokens: int) -> list[dict[str, Any]]:
         if max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
         return list(self._loaded.predict(rows, max_new_tokens))
 
-    def _row(self, number: int, given: Any) -> Mapping[str, Any]:
+    def _row(self, number: int, given: Any) -> "InputRow":
+        from tasks.data.inputs import InputRow
+
         if isinstance(given, str | os.PathLike):
-            return self._loaded.row_of(os.fspath(given))
+            return self._loaded.input_of(os.fspath(given))
         columns = self._loaded.columns
+        if _is_blank(given):
+            return InputRow(dict.fromkeys(columns.required), None)
         row: dict[str, Any] = {}
-        cells = given if isinstance(given, Mapping) else {}
+        cells = dict(given) if isinstance(given, Mapping) else {}
         for name in columns.names:
-            cell = cells.get(name)
-            if cell is None or cell != cell:  # pandas fills an empty cell with NaN
-                if name in columns.required:
-                    raise InputError(
-                        f"Input {number} has no {name!r}. A row needs: "
-                        f"{', '.join(columns.required)}."
-                    )
-            elif name in columns.images:
+            own = self._loaded.job_names.get(name, name)
+            key = own if own in cells else name
+            if key not in cells and name in columns.required:
+                raise InputError(
+                    f"Input {number} has no {own!r}. A row needs: {', '.join(columns.required)}."
+                )
+            if _is_blank(cell := cells.get(key)):
+                continue
+            if name in columns.images:
                 row[name] = _image(number, cell)
             else:
                 row[name] = _text(number, cell, name, is_label=name in columns.labels)
-        return row
+        return InputRow(cells, row if row.keys() >= set(columns.required) else None)
 
 
 def load_predictor(
@@ -98,10 +110,18 @@ def load_predictor(
 ) -> Predictor:
     """From a job's or a predictor's folder. `model` is the base model's, if that has moved."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from fedloom_cli.predictor_folders import in_job, open_predictor
+    from fedloom_cli.predictor_folders import in_job, job_columns, open_predictor
 
     path, moved = absolute(folder), None if model is None else absolute(model)
-    return Predictor(open_predictor(in_job(path, site, warnings.warn), path, moved))
+    own = in_job(path, site, warnings.warn)
+    return Predictor(open_predictor(own, path, moved), job_columns(own))
+
+
+def _is_blank(cell: Any) -> bool:
+    """pandas fills an empty cell with NaN."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _text(number: int, cell: Any, name: str, is_label: bool) -> str:

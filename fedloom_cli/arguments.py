@@ -84,6 +84,9 @@ def _for_researchers(command: AddCommand) -> None:
     predict.add_argument(
         "--file", type=_path, help="rows, or a folder of images; prints JSON Lines"
     )
+    predict.add_argument(
+        "--out", type=_path, metavar="FILE", help="write them to a new .xlsx, .csv or .jsonl file"
+    )
     predict.add_argument("--column", type=_pair, action="append", default=[], metavar="NAME=YOURS")
     predict.add_argument("--encoding", metavar="NAME", help=_ENCODING)
     predict.add_argument("--input", default="", help="the text that the instruction is about")

@@ -1,8 +1,8 @@
 """Uses a predictor, whatever its task: rows in, rows with a prediction out."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from fedloom.recipe import Hardware
 from tasks.base import Columns, Row
 from tasks.classification.classifier import Classifier
 from tasks.data.languages import normalise_language
-from tasks.data.reading import read_rows, with_mapping
+from tasks.data.inputs import InputRow, read_inputs
+from tasks.data.layout import Layout, column_key
+from tasks.data.reading import with_mapping
 from tasks.devices import place
 from tasks.labels import Labels
 from tasks.predictor import Predictor
@@ -24,12 +26,17 @@ from tasks.vision_language.task import VisionLanguageTask
 Line = dict[str, Any]
 
 _INSTRUCTIONS = Columns(required=("instruction",), optional=("input", "lang"), content=())
+_CLASSIFIED = ("prediction", "probability", "probabilities")
 _CHUNK_ROWS = 1024
 
 
 class LoadedPredictor:
-    def __init__(self, predictor: Predictor, base: bool = False) -> None:
-        """With `base`, it is the model as it was before the job."""
+    """The model is loaded for the first prediction, so that bad input is found before that."""
+
+    def __init__(
+        self, predictor: Predictor, job_names: Mapping[str, str], base: bool = False
+    ) -> None:
+        """`job_names` is the job's `data.columns`. With `base`, the model is as before the job."""
         self._recipe, weights = predictor.recipe, predictor.weights
         self._task: Any = build_task(predictor.recipe, place(Hardware()))
         self._classifies = isinstance(self._task, Classifier | VisionLanguageTask)
@@ -42,7 +49,9 @@ class LoadedPredictor:
             )
         if base:
             weights = weights | {n: torch.zeros_like(b) for n, b in weights.items() if is_b(n)}
-        self._task.load(weights, training=False)
+        self._weights = weights
+        known = set(map(column_key, Layout(self.columns).names))
+        self.job_names = {n: own for n, own in job_names.items() if column_key(n) in known}
 
     @property
     def columns(self) -> Columns:
@@ -55,60 +64,109 @@ class LoadedPredictor:
             return Columns(labels, (), content=(), labels=labels)
         return _INSTRUCTIONS
 
-    def rows_in(self, path: Path, own_names: Mapping[str, str] | None = None) -> Iterator[Row]:
-        rows = read_rows(str(path), with_mapping(self.columns, dict(own_names or {}), "--column"))
-        for start in range(0, len(rows), _CHUNK_ROWS):
-            yield from rows.select(range(start, min(start + _CHUNK_ROWS, len(rows)))).to_list()
+    def inputs_in(
+        self,
+        path: Path,
+        own_names: Mapping[str, str],
+        encoding: str | None,
+        warn: Callable[[str], None],
+    ) -> list[InputRow]:
+        """A column goes by `own_names`, else by the job's name for it if the file has that."""
 
-    def row_of(self, text: str) -> Row:
+        def read(names: Mapping[str, str]) -> list[InputRow]:
+            notes.clear()
+            columns = with_mapping(self.columns, {**names, **own_names}, "--column")
+            return read_inputs(str(path), columns, encoding, notes.append)
+
+        notes: list[str] = []
+        job, errors = self.job_names, []
+        needed = {name: own for name, own in job.items() if name in self.columns.required}
+        for names in {tuple(one.items()): one for one in (job, needed, {})}.values():
+            try:
+                inputs = read(names)
+                break
+            except InputError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        headers = {column_key(header) for one in inputs for header in one.cells}
+        held = {name: own for name, own in job.items() if column_key(own) in headers}
+        inputs = inputs if held == names else read(held)
+        for note in notes:
+            warn(note)
+        return inputs
+
+    def input_of(self, text: str) -> InputRow:
         """The row that an instruction, a text, an image file's path or a label stands for."""
         if self._writes:
             labels = Labels(self._recipe.task)
-            return labels.cells(_code(labels, text))
-        columns, path = self.columns, Path(text)
-        if len(columns.required) > 1 or (columns.images and path.expanduser().is_dir()):
+            cells = labels.cells(_code(labels, text))
+            return InputRow(cells, cells)
+        columns, path = self.columns, Path(text).expanduser() if self.columns.images else None
+        if len(columns.required) > 1 or (path and path.is_dir()):
             raise InputError("For several columns or a folder of images, use --file.")
-        if columns.images:
-            return next(self.rows_in(path.expanduser().absolute()))
-        return {columns.required[0]: text}
+        if path:
+            return read_inputs(str(path.absolute()), columns)[0]
+        cells = {columns.required[0]: text}
+        return InputRow(cells, cells if text.strip() else None)
 
-    def predict(self, rows: Iterable[Row], max_new_tokens: int) -> Iterator[Line]:
-        """A written text that did not end within task.max_tokens is predicted as None."""
-        remaining, size = iter(rows), self._task.batch_size if self._writes else _CHUNK_ROWS
-        while chunk := list(islice(remaining, size)):
-            if self._classifies:
-                yield from self._classify(chunk)
-            elif self._writes:
-                yield from self._write(chunk)
-            else:
-                yield from self._respond(chunk, max_new_tokens)
+    def predict(self, inputs: Sequence[InputRow], max_new_tokens: int) -> Iterator[Line]:
+        """Each input's cells with its prediction, which is None for a blank input.
 
-    def _respond(self, rows: list[Row], max_new_tokens: int) -> Iterator[Line]:
-        asked = [{**row, "lang": normalise_language(row.get("lang") or "")} for row in rows]
-        for row, response in zip(rows, self._task.respond(asked, max_new_tokens), strict=True):
-            yield {**row, "prediction": response}
+        So is that of a written text which did not end within task.max_tokens.
+        """
+        if self._writes:
+            self._codes([one.row for one in inputs if one.row])  # refuses an unknown label now
+        blank = dict.fromkeys(_CLASSIFIED if self._classifies else ["prediction"])
+        size = self._task.batch_size if self._writes else _CHUNK_ROWS
+        for start in range(0, len(inputs), size):
+            chunk = inputs[start : start + size]
+            rows = [one.row for one in chunk if one.row]
+            answers = iter(self._answers(rows, max_new_tokens) if rows else ())
+            for one in chunk:
+                yield _beside(one.cells, next(answers) if one.row else blank)
 
-    def _classify(self, rows: list[Row]) -> Iterator[Line]:
-        task = self._task
-        for row, chances in zip(rows, task.classify(rows), strict=True):
-            shown = {name: cell for name, cell in row.items() if cell and name not in task.images}
-            best = int(chances.argmax())
-            yield shown | {
-                "prediction": task.labels.name(best),
-                "probability": round(float(chances[best]), 4),
-            }
+    @cached_property
+    def _loaded(self) -> Any:
+        self._task.load(self._weights, training=False)
+        return self._task
 
-    def _write(self, rows: list[Row]) -> Iterator[Line]:
+    def _answers(self, rows: Sequence[Row], max_new_tokens: int) -> list[Line]:
+        task = self._loaded
+        if self._classifies:
+            return [_classified(task.labels.merged(row)) for row in task.classify(rows).tolist()]
+        if self._writes:
+            texts = task.write(self._codes(rows), self._recipe.synthesis, secrets.randbits(63))
+        else:
+            asked = [{**row, "lang": normalise_language(row.get("lang") or "")} for row in rows]
+            texts = task.respond(asked, max_new_tokens)
+        return [{"prediction": text} for text in texts]
+
+    def _codes(self, rows: Sequence[Row]) -> list[int]:
         labels = Labels(self._recipe.task)
-        names = [", ".join(row[column].strip() for column in labels.columns) for row in rows]
-        codes = [_code(labels, name) for name in names]
-        texts = self._task.write(codes, self._recipe.synthesis, secrets.randbits(63))
-        for code, text in zip(codes, texts, strict=True):
-            yield labels.cells(code) | {"prediction": text}
+        return [_code(labels, *(row[column].strip() for column in labels.columns)) for row in rows]
 
 
-def _code(labels: Labels, name: str) -> int:
-    names = [labels.name(number) for number in range(len(labels))]
-    if name not in names:
+def _classified(chances: Mapping[str, float]) -> Line:
+    best = max(chances, key=chances.__getitem__)
+    rounded = {label: round(chance, 4) for label, chance in chances.items()}
+    return dict(zip(_CLASSIFIED, (best, rounded[best], rounded), strict=True))
+
+
+def _beside(cells: Mapping[str, Any], answer: Line) -> Line:
+    """An input's column of the same name as one of the answer's is kept, under another."""
+    line = {}
+    for name, cell in cells.items():
+        kept = name
+        while kept in answer or (kept != name and kept in cells):
+            kept = f"input_{kept}"
+        line[kept] = cell
+    return line | answer
+
+
+def _code(labels: Labels, *parts: str) -> int:
+    """Of a label's cells, or of its whole name."""
+    name, names = ", ".join(parts), [labels.name(number) for number in range(len(labels))]
+    if (found := names.index(name) if name in names else labels.find(parts)) is None:
         raise InputError(f"The model knows no label {name!r}. {suggestion(name, names)}")
-    return names.index(name)
+    return found

@@ -37,6 +37,21 @@ def in_job(folder: Path, site: str | None, warn: Callable[[str], None]) -> Path:
     return root if site is None else sites[site]
 
 
+def job_columns(predictor: Path) -> dict[str, str]:
+    """The `data.columns` of the job in whose output folder a predictor lies, if it does."""
+    for folder in predictor.parents[:2]:  # a site's own is one level further down
+        if (recipe := OutputFolder(folder).recipe).is_file() and _is_output(folder):
+            return load_recipe(recipe).data.columns
+    return {}
+
+
+def _is_output(folder: Path) -> bool:
+    try:
+        return "sites" in OutputFolder(folder).read_summary()
+    except InputError:
+        return False
+
+
 def at_site(folder: Path, job: str | None) -> Path:
     """`folder` is a site's kit or its state. Without a job's name, the latest is taken."""
     state = load_site_file(folder).state if (folder / FILE_NAME).exists() else folder
