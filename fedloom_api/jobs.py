@@ -67,6 +67,8 @@ def simulate(
     """
     if resume and out is None:
         raise InputError("resume needs out, the folder of the job to continue.")
+    if isinstance(out, Mapping):
+        raise InputError("out is the output folder. Pass a dict of settings as overrides.")
     changes = _as_overrides(overrides or {}, "overrides")
     if isinstance(recipe, Mapping):
         name, settings = "job", recipe_from([*_as_overrides(recipe, "recipe"), *changes])

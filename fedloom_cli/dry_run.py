@@ -146,7 +146,7 @@ def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
         for path in sorted(Path(recipe.simulation.site_root).glob("*/")):
             if (store := SiteFolder(path).store).is_file():
                 ledgers[path.name] = read_ledgers(store).get(recipe.data.name, [])
-    delta, cap = terms.delta_for(recipe), terms.epsilon_cap
+    delta, cap = terms.delta_for(recipe), terms.cap
     plans = [plan_budget(recipe, terms, role) for role in _roles(recipe) if recipe.privacy]
     ledgers = ledgers or {"every site": []}
     width = max(map(len, ledgers))

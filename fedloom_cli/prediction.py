@@ -13,8 +13,8 @@ from fedloom.lora import is_b
 from fedloom.recipe import Hardware
 from tasks.base import Columns, Row
 from tasks.classification.classifier import Classifier
-from tasks.data.languages import normalise_language
 from tasks.data.inputs import InputRow, read_inputs
+from tasks.data.languages import normalise_language
 from tasks.data.layout import Layout, column_key
 from tasks.data.reading import with_mapping
 from tasks.devices import place

@@ -1,4 +1,5 @@
 import json
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,10 +47,11 @@ def test_a_predictor_answers_texts_rows_and_files_as_stock_peft_does(result, mod
     expected = [reference.respond(*stock, row, 6) for row in rows]
     predictor = result.predictor("site-2")
     lines = predictor.predict(["de?", {"instruction": "es?", "input": 7, "lang": np.nan}], 6)
-    assert lines == [row | {"prediction": text} for row, text in zip(rows, expected, strict=True)]
+    assert [line["prediction"] for line in lines] == expected
+    assert (lines[0]["instruction"], lines[1]["input"]) == ("de?", 7)
     path = tiny.save_rows(tmp_path / "ask.jsonl", [{"frage": "de?"}])
     [line] = predictor.predict_file(path, {"instruction": "frage"}, 6)
-    assert line["prediction"] == expected[0]
+    assert line == {"frage": "de?", "prediction": expected[0]}
 
 
 def test_an_image_may_be_a_path_or_bytes(recipes, tmp_path):
@@ -84,9 +86,24 @@ def test_overrides_are_python_values(tmp_path, monkeypatch):
     assert (recipe.task.revision, recipe.prompt.words) == ("2024", 'a "b"\nc = d')
 
 
+def test_a_recipe_may_be_a_dict(recipe_file, tmp_path, monkeypatch):
+    def in_process(recipe, out, *_, **__):
+        run_job(recipe, out)
+
+    monkeypatch.setattr("fedloom_cli.launcher.supervisor.simulate", in_process)
+    monkeypatch.chdir(recipe_file.parent)
+    table = tomllib.loads(recipe_file.read_text()) | {"seed": 5, "method.name": "fedavg"}
+    result = fedloom_api.simulate(table, tmp_path / "out", {"method.rounds": 1})
+    assert (result.summary["status"], result.summary["rounds"]) == ("completed", 1)
+    assert (result.recipe.seed, result.recipe.method.name) == (5, "fedavg")
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda r: fedloom_api.simulate({}), "task"),
+        (lambda r: fedloom_api.simulate(["femam"]), "a file or a dict, not list"),
+        (lambda r: fedloom_api.simulate("femam", {"seed": 1}), "as overrides"),
         (lambda r: fedloom_api.simulate("femam", overrides={"rounds": 1}), "method.rounds"),
         (lambda r: fedloom_api.simulate("femam", overrides={"seed": None}), "seed cannot be None"),
         (lambda r: fedloom_api.simulate("femam", resume=True), "resume needs out"),

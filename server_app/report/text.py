@@ -6,10 +6,10 @@ from typing import Any
 
 from fedloom.recipe_file import load_recipe
 from fedloom.wording import counted, listed
+from server_app.curves import RISING_LOSS
 from server_app.estimates import Estimate, direction
 from server_app.outcome import Comparison, Outcome
 from server_app.outputs import OutputFolder
-from server_app.curves import RISING_LOSS
 
 Json = dict[str, Any]
 
