@@ -148,7 +148,7 @@ def main() -> None:
     with remembered_vectors(out.parent / "vectors.safetensors"):
         with open_simulation(recipe, out, True, print_event) as job:
             assert isinstance(job.venue, SimulatedVenue)
-            job.run_with(DirectCourier(job.venue.folders))
+            job.run_with(DirectCourier(job.venue))
         election = Election(OutputFolder(out))
         print("The job's own draw:", json.dumps(election.facts["evaluation"]))
         print("Accuracy:", shown(election.accuracies(election.recipe.synthesis, arguments.draws)))

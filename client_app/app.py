@@ -1,6 +1,6 @@
 """The Flower ClientApp, for the simulation engine and for a stock SuperNode.
 
-In simulation a Flower node is only a worker, and each message says which site's folder to serve.
+In simulation a Flower node is only a worker, and each message names a site's folder and rows.
 A real site runs `client_app.worker` instead, which never loads a bundle.
 """
 
@@ -16,6 +16,7 @@ from client_app.site_file import load_site_file
 from fedloom.code_identity import SOURCE_ROOT, code_digest
 from fedloom.messages import Failure
 from fedloom.site_folder import SiteFolder
+from tasks.data.allotment import Allotment
 
 app = ClientApp()
 
@@ -31,7 +32,7 @@ def answer(message: Message, context: Context) -> Message:
 
 def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDict:
     route = content.config_records.get("simulation")
-    # Only a node of the simulation engine may let the coordinator name a folder.
+    # Only a node of the simulation engine may let the coordinator name a folder or a file.
     if route is None or set(context.node_config) != {"partition-id", "num-partitions"}:
         return refusal(Failure.POLICY)
     if route["code"] != code_digest():
@@ -40,5 +41,7 @@ def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDi
             f"the worker imported other code, from {SOURCE_ROOT}. Under `flwr run`, stop the "
             "local SuperLink that an earlier run left, and run again.",
         )
-    premises = SimulatedPremises(SiteFolder(Path(str(route["folder"]))))
+    premises = SimulatedPremises(
+        SiteFolder(Path(str(route["folder"]))), Allotment.from_record(route)
+    )
     return Gate(premises, Policy(simulated=True)).answer(content)

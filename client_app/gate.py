@@ -23,7 +23,7 @@ from client_app.site import Site
 from client_app.site_file import SiteFile
 from client_app.store import SiteStore
 from fedloom import __version__, is_compatible, wire
-from fedloom.errors import first_line
+from fedloom.errors import first_line, frames_of
 from fedloom.keys import read_private_key
 from fedloom.messages import Failure, Instructions, Reply, Report, Request
 from fedloom.privacy.disclosure import disclosed
@@ -123,13 +123,15 @@ class Gate:
         if self._key and handed and (receipt := self._receipts.read()).beyond(handed.totals):
             wire.attach_receipt(packed, receipt.signed(self._key))
             attached["receipt"] = [total.model_dump() for total in receipt.totals]
+        # A simulated site's folder is part of the results, and an error's text may quote a row.
+        unlogged = {"detail"} if self._policy.simulated else None
         head = self._audit(
             "reply",
             request=received,
             decision=decision,
             reply=wire.content_digest(packed),
             tensor_bytes=byte_size(reply.tensors),
-            report=reply.report.model_dump(exclude_none=True),
+            report=reply.report.model_dump(exclude_none=True, exclude=unlogged),
             **attached,
         )
         outcome = reply.report.failure or reply.report.state
@@ -142,7 +144,9 @@ class Gate:
     def _note_locally(self, error: Exception) -> None:
         log = self._premises.folder.log
         _log.warning("Refusing a request, as %s. See %s", classify(error), log)
-        entry = f"{datetime.now(UTC).isoformat()}\n{''.join(traceback.format_exception(error))}\n"
+        whole = "".join(traceback.format_exception(error))
+        kept = frames_of(error) if self._policy.simulated else whole
+        entry = f"{datetime.now(UTC).isoformat()}\n{kept}\n"
         # The error may well be a full disk.
         with suppress(OSError), log.open("ab") as file:
             file.write(entry.encode(errors="replace"))

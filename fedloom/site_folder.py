@@ -25,16 +25,16 @@ class SiteFolder:
 
     @property
     def features(self) -> Path:
-        """Of the site's images. Simulated sites have a link to one folder for all."""
+        """Of a real site's images."""
         return self.root / "features"
 
     def rows_digest(self, job: str) -> Path:
         """What a real site's rows were when the job first read them."""
         return self.root / "jobs" / job / "rows.sha256"
 
-    def rows(self, job: str) -> Path:
-        """A simulated site's rows: one Parquet file for each split that has any."""
-        return self.root / "jobs" / job / "rows"
+    def split_rules(self, job: str) -> Path:
+        """The version of the rules by which a real site split its rows when the job began."""
+        return self.root / "jobs" / job / "split-rules"
 
     def terms(self, job: str) -> Path:
         """A simulated site's privacy terms, which a real site has in its own file."""

@@ -15,6 +15,7 @@ from fedloom.code_identity import code_digest
 from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply, Request
 from fedloom.wire import MESSAGE_TYPE, RequestPacker, unpack_reply
+from tasks.data.allotment import Allotment
 
 _POLL_SECONDS = 0.02
 _NODE_WAIT_SECONDS = 120
@@ -27,6 +28,11 @@ class Absence:
 
     state: Literal["late", "failed", "rejected"]
     reason: str
+    detail: str = ""  # for the screen alone, since an error's text may quote a row
+
+    @property
+    def told(self) -> str:
+        return f"{self.reason} ({self.detail})" if self.detail else self.reason
 
 
 @dataclass(frozen=True)
@@ -67,9 +73,12 @@ class SimulationCourier:
     for its turn.
     """
 
-    def __init__(self, grid: Grid, site_folders: Mapping[str, Path]) -> None:
+    def __init__(
+        self, grid: Grid, site_folders: Mapping[str, Path], allotments: Mapping[str, Allotment]
+    ) -> None:
         self._grid = grid
         self._folders = site_folders
+        self._allotments = allotments
         # Late requests. Each keeps its node busy until its reply arrives, and is then dropped.
         self._given_up: dict[str, _UnderWay] = {}
 
@@ -131,7 +140,7 @@ class SimulationCourier:
 
     def _send(self, site: str, content: RecordDict, node: int, deadline: float) -> str:
         route = {"folder": str(self._folders[site]), "code": code_digest()}
-        content["simulation"] = ConfigRecord({**route})
+        content["simulation"] = ConfigRecord({**route, **self._allotments[site].as_record()})
         message = Message(content, node, MESSAGE_TYPE, ttl=deadline + _TTL_MARGIN_SECONDS)
         for message_id in self._grid.push_messages([message]):
             if message_id:
@@ -147,7 +156,8 @@ def _open(message: Message, site: str) -> Reply | Absence:
                 f"The worker that served {site} died, perhaps for lack of memory. Resume the job, "
                 "if need be with fewer simulation.workers."
             )
-        return Absence("failed", f"Flower reported: {str(message.error.reason).strip()[-300:]}")
+        said = str(message.error.reason).strip()[-300:]
+        return Absence("failed", "Flower reported an error", said)
     return read_reply(message.content)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedloom.errors import JobError
-from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Report, Request
+from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Request
 from fedloom.recipe import FederationSettings, SiteRecipe
 from fedloom.rounding import Rounder, size_on_the_wire, with_changes
 from fedloom.tensors import Tensors, byte_size, packed_digest, to_bytes
@@ -105,13 +105,13 @@ class Exchange:
                 sent = self.requests[site].tensors
                 self._bytes_up[site] = size_on_the_wire(outcome.tensors, sent)
                 self.replies[site] = Reply(outcome.report, spool.keep(outcome.tensors))
-                progress.site(site, outcome.report.state, *_headline_loss(outcome.report))
+                progress.reply(site, outcome.report, self.requests[site].instructions.recipe)
                 continue
             self.absences[site] = outcome
             progress.site(site, outcome.state)
             if members - len(self.absences) < needed:
-                raise JobError(_no_quorum(self.title, self.absences, needed, members))
-            progress.warn(f"{self.title}: {site} is left out, as {outcome.reason}.")
+                raise _no_quorum(self.title, self.absences, needed, members)
+            progress.warn(f"{self.title}: {site} is left out, as {outcome.told}.")
         self.replies = dict(sorted(self.replies.items()))
 
     def record(self, site: str) -> Record:
@@ -136,25 +136,22 @@ def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
     report = outcome.report
     if report.state == "failed":
         failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
-        return Absence("failed", failure + (f" ({report.detail})" if report.detail else ""))
+        if failure is Failure.VERSION and report.detail:  # the one detail that a real site gives
+            return Absence("failed", f"{failure} ({report.detail})")
+        return Absence("failed", str(failure), report.detail or "")
     outcome = Reply(report, with_changes(dict(outcome.tensors), order.tensors))
     if defect := order.defect_in(outcome):
         return Absence("rejected", f"its update was rejected: {defect}")
     return outcome
 
 
-def _headline_loss(report: Report) -> tuple[float | None, bool]:
-    """The loss to show, and whether it is noised."""
-    if report.scores:
-        return report.scores.means.get("loss"), bool(report.scores.deviations)
-    is_exact = report.privacy is None or "validation" in report.privacy.public_splits
-    return report.validation_loss, not is_exact
-
-
-def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> str:
-    causes = "".join(f"\n  {site}: {absence.reason}" for site, absence in sorted(absences.items()))
-    need = f"the job needs {needed} of its {members} sites, and has lost too many"
-    return f"{title}: {need}.{causes}\n{_remedy(list(absences.values()), needed)}"
+def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> JobError:
+    need = f"{title}: the job needs {needed} of its {members} sites, and has lost too many."
+    remedy, lost = _remedy(list(absences.values()), needed), sorted(absences.items())
+    return JobError(
+        "\n".join([need, *(f"  {site}: {absence.told}" for site, absence in lost), remedy]),
+        storable="\n".join([need, *(f"  {site}: {one.reason}" for site, one in lost), remedy]),
+    )
 
 
 def _remedy(absences: Sequence[Absence], needed: int) -> str:

@@ -25,7 +25,13 @@ def open_federated_job(
     recipe: Recipe, kit: CoordinatorKit, out: Path, resume: bool, watcher: Watcher
 ) -> AbstractContextManager[OpenJob]:
     recipe = recipe.without_simulation()
-    return open_job(recipe, out, resume, watcher, lambda sites: RealVenue(recipe, kit, sites))
+    return open_job(
+        recipe,
+        out,
+        resume,
+        watcher,
+        lambda saved: RealVenue(recipe, kit, saved.sites if saved else None),
+    )
 
 
 class RealVenue:

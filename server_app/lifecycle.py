@@ -12,7 +12,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedloom.allocator import keep_freed_memory
-from fedloom.errors import InputError, JobError, first_line
+from fedloom.errors import InputError, JobError, first_line, storable
 from fedloom.extras import extras_at_coordinator, require_extras
 from fedloom.files import replacing_folder
 from fedloom.privacy.budget import plan_budget
@@ -90,7 +90,7 @@ class OpenJob(Setting):
                     write_report(self.output)
         except Exception as error:
             with suppress(OSError, sqlite3.Error):  # the first error is the one to report
-                self.publish("failed", job.warnings, error=str(error))
+                self.publish("failed", job.warnings, error=storable(error))
             raise
 
     def publish(self, status: str, warnings: Sequence[str] = (), **facts: Any) -> None:
@@ -119,11 +119,12 @@ def open_job(
     out: Path,
     resume: bool,
     watcher: Watcher,
-    find_venue: Callable[[list[str] | None], Venue],
+    find_venue: Callable[[Identity | None], Venue],
+    first_rules: bool = False,
 ) -> Iterator[OpenJob]:
     """Finds all bad input before a new output folder is made or an old one is changed.
 
-    `find_venue` is given the sites of the job that is being resumed, if any.
+    `find_venue` is given the job that is being resumed, if any.
     """
     output, progress = OutputFolder(out), Progress(watcher)
     output.require_usable(resume)
@@ -144,7 +145,7 @@ def open_job(
 
         if given.privacy:
             plan_budget(given, Terms())  # refuses an epsilon that is out of reach
-        venue = find_venue(saved.sites if saved else None)
+        venue = find_venue(saved)
         require_enough_chosen(given, len(venue.sites))
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=venue.model_folders)
@@ -158,7 +159,9 @@ def open_job(
         placement = replace(place(venue.hardware), model_folders=venue.model_folders)
         task = build_task(recipe, placement)
         venue.check(task)
-        start = task.initial_weights(derive_seed(recipe.seed, "start"))
+        first_rules = saved.first_rules if saved else first_rules
+        begin = getattr(task, "initial_weights_with_towers", None) if first_rules else None
+        start = (begin or task.initial_weights)(derive_seed(recipe.seed, "start"))
         name = saved.name if saved else f"job-{secrets.token_hex(8)}"
         partition = venue.partition()
         identity = Identity(
@@ -168,6 +171,7 @@ def open_job(
             sites=venue.sites,
             data=partition["fingerprint"],
             model="".join(files.fingerprint() for files in (model, *others.values())),
+            first_rules=first_rules,
         )
         if saved:
             require_same_inputs(saved, identity)
@@ -183,7 +187,8 @@ def open_job(
             output.write_recipe(recipe)
             # Counts and a hash of the rows would undo a private job's guarantee.
             output.write_partition({"sites": {}} if recipe.privacy else partition)
-            told, models = venue.told(recipe), dict.fromkeys(venue.sites, model) | others
+            told = checkpoint.fix_wire_form(venue.told(recipe))
+            models = dict.fromkeys(venue.sites, model) | others
             recipes = {POOL: told.for_site(POOL, 0)}
             recipes |= {site: told.for_site(site, n) for n, site in enumerate(venue.sites)}
             briefing = Briefing(name, recipes, venue.digests(models), turns_of(recipe, venue.sites))

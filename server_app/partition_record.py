@@ -11,22 +11,24 @@ from typing import Any
 
 from fedloom.errors import InputError
 from fedloom.files import write_atomically
-from fedloom.privacy.terms import simulated_terms
+from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Recipe
 from fedloom.seeds import derive_seed
+from server_app.known_patients import KnownPatients
 from tasks.data.dealing import Deal
 
 FORMAT = 1
 
 
 class PartitionRecord:
-    def __init__(self, recipe: Recipe, deal: Deal) -> None:
+    def __init__(self, recipe: Recipe, deal: Deal, patients: KnownPatients | None = None) -> None:
         self._name = recipe.data.name
+        self._patients = patients
         self._facts = _describe(recipe, deal)
 
     def require_same(self, root: Path) -> None:
-        mine = self._facts
-        for earlier in _read(root).get(self._name, []):
+        mine, known = self._facts, _read(root)
+        for earlier in known.pop(self._name, []):
             shared = sorted((mine.keys() & earlier.keys()) - {"private"})
             changes = "".join(
                 f"\n  {key}: was {earlier[key]!r}, is now {mine[key]!r}"
@@ -39,17 +41,34 @@ class PartitionRecord:
                     f"different partition:{changes}\nRestore it, or choose a new "
                     "simulation.site_root. If this is other data, give it another data.name."
                 )
+        if self._patients:
+            self._patients.require_apart_from(
+                [name for name, jobs in known.items() if any(j["private"] for j in (mine, *jobs))]
+            )
 
     def add_to(self, root: Path) -> None:
         root.mkdir(parents=True, exist_ok=True)
         with (root / ".partitions.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.require_same(root)  # again: another job may have been faster
+            if self._patients:
+                self._patients.add()
             known = _read(root)
             if self._facts not in known.setdefault(self._name, []):
                 known[self._name].append(self._facts)
                 text = json.dumps({"format": FORMAT, "data": known}, indent=2)
                 write_atomically(_path(root), text)
+
+
+def ledgers_terms(recipe: Recipe) -> Terms | None:
+    """With the unit that earlier private jobs on the site root had, if the recipe names none."""
+    root = recipe.simulation.site_root
+    if not (root and recipe.privacy) or recipe.privacy.unit:
+        return None
+    for earlier in _read(Path(root)).get(recipe.data.name, []):
+        if earlier["private"]:
+            return simulated_terms(recipe).model_copy(update={"unit": earlier["privacy.unit"]})
+    return None
 
 
 def _describe(recipe: Recipe, deal: Deal) -> dict[str, Any]:
@@ -65,7 +84,7 @@ def _describe(recipe: Recipe, deal: Deal) -> dict[str, Any]:
         return facts | {"private": False}
     public = sorted(set(recipe.simulation.public_splits))
     facts |= {
-        "privacy.unit": recipe.privacy.unit,
+        "privacy.unit": deal.unit,
         "simulation.split_key": recipe.simulation.split_key,
         "simulation.public_splits": public,
     }
@@ -73,10 +92,8 @@ def _describe(recipe: Recipe, deal: Deal) -> dict[str, Any]:
         drawn = [[round(share, 6) for share in line] for line in deal.shares.values()]
         facts["the digest of the drawn shares"] = f"{derive_seed(drawn):x}"
     if public:
-        facts |= {
-            "data.validation_share": recipe.data.validation_share,
-            "data.test_share": simulated_terms(recipe).test_share,  # 0 with a test file
-        }
+        shares = zip(("validation", "test"), deal.terms.shares_for(recipe), strict=True)
+        facts |= {f"data.{s}_share": 0.0 if s in deal.divided.given else x for s, x in shares}
     return facts | {"private": True}
 
 

@@ -8,6 +8,8 @@ from fedloom.recipe_file import Differences, differences
 
 # These say how long to wait, how to use the machine and when to refuse, not what to compute.
 _FREE_TO_CHANGE = (
+    "data.encoding",  # the rows that come of these two are compared instead
+    "data.skip_bad_rows",
     "federation.deadline_seconds",
     "federation.quorum",
     "federation.rejoin_seconds",
@@ -30,6 +32,9 @@ class Identity(BaseModel, frozen=True):
     sites: list[str]
     data: str  # fingerprints
     model: str
+    # A job keeps the rules that it began under. By the first, the hash alone decides the splits,
+    # `group` is no privacy unit, and an adapter starts with factors in image and audio towers too.
+    first_rules: bool = True
 
 
 def changes_that_count(saved: Recipe, given: Recipe) -> Differences:
@@ -76,12 +81,15 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
 
 
 def require_same_inputs(saved: Identity, now: Identity) -> None:
-    for key, what, changed in (
-        ("data.path", "rows", saved.data != now.data),
-        ("task.model", "model's files", saved.model != now.model),
-    ):
-        if changed:
-            raise InputError(
-                f"Cannot resume: the {what} ({key}) have changed since the job began. Restore "
-                "them, or choose a new output folder."
-            )
+    remedy = "Restore them, or choose a new output folder."
+    if saved.data != now.data:
+        upgrade = ", or an upgrade has corrected how they are read" if saved.first_rules else ""
+        raise InputError(
+            f"Cannot resume: the rows (data.path) have changed since the job began{upgrade}. "
+            + remedy
+        )
+    if saved.model != now.model:
+        raise InputError(
+            "Cannot resume: the model's files (task.model) have changed since the job began. "
+            f"{remedy}"
+        )

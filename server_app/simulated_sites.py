@@ -1,29 +1,41 @@
-"""Stands in for the sites' owners: checks the partition and gives each site a folder of rows.
+"""Stands in for the sites' owners: checks the partition, and gives each site its terms and rows.
 
 In simulation only: the coordinator of a real federation never holds a row.
 """
 
 import math
+import tempfile
+from functools import cache
 from pathlib import Path
 
-from datasets import Dataset
-from pyarrow import parquet
-
 from fedloom.errors import InputError, suggestion
-from fedloom.files import folder_name, replacing_folder, write_atomically
-from fedloom.privacy.terms import simulated_terms
+from fedloom.files import folder_name, write_atomically
 from fedloom.recipe import Hardware, Recipe
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import POOL, SiteFolder
-from fedloom.wording import listed
-from tasks.data.dealing import Deal
+from fedloom.wording import counted, listed
+from server_app.partition_record import ledgers_terms
+from tasks.data.allotment import Allotment, Source, table_digest
+from tasks.data.dealing import Deal, deal
 from tasks.data.reading import row_labels
+from tasks.data.splits import Numbers
+from tasks.registry import columns_of
 
-_ROWS_AT_ONCE = 1000
+
+def deal_rows(recipe: Recipe, first_rules: bool = False) -> Deal:
+    """By the unit of the ledgers in `simulation.site_root`, if it has any."""
+    columns, terms = columns_of(recipe), ledgers_terms(recipe)
+    try:
+        dealt = deal(recipe, columns, terms, first_rules)
+        _require_listed_labels(dealt)
+    except InputError as error:
+        unquoted = "The rows could not be read or dealt. The cause was shown on the terminal."
+        raise InputError(str(error), storable=unquoted) from error
+    return dealt
 
 
 def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
-    """Refuses a partition that cannot be trained on, and returns warnings about a thin one."""
+    """Refuses a partition that cannot be trained on, and returns warnings that quote no row."""
 
     def without(split: str) -> list[str]:
         return [site for site, splits in deal.sites.items() if not splits[split]]
@@ -32,6 +44,7 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
         raise InputError(
             f"No training rows for {listed(empty)}: {len(deal.rows)} rows were split and dealt "
             f"to {len(deal.sites)} sites. Add rows, or use fewer sites."
+            + "".join(f"\n{note}" for note in deal.notes)
         )
     for key, named in recipe.named_sites().items():
         for site in named:
@@ -48,17 +61,20 @@ def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
         )
     if (column := recipe.eval.subgroup) and not any(deal.rows[column][:]):
         raise InputError(f"eval.subgroup: no row has a value in a column {column!r}.")
-    strangers = _strangers(recipe, deal)
-    if recipe.privacy:
-        return []  # they would go into the outputs, and tell of the rows
+    warnings = list(deal.notes)
+    if unlisted := deal.usable.count(False):
+        warnings.append(f"Left out, as task.labels lacks the label: {counted(unlisted, 'row')}.")
     consequences = {"validation": "cannot tell when to stop", "test": "will have no scores"}
-    if recipe.method.traits.votes:
+    if not recipe.method.traits.needs_validation:
         del consequences["validation"]
-    return strangers + [
-        f"No {split} rows for {listed(without(split))}, which {consequence}."
-        for split, consequence in consequences.items()
-        if without(split)
-    ]
+    for split, consequence in consequences.items():
+        is_given = split in deal.divided.given
+        if without(split) and (is_given or split in deal.divided.drawn):
+            cause = f"The given {split} rows have none" if is_given else "There are too few groups"
+            warnings.append(
+                f"No {split} rows for {listed(without(split))}, which {consequence}. {cause}."
+            )
+    return warnings
 
 
 def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:
@@ -68,34 +84,50 @@ def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:
     return set(sorted(sites, key=lambda site: derive_seed(recipe.seed, "strong", site))[strong:])
 
 
-def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, SiteFolder]:
-    rows_by_site = dict(deal.sites)
+def allot_rows(recipe: Recipe, deal: Deal) -> dict[str, Allotment]:
+    rows_by_site: dict[str, Numbers] = dict(deal.sites)
     if recipe.method.traits.pools_rows:
         rows_by_site[POOL] = {
             split: [row for splits in deal.sites.values() for row in splits[split]]
             for split in ("train", "validation")
         }
-    folders = {site: SiteFolder(root / folder_name(site)) for site in rows_by_site}
-    terms = simulated_terms(recipe).model_dump_json(exclude_unset=True)
-    weak, all_rows = weak_sites(recipe, list(deal.sites)), deal.rows.with_format("arrow")
-    for site, splits in rows_by_site.items():
-        folders[site].terms(job).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folders[site].terms(job), terms)
-        _write_hardware(recipe, folders[site].hardware(job))
-        if "prompts" in recipe.task.traits.offers:
-            folders[site].features.unlink(missing_ok=True)
-            folders[site].features.symlink_to(
-                recipe.simulation.feature_cache or Path("..", ".features")
-            )
+    source = Source(
+        data=recipe.data,
+        columns=deal.columns,
+        labels=recipe.task.label_set,
+        private=recipe.privacy is not None,
+        digest=table_digest(deal.rows),
+    )
+    described, features = source.model_dump_json(), _feature_cache(recipe)
+    return {site: Allotment.of(described, rows, features) for site, rows in rows_by_site.items()}
+
+
+def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, SiteFolder]:
+    sites = [*deal.sites, *[POOL] * recipe.method.traits.pools_rows]
+    folders = {site: SiteFolder(root / folder_name(site)) for site in sites}
+    terms = deal.terms.model_dump_json(exclude_unset=True)
+    weak = weak_sites(recipe, list(deal.sites))
+    for site, folder in folders.items():
+        folder.terms(job).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder.terms(job), terms)
+        _write_hardware(recipe, folder.hardware(job))
         if site in weak:
-            write_atomically(folders[site].weak_mark(job), "")
-        if folders[site].rows(job).is_dir():
-            continue
-        with replacing_folder(folders[site].rows(job)) as folder:
-            for split, rows in splits.items():
-                if rows:
-                    _write_rows(all_rows, rows, folder / f"{split}.parquet")
+            write_atomically(folder.weak_mark(job), "")
     return folders
+
+
+def _feature_cache(recipe: Recipe) -> str:
+    """On a cluster nothing could remove a temporary folder, so there each worker has its memory."""
+    wish = recipe.simulation
+    if wish.feature_cache or wish.ray_address != "local":
+        return wish.feature_cache or ""
+    return _temporary_folder().name if "prompts" in recipe.task.traits.offers else ""
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, so the cells that one worker of a study runs share it."""
+    return tempfile.TemporaryDirectory(prefix="fedloom-features-")
 
 
 def _write_hardware(recipe: Recipe, path: Path) -> None:
@@ -106,19 +138,8 @@ def _write_hardware(recipe: Recipe, path: Path) -> None:
         write_atomically(path, hardware.model_dump_json())
 
 
-def _write_rows(rows: Dataset, numbers: list[int], path: Path) -> None:
-    """`Dataset.to_parquet` hashes, measures and chunks the rows, and takes longer."""
-    with parquet.ParquetWriter(path, rows.data.schema) as file:
-        for start in range(0, len(numbers), _ROWS_AT_ONCE):
-            file.write_table(rows[numbers[start : start + _ROWS_AT_ONCE]])
-
-
-def _strangers(recipe: Recipe, deal: Deal) -> list[str]:
-    """A real site drops such rows in silence. Here their owner is listening."""
-    if not (recipe.task.labels and deal.columns.labels):
-        return []
-    held = set(row_labels(deal.rows, deal.columns))
-    others = listed([repr(", ".join(one)) for one in sorted(held - set(recipe.task.label_set))])
-    if held.isdisjoint(recipe.task.label_set):
+def _require_listed_labels(deal: Deal) -> None:
+    if not any(deal.usable):
+        held = sorted(set(row_labels(deal.rows, deal.columns)))
+        others = listed([repr(", ".join(label)) for label in held])
         raise InputError(f"task.labels: no row has any of these labels. The rows have {others}.")
-    return [f"Rows labelled {others} are left out, as task.labels lacks them."] if others else []

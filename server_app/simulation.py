@@ -1,50 +1,78 @@
 """A job whose sites are simulated on this machine."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
 from pyarrow import parquet
 
+from fedloom.errors import InputError
 from fedloom.files import replacing_folder
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Label, Recipe, SiteRecipe
 from fedloom.site_folder import SiteFolder
 from server_app.courier import SimulationCourier
+from server_app.known_patients import KnownPatients
 from server_app.lifecycle import OpenJob, open_job
 from server_app.partition_record import PartitionRecord
 from server_app.progress import Watcher
-from server_app.simulated_sites import check_sites, set_up_sites
+from server_app.resume import Identity
+from server_app.row_copies import remove_row_copies
+from server_app.simulated_sites import allot_rows, check_sites, deal_rows, set_up_sites
 from tasks.base import Row, Task
-from tasks.data.dealing import deal
 from tasks.hub import ModelFiles
-from tasks.registry import columns_of
 
 
+@contextmanager
 def open_simulation(
-    recipe: Recipe, out: Path, resume: bool, watcher: Watcher
-) -> AbstractContextManager[OpenJob]:
-    return open_job(recipe, out, resume, watcher, lambda saved_sites: SimulatedVenue(recipe))
+    recipe: Recipe, out: Path, resume: bool, watcher: Watcher, first_rules: bool = False
+) -> Iterator[OpenJob]:
+    """A new job follows the `first_rules` only to be comparable with one that began under them."""
+
+    def find_venue(saved: Identity | None) -> SimulatedVenue:
+        return SimulatedVenue(recipe, out, saved.first_rules if saved else first_rules)
+
+    if (features := recipe.simulation.feature_cache) and Path(features).is_relative_to(
+        out.resolve()
+    ):
+        raise InputError("simulation.feature_cache must be outside the output folder.")
+    with open_job(recipe, out, resume, watcher, find_venue, first_rules) as job:
+        assert isinstance(job.venue, SimulatedVenue)
+        for warning in job.venue.for_the_screen:
+            job.progress.warn(warning)
+        yield job
 
 
 class SimulatedVenue:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, out: Path, first_rules: bool) -> None:
         self._recipe = recipe
-        self._dealt = deal(recipe, columns_of(recipe))
+        self._first_rules = first_rules
+        self._dealt = deal_rows(recipe, first_rules)
         self.sites = list(self._dealt.sites)
-        self.warnings = self._dealt.warnings + check_sites(recipe, self._dealt)
+        # In a private job's outputs they would tell of the rows.
+        found = check_sites(recipe, self._dealt)
+        self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
+        if recipe.partition.column and recipe.partition.kind != "column":
+            self.warnings.append(
+                f'partition.column is not used, since partition.kind is "{recipe.partition.kind}".'
+            )
+        self.allotments = allot_rows(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.hardware = recipe.simulation.hardware
         if recipe.simulation.ray_address != "local" and self.hardware.device == "cuda":
             # A cluster's GPUs may all be on other nodes.
             self.hardware = self.hardware.model_copy(update={"device": "auto"})
         self.folders: dict[str, SiteFolder] = {}
-        self._record = PartitionRecord(recipe, self._dealt)
+        self._root = Path(recipe.simulation.site_root or out / "sites")
+        # An open job must go on, and an id's hash is as good as the id to anyone who can guess.
+        compares = not (first_rules or self._root.resolve().is_relative_to(out.resolve()))
+        patients = KnownPatients(recipe, self._dealt, self._root) if compares else None
+        self._record = PartitionRecord(recipe, self._dealt, patients)
         if recipe.simulation.site_root:
-            self._record.require_same(Path(recipe.simulation.site_root))
+            self._record.require_same(self._root)
 
     def describe(self) -> str:
         if self._recipe.privacy:
@@ -67,9 +95,10 @@ class SimulatedVenue:
         task.check(self._dealt.language_set())
 
     def set_up(self, job: str, out: Path) -> None:
-        root = Path(self._recipe.simulation.site_root or out / "sites")
-        self._record.add_to(root)
-        self.folders = set_up_sites(self._recipe, self._dealt, root, job)
+        self._record.add_to(self._root)
+        if self._first_rules:
+            remove_row_copies(self._root, job)
+        self.folders = set_up_sites(self._recipe, self._dealt, self._root, job)
         if not self._recipe.privacy:
             parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
 
@@ -80,7 +109,8 @@ class SimulatedVenue:
         return {}
 
     def courier(self, grid: Grid) -> SimulationCourier:
-        return SimulationCourier(grid, {site: folder.root for site, folder in self.folders.items()})
+        folders = {site: folder.root for site, folder in self.folders.items()}
+        return SimulationCourier(grid, folders, self.allotments)
 
     def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
         # These weights never travel. A simulation has every site's folder, so it can copy them.

@@ -21,7 +21,7 @@ class PrivacySettings(Section):
     delta: Delta = 1e-5
     """The delta at which `epsilon` holds."""
     unit: Text | None = None
-    """The column that names the patient. Default: the row."""
+    """The column that names the patient. Default: `group` if the rows have it, else the row."""
     sample_rate: float | None = Field(default=None, ge=1e-6, le=1)
     """Each unit's chance of being in a step. Default: `train.batch_size` / a declared size, else
     0.02."""
@@ -62,8 +62,8 @@ class SimulationSettings(Section):
     site_root: Text | None = None
     """Holds a folder per simulated site. Default: `DIR/sites`."""
     feature_cache: Text | None = None
-    """For `vision-language`: the folder of image features, which jobs may share. Default: in
-    `site_root`."""
+    """For `vision-language`: a folder of image features, which jobs may share. Default: a
+    temporary one."""
     workers: PositiveInt | None = None
     """The processes that play the sites, for `fedloom simulate`. Default: [by cores and
     memory](running.md#workers)."""

@@ -16,8 +16,10 @@ from fedloom.tensors import Tensors
 from fedloom_cli.foreign import require_allowed, require_no_code_from
 from server_app.outputs import OutputFolder
 from tasks.base import Example, Placement, Task
-from tasks.data.reading import read_rows, with_mapping
-from tasks.data.splits import SplitRows, split_rows
+from tasks.data.given import read_splits
+from tasks.data.reading import with_mapping
+from tasks.data.small_sites import split_one_site
+from tasks.data.splits import SplitRows
 from tasks.devices import place
 from tasks.predictor import save_predictor
 from tasks.registry import build_task, columns_of
@@ -32,13 +34,15 @@ def run(arguments: Namespace) -> None:
     for override in arguments.set:
         if not override.strip().startswith(("data.", "method.", "train.", "eval.", "seed")):
             raise InputError(f"--set {override}: the levels fit only the job's own task and model.")
-    recipe, placement, split = _own(load_recipe(output.recipe, arguments.set), arguments)
+    # Nothing leaves this machine, so the rows are split as for a job without privacy.
+    plain = load_recipe(output.recipe, arguments.set).model_copy(update={"privacy": None})
+    recipe, placement, split = _own(plain, arguments)
     task = build_task(recipe, placement)
-    rows = {name: task.encode(split.rows.select(n).to_list()) for name, n in split.numbers.items()}
+    rows = {name: task.encode(split.of(name)) for name in split.numbers}
     if not rows["validation"]:
         raise InputError(
             f"None of the {len(split.rows):,} rows is a validation row with one of the job's "
-            "labels. Add rows, or --set data.validation_share=0.3."
+            "labels. That takes three groups or more, and a data.validation_share above 0."
         )
 
     site = LateSite(task, recipe, rows["validation"])
@@ -60,11 +64,11 @@ def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, S
         premises = OwnPremises(load_site_file(arguments.kit))
         told = recipe.without_simulation().as_told_to_real_sites()
         require_allowed(premises.site, told.task, [told.task.model])
-        return premises.at_home(told), place(premises.site), premises.split(told)
+        return premises.at_home(told), place(premises.site), premises.split(told, job=None)
     require_no_code_from(arguments.folder, recipe.task)
     columns = with_mapping(columns_of(recipe), recipe.data.columns, "data.columns")
-    rows = read_rows(str(arguments.rows), columns)
-    split = split_rows(rows, None, columns, recipe.data, recipe.seed)
+    files = recipe.data.model_copy(update={"path": str(arguments.rows), "test_path": None})
+    split = split_one_site(read_splits(files, columns), columns, recipe)
     return recipe, place(Hardware()), split
 
 

@@ -2,18 +2,22 @@
 
 import json
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 
 from client_app.premises import OwnPremises
 from client_app.site_file import load_site_file
 from fedloom.errors import InputError
+from fedloom.kit import require_name
 from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe_file import load_recipe
 from fedloom.wording import counted, printable
 from fedloom_cli.foreign import require_allowed
+from server_app.checkpoint import Checkpoint
 from server_app.outputs import OutputFolder
 from server_app.report.text import aligned, comparison
-from tasks.data.dealing import deal
+from server_app.resume import Identity
+from server_app.simulated_sites import deal_rows
 from tasks.data.reading import read_rows
 from tasks.devices import place
 from tasks.registry import columns_of
@@ -30,7 +34,8 @@ def run(arguments: Namespace) -> None:
     recipe = load_recipe(output.recipe, arguments.set)
     if not recipe.method.traits.votes:
         raise InputError(f"{output.recipe} is not that of a job that makes synthetic text.")
-    judge = _judge(recipe, arguments.kit, {o.partition("=")[0].strip() for o in arguments.set})
+    overridden = {override.partition("=")[0].strip() for override in arguments.set}
+    judge = _judge(recipe, output, arguments.kit, overridden)
     columns = columns_of(recipe).read_from(recipe.data.columns)
     reader = TextReader(recipe.task)
     synthetic, pool = (
@@ -49,11 +54,11 @@ def run(arguments: Namespace) -> None:
     print(printable("\n".join(lines)))
 
 
-def _judge(recipe: Recipe, kit: Path | None, overridden: set[str]) -> Judge:
+def _judge(recipe: Recipe, output: OutputFolder, kit: Path | None, overridden: set[str]) -> Judge:
     if kit is None:
         if recipe.data.path is None:
             raise InputError("This job ran on real sites. Run the command at one, with --kit.")
-        rows = deal(recipe, columns_of(recipe)).pooled()
+        rows = deal_rows(recipe, _keeps_first_rules(output)).pooled()
         return Judge.of_rows(recipe, rows["train"], rows["test"], place(Hardware()))
     site = load_site_file(kit)
     models = {
@@ -63,10 +68,18 @@ def _judge(recipe: Recipe, kit: Path | None, overridden: set[str]) -> Judge:
     }
     foreign = [public_name(name) for key, name in models.items() if name and key not in overridden]
     require_allowed(site, recipe.task, foreign)
-    folders, split = site.model_folders, OwnPremises(site).split(recipe)
+    job = require_name(output.read_summary()["job"])  # it names a folder here
+    folders, split = site.model_folders, OwnPremises(site).split(recipe, job)
     own = {models[key] for key in overridden & models.keys()}
     here = recipe.with_model_names(
         lambda name: name if name in own else str(folders.get(public_name(name), public_name(name)))
     )
-    train, test = (split.rows.select(split.numbers[name]).to_list() for name in ("train", "test"))
-    return Judge.of_rows(here, train, test, place(site))
+    return Judge.of_rows(here, split.of("train"), split.of("test"), place(site))
+
+
+def _keeps_first_rules(output: OutputFolder) -> bool:
+    """Under other rules, rows that the generator learnt from would be taken for test rows."""
+    if not output.checkpoint.exists():
+        return False
+    with closing(Checkpoint(output.checkpoint)) as checkpoint:
+        return Identity.model_validate(checkpoint.identity()).first_rules

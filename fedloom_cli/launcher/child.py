@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, storable
 from fedloom_cli.launcher.processes import end_session
 from fedloom_cli.main import unexpected
 
@@ -44,10 +44,10 @@ def reporting_errors(send: Send) -> Iterator[None]:
         yield
     except BaseException as error:
         traceback.print_exc()
+        status, text = 1, unexpected(error)
         if isinstance(error, FedloomError):
-            send({"exit": error.exit_status, "error": str(error)})
-        else:
-            send({"exit": 1, "error": unexpected(error)})
+            status, text = error.exit_status, str(error)
+        send({"exit": status, "error": text, "storable": storable(error)})
 
 
 def _end_with_supervisor(scratch: Path) -> None:

@@ -14,6 +14,7 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedloom.errors import InputError, JobError, first_line
+from fedloom.recipe import Recipe
 from fedloom_cli.launcher.pool import Gpus, Machine, Pool
 
 _CONNECT_SECONDS = 10
@@ -64,12 +65,12 @@ class Cluster:
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         _connect(self.address, environment | pool.environment())
 
-    def require_shared(self, folders: Sequence[Path]) -> None:
+    def require_shared(self, paths: Sequence[Path]) -> None:
         # Nested, so that Ray sends the code itself and the node need not import Fedloom.
         def unseen(names: list[str]) -> list[str]:
-            return [name for name in names if not Path(name).is_dir()]
+            return [name for name in names if not Path(name).exists()]
 
-        look, names = ray.remote(unseen), list(map(str, folders))
+        look, names = ray.remote(unseen), list(map(str, paths))
         for node in self.nodes:
             there = NodeAffinitySchedulingStrategy(node.id, soft=False)
             answer = look.options(num_cpus=0, scheduling_strategy=there).remote(names)
@@ -82,9 +83,14 @@ class Cluster:
             if missing:
                 raise InputError(
                     f"The Ray node {node.address} cannot see {missing[0]}. The output folder, "
-                    "simulation.site_root and a model folder must be on a file system that every "
-                    "node has at the same path."
+                    "simulation.site_root, the data and a model folder must be on a file system "
+                    "that every node has at the same path."
                 )
+
+
+def read_by_workers(recipe: Recipe) -> list[Path]:
+    named = filter(None, (recipe.data.path, recipe.data.test_path, recipe.task.model))
+    return [path for path in map(Path, named) if path.is_absolute()]
 
 
 def _machine(resources: dict[str, float]) -> Machine:

@@ -65,6 +65,7 @@ def _on_this_machine(simulation: "OpenJob", at_once: int) -> tuple[Pool, Backend
 
 
 def _on_cluster(cluster: "Cluster", simulation: "OpenJob", at_once: int) -> tuple[Pool, Backend]:
+    from fedloom_cli.launcher.cluster import read_by_workers
     from server_app.simulation import SimulatedVenue
 
     assert isinstance(simulation.venue, SimulatedVenue)
@@ -73,9 +74,8 @@ def _on_cluster(cluster: "Cluster", simulation: "OpenJob", at_once: int) -> tupl
     at_once = min(at_once, 32, (os.cpu_count() or 1) + 4)
     pool = size_cluster_pool(nodes, at_once, simulation.task.parameter_count(), recipe.simulation)
     cluster.join(pool)
-    sites = [folder.rows(simulation.name) for folder in simulation.venue.folders.values()]
-    model = [Path(recipe.task.model)] if Path(recipe.task.model).is_absolute() else []
-    cluster.require_shared([*sites, *model])
+    sites = [folder.terms(simulation.name) for folder in simulation.venue.folders.values()]
+    cluster.require_shared([*sites, *read_by_workers(recipe)])
     simulation.progress.note(f"Joined the Ray cluster at {cluster.address}. Nodes: {len(nodes)}.")
     return pool, {"client_resources": {"num_cpus": pool.share, "num_gpus": pool.gpu_share}}
 

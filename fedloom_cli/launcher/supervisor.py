@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedloom.code_identity import SOURCE_ROOT
-from fedloom.errors import FedloomError, InputError, JobError
+from fedloom.errors import FedloomError, InputError, JobError, storable
 from fedloom.extras import extras_in_simulation, require_extras
 from fedloom.recipe import Recipe
 from fedloom_cli.launcher.environment import isolated_environment
@@ -62,11 +62,12 @@ def supervise(
             match json.loads(line):
                 case {"exit": 0}:
                     return
-                case {"exit": status, "error": text}:
-                    raise (InputError if status == InputError.exit_status else JobError)(text)
+                case {"exit": status, "error": text, "storable": unquoted}:
+                    kind = InputError if status == InputError.exit_status else JobError
+                    raise kind(text, unquoted)
                 case message:
                     hear(message)
-        raise JobError(_sudden_end(scratch / "engine.log", how_to_resume))
+        raise _sudden_end(scratch / "engine.log", how_to_resume)
 
 
 @contextmanager
@@ -139,12 +140,13 @@ def _record_end(output: OutputFolder, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
             output.note_end("interrupted")
         else:
-            output.note_end("failed", str(error))
+            output.note_end("failed", storable(error))
 
 
-def _sudden_end(log: Path, how_to_resume: str) -> str:
+def _sudden_end(log: Path, how_to_resume: str) -> JobError:
     last = log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
-    return (
+    text = (
         "The simulation engine ended suddenly, perhaps for lack of memory. Finished rounds are "
         f"saved; {how_to_resume}."
-    ) + ("\nIts last words:\n  " + "\n  ".join(last) if last else "")
+    )
+    return JobError(text + ("\nIts last words:\n  " + "\n  ".join(last) if last else ""), text)

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError, first_line
+from fedloom.errors import FedloomError, InputError, JobError, first_line, storable
 from fedloom.recipe import SimulationSettings
 from fedloom_cli.launcher.child import Send, obey
 from fedloom_cli.launcher.local_ray import start_ray
@@ -22,6 +22,8 @@ from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.plan import Cell
 
 _TICK_SECONDS = 2
+
+Outcome = dict[str, str | None]  # a cell's error for the screen, and for the study's folder
 
 
 def _run(order: dict[str, Any], send: Send) -> None:
@@ -48,7 +50,7 @@ def _open_first(folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int],
                 return job.task.parameter_count()
         except FedloomError as error:
             errors.append(error)
-            send({"ended": waiting.popleft(), "error": str(error)})
+            send({"ended": waiting.popleft(), **_told(error)})
     if len(errors) == len(cells) and isinstance(errors[0], InputError):
         raise errors[0]
     return 0
@@ -98,29 +100,34 @@ def _work_through(
         ended, _ = ray.wait(list(running), timeout=_TICK_SECONDS)
         for result in ended:
             try:
-                error = ray.get(result)
+                outcome = ray.get(result)
             except RayError as death:
-                error = (
-                    f"Its worker died, perhaps for lack of memory ({first_line(death)}). Try "
-                    "fewer simulation.workers."
+                died = (
+                    "Its worker died, perhaps for lack of memory{}. Try fewer simulation.workers."
                 )
-            send({"ended": running.pop(result), "error": error})
+                outcome = _told(JobError(died.format(f" ({first_line(death)})"), died.format("")))
+            send({"ended": running.pop(result), **outcome})
         send({"tick": True})
 
 
-def attempt(out: str, cell: dict[str, Any]) -> str | None:
+def attempt(out: str, cell: dict[str, Any]) -> Outcome:
     """In a worker. Returns why the cell failed, if it did."""
     from fedloom_cli.study.worker import run_cell
 
     _spare_the_libraries()
     try:
         run_cell(StudyFolder(Path(out)), Cell.model_validate(cell))
-    except FedloomError as error:
-        return str(error)
     except Exception as error:
-        traceback.print_exc()
-        return f"{type(error).__name__}: {first_line(error)}"
-    return None
+        if not isinstance(error, FedloomError):
+            traceback.print_exc()
+        return _told(error)
+    return {"error": None, "storable": None}
+
+
+def _told(error: Exception) -> Outcome:
+    is_known = isinstance(error, FedloomError)
+    text = str(error) if is_known else f"{type(error).__name__}: {first_line(error)}"
+    return {"error": text, "storable": storable(error)}
 
 
 @cache

@@ -19,6 +19,7 @@ from fedloom.recipe import Recipe
 from fedloom_cli.study.plan import Cell
 from server_app.outputs import OutputFolder
 from server_app.resume import changes_that_count, described
+from server_app.row_copies import remove_row_copies
 
 _RECORD = Path("checkpoints", "cell.json")
 
@@ -31,6 +32,7 @@ class CellRecord(BaseModel, frozen=True):
     recipe: Recipe
     partition_hash: str
     start_hash: str
+    first_rules: bool = True  # as in the job's `Identity`
     finished: bool = False
     seconds: float | None = None  # unless it was resumed
 
@@ -102,13 +104,20 @@ class StudyFolder:
                     f"{self.job_of(cell).path.parent}, or choose a new output folder."
                 )
 
+    def keeps_first_rules(self, cell: Cell) -> bool:
+        """A cell must be dealt as the other methods of its replicate were."""
+        return any(other.first_rules for other in self._paired_with(cell))
+
+    def remove_row_copies(self) -> None:
+        """Finished cells too, whose jobs are not opened again."""
+        for root in self._cells.glob("*/*/*/sites"):
+            remove_row_copies(root)
+
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:
         """Saves the record, unless another method of its replicate had other rows or weights."""
-        partition = self.job_of(cell).path.parent.parent
-        with _opened(partition) as descriptor:
+        with _opened(self.job_of(cell).path.parent.parent) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for path in sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")):
-                other = _read_record(path)
+            for other in self._paired_with(cell):
                 for what, same in (
                     ("partition", other.partition_hash == record.partition_hash),
                     ("starting weights", other.start_hash == record.start_hash),
@@ -121,6 +130,10 @@ class StudyFolder:
                             "output folder."
                         )
             self.save_record(cell, record)
+
+    def _paired_with(self, cell: Cell) -> Iterator[CellRecord]:
+        partition = self.job_of(cell).path.parent.parent
+        return map(_read_record, sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")))
 
 
 def _read_record(path: Path) -> CellRecord:

@@ -15,7 +15,9 @@ HOW_TO_RESUME = "run the same command again to continue"
 def run_study(study: Study, folder: StudyFolder, screen: Screen, debug: bool) -> None:
     """Leaves results.csv and summary.json, however it ends. Failed cells are tried again."""
     tracker = Tracker(folder, study.cells)
-    errors: dict[int, str] = {}
+    errors: dict[int, str] = {}  # as the folder may hold them
+    shown: set[str] = set()
+    folder.remove_row_copies()
 
     def hear(message: dict[str, Any]) -> None:
         match message:
@@ -24,10 +26,11 @@ def run_study(study: Study, folder: StudyFolder, screen: Screen, debug: bool) ->
                 screen.say(f"Workers: {workers}. Threads each: {threads}.")
             case {"started": number}:
                 tracker.start(number)
-            case {"ended": number, "error": error}:
-                repeats = error in errors.values()
+            case {"ended": number, "error": error, "storable": unquoted}:
+                repeats = error in shown
                 if error:
-                    errors[number] = error
+                    errors[number] = unquoted
+                    shown.add(error)
                 screen.say(tracker.end(number, "For a reason given above." if repeats else error))
                 if not error:
                     write_results(study, folder, errors, "running")

@@ -1,17 +1,14 @@
 """Runs one cell from end to end in one process: the real job, and each site's real gate."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 from client_app.gate import Gate
 from client_app.policy import Policy
 from client_app.premises import SimulatedPremises
 from fedloom.files import syncing_at_the_end
 from fedloom.messages import Request
-from fedloom.site_folder import SiteFolder
 from fedloom.tensors import packed_digest, to_bytes
 from fedloom.wire import RequestPacker
 from fedloom_cli.study.folder import CellRecord, StudyFolder
@@ -24,10 +21,10 @@ from server_app.simulation import SimulatedVenue, open_simulation
 class DirectCourier:
     """Hands each request to its site's gate in turn. Nothing can be late, so nothing polls."""
 
-    def __init__(self, folders: Mapping[str, SiteFolder]) -> None:
+    def __init__(self, venue: SimulatedVenue) -> None:
         self._gates = {
-            site: Gate(SimulatedPremises(folder), Policy(simulated=True))
-            for site, folder in folders.items()
+            site: Gate(SimulatedPremises(folder, venue.allotments[site]), Policy(simulated=True))
+            for site, folder in venue.folders.items()
         }
 
     def capacity(self) -> int:
@@ -50,7 +47,8 @@ class DirectCourier:
 
 @contextmanager
 def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRecord]]:
-    with open_simulation(cell.recipe, folder.job_of(cell).path, True, lambda event: None) as job:
+    out, first_rules = folder.job_of(cell).path, folder.keeps_first_rules(cell)
+    with open_simulation(cell.recipe, out, True, lambda event: None, first_rules) as job:
         identity = job.checkpoint.identity()
         assert identity is not None
         record = CellRecord(
@@ -58,6 +56,7 @@ def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRe
             recipe=cell.recipe,
             partition_hash=identity["data"],
             start_hash=packed_digest(to_bytes(job.start)),
+            first_rules=identity["first_rules"],
         )
         folder.enter_pairing(cell, record)
         yield job, record
@@ -69,15 +68,6 @@ def run_cell(folder: StudyFolder, cell: Cell) -> None:
     with syncing_at_the_end(folder.job_of(cell).path), open_cell(folder, cell) as (job, record):
         assert isinstance(job.venue, SimulatedVenue)
         is_resumed = bool(job.checkpoint.records())
-        job.run_with(DirectCourier(job.venue.folders), report=False)
-        for site in job.venue.folders.values():
-            _remove_at_once(site.rows(job.name))
+        job.run_with(DirectCourier(job.venue), report=False)
     seconds = None if is_resumed else time.monotonic() - started_at
     folder.save_record(cell, record.model_copy(update={"finished": True, "seconds": seconds}))
-
-
-def _remove_at_once(rows: Path) -> None:
-    """Resuming the job deals the rows again, but only if their whole folder is gone."""
-    used = rows.with_name(".rows.used")
-    shutil.rmtree(used, ignore_errors=True)
-    shutil.rmtree(rows.rename(used))

@@ -154,9 +154,9 @@ def _evaluate(
             "evaluate", title, lambda: Snapshot(judge.compare(synthetic, pool))
         ).values
     except Exception as error:  # the text is paid for and written, and must not be lost to this
-        job.warn(
-            f"The comparison with real rows failed ({first_line(error)}). Try `fedloom evaluate`."
-        )
+        failed = "The comparison with real rows failed{}. Try `fedloom evaluate`."
+        job.warn(failed.format(f" ({first_line(error)})"), in_outputs=False)  # it may quote a row
+        job.warnings.append(failed.format(""))
         return None
 
 

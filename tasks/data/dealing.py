@@ -1,48 +1,69 @@
 """From a recipe's [data] and [partition] to each simulated site's three splits."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, concatenate_datasets
+from datasets import Dataset
 
 from fedloom.errors import InputError, suggestion
-from fedloom.privacy.terms import simulated_terms
+from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Label, Recipe
+from fedloom.recipe_file import BUILT_IN_DATA
 from fedloom.seeds import derive_seed
 from fedloom.site_folder import SPLITS
 from tasks.base import Columns, Row
 from tasks.data import partitions
-from tasks.data.folders import is_site_folder, site_files
+from tasks.data.given import SITE_COLUMN, GivenRows, is_by_site, read_splits
 from tasks.data.partitions import Partition
-from tasks.data.reading import read_rows, row_labels, row_languages, with_mapping
+from tasks.data.reading import row_labels, row_languages, with_mapping
 from tasks.data.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
-from tasks.data.splits import SplitKey, at_most, fingerprint, split_rows, split_units, unit_keys
-from tasks.labels import lookalike_labels
+from tasks.data.small_sites import fill_splits, usable_rows
+from tasks.data.splits import (
+    Numbers,
+    SplitKey,
+    SplitRows,
+    at_most,
+    fingerprint,
+    group_unit,
+    split_rows,
+    split_units,
+    unit_keys,
+)
 
-_FILE_COLUMN = "__file__"
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
 _ASSUMED_LABEL_SIZE = 10**6  # in a private job, whose partition may not follow the real sizes
 
 
 @dataclass
 class Deal:
-    rows: Dataset
-    sites: dict[str, dict[str, list[int]]]  # site, split, row numbers
+    divided: SplitRows  # before the rows were dealt
     columns: Columns
-    given_labels: list[Label] = field(default_factory=list)  # the recipe's, if it has any
+    terms: Terms  # every site's
+    usable: list[bool]  # by row: whether task.labels has its label
+    is_by_file: bool  # whether the sites are the files of a folder
+    given_labels: list[Label]  # the recipe's, if it has any
+    notes: list[str]  # on what was left out
+    sites: dict[str, Numbers] = field(default_factory=dict)
     groups: dict[str, list[int]] = field(default_factory=dict)  # planted, by site and tier
     shares: dict[Label, list[float]] = field(default_factory=dict)  # of a skewed kind, by site
-    warnings: list[str] = field(default_factory=list)
 
     @property
-    def is_by_file(self) -> bool:
-        """Whether the sites are the files of a folder."""
-        return _FILE_COLUMN in self.rows.column_names
+    def rows(self) -> Dataset:
+        return self.divided.rows
+
+    @property
+    def unit(self) -> str | None:
+        return self.terms.unit
+
+    def unit_counts(self, split: str) -> dict[str, int]:
+        """By site: the privacy units, or in a job without any, the groups."""
+        keys = self.divided.keys
+        return {
+            site: len({keys[row] for row in splits[split] if self.usable[row]})
+            for site, splits in self.sites.items()
+        }
 
     def label_set(self) -> list[Label]:
         return sorted(self.given_labels or set(row_labels(self.rows, self.columns)))
@@ -69,7 +90,7 @@ class Deal:
         return {split: self.rows.select(rows).to_list() for split, rows in numbers.items()}
 
     def assignment(self) -> pa.Table:
-        """Where each dealt row went. Rows count from 0, through data.path and then test_path."""
+        """Where each dealt row went. Rows count from 0, through the splits as they were given."""
         places = sorted(
             (row, site, split)
             for site, splits in self.sites.items()
@@ -85,92 +106,95 @@ class Deal:
         return fingerprint(self.rows, self.sites)
 
     def _count(self, names: list[str]) -> dict[str, dict[str, int]]:
+        def counted(rows: list[int]) -> Counter[str]:
+            return Counter(names[row] for row in rows if names[row] and self.usable[row])
+
         return {
-            site: dict(sorted(Counter(names[row] for row in splits["train"] if names[row]).items()))
-            for site, splits in self.sites.items()
+            site: dict(sorted(counted(own["train"]).items())) for site, own in self.sites.items()
         }
 
 
-def deal(recipe: Recipe, columns: Columns) -> Deal:
-    """Splits first and partitions second, so every split of a site is mixed alike."""
-    data = recipe.data
-    if data.path is None:
-        raise InputError("data.path: a simulation needs this key. It says where the rows are.")
-    columns = columns.requiring(recipe.privacy.unit if recipe.privacy else None)
-    columns = with_mapping(columns, data.columns, "data.columns")
-    site_column = _site_column(recipe, data.path, columns)
-    notes: list[str] = []
-    read = partial(_read, columns=columns, site_column=site_column, warn=notes.append)
-    rows = read(data.path, "train")
-    given = len(rows)
-    tests = read(data.test_path, "test") if data.test_path else None
-    if recipe.privacy:
-        divided = split_units(rows, tests, columns, recipe, simulated_terms(recipe))
-    else:
-        divided = split_rows(rows, tests, columns, data, recipe.seed)
-    rows, by_split = divided.rows, divided.numbers
+def deal(
+    recipe: Recipe, columns: Columns, terms: Terms | None = None, first_rules: bool = False
+) -> Deal:
+    """Splits first and partitions second, so every split of a site is mixed alike.
 
-    result = Deal(rows, {}, columns, recipe.task.label_set if columns.labels else [])
-    sites = partitions.numbered_sites(recipe.partition.sites)
+    Given `terms` settle the unit. A job that began under the `first_rules` keeps them: the hash
+    alone decides its splits, and its unit is the row unless the recipe names another.
+    """
+    data = recipe.data
+    finds_unit = terms is None and not first_rules
+    terms = terms or simulated_terms(recipe)
+    site_column = _site_column(recipe, columns, first_rules)
+    columns = columns.requiring(terms.unit)
+    columns = with_mapping(columns, data.columns, "data.columns")
+    if site_column != SITE_COLUMN:
+        columns = columns.requiring(site_column)
+    given, notes = _read(recipe, columns)
+    if finds_unit and (unit := _implied_unit(recipe, given, columns)):
+        terms = terms.model_copy(update={"unit": unit})
+        columns = columns.requiring(unit)
+        given, notes = _read(recipe, columns)  # a row without one is now a bad row
+
+    if recipe.privacy:
+        divided = split_units(given, columns, recipe, terms)
+    else:
+        divided = split_rows(given, columns, data, recipe.seed)
+    if divided.left_out:
+        notes.append(
+            f"{divided.left_out} rows of data.path share a group or their text with a row that "
+            "was given for validation or testing, and are left out."
+        )
+    usable = usable_rows(divided.rows, columns, recipe.task)
+    listed = recipe.task.label_set if columns.labels else []
+    result = Deal(divided, columns, terms, usable, site_column == SITE_COLUMN, listed, notes)
+    result.sites = _partition(recipe, result, site_column)
+    if not (recipe.privacy or first_rules):
+        fill_splits(
+            result.sites, divided.keys, usable, dict.fromkeys(divided.drawn, 1), recipe.seed
+        )
+    labels = row_labels(result.rows, columns)
+    for site, splits in result.sites.items():
+        splits["train"] = at_most(splits["train"], labels, data, recipe.seed, site)
+    return result
+
+
+def _site_column(recipe: Recipe, columns: Columns, first_rules: bool) -> str | None:
+    """The column that names each row's site, if the data decides that and not the recipe."""
+    named = recipe.partition.column if recipe.partition.kind == "column" else None
+    if (first_rules or not named) and is_by_site(recipe.data, columns):
+        return SITE_COLUMN
+    return named
+
+
+def _read(recipe: Recipe, columns: Columns) -> tuple[GivenRows, list[str]]:
+    notes: list[str] = []
+    labels, is_private = recipe.task.label_set, recipe.privacy is not None
+    return read_splits(recipe.data, columns, notes.append, labels, is_private), notes
+
+
+def _implied_unit(recipe: Recipe, given: GivenRows, columns: Columns) -> str | None:
+    """The groups of a built-in data set are no people: they only keep like rows in one split."""
+    if not recipe.privacy or recipe.privacy.unit or str(recipe.data.path).startswith(BUILT_IN_DATA):
+        return None
+    return group_unit(given, columns)
+
+
+def _partition(recipe: Recipe, result: Deal, site_column: str | None) -> dict[str, Numbers]:
+    by_split, sites = result.divided.numbers, partitions.numbered_sites(recipe.partition.sites)
     if site_column:
-        values = [value.strip() for value in rows[site_column][:]]
+        values = [value.strip() for value in result.rows[site_column][:]]
+        given = len(result.divided.given["train"])
         sites = _named_sites(values[:given], values[given:])
         dealt = {split: partitions.deal_by_value(by_split[split], values) for split in SPLITS}
     elif recipe.partition.kind in SKEWED_KINDS:
         dealt = _deal_skewed(recipe, result, by_split, sites)
     else:
-        dealt = {
-            split: _deal_unskewed(recipe, rows, columns, by_split[split], sites, split)
-            for split in SPLITS
-        }
-
-    result.sites = {s: {split: dealt[split].get(s, []) for split in SPLITS} for s in sites}
-    labels = row_labels(rows, columns)
-    for site, splits in result.sites.items():
-        splits["train"] = at_most(splits["train"], labels, data, recipe.seed, site)
-    if divided.left_out:
-        notes.append(
-            f"{divided.left_out} rows of data.path share a group or their text with a row of "
-            "data.test_path, and are left out of training."
-        )
-    if not recipe.privacy:  # these tell of the rows, and would go into the outputs
-        result.warnings += notes + lookalike_labels(set(labels))
-    if recipe.partition.column and site_column != recipe.partition.column:
-        result.warnings.append(
-            'partition.column is not used: it needs partition.kind = "column" and one data file.'
-        )
-    return result
+        dealt = {split: _deal_unskewed(recipe, result, sites, split) for split in SPLITS}
+    return {site: {split: dealt[split].get(site, []) for split in SPLITS} for site in sites}
 
 
-def _site_column(recipe: Recipe, path: str, columns: Columns) -> str | None:
-    """The column that names each row's site, if the data decides that and not the recipe."""
-    test_path, is_by_file = recipe.data.test_path, is_site_folder(path, columns)
-    if test_path and is_by_file != is_site_folder(test_path, columns):
-        raise InputError(
-            "data.path and data.test_path must both be folders of per-site files, or neither."
-        )
-    if is_by_file:
-        return _FILE_COLUMN
-    return recipe.partition.column if recipe.partition.kind == "column" else None
-
-
-def _read(
-    source: str,
-    hub_split: str,
-    columns: Columns,
-    site_column: str | None,
-    warn: Callable[[str], None],
-) -> Dataset:
-    if site_column == _FILE_COLUMN:
-        files = site_files(Path(source), columns, warn)
-        parts = {site: read_rows(str(path), columns, warn=warn) for site, path in files.items()}
-        return concatenate_datasets(
-            [rows.add_column(_FILE_COLUMN, [site] * len(rows)) for site, rows in parts.items()]
-        )
-    return read_rows(source, columns.requiring(site_column), hub_split, warn)
-
-
-def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
+def _named_sites(names: list[str], held_out_names: list[str]) -> list[str]:
     sites = sorted(set(names))
     for site in sites:
         if not site or not site.isprintable() or len(site.encode()) > _MAX_SITE_NAME_BYTES:
@@ -178,29 +202,23 @@ def _named_sites(names: list[str], names_in_test_rows: list[str]) -> list[str]:
                 f"{site[:40]!r} cannot name a site: a name is one line of at most "
                 f"{_MAX_SITE_NAME_BYTES} bytes."
             )
-    if strangers := sorted(set(names_in_test_rows) - set(sites)):
+    if strangers := sorted(set(held_out_names) - set(sites)):
         raise InputError(
-            f"data.test_path has rows for the site {strangers[0]!r}, and data.path has none. "
+            f"The site {strangers[0][:40]!r} has validation or test rows, and no rows to train on. "
             f"{suggestion(strangers[0], sites)}"
         )
     return sites
 
 
-def _deal_unskewed(
-    recipe: Recipe, rows: Dataset, columns: Columns, chosen: list[int], sites: list[str], split: str
-) -> Partition:
+def _deal_unskewed(recipe: Recipe, result: Deal, sites: list[str], split: str) -> Partition:
+    rows, columns, chosen = result.rows, result.columns, result.divided.numbers[split]
     seed = derive_seed(recipe.seed, "deal", split)
     by_language, own_share = recipe.partition.kind == "language", recipe.partition.own_share
     languages = [""] * len(rows)
     if by_language:  # a label named lang will do here
         languages = rows["lang"][:] if "lang" in columns.names else languages
-    if by_language and "" in languages:
-        raise InputError(
-            f'partition.kind = "language" needs a lang in every row, and {languages.count("")} of '
-            f"{len(languages)} rows have none. Add it, or set partition.kind=iid."
-        )
     if recipe.privacy:
-        units = _units(rows, columns, recipe.privacy.unit, [(tag,) for tag in languages])
+        units = _units(rows, columns, result.unit, [(tag,) for tag in languages])
         key = recipe.simulation.split_key
         return partitions.deal_by_hash(chosen, units, languages, sites, own_share, key)
     if by_language:
@@ -209,7 +227,7 @@ def _deal_unskewed(
 
 
 def _deal_skewed(
-    recipe: Recipe, result: Deal, by_split: dict[str, list[int]], sites: list[str]
+    recipe: Recipe, result: Deal, by_split: Numbers, sites: list[str]
 ) -> dict[str, Partition]:
     """Deals by a drawn table of shares, and notes the table and its groups in `result`."""
     labels, known = _skewed_labels(recipe, result)
@@ -227,7 +245,7 @@ def _deal_skewed(
     result.groups = dict(zip(sites, planted_groups(recipe.partition, len(known)), strict=False))
     shares = np.vstack([skew.shares, np.full(len(sites), 1 / len(sites))])
     if recipe.privacy:
-        units = _units(result.rows, result.columns, recipe.privacy.unit, labels)
+        units = _units(result.rows, result.columns, result.unit, labels)
         return {
             split: partitions.deal_by_hashed_shares(rows, units, lines, sites, shares, key)
             for split, rows in by_split.items()

@@ -34,14 +34,15 @@ def deal_by_language(
     """Each language keeps `own_share` of its rows at home and spreads the rest evenly.
 
     Homes go round the sites in the languages' alphabetical order. With spare sites a language
-    has several homes; with too few, the last languages have none and are spread over all.
+    has several homes; with too few, the last languages have none and are spread over all. So
+    are rows without a language.
     """
-    known = sorted(set(languages))
+    known = sorted(set(languages) - {""})
     generator = random.Random(seed)
     partition: Partition = {site: [] for site in sites}
     for language, own_rows in sorted(deal_by_value(rows, languages).items()):
-        position = known.index(language)
-        homes = list(sites[position :: len(known)])
+        position = known.index(language) if language else -1
+        homes = _homes(language, known, sites)
         # Starting after its own home, so that each language's remainder lands somewhere else.
         turn = position % len(sites) + 1
         guests = [site for site in (*sites[turn:], *sites[:turn]) if site not in homes]
@@ -65,14 +66,14 @@ def deal_by_hash(
 ) -> Partition:
     """As `deal_by_language`, but each unit goes whole to a site that no other unit affects.
 
-    The shares then hold only on average. With a single language, this deals evenly.
+    The shares then hold only on average. With one language or none, this deals evenly.
     """
-    known = sorted(set(languages))
+    known = sorted(set(languages) - {""})
     partition: Partition = {site: [] for site in sites}
     for unit, members in _by_unit(rows, units).items():
         spoken = sorted({languages[row] for row in members})
         language = spoken[derive_seed(key, "language", *unit) % len(spoken)]
-        homes = sites[known.index(language) :: len(known)]
+        homes = _homes(language, known, sites)
         guests = [site for site in sites if site not in homes]
         stays = unit_interval(key, "home", *unit) < own_share
         receivers = (homes or guests) if stays else (guests or homes)
@@ -112,6 +113,10 @@ def deal_by_hashed_shares(
         place = edges[label].searchsorted(unit_interval(key, "site", *unit), side="right")
         partition[sites[place]] += members
     return partition
+
+
+def _homes(language: str, known: list[str], sites: Sequence[str]) -> list[str]:
+    return list(sites[known.index(language) :: len(known)]) if language else []
 
 
 def _by_unit(

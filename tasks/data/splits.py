@@ -1,8 +1,8 @@
 """Assigns rows to training, validation and test.
 
-A row's split follows from a hash of its group (or its content, if it has none) and never from
-other rows. So translations and duplicates stay together even when different sites hold them,
-and adding rows to a file moves none of the old ones.
+A row's split follows from a hash of its group (or its content, if it has none) and not from other
+rows. So translations and duplicates stay together even when different sites hold them, and adding
+rows to a file moves none of the old ones.
 """
 
 import hashlib
@@ -13,51 +13,79 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from datasets import Dataset, concatenate_datasets
+from scipy.cluster.hierarchy import DisjointSet
 
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.seeds import derive_seed, unit_interval
 from fedloom.site_folder import SPLITS
-from tasks.base import Columns
+from tasks.base import Columns, Row
 from tasks.data.conversations import EARLIER_TURNS
+from tasks.data.given import GivenRows
 
 SplitKey = tuple[str, ...]
+Numbers = dict[str, list[int]]  # of rows, by split
 
 
 @dataclass(frozen=True)
 class SplitRows:
-    rows: Dataset  # given test rows come last
-    numbers: dict[str, list[int]]  # by split
-    given: int  # the number of rows before any given test rows
-    left_out: int  # rows that repeat a given test row, or share its group
+    rows: Dataset  # those to split, then any given validation rows, then any given test rows
+    numbers: Numbers
+    given: dict[str, range]  # where those three parts are
+    keys: list[SplitKey]  # equal for rows that must share a split
+    drawn: list[str]  # the splits that the hash fills, and that are meant to have rows
+
+    @property
+    def left_out(self) -> int:
+        """Rows that repeat a row of a given split, or share its group."""
+        return len(self.rows) - sum(map(len, self.numbers.values()))
+
+    def of(self, split: str) -> list[Row]:
+        rows: list[Row] = self.rows.select(self.numbers[split]).to_list()
+        return rows
 
 
 def split_rows(
-    rows: Dataset, test_rows: Dataset | None, columns: Columns, data: SiteData, seed: int
+    given: GivenRows, columns: Columns, data: SiteData, seed: int, unit: str | None = None
 ) -> SplitRows:
-    """The same for a real site's file and for a simulation's."""
-    given = len(rows)
-    if test_rows is not None:
-        rows = concatenate_datasets([rows, test_rows])
-    reserved = reserved_keys(rows, columns, first_test_row=given)
-    shares = data.validation_share, data.test_share
-    return _assign(rows, split_keys(rows, columns)[:given], reserved, seed, *shares)
+    """For a job without privacy. Rows that share a value in `unit` stay together, as groups do."""
+    rows, parts = joined(given)
+    found = contents(rows, columns)
+    keys = _group_keys(rows, columns, found)
+    if unit:
+        keys = _linked(keys, unit_keys(rows, columns, unit))
+    reserved = {split: _keys_of_copies(keys, found, part) for split, part in _held_out(parts)}
+    return _assign(rows, parts, keys, reserved, seed, (data.validation_share, data.test_share))
 
 
-def split_units(
-    rows: Dataset, test_rows: Dataset | None, columns: Columns, recipe: SiteRecipe, terms: Terms
-) -> SplitRows:
+def split_units(given: GivenRows, columns: Columns, recipe: SiteRecipe, terms: Terms) -> SplitRows:
     """For a private job: by the site's own key, and no unit has any effect on another.
 
     So a given test row keeps only its own unit out of training, and not others with its text.
     """
-    given = len(rows)
-    if test_rows is not None:
-        rows = concatenate_datasets([rows, test_rows])
-    unit = terms.unit_for(recipe)
-    keys = unit_keys(rows, columns, unit) if unit else split_keys(rows, columns)
-    reserved = set(keys[given:]) if unit else set()
-    return _assign(rows, keys[:given], reserved, terms.split_key, *terms.shares_for(recipe))
+    rows, parts = joined(given)
+    if unit := terms.unit_for(recipe):
+        keys = unit_keys(rows, columns, unit)
+        reserved = {split: {keys[row] for row in part} for split, part in _held_out(parts)}
+    else:
+        keys, reserved = _group_keys(rows, columns, contents(rows, columns)), {}
+    return _assign(rows, parts, keys, reserved, terms.split_key, terms.shares_for(recipe))
+
+
+def joined(given: GivenRows) -> tuple[Dataset, dict[str, range]]:
+    """All rows in one table, and where each split's are."""
+    tables, parts = [], {}
+    for split in SPLITS:
+        if (rows := getattr(given, split)) is not None:
+            start = sum(map(len, tables))
+            parts[split] = range(start, start + len(rows))
+            tables.append(rows)
+    return (concatenate_datasets(tables) if len(tables) > 1 else given.train), parts
+
+
+def group_unit(given: GivenRows, columns: Columns) -> str | None:
+    """The unit of a private job that names none. It follows from the header and from no value."""
+    return "group" if columns.has_plain("group") and "group" in given.named else None
 
 
 def unit_keys(rows: Dataset, columns: Columns, unit: str | None) -> list[SplitKey]:
@@ -66,23 +94,9 @@ def unit_keys(rows: Dataset, columns: Columns, unit: str | None) -> list[SplitKe
     return [("content", *content) for content in contents(rows, columns)]
 
 
-def _assign(
-    rows: Dataset,
-    keys: list[SplitKey],
-    reserved: set[SplitKey],
-    seed: int,
-    validation_share: float,
-    test_share: float,
-) -> SplitRows:
-    """`keys` are those of the rows to split. Any rows after them are given test rows."""
-    numbers: dict[str, list[int]] = {split: [] for split in SPLITS}
-    numbers["test"] += range(len(keys), len(rows))
-    if numbers["test"]:
-        test_share = 0.0
-    for row, key in enumerate(keys):
-        if key not in reserved:
-            numbers[split_of(key, seed, validation_share, test_share)].append(row)
-    return SplitRows(rows, numbers, len(keys), len(rows) - sum(map(len, numbers.values())))
+def position_of(key: SplitKey, seed: int) -> float:
+    """Validation takes the low end of [0, 1), and test the high end."""
+    return unit_interval(seed, "split", *key)
 
 
 def at_most(
@@ -108,31 +122,6 @@ def fingerprint(rows: Dataset, assignment: object) -> str:
     return digest.hexdigest()
 
 
-def split_keys(rows: Dataset, columns: Columns) -> list[SplitKey]:
-    groups = rows["group"][:] if columns.has_plain("group") else [""] * len(rows)
-    return [
-        ("group", group) if group else ("content", *content)
-        for group, content in zip(groups, contents(rows, columns), strict=True)
-    ]
-
-
-def reserved_keys(rows: Dataset, columns: Columns, first_test_row: int) -> set[SplitKey]:
-    """The keys of given test rows and of their copies, which may carry another group or none."""
-    if first_test_row == len(rows):
-        return set()
-    found = contents(rows, columns)
-    tested = set(found[first_test_row:])
-    keyed = zip(split_keys(rows, columns), found, strict=True)
-    return {key for key, content in keyed if content in tested}
-
-
-def split_of(key: SplitKey, seed: int, validation_share: float, test_share: float) -> str:
-    position = unit_interval(seed, "split", *key)
-    if position < validation_share:
-        return "validation"
-    return "test" if position >= 1 - test_share else "train"
-
-
 def contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
     """Equal for rows that are copies of each other."""
     values = (
@@ -145,6 +134,64 @@ def contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
     # Whether there is such a column depends on other rows, so an empty cell must add nothing.
     pairs = zip(found, rows[EARLIER_TURNS][:], strict=True)
     return [(*content, turns) if turns else content for content, turns in pairs]
+
+
+def _assign(
+    rows: Dataset,
+    parts: dict[str, range],
+    keys: list[SplitKey],
+    reserved: dict[str, set[SplitKey]],
+    seed: int,
+    shares: tuple[float, float],
+) -> SplitRows:
+    """A given split takes the place of its share. What it has `reserved` is in no earlier one."""
+    low, high = (0.0 if s in parts else share for s, share in zip(SPLITS[1:], shares, strict=True))
+    numbers: Numbers = {split: [] for split in SPLITS}
+    taken: set[SplitKey] = set()
+    for split, part in reversed(_held_out(parts)):
+        numbers[split] += (row for row in part if keys[row] not in taken)
+        taken |= reserved.get(split, set())
+    for row in parts["train"]:
+        if keys[row] not in taken:
+            position = position_of(keys[row], seed)
+            split = "validation" if position < low else "test" if position >= 1 - high else "train"
+            numbers[split].append(row)
+    drawn = ["train", *["test"] * bool(high), *["validation"] * bool(low)]
+    return SplitRows(rows, numbers, parts, keys, drawn)
+
+
+def _held_out(parts: dict[str, range]) -> list[tuple[str, range]]:
+    return [(split, part) for split, part in parts.items() if split != "train"]
+
+
+def _group_keys(rows: Dataset, columns: Columns, found: list[tuple[str, ...]]) -> list[SplitKey]:
+    groups = rows["group"][:] if columns.has_plain("group") else [""] * len(rows)
+    return [
+        ("group", group) if group else ("content", *content)
+        for group, content in zip(groups, found, strict=True)
+    ]
+
+
+def _linked(groups: list[SplitKey], units: list[SplitKey]) -> list[SplitKey]:
+    """One key for all rows that a chain of shared groups and units connects.
+
+    Copies of a text link nothing here: one stock phrase would chain most patients together.
+    """
+    links = DisjointSet(units)
+    for group, unit in zip(groups, units, strict=True):
+        if group[0] == "group":
+            links.add(group)
+            links.merge(group, unit)
+    first = {links[next(iter(subset))]: min(subset) for subset in links.subsets()}
+    return [first[links[unit]] for unit in units]
+
+
+def _keys_of_copies(
+    keys: list[SplitKey], found: list[tuple[str, ...]], part: range
+) -> set[SplitKey]:
+    """The keys of the rows in `part` and of their copies, which may carry another group or none."""
+    held = {found[row] for row in part}
+    return {key for key, content in zip(keys, found, strict=True) if content in held}
 
 
 def _digest(image: bytes) -> str:

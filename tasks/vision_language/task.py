@@ -18,7 +18,7 @@ from fedloom.recipe import SiteRecipe, TaskSettings
 from fedloom.tensors import Tensors, packed_digest, save_tensors, to_bytes
 from tasks.base import Columns, Placement, Row
 from tasks.classification.classifier import WEIGHTS_FILE
-from tasks.classification.scores import hits, macro_f1
+from tasks.classification.scores import hits, pooled
 from tasks.data.images import made_up_image
 from tasks.labels import Labels
 from tasks.pretrained import Pretrained
@@ -119,7 +119,7 @@ class VisionLanguageTask:
 
     @torch.no_grad()
     def pooled_scores(self, examples: Sequence[Pictured]) -> dict[str, float]:
-        return {"macro_f1": macro_f1(self._logits(examples).cpu(), _labels(examples))}
+        return pooled(self._logits(examples).cpu(), _labels(examples))
 
     @torch.no_grad()
     def classify(self, rows: Sequence[Row]) -> torch.Tensor:

@@ -24,6 +24,7 @@ class OneSite:
     def __init__(self, simulation):
         self.simulation = simulation
         self.folder = simulation.venue.folders["site-0"]
+        self.premises = SimulatedPremises(self.folder, simulation.venue.allotments["site-0"])
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
@@ -38,7 +39,7 @@ class OneSite:
         )
 
     def ask(self, request, **policy):
-        gate = Gate(SimulatedPremises(self.folder), Policy(**policy))
+        gate = Gate(self.premises, Policy(**policy))
         return unpack_reply(gate.answer(pack_request(request)))
 
 
@@ -106,7 +107,7 @@ def test_a_policy_tightened_later_also_binds_stored_replies(site):
 
 
 def test_a_message_that_is_no_request_is_refused(site):
-    answer = Gate(SimulatedPremises(site.folder), Policy()).answer(RecordDict())
+    answer = Gate(site.premises, Policy()).answer(RecordDict())
     assert unpack_reply(answer).report.failure == "BAD_REQUEST"
 
 
@@ -158,6 +159,7 @@ def test_only_a_simulated_node_with_our_code_serves_a_named_folder(
     site, node_config, code, failure
 ):
     content = pack_request(site.request())
-    content["simulation"] = ConfigRecord({"folder": str(site.folder.root), "code": code})
+    route = {"folder": str(site.folder.root), "code": code}
+    content["simulation"] = ConfigRecord(route | site.premises.allotment.as_record())
     answer = serve(Message(content, 2, MESSAGE_TYPE), node_config)
     assert unpack_reply(answer.content).report.failure == failure

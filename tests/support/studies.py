@@ -27,7 +27,7 @@ def run_study(path, out, *options, report=False):
             if not StudyFolder(Path(order["out"])).is_finished(cell):
                 ran.append((cell.method, cell.replicate))
                 hear({"started": number})
-                hear({"ended": number, "error": engine.attempt(order["out"], values)})
+                hear({"ended": number, **engine.attempt(order["out"], values)})
 
     with (
         mock.patch("fedloom_cli.study.runner.supervise", supervise),

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.errors import InputError
+from fedloom.recipe.data import PartitionSettings
+from fedloom.recipe_file import load_recipe
 from tasks.data.dealing import deal
 from tasks.data.partitions import deal_by_language, deal_iid, numbered_sites
 from tasks.instruction.task import InstructionTask
@@ -78,14 +80,14 @@ def test_training_rows_that_share_a_group_with_the_test_file_are_left_out_aloud(
     )
     assert everywhere(dealt, "test") == {f"number-{n}" for n in range(5)}
     assert len(everywhere(dealt, "train") | everywhere(dealt, "validation")) == 55
-    assert "15 rows of data.path share a group" in dealt.warnings[0]
+    assert "15 rows of data.path share a group" in dealt.notes[0]
 
 
 def test_test_rows_without_a_group_still_keep_their_translations_out(recipe, tmp_path):
     path = tiny.save_rows(tmp_path / "t.jsonl", [tiny.rows()[0] | {"group": None}])
     dealt = deal(recipe(f"data.test_path={path}"), COLUMNS)
     assert "number-0" not in everywhere(dealt, "train") | everywhere(dealt, "validation")
-    assert dealt.warnings[0].startswith("3 rows")
+    assert dealt.notes[0].startswith("3 rows")
 
 
 def test_a_folder_is_one_site_per_file(recipe, tmp_path):
@@ -96,6 +98,33 @@ def test_a_folder_is_one_site_per_file(recipe, tmp_path):
     (tmp_path / "README.md").write_text("not data")
     dealt = deal(recipe(f"data.path={tmp_path}"), COLUMNS)
     assert held(dealt, "train", "lang") == {"St. Anna": {"de"}, "north": {"en"}}
+
+
+@pytest.mark.parametrize("privacy", [[], ["privacy.epsilon=2"]])
+def test_an_alpaca_file_without_lang_is_dealt_evenly_by_the_multilingual_recipe(tmp_path, privacy):
+    rows = [{"instruction": f"Count to {n}.", "input": "", "output": "x"} for n in range(2000)]
+    path = tiny.save_rows(tmp_path / "alpaca.jsonl", rows)
+    dealt = deal(load_recipe("multilingual", [f"data.path={path}", *privacy]), COLUMNS)
+    sizes = [sum(map(len, splits.values())) for splits in dealt.sites.values()]
+    assert sizes == pytest.approx([250] * 8, abs=50 if privacy else 3)
+    assert dealt.notes == []
+
+
+def test_rows_without_a_language_take_no_languages_home():
+    dealt = deal_by_language(range(12), ["de", "en", ""] * 4, ["a", "b"], 1.0, 0)
+    assert [Counter(row % 3 for row in rows) for rows in dealt.values()] == [
+        {0: 4, 2: 2},
+        {1: 4, 2: 2},
+    ]
+
+
+def test_a_column_alone_deals_by_that_column_even_in_a_folder_of_files(tmp_path):
+    tiny.save_rows(tmp_path / "one.jsonl", tiny.rows(20))
+    tiny.save_rows(tmp_path / "two.jsonl", tiny.rows(40)[60:])
+    for path in (tmp_path / "one.jsonl", tmp_path):
+        job = load_recipe("multilingual", [f"data.path={path}", "partition.column=lang"])
+        assert held(deal(job, COLUMNS), "train", "lang") == {tag: {tag} for tag in tiny.WORDS}
+    assert PartitionSettings(column="ward").kind == "column"
 
 
 def test_the_seed_decides_the_deal(recipe):
@@ -111,7 +140,7 @@ def test_max_train_rows_caps_each_site(recipe):
 @pytest.mark.parametrize(
     ("change", "overrides", "message"),
     [
-        ({"lang": None}, [], "set partition.kind=iid"),
+        ({"lang": None}, ["partition.kind=shards"], "set partition.kind to iid"),
         ({}, ["partition.kind=column", "partition.column=ward"], "there is no column 'ward'"),
         (
             {"ward": "a\nb"},

@@ -31,6 +31,11 @@ def rows_of(patients):
     return st.lists(row, min_size=1, max_size=4)
 
 
+def by_row(rows):
+    """Without a group column, which would be the unit."""
+    return [{name: value for name, value in row.items() if name != "group"} for row in rows]
+
+
 @pytest.fixture(scope="module")
 def sums(recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("neighbours")
@@ -38,10 +43,16 @@ def sums(recipe, tmp_path_factory):
     trained = task.load(moved_weights(task), training=False)
 
     def from_files(rows, test_rows, unit, kind):
+        if unit == "group":
+            rows, test_rows = (
+                [r | {"group": r["patient"]} for r in x or []] for x in (rows, test_rows)
+            )
+        elif unit is None:
+            rows, test_rows = by_row(rows), by_row(test_rows or [])
         overrides = [f"data.path={tiny.save_rows(folder / 'rows.jsonl', rows)}"]
         if test_rows:
             overrides.append(f"data.test_path={tiny.save_rows(folder / 'test.jsonl', test_rows)}")
-        overrides += [f"privacy.unit={unit}"] if unit else []
+        overrides += ["privacy.unit=patient"] * (unit == "patient")
         job = recipe("privacy.epsilon=1", f"partition.kind={kind}", "partition.sites=2", *overrides)
         dealt, found = deal(job, columns_of(job)), {}
         for site, splits in dealt.sites.items():
@@ -65,7 +76,7 @@ def sums(recipe, tmp_path_factory):
     added=rows_of(["new"]) | rows_of(["newer"]) | rows_of(["newest"]),
     to_test_file=st.booleans(),
     place=st.integers(0, 8),
-    unit=st.sampled_from([None, "patient"]),
+    unit=st.sampled_from([None, "patient", "group"]),
     kind=st.sampled_from(["iid", "language"]),
 )
 def test_one_added_unit_moves_one_sum_and_by_at_most_its_bound(
@@ -104,7 +115,7 @@ def test_a_patient_stays_whole_whatever_its_groups_and_the_seed(recipe, tmp_path
 
 @pytest.mark.parametrize(("kind", "at_home"), [("language", 0.85), ("iid", 1 / 3)])
 def test_dealing_by_hash_keeps_the_shares_on_average(recipe, tmp_path, kind, at_home):
-    path = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(600))
+    path = tiny.save_rows(tmp_path / "rows.jsonl", by_row(tiny.rows(600)))
     job = recipe(f"data.path={path}", "privacy.epsilon=1", f"partition.kind={kind}")
     held = deal(job, columns_of(job)).languages()
     for site, language in zip(held, tiny.WORDS, strict=True):
@@ -119,6 +130,6 @@ def test_a_copy_in_another_language_moves_no_other_row(recipe, tmp_path):
         dealt = deal(job, columns_of(job)).sites
         return {row: site for site in dealt for rows in dealt[site].values() for row in rows}
 
-    rows = tiny.rows(20)
+    rows = by_row(tiny.rows(20))
     copies = [row | {"lang": "en"} for row in rows if row["lang"] == "de"]
     assert sites_of(rows).items() <= sites_of(rows + copies).items()

@@ -1,0 +1,68 @@
+"""A simulated site's rows, as their numbers in the source. No copy of a row is ever written."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from datasets import Dataset
+from pydantic import BaseModel
+
+from fedloom.recipe import Label
+from fedloom.recipe.data import DataSettings
+from fedloom.site_folder import SPLITS
+from tasks.base import Columns
+from tasks.data.given import read_splits
+from tasks.data.splits import joined
+
+_NUMBER = "<u4"
+
+
+class Source(BaseModel, frozen=True):
+    """How a worker reads the rows that the coordinator has dealt, and knows them for the same."""
+
+    data: DataSettings
+    columns: Columns
+    labels: list[Label]
+    private: bool
+    digest: str
+
+    def read(self) -> Dataset:
+        """Its remarks have been heard from the coordinator."""
+        given = read_splits(self.data, self.columns, lambda note: None, self.labels, self.private)
+        return joined(given)[0]
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """It goes with each message, since on disk it would tell a private site's size."""
+
+    source: str  # as JSON
+    numbers: Mapping[str, bytes]  # by split
+    feature_cache: str  # a folder, or ""
+
+    @classmethod
+    def of(cls, source: str, numbers: Mapping[str, Sequence[int]], feature_cache: str) -> Self:
+        packed = {split: np.array(numbers.get(split, ()), _NUMBER).tobytes() for split in SPLITS}
+        return cls(source, packed, feature_cache)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, object]) -> Self:
+        numbers = {split: value for split in SPLITS if isinstance(value := record[split], bytes)}
+        return cls(str(record["source"]), numbers, str(record["feature_cache"]))
+
+    def as_record(self) -> dict[str, str | bytes]:
+        return {"source": self.source, "feature_cache": self.feature_cache, **self.numbers}
+
+    def rows(self, split: str) -> list[int]:
+        numbers: list[int] = np.frombuffer(self.numbers[split], _NUMBER).tolist()
+        return numbers
+
+
+def table_digest(rows: Dataset) -> str:
+    """Far quicker than a fingerprint, but good only between processes of one installation."""
+    digest = hashlib.sha256()
+    for batch in rows.data.table.to_batches():
+        digest.update(batch.serialize())
+    return digest.hexdigest()
