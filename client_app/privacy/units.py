@@ -50,9 +50,9 @@ def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[
 def encode_rows(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
     """For a job without privacy, in which a row that cannot be encoded is an error.
 
-    A row's unit is its value in `column`, or else its group.
+    A row without a value in `column` is a unit by itself.
     """
-    keys = [row.get(column or "group", "").strip() for row in rows]
+    keys = [row[column].strip() if column else "" for row in rows]
     examples = task.encode(rows)
     if not any(keys):
         return [[example] for example in examples]

@@ -56,7 +56,7 @@ def test_a_private_site_tells_neither_unless_its_test_rows_are_public(simulate, 
     [record] = scored(job)
     assert ("subgroups" in record) == ("errors" in record["scores"]) == (public == "test")
     assert main(["verdict", str(job.path), "--gate=100"]) == 0
-    assert ("Subgroups are not checked at site-0" in capsys.readouterr().out) == (public != "test")
+    assert ("are not checked at site-0" in capsys.readouterr().out) == (public != "test")
     assert main(["verdict", str(job.path), "--gate=100", "--strict"]) == (public != "test")
 
 
