@@ -7,7 +7,7 @@ import socket
 import sqlite3
 import stat
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class SqliteUse:
     writes_ahead: bool  # WAL needs shared memory, which SQLite does not support over a network
 
 
-AT_SITE = SqliteUse("A site", (3, 24), writes_ahead=False)  # for ON CONFLICT
+AT_SITE = SqliteUse("A site", (3, 9), writes_ahead=False)  # for JSON
 AT_COORDINATOR = SqliteUse("Flower's SuperLink", (3, 35), writes_ahead=True)  # for RETURNING
 
 
@@ -59,12 +59,15 @@ def close_secrets(*paths: Path) -> None:
 
 
 def require_sqlite(sqlite: SqliteUse) -> None:
-    if sqlite3.sqlite_version_info < sqlite.oldest:
-        raise InputError(
-            f"{sqlite.user} needs SQLite {'.'.join(map(str, sqlite.oldest))} or newer, and this "
-            f"Python uses {sqlite3.sqlite_version}. Use the container image, or a Python that "
-            "brings its own SQLite, as uv's and conda's do."
-        )
+    with closing(sqlite3.connect(":memory:")) as database, suppress(sqlite3.OperationalError):
+        database.execute("SELECT json('1')")
+        if sqlite3.sqlite_version_info >= sqlite.oldest:
+            return
+    raise InputError(
+        f"{sqlite.user} needs SQLite {'.'.join(map(str, sqlite.oldest))} or newer, with its JSON "
+        f"functions, and this Python uses {sqlite3.sqlite_version}. Use the container image, or a "
+        "Python that brings its own SQLite, as uv's and conda's do."
+    )
 
 
 def examine_file_system(folder: Path, sqlite: SqliteUse) -> str | None:

@@ -76,7 +76,7 @@ def test_a_key_is_closed_to_all_but_its_group(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("role", "found", "needed"), [("coordinator", (3, 34, 1), "3.35"), ("site", (3, 22, 0), "3.24")]
+    ("role", "found", "needed"), [("coordinator", (3, 34, 1), "3.35"), ("site", (3, 7, 17), "3.9")]
 )
 def test_an_old_sqlite_is_named(refusal, monkeypatch, role, found, needed):
     monkeypatch.setattr("sqlite3.sqlite_version_info", found)
