@@ -10,20 +10,18 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from client_app.errors import SiteError
 from client_app.gradients import Sum
-from client_app.link import Group, Line
+from client_app.link import Line, packed, unpacked
 from fedloom.errors import first_line
 from fedloom.messages import Failure
 from fedloom.recipe import SiteRecipe
@@ -57,30 +55,24 @@ class Crew:
         self.holds_any_row = True  # on every helper's device
         self._recipe = recipe
         self._placement = placement
-        self._group: Group | None = None
         weakref.finalize(self, _end, self.helpers)
 
     def assemble(self) -> None:
-        if self._group and all(helper.process.poll() is None for helper in self.helpers):
+        if self.helpers and all(helper.process.poll() is None for helper in self.helpers):
             return
         self.dismiss()
-        with tempfile.TemporaryDirectory() as folder, self._dismissed_on_failure():
-            meeting_file, devices = str(Path(folder, "meeting")), self._placement.devices
+        with self._dismissed_on_failure():
+            devices = self._placement.devices
             for rank in range(1, self.size):
                 own, *others = devices[rank:] + devices[:rank]
                 placement = replace(self._placement, device=own, other_devices=tuple(others))
                 self.helpers.append(_start(own))
-                order = (self._recipe, placement, torch.get_num_threads(), meeting_file, rank)
-                self.helpers[-1].line.send(order)
+                self.helpers[-1].line.send((self._recipe, placement, torch.get_num_threads()))
             self.holds_any_row = all(self._answers(_LOADING_SECONDS))
-            self._tell_all("meet")
-            self._group = Group(meeting_file, 0, self.size)
-            self._answers(_PATIENCE_SECONDS)
         _log.info("Training on %s.", ", ".join(devices))
 
     def dismiss(self) -> None:
         _end(self.helpers)
-        self._group = None
 
     def load(self, weights: Tensors, trainable: Sequence[str], training: bool, seed: int) -> None:
         self.assemble()
@@ -93,27 +85,24 @@ class Crew:
         self, work: Work, task: Task, trained: Tensors, shares: Sequence[Sequence[Any]]
     ) -> Sum:
         """`work` on each device's share, the leader's first, at the leader's present weights."""
-        assert self._group is not None
         with self._dismissed_on_failure():
+            weights = packed(trained, like=trained)
             for helper, share in zip(self.helpers, shares[1:], strict=True):
-                helper.line.send(("work", work, share))
-            self._group.share_weights(trained)
+                helper.line.send(("work", work, share, weights))
         started = time.monotonic()
         with self._dismissed_on_failure(by_a_helper=False):
             own = work(task, trained, shares[0])
         with self._dismissed_on_failure():
             answers = self._answers(_PATIENCE_SECONDS + 10 * (time.monotonic() - started))
-            self._tell_all("add")
-            summed = self._group.add_up(own.gradient, like=trained)
+            for helper in self.helpers:
+                helper.line.send("your gradient")
+            theirs = self._answers(_PATIENCE_SECONDS)
+            summed = unpacked(sum(theirs, packed(own.gradient, like=trained)), like=trained)
         reached = set(own.gradient).union(*(names for names, _ in answers))
         return Sum(
             {name: value for name, value in summed.items() if name in reached},
             own.loss + sum(loss for _, loss in answers),
         )
-
-    def _tell_all(self, message: object) -> None:
-        for helper in self.helpers:
-            helper.line.send(message)
 
     def _answers(self, seconds: float) -> list[Any]:
         answers = []
@@ -133,10 +122,10 @@ class Crew:
         try:
             yield
         except BaseException as error:
-            is_broken = isinstance(error, EOFError | OSError | RuntimeError)  # gloo raises the last
-            cause = _death_among(self.helpers) if by_a_helper and is_broken else None
+            is_broken = by_a_helper and isinstance(error, EOFError | OSError)
+            cause = _death_among(self.helpers) if is_broken else None
             self.dismiss()
-            if by_a_helper and is_broken and not isinstance(error, torch.OutOfMemoryError):
+            if is_broken:
                 raise SiteError(Failure.HELPER_LOST, cause or first_line(error)) from error
             raise
 

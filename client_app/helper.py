@@ -10,7 +10,7 @@ import torch
 
 from client_app.errors import classify
 from client_app.gradients import load_for_training
-from client_app.link import Group, Line
+from client_app.link import Line, packed, unpacked
 from client_app.memory import measure_room
 from fedloom.errors import first_line
 from fedloom.tensors import Tensors
@@ -19,15 +19,12 @@ from tasks.registry import build_task
 
 def serve(line: Line) -> None:
     """Each answer is a pair: the failure or None, and the result."""
-    recipe, placement, threads, meeting_file, rank = line.receive()
+    recipe, placement, threads = line.receive()
     torch.set_num_threads(threads)
     task = build_task(recipe, placement)
     room = measure_room(task, recipe.privacy is not None)
     task.network  # noqa: B018 (loads the model, while the leader still allows time for that)
     line.send((None, room.holds_any_row))
-    line.receive()
-    group = Group(meeting_file, rank, len(placement.devices))
-    line.send((None, None))
 
     trained: Tensors = {}
     while True:
@@ -36,13 +33,14 @@ def serve(line: Line) -> None:
                 _, trained = load_for_training(task, weights, trainable, training)
                 torch.manual_seed(seed)  # for dropout
                 line.send((None, None))
-            case ("work", work, share):
-                group.share_weights(trained)
+            case ("work", work, share, weights):
+                for name, value in unpacked(weights, like=trained).items():
+                    trained[name].detach().copy_(value)
                 found = work(task, trained, share)
                 line.send((None, (list(found.gradient), found.loss)))
-                line.receive()
-                group.add_up(found.gradient, like=trained)
-                del share, found
+                line.receive()  # the leader may still be at its own share
+                line.send((None, packed(found.gradient, like=trained)))
+                del share, weights, found
 
 
 def main(descriptor: str) -> None:

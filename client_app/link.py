@@ -1,22 +1,20 @@
-"""The connections between a site's own processes, neither of which can leave the machine.
+"""The connection between a site's worker and one of its helpers.
 
-Orders and rows pass through a socket pair, which has no address. Weights and gradients pass
-through torch.distributed on loopback. That uses gloo even between GPUs: only adapters travel, and
-a gloo call fails when a peer dies, where NCCL's would wait and then abort the whole process.
+Rows and gradients without noise pass through it, so it is a socket pair, which has no address.
+torch.distributed would open ports to every user of the machine.
 """
 
 import pickle
 import socket
-from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
-from torch import distributed
+from numpy.typing import NDArray
 
 from fedloom.tensors import Tensors
 
-# Processes enter a collective call only after all have said that they are ready for it.
-_COLLECTIVE_SECONDS = 120
+_SEND_SECONDS = 120  # much is sent only to a process that is waiting for it
 
 
 class Line:
@@ -27,8 +25,8 @@ class Line:
         self._reader = end.makefile("rb")
 
     def send(self, message: object) -> None:
-        self._end.settimeout(_COLLECTIVE_SECONDS)
-        self._end.sendall(pickle.dumps(message))
+        self._end.settimeout(_SEND_SECONDS)
+        self._end.sendall(pickle.dumps(message, protocol=5))
 
     def receive(self, seconds: float | None = None) -> Any:
         self._end.settimeout(seconds)
@@ -42,38 +40,13 @@ class Line:
         self._end.close()
 
 
-class Group:
-    """Rank 0 leads. It is not torch's default group, so no other library takes part."""
-
-    def __init__(self, meeting_file: str, rank: int, size: int) -> None:
-        gloo: Any = distributed.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=_COLLECTIVE_SECONDS)
-        self._group = gloo(distributed.FileStore(meeting_file, size), rank, size, options)
-        self._leads = rank == 0
-
-    @torch.no_grad()
-    def share_weights(self, trained: Tensors) -> None:
-        """Gives everyone the leader's."""
-        flat = _flat(trained, like=trained)
-        self._group.broadcast(flat, 0).wait()
-        if not self._leads:
-            for name, value in _named(flat, like=trained).items():
-                trained[name].copy_(value)
-
-    def add_up(self, gradient: Tensors, like: Tensors) -> Tensors:
-        """The sum of everyone's, which only the leader gets. A missing tensor counts as zero."""
-        flat = _flat(gradient, like)
-        self._group.reduce(flat, 0).wait()
-        return _named(flat, like) if self._leads else {}
-
-
-def _flat(tensors: Tensors, like: Tensors) -> torch.Tensor:
+def packed(tensors: Tensors, like: Tensors) -> NDArray[np.float32]:
+    """In one piece, for one copy from the device. A missing tensor counts as zero."""
     parts = [tensors[n] if n in tensors else torch.zeros_like(t) for n, t in like.items()]
-    return torch.cat([part.detach().flatten() for part in parts]).cpu()
+    return torch.cat([part.detach().flatten() for part in parts]).float().cpu().numpy()
 
 
-def _named(flat: torch.Tensor, like: Tensors) -> Tensors:
-    parts = flat.to(next(iter(like.values())).device).split([t.numel() for t in like.values()])
+def unpacked(values: NDArray[np.float32], like: Tensors) -> Tensors:
+    flat = torch.from_numpy(values).to(next(iter(like.values())))
+    parts = flat.split([tensor.numel() for tensor in like.values()])
     return {name: part.view(t.shape) for (name, t), part in zip(like.items(), parts, strict=True)}

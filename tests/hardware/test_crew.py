@@ -1,4 +1,4 @@
-"""Two processes against one. On the CPU both are real, and talk through gloo as on GPUs."""
+"""Two processes against one. On the CPU both are real, and talk as they do on GPUs."""
 
 import signal
 import time
@@ -63,8 +63,7 @@ def test_two_processes_equal_one(pair):
     noise = update(task, settings, partial(private_steps, noise=1.0, rate=0.0), crew=crew)
     assert noise.std() == pytest.approx(0.1 * 2**0.5 * 4.0 / 10, rel=0.05)  # added once a step
 
-    for process in (psutil.Process(), psutil.Process(crew.helpers[0].process.pid)):
-        assert {c.laddr.ip for c in process.net_connections("inet")} == {"127.0.0.1"}
+    assert psutil.Process(crew.helpers[0].process.pid).net_connections("inet") == []
 
     helper, started = crew.helpers[0].process, time.monotonic()
     with pytest.MonkeyPatch.context() as patch:  # in the middle of a step
