@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fedloom.flower_internals import TOKEN_VARIABLE
 from fedloom.recipe_file import load_recipe
 from tasks.data.cldr import cldr_rows
 from tasks.hub import find_model
@@ -20,6 +21,10 @@ def test_the_main_recipe_gives_the_simulations_adapter(federation, simulated, tm
     kits = federation.kits
     worker = federation.process("north", "client_app.worker")
     command = federation.submit("main")
+    app = federation.process(COORDINATOR, "flwr-serverapp")
+    assert app.environ()[TOKEN_VARIABLE] not in " ".join(app.cmdline())
+    for process, kit in ((app, kits.coordinator), (worker, kits.site("north"))):
+        assert str(kit / "hub.token") in process.environ().values()
     expected = simulated().outcome()
     assert command.wait() == 0, command.output
     assert federation.outputs("main").outcome() == expected
