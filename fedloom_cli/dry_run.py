@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from client_app.privacy.ledger import Event, read_ledgers
 from fedloom.privacy.accounting import epsilon_of
@@ -21,16 +22,26 @@ from fedloom.privacy.disclosure import disclosed, withheld
 from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.privacy.votes import hearing
 from fedloom.recipe import Recipe, Role
+from fedloom.recipe_file import BUILT_IN_DATA
 from fedloom.site_folder import SiteFolder
 from fedloom.wording import counted
+from fedloom_cli.forecast import forecast
+
+if TYPE_CHECKING:
+    from tasks.data.dealing import Deal
 
 
 def dry_run_simulation(recipe: Recipe) -> str:
-    terms = simulated_terms(recipe)
+    dealt = _dealt(recipe)
+    terms = dealt.terms if dealt else simulated_terms(recipe)
+    unit = _unit(recipe, terms.unit)
+    if not (dealt or terms.unit):
+        unit = f"{_unit(recipe, 'group')} if the rows have that column, else {unit}"
     return "\n".join(
         [
-            *_plan(recipe, terms),
-            *_votes_in_simulation(recipe, terms),
+            *_plan(recipe, terms, unit),
+            *forecast(recipe, terms, dealt.unit_counts("test") if dealt else None),
+            *(_votes_in_simulation(recipe, dealt) if dealt else ()),
             "",
             *_simulated_sites(recipe, terms),
             "",
@@ -45,9 +56,14 @@ def dry_run_submission(recipe: Recipe) -> str:
         "noise, and sends a public split's exact scores, `splits` and `languages`. Each site holds "
         "its own ledger and cap, and refuses the job at its first request if it would pass it."
     )
+    unit = "all rows with one value in the site's own unit column, else in its group column"
+    unit += ", else one row"
+    if recipe.privacy and recipe.privacy.unit:
+        unit = _unit(recipe, recipe.privacy.unit)
     return "\n".join(
         [
-            *_plan(recipe, Terms()),
+            *_plan(recipe, Terms(), unit),
+            *forecast(recipe, Terms(), None),
             *_votes_at_real_sites(recipe),
             "",
             note,
@@ -57,7 +73,22 @@ def dry_run_submission(recipe: Recipe) -> str:
     )
 
 
-def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
+def _dealt(recipe: Recipe) -> "Deal | None":
+    """The rows are only counted. A plan can be had without them, unless it has a vote."""
+    path = recipe.data.path or ""
+    is_here = path.startswith(BUILT_IN_DATA) or (Path(path).is_absolute() and Path(path).exists())
+    if not (recipe.method.traits.votes or (recipe.privacy and is_here)):
+        return None
+    from server_app.simulated_sites import deal_rows  # it imports torch
+
+    return deal_rows(recipe)
+
+
+def _unit(recipe: Recipe, column: str | None) -> str:
+    return f"all rows of one {recipe.data.columns.get(column, column)}" if column else "one row"
+
+
+def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
     yield f"Dry run of {recipe.method.name} on {recipe.task.model}. Nothing is charged.\n"
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
@@ -67,7 +98,6 @@ def _plan(recipe: Recipe, terms: Terms) -> Iterator[str]:
         return
     roles = _roles(recipe)
     budgets = {role: plan_budget(recipe, terms, role) for role in roles}
-    unit = f"all rows of one {privacy.unit}" if privacy.unit else "one row"
     epsilon = max(epsilon_of(one.releases.values(), privacy.delta) for one in budgets.values())
     yield f"Each site spends at most epsilon {epsilon:.3f} at delta {privacy.delta:g}."
     yield f"Unit: {unit}, added or removed."
@@ -83,33 +113,25 @@ def _roles(recipe: Recipe) -> list[Role]:
     return ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
 
 
-def _votes_in_simulation(recipe: Recipe, terms: Terms) -> Iterator[str]:
-    """The one thing that a dry run reads from the rows is how many there are."""
+def _votes_in_simulation(recipe: Recipe, dealt: "Deal") -> Iterator[str]:
     if not recipe.method.traits.votes:
         return
-    from server_app.simulated_sites import weak_sites  # these import torch
-    from tasks.data.dealing import deal
-    from tasks.data.reading import row_labels
-    from tasks.registry import columns_of
+    from server_app.simulated_sites import weak_sites
 
-    dealt = deal(recipe, columns_of(recipe))
-    sites, labels, known = (
-        dealt.sites,
-        row_labels(dealt.rows, dealt.columns),
-        set(dealt.label_set()),
-    )
+    sites, terms, units = dealt.sites, dealt.terms, dealt.unit_counts("train")
     weak = weak_sites(recipe, list(sites))
     roles: dict[str, Role] = {site: "weak" if site in weak else "strong" for site in sites}
     voters = {site: role for site, role in roles.items() if recipe.synthesis.votes_as(role)}
-    rows = sum(labels[row] in known for site in voters for row in sites[site]["train"])
+    rows = sum(dealt.usable[row] for site in voters for row in sites[site]["train"])
+    if recipe.privacy:  # the rows of a unit share one vote
+        rows = sum(units[site] for site in voters)
+    noun = "units" if recipe.privacy and dealt.unit else "rows"
     heard = hearing(recipe, terms, list(voters.values()), rows)
     yield (
         f"\n{len(sites) - len(weak)} of {len(sites)} sites train, and {len(voters)} vote with "
-        f"{rows:,} rows: {heard.votes:.3g} votes a candidate, under noise of deviation "
+        f"{rows:,} {noun}: {heard.votes:.3g} votes a candidate, under noise of deviation "
         f"{heard.noise:.3g}."
     )
-    if recipe.privacy and recipe.privacy.unit:
-        yield f"The rows of one {recipe.privacy.unit} count as one, so votes may be far fewer."
     if heard.warning:
         yield f"Warning: {heard.warning}"
 

@@ -66,6 +66,12 @@ def validation_curves(
     }
 
 
+def drowned_checks(recipe: SiteRecipe, records: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The sites whose validation losses are all privacy noise."""
+    telling = checks(recipe, records)
+    return [site for site in by_round(records, "validation_loss") if site not in telling]
+
+
 def has_risen(curve: Mapping[int, Estimate]) -> bool:
     """Whether the last check's interval lies wholly above an earlier one's."""
     intervals = [interval for step in sorted(curve) if (interval := curve[step].interval)]

@@ -24,7 +24,7 @@ Record = dict[str, Any]
 _Pair = tuple[Scores | None, Scores | None]  # before and after
 
 MOMENTS = ("before", "after")
-ALL_NOISE = "its test scores are all privacy noise"
+ALL_NOISE = "the test scores are all privacy noise"
 
 _COMMONEST_WORDS = "always giving each site's commonest label"
 _TELLING_ROWS = 5  # fewer may well get one label from a good classifier
@@ -46,6 +46,7 @@ class Comparison:
     score: str
     reference: Estimate | None
     result: Estimate | None
+    is_noised: bool
 
     @property
     def gain(self) -> Estimate | None:
@@ -127,17 +128,16 @@ class Outcome:
         if self.sites[site].gain:
             return None
         before, after = (self._reply(moment, site) for moment in MOMENTS)
-        for reply in (after, before):
+        for reply, when in ((after, "the result"), (before, "the start")):
             if "reason" in reply or not reply:
-                return "it has not been scored" if reply is after else "it missed the first scoring"
+                return f"{when} has not been scored"
+            if reply.get("splits", {}).get("test", {}).get("rows") == 0:
+                return "there are no test rows"
             if "scores" not in reply:
-                if reply.get("splits", {}).get("test", {}).get("rows") == 0:
-                    return "it has no test rows"
-                return "it has too few test rows to release a score (allow.min_rows)"
-        if self.against_commonest and COMMONEST not in before["scores"]["means"]:
-            return "it did not report what its commonest label scores" + (
-                "" if self.sites[site].result else f", and {ALL_NOISE}"
-            )
+                return "there are too few test rows to release a score (allow.min_rows)"
+        is_unknown = self.against_commonest and COMMONEST not in before["scores"]["means"]
+        if is_unknown and self.sites[site].result:
+            return "the commonest label's accuracy was not reported, as by an earlier Fedloom"
         return ALL_NOISE
 
     def unjudged(self) -> dict[str, list[str]]:
@@ -150,7 +150,7 @@ class Outcome:
 
     def headline(self) -> str:
         if self.overall.result is None or not (self.overall.reference or self.against_commonest):
-            if any(after and after.get("deviations") for _, after in self._pairs.values()):
+            if self.overall.is_noised:
                 what = "the classifier has learnt" if classifies(self._recipe) else "the job gained"
                 return (
                     f"Whether {what} anything is not measurable: its test scores are all privacy "
@@ -177,9 +177,7 @@ class Outcome:
         if self.gives_one_label:
             finding = "has learnt nothing: it gives all test rows of a site the same label"
         elif one.gain is None:
-            return f"{figures.replace('Its test', 'Test')}. " + (
-                f"Whether that beats {_COMMONEST_WORDS} is not known."
-            )
+            return f"Whether the classifier beats {_COMMONEST_WORDS} is not known. {figures}."
         elif one.verdict == "better":
             finding = "beats the commonest label"
         elif one.verdict == "not measurable":
@@ -226,9 +224,8 @@ class Outcome:
         max_loss = max_loss_of(self._recipe)
         result = estimate(afters, score, max_loss)
         is_apart = result is not None and not both
-        return Comparison(
-            score, None if is_apart else estimate(befores, reference, max_loss), result
-        )
+        earlier = None if is_apart else estimate(befores, reference, max_loss)
+        return Comparison(score, earlier, result, any(part.get("deviations") for part in afters))
 
     def _pair(self, site: str) -> _Pair:
         return self._reply("before", site).get("scores"), self._reply("after", site).get("scores")

@@ -46,12 +46,14 @@ def summarise(
             by_site[record["site"]].setdefault("levels", []).append(_judgement(record))
     if recipe.privacy:
         by_site = {site: _with_privacy(facts, spends.get(site)) for site, facts in by_site.items()}
+    # Synthetic text has an evaluation of its own.
+    is_judged = status == "completed" and not recipe.method.traits.votes
     return {
         "format": FORMAT,
         "status": status,
         "method": recipe.method.name,
         "rounds": len({(record["stage"], record["round"]) for record in counted}),
-        "outcome": outcome.as_json() if status == "completed" else None,
+        "outcome": outcome.as_json() if is_judged else None,
         "cost": cost,
         "sites": by_site,
         "languages": languages,

@@ -153,7 +153,7 @@ def _notes(name: str, runs: Mapping[int, ScoredJob]) -> Iterator[str]:
     for outcome in outcomes:
         for reason, sites in outcome.unjudged().items():
             unjudged[reason] |= dict.fromkeys(sites)
-    yield from (f"{name}, {listed(list(sites))}: {why}." for why, sites in unjudged.items())
+    yield from (f"{name}: at {listed(list(sites))}, {why}." for why, sites in unjudged.items())
 
 
 def _any(runs: Mapping[int, ScoredJob]) -> ScoredJob:

@@ -1,13 +1,14 @@
 """The report's sections on a predictor that is made of levels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from statistics import fmean
 
 from server_app.report import plots
 from server_app.report.sections import Json, Section
 
 
-def levels(summary: Json) -> Iterator[Section]:
+def levels(summary: Json, drowned: Collection[str]) -> Iterator[Section]:
+    """The validation losses of the sites `drowned` are all privacy noise."""
     tried = {name: site["levels"] for name, site in summary["sites"].items() if site.get("levels")}
     if not tried:
         return
@@ -17,7 +18,8 @@ def levels(summary: Json) -> Iterator[Section]:
     for site, own in tried.items():
         by_level = {one["level"]: one for one in own}
         cells[site] = [_cell(by_level.get(level)) for level in kinds]
-        losses[site] = _losses(by_level, list(kinds))
+        if site not in drowned:
+            losses[site] = _losses(by_level, list(kinds))
     models = fmean(summary["sites"][site]["models"] for site in tried)
     yield Section(
         "Who kept which level",

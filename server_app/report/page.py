@@ -2,6 +2,7 @@
 
 from fedloom.files import write_atomically
 from fedloom.recipe_file import load_recipe
+from server_app.curves import drowned_checks
 from server_app.outcome import Outcome
 from server_app.outputs import OutputFolder
 from server_app.report import sections
@@ -26,7 +27,7 @@ def write_report(output: OutputFolder) -> None:
             *synthetic(recipe, summary, output),
             *sections.language_scores(summary, outcome),
             *sections.site_scores(summary, outcome),
-            *levels(summary),
+            *levels(summary, drowned_checks(recipe, records)),
             *privacy(recipe, summary),
             *sections.activity(summary, records, recipe.samples_sites),
             *sections.validation(recipe, records),

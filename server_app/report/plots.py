@@ -60,7 +60,9 @@ def gains(pairs: Mapping[str, tuple[float, float]], metric: str, ends: Sequence[
     before, after = zip(*pairs.values(), strict=True)
     rows = range(len(pairs))
     axes.hlines(rows, before, after, color=GREY, zorder=1)
-    axes.scatter(before, rows, facecolor="white", edgecolor=GREY, linewidth=1.5, label=ends[0])
+    axes.scatter(
+        before, rows, s=90, facecolor="white", edgecolor=GREY, linewidth=1.5, label=ends[0]
+    )
     axes.scatter(after, rows, color=_BLUE, label=ends[1])
     label_rows(axes, list(pairs))
     axes.set_xlabel(metric)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedloom.recipe import Recipe
 from fedloom.wording import listed
-from server_app.curves import by_round, validation_curves
+from server_app.curves import drowned_checks, validation_curves
 from server_app.outcome import MOMENTS, Comparison, Outcome
 from server_app.report import plots
 from server_app.report.text import ALL_ROWS, number, score_cells, score_header, score_notes
@@ -131,13 +131,13 @@ def activity(summary: Json, records: Sequence[Json], is_sampled: bool) -> Iterat
 
 
 def validation(recipe: Recipe, records: Sequence[Json]) -> Iterator[Section]:
-    checked, losses = by_round(records, "validation_loss"), validation_curves(recipe, records)
+    losses, drowned = validation_curves(recipe, records), drowned_checks(recipe, records)
     text = "Each site's checks on its own validation rows, which decide when to pause or stop."
     if recipe.privacy:
         text += " They carry privacy noise, unless those rows are public."
-    if drowned := [site for site in checked if site not in losses]:
+    if drowned:
         text += f" Those of {listed(drowned)} are all noise, and are not drawn."
-    if checked:
+    if losses or drowned:
         plot = plots.curves(losses, "validation loss") if losses else None
         yield Section("Validation loss", text, plot)
 

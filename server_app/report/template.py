@@ -38,6 +38,7 @@ dd { font-size: 1.25rem; font-weight: 600; margin: 0; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: right; border-bottom: 1px solid #e3e6ea; }
 th:first-child, td:first-child { text-align: left; }
+td + td { white-space: nowrap; }
 th { font-size: .85rem; color: #555c66; }
 .prose th, .prose td { text-align: left; vertical-align: top; white-space: pre-line;
                        font-size: .9rem; overflow-wrap: anywhere; min-width: 9rem; }

@@ -48,7 +48,7 @@ def score_cells(one: Comparison) -> list[str]:
 
 
 def score_notes(outcome: Outcome) -> list[str]:
-    notes = [f"Not judged at {listed(sites)}: {why}." for why, sites in outcome.unjudged().items()]
+    notes = [f"At {listed(sites)}, {why}." for why, sites in outcome.unjudged().items()]
     shown = [outcome.overall, *outcome.sites.values()]
     if any(one.result and one.result.is_noised for one in shown):
         notes.append("In brackets are the 95% intervals of scores that carry privacy noise.")
@@ -63,7 +63,7 @@ def _score(one: Estimate | None) -> str:
 
 def _change(one: Comparison) -> str:
     if one.gain is None or one.reference is None:
-        return "n/a"
+        return "not measurable" if one.is_noised else "n/a"
     if one.verdict == "not measurable":
         return one.verdict
     difference = one.gain.value * direction(one.score) + 0.0  # which turns -0 into 0

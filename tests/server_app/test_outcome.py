@@ -1,6 +1,7 @@
 """What a job says of itself: in its summary, its closing table, its report and as it runs."""
 
 import json
+import tomllib
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ from server_app.report.page import write_report
 from server_app.report.text import closing_text
 from server_app.summary import summarise
 from tests.support import labelled, tiny
+from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import run_job
 from tests.support.pages import Page
 from tests.support.privacy import PRIVATE, ledger_of
@@ -87,6 +89,22 @@ def test_a_private_job_with_a_few_test_rows_shows_no_figure(recipe, tmp_path):
         assert facts["before"] == facts["after"] == {"loss": None}
         assert "all privacy noise" in facts["outcome"]["reason"]
     assert any("are all privacy noise" in warning for warning in job.summary["warnings"])
+
+
+def test_a_real_site_that_withholds_its_scores_is_shown_without_any(recipe, kits, tmp_path):
+    for site, floor in (("north", 1), ("south", 10), ("west", 64)):
+        allow = tomllib.loads((kits.site(site) / "site.toml").read_text())["allow"]
+        kits.edit(site, allow=allow | {"min_rows": floor})
+    limits = ("train.batch_size=64", "train.steps=1", "eval={max_rows=64, test_rows=64}")
+    settings = recipe("method.name=fedavg", "method.rounds=1", *limits)
+    job = run_federated(settings, FleetGrid(kits), tmp_path / "out")
+    said(job.path)
+    north, *others = (site["outcome"] for site in job.summary["sites"].values())
+    assert north["result"]["value"] == job.summary["outcome"]["result"]["value"]
+    assert [(one["verdict"], one["result"]) for one in others] == [("no score", None)] * 2
+    page = " ".join(Page(job.path).texts)
+    assert "At south, west, there are too few test rows" in page
+    assert "Too few training rows to take part: west." in page
 
 
 @pytest.fixture
@@ -163,8 +181,8 @@ def test_a_site_without_a_score_is_given_its_reason(planted, recipe, tmp_path):
     for site, reason in (("empty", "no test rows"), ("small", "too few"), ("away", "not been")):
         outcome = summary["sites"][site]["outcome"]
         assert (outcome["verdict"], reason in outcome["reason"]) == ("no score", True)
-        assert f"{site}: {outcome['reason']}" in text
-        assert f"{site}: {outcome['reason']}" in " ".join(Page(tmp_path).texts)
+        assert f"At {site}, {outcome['reason']}" in text
+        assert f"At {site}, {outcome['reason']}" in " ".join(Page(tmp_path).texts)
     assert any(
         w.startswith("Too few training rows to take part: small") for w in summary["warnings"]
     )
@@ -173,7 +191,7 @@ def test_a_site_without_a_score_is_given_its_reason(planted, recipe, tmp_path):
 @pytest.mark.parametrize(
     ("commonest", "words"),
     [
-        (None, "Test accuracy is 60.0%. Whether that beats"),
+        (None, "Whether the classifier beats always giving each site's commonest label is not"),
         (0.7, "The classifier has learnt nothing that beats the commonest label."),
         (0.55, "The classifier has not been shown to have learnt anything"),
         (0.3, "The classifier beats the commonest label."),

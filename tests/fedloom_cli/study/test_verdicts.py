@@ -124,7 +124,7 @@ def test_a_classifier_is_judged_against_the_commonest_label(job, verdict, capsys
     assert main(["verdict", classifier("alone", "local", {"a": 0.3, "b": 0.3}), shared]) == 0
     assert "shared: The classifier has learnt nothing" in capsys.readouterr().out
     earlier = classifier("earlier", "fedavg", {"a": 0.6}, commonest=None)
-    assert "did not report what its commonest" in verdict(earlier)[1]["verdicts"][0]["notes"][0]
+    assert "label's accuracy was not reported" in verdict(earlier)[1]["verdicts"][0]["notes"][0]
     assert verdict(earlier, "--baseline=commonest")[0] == 2
 
 
