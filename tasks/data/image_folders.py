@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from fedloom.errors import InputError
 from tasks.data.cells import Unusable
