@@ -28,8 +28,8 @@ def is_image_file(path: Path) -> bool:
 def image_tables(files: list[Path], layout: Layout) -> list[Path]:
     """The data files that list images. A JSON file of an image's name describes only that one."""
     beside = {path.with_suffix(".json") for path in files if is_image_file(path)}
-    tables = (path for path in files if path not in beside and is_data_file(path, layout))
-    return [path for path in tables if _lists_images(path, layout)]
+    others = (path for path in files if not is_image_file(path) and path not in beside)
+    return [path for path in others if is_data_file(path, layout) and _lists_images(path, layout)]
 
 
 def split_folders(source: Path, files: list[Path]) -> dict[str, str]:

@@ -4,10 +4,12 @@ from functools import cache
 
 from babel import Locale
 
+from tasks.labels import name_key
+
 
 def normalise_language(tag: str) -> str:
     """One spelling per language, as BCP 47 writes it: EN is en, and sr_latn is sr-Latn."""
-    language, *subtags = tag.strip().replace("_", "-").split("-")
+    language, *subtags = name_key(tag).replace("_", "-").split("-")
     cased = [{2: part.upper(), 4: part.title()}.get(len(part), part.lower()) for part in subtags]
     return "-".join([language.lower(), *cased])
 

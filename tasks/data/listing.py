@@ -11,7 +11,7 @@ from tasks.data.formats import file_format, file_records, is_saved_data_set
 from tasks.data.layout import Layout
 from tasks.data.text_files import open_text
 
-_STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "__pycache__", "_SUCCESS")
+_STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "lost+found", "__pycache__", "_SUCCESS")
 _OF_THE_HUB = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 _PAPERS = ("readme", "license", "licence")
 _HEADER_CHARACTERS = 10_000

@@ -41,17 +41,17 @@ def test_labelled_text(check, tmp_path):
     (tmp_path / "a.csv").write_text(NOTES)
     found = check("a.csv", "--task=text-generation", "--column=text=note", "--json")
     assert (found["rows"], found["duplicates"], found["problems"]) == (3, 1, [])
-    assert found["labels"] == {"Skin": 1, "lung": 1, "skin": 1}
+    assert found["labels"] == {"Skin": 2, "lung": 1}
     assert found["columns"] == {"Note": "text", "Label": "label", "Name": None}
     assert found["sample"][2] == {"text": "cough", "label": "lung", "lang": "", "group": ""}
     assert found["lengths"] == {"text": {"min": 4, "median": 4, "max": 5}}
-    assert "'Skin' and 'skin' count as different labels." in found["notes"]
+    assert "'skin' as 'Skin'" in str(found["notes"])
 
 
 def test_a_row_of_totals_and_a_doubled_space_are_pointed_out(check, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "a,b c\nd,b  c\n" * 2 + "Total,4\n")
     assert check("a.csv", "--task=text-classification", "--json")["notes"] == [
-        "'b  c' and 'b c' count as different labels.",
+        "A label has one spelling, so these are read alike: 'b  c' as 'b c'.",
         "These labels have only one row: '4'.",
     ]
 
@@ -84,6 +84,33 @@ def test_every_bad_row_is_listed_and_none_can_steer_the_terminal(check, tmp_path
     assert "line 1: there is no column 'output'" in output
     assert "line 3: there is no column 'instruction'" in output
     assert "\x1b" not in output
+
+
+def test_a_fault_of_all_rows_is_one_error_that_names_every_column(check, tmp_path):
+    (tmp_path / "a.csv").write_text("Note text,Category\n" + "a,b\n" * 30)
+    output = check("a.csv", "--task=text-classification", status=2)
+    assert output.count("there is no column") == 1
+    assert "no column 'text' or 'label', only 'Note text', 'Category'" in output
+    assert "29 more rows" in output
+    assert "skip" not in output
+
+
+def test_the_options_for_encodings_and_bad_rows(check, tmp_path):
+    (tmp_path / "a.csv").write_text("instruction,output\nč,a\nb,\nc,\n", "cp1250")
+    assert "--encoding" in check("a.csv", status=2)
+    assert "there is no encoding 'czech'" in check("a.csv", "--encoding=czech", status=2)
+    assert "--skip-bad-rows" in check("a.csv", "--encoding=cp1250", status=2)
+    found = check("a.csv", "--encoding=cp1250", "--skip-bad-rows", "--json")
+    assert (found["rows"], found["bad_rows"], found["sample"][0]["instruction"]) == (1, 2, "č")
+    (note,) = found["notes"]
+    assert "line 3: 'output' is empty" in note
+
+
+def test_a_folders_splits_and_sites(check, tmp_path):
+    for name in ("a_train", "b_train", "a_test"):
+        (tmp_path / f"{name}.csv").write_text(f"instruction,output\n{name},a\n")
+    found = check(".", "--json")
+    assert (found["splits"], found["sites"]) == ({"train": 2, "test": 1}, {"a": 2, "b": 1})
 
 
 def test_an_image_folder(check, images):

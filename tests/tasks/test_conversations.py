@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer
 from fedloom.errors import InputError
 from tasks.base import Columns
 from tasks.data.dealing import deal
-from tasks.data.reading import read_rows
+from tasks.data.reading import read_rows, with_mapping
 from tasks.data.splits import unit_keys
 from tasks.instruction.prompts import Prompter
 from tasks.instruction.task import InstructionTask
@@ -29,9 +29,11 @@ def chat(*turns):
 
 @pytest.fixture
 def read(tmp_path):
-    def read_records(*records, columns=COLUMNS, notes=None):
+    def read_records(*records, columns=COLUMNS, notes=None, **options):
         path = tiny.save_rows(tmp_path / "rows.jsonl", records)
-        return read_rows(str(path), columns, warn=([] if notes is None else notes).append)
+        return read_rows(
+            str(path), columns, warn=([] if notes is None else notes).append, **options
+        )
 
     return read_records
 
@@ -59,7 +61,7 @@ def talk(*texts):
 
 def test_every_shape_of_one_exchange_is_the_same_row(read):
     rows = read(
-        {"instruction": "q", "output": "a", "system": "digestive", "history": "of ulcers"},
+        {"instruction": "q", "output": "a", "system": "", "history": "[]", "label": 0},
         {"instruction": "q", "context": "", "response": "a", "category": "open_qa"},
         {"prompt": "q", "completion": "a"},
         {"prompt": chat(TALK[3]), "completion": chat(TALK[4])},
@@ -156,41 +158,94 @@ def test_responses_without_weight_or_text_are_only_context(read):
     assert learnt(row) == ["b<end>", "a<end>"]
 
 
-def test_what_a_row_holds_in_vain_is_said(read):
-    notes, unwanted = [], {"role": "assistant", "content": "no", "weight": 0}
-    rows = read(
-        {"messages": chat(*TALK[3:], ("user", "more?"))},
-        {"messages": [*chat(*TALK[3:], ("user", "more?")), unwanted]},
-        {"instruction": "q", "output": "a", "prompt": "Q: q", "history": "gout", "system": "s"},
-        {"instruction": "q", "output": "a", "messages": chat(*TALK)},
-        notes=notes,
-    )
-    assert [halves(row) for row in rows] == [("<turn>u:q<end>\n<turn>a:", "a<end>")] * 4
-    assert [note.split(": ", 1)[1] for note in notes] == [
-        "In 2 of the rows, the turns after the last response to learn are not read "
-        "(first: line 1).",
-        "In 1 of the rows, 'prompt' is not read, since 'instruction' is filled in too "
-        "(first: line 3).",
-        "In 1 of the rows, the history is not read, since it is no list of turns (first: line 3).",
-        "In 1 of the rows, the conversation is not read, since an instruction is beside it "
-        "(first: line 4).",
-        'The column "system" is not read. If it is a system prompt, set columns.system to it.',
-    ]
+@pytest.mark.parametrize(
+    ("key", "no", "yes"),
+    [
+        ("train", False, True),
+        ("training", "False", "true"),
+        ("masked", True, False),
+        ("loss", False, None),
+        ("weight", 0.0, 1),
+    ],
+)
+def test_a_turn_that_is_marked_as_not_for_training_is_not_learnt(read, key, no, yes):
+    turns = chat(*TALK[1:3], *TALK[3:], ("user", "more?"), ("assistant", "wrong"))
+    turns[1][key], turns[3][key], turns[5][key] = no, yes, no
+    row = read({"messages": turns})[0]
+    assert "a1<end>" in halves(row)[0]
+    assert learnt(row) == ["a<end>"]
+    with pytest.raises(InputError, match=f"no response to learn: .*{key}"):
+        read({"messages": turns[:2]})
 
 
-def test_text_beside_a_conversation_is_used_or_said(read):
-    notes, (ask, answer) = [], TALK[3:]
+@pytest.mark.parametrize(
+    ("key", "good", "bad"),
+    [("label", True, False), ("label", 1, 0), ("kto_tag", "True", "False"), ("train", None, False)],
+)
+def test_a_response_that_is_marked_as_bad_is_not_learnt(read, key, good, bad):
+    rows = [{"prompt": "q", "completion": text, key: v} for text, v in (("a", good), ("b", bad))]
+    with pytest.raises(InputError, match=rf"line 2: '{key}' is .*columns\.{key} .*skip_bad_rows"):
+        read(*rows)
+    assert read(*rows, skip_bad_rows=True)["output"][:] == ["a"]
+    assert read(*rows, columns=with_mapping(COLUMNS, {key: ""}, ""))["output"][:] == ["a", "b"]
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning", "parts"])
+def test_reasoning_is_kept(read, key):
+    turns = chat(*TALK[1:])
+    for turn, thought in ((turns[1], "t1"), (turns[3], "t")):
+        parts = [
+            {"type": "thinking", "thinking": thought},
+            {"type": "text", "text": turn["content"]},
+        ]
+        turn |= {"content": parts} if key == "parts" else {key: thought}
+    rows = read({"messages": turns}, {"instruction": "q", "output": "a"})
+    assert (rows["reasoning"][:], rows["output"][:]) == (["t", None], ["a", "a"])
+    expected = {"role": "assistant", "content": "a1", "reasoning": "t1"}
+    assert json.loads(rows[0]["earlier_turns"])[1] == expected
+
+
+def test_a_column_is_reasoning_only_if_it_is_named_so(read):
+    row = {"instruction": "q", "output": "a", "reasoning": "t"}
+    assert "reasoning" not in read(row).column_names
+    assert read(row, columns=COLUMNS.read_from({"reasoning": "reasoning"}))[0]["reasoning"] == "t"
+
+
+def test_turns_after_the_last_response_teach_nothing(read):
+    notes = []
+    rows = read({"messages": chat(*TALK[3:], ("user", "more?"))}, notes=notes)
+    assert halves(rows[0]) == ("<turn>u:q<end>\n<turn>a:", "a<end>")
+    assert "In 1 of the rows, the last turns have no response" in notes[0]
+
+
+def test_a_copy_beside_a_conversation_changes_nothing(read):
+    whole = {"messages": chat(*TALK)}
     rows = read(
-        {"messages": chat(ask), "response": answer[1]},
-        {"messages": chat(ask, answer), "prompt": ask[1]},
-        {"messages": chat(ask, answer), "instruction": "In German"},
-        notes=notes,
-    )
-    assert [halves(row) for row in rows] == [("<turn>u:q<end>\n<turn>a:", "a<end>")] * 3
-    assert [note.split(": ", 1)[1] for note in notes] == [
-        "In 1 of the rows, the instruction is not read, since a conversation is beside it "
-        "(first: line 3)."
-    ]
+        whole,
+        {"messages": chat(*TALK[:-1]), "response": "a"},
+        whole | {"prompt": "q1", "system": "s", "history": [["q1", "a1"]]},
+        whole | {"instruction": "q", "input": "q", "output": "a"},
+    ).to_list()
+    assert rows == rows[:1] * 4
+
+
+@pytest.mark.parametrize(
+    ("row", "name", "own"),
+    [
+        ({"instruction": "q", "output": "a", "prompt": "Q: q"}, "instruction", "instruction"),
+        ({"instruction": "q", "output": "a", "history": "gout"}, "history", ""),
+        ({"instruction": "q", "output": "a", "system": "digestive"}, "system", ""),
+        ({"messages": chat(*TALK[3:]), "instruction": "In German"}, "instruction", ""),
+        ({"messages": chat(*TALK[3:]), "instruction": "q", "output": "b"}, "output", ""),
+        ({"messages": chat(*TALK[3:]), "history": [["x", "y"]]}, "history", ""),
+        ({"messages": chat(("system", " "), *TALK[3:]), "system": "s"}, "system", ""),
+    ],
+)
+def test_text_is_never_dropped_unless_its_owner_says_so(read, row, name, own):
+    with pytest.raises(InputError, match=rf"line 2: .*data\.columns\.{name}"):
+        read({"prompt": "q", "completion": "a"}, row, skip_bad_rows=True)
+    (settled,) = read(row, columns=COLUMNS.read_from({name: own}))
+    assert halves(settled) == ("<turn>u:q<end>\n<turn>a:", "a<end>")
 
 
 def test_a_table_of_mixed_shapes_has_every_column_in_every_row(read):
@@ -264,6 +319,9 @@ def test_sites_may_keep_different_shapes(recipe, tmp_path):
         (chat(TALK[3], ("assistant", " ")), "'output' is empty"),
         (chat(*TALK[3:]) * 5002, "more than 10,000 turns"),
         (["q", "a"], "a list of turns"),
+        (chat(*TALK[3:], TALK[4]), "must end with.*skip_bad_rows"),
+        ([*chat(TALK[3]), chat(TALK[4])[0] | {"weight": 0.5}], "turn 2 has a 'weight' that says"),
+        ([*chat(TALK[3]), chat(TALK[4])[0] | {"train_detail": [{}]}], "'train_detail'"),
         ("[{'role': 'user'}]", "not valid JSON. Write it with json.dumps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

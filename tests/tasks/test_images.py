@@ -109,9 +109,9 @@ def test_without_labels_any_folder_or_one_file_will_do(tmp_path):
 
 
 def test_files_that_are_no_images_are_counted(tmp_path):
-    notes, files = [], {"cat/a.png": grey(0), "cat/b.NII": b"", "cat/c": b"", "Thumbs.db": b""}
+    notes, files = [], {"cat/a.png": grey(0), "cat/b.XML": b"", "cat/c": b"", "Thumbs.db": b""}
     assert len(read_rows(str(write(tmp_path, files)), COLUMNS, warn=notes.append)) == 1
-    assert notes == [f"{tmp_path}: 2 of the files are not read as images (endings: .nii, none)."]
+    assert notes == [f"{tmp_path}: 2 of the files are no images (endings: .xml, none)."]
 
 
 def vast():
@@ -133,7 +133,15 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.u
         ({"cat/a.png": vast()}, "more than 100,000,000 pixels"),
         ({"cat/a.png": grey(0), "b.png": grey(0)}, "b.png has no label"),
         ({"north/cat/a.png": grey(0), "south/cat/a.png": grey(0)}, "cannot tell which folder"),
-        ({"Train/cat/a.png": grey(0), "test/b.png": grey(0)}, "name splits, not labels"),
+        ({"Train/cat/a.png": grey(0), "test/b.png": grey(0)}, "name splits"),
+        ({"cat/a.png": grey(0), "cat/b.nii.gz": b"scan"}, "b.nii.gz: .*not a file of a known"),
+        *(
+            (
+                {"cat/a.png": saved(NOISE, kind, save_all=True, append_images=[NOISE.rotate(90)])},
+                "frames",
+            )
+            for kind in ("TIFF", "PNG", "GIF")
+        ),
         ({"cat/a.txt": b""}, "holds no image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -141,6 +149,11 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.u
 def test_a_folder_that_cannot_be_used(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         read(write(tmp_path, files))
+
+
+def test_a_preview_is_no_second_frame(tmp_path):
+    scan = saved(NOISE, "TIFF", save_all=True, append_images=[NOISE.resize((8, 8))])
+    assert read(write(tmp_path, {"cat/a.tif": scan}))[0]["image"] == scan
 
 
 def test_a_train_may_be_a_label_and_a_png_may_have_a_long_history(tmp_path):

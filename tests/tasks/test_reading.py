@@ -3,6 +3,8 @@ import gzip
 import io
 import json
 import re
+import subprocess
+import sys
 from collections import Counter
 from datetime import datetime
 from decimal import Decimal
@@ -17,10 +19,10 @@ from openpyxl import Workbook
 from pyarrow import parquet
 
 from fedloom.errors import InputError
+from fedloom.recipe import DataSettings
 from fedloom.recipe_file import anchored
 from tasks.base import Columns
 from tasks.data import formats, json_files, workbooks
-from tasks.data.folders import site_files
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask
@@ -34,8 +36,9 @@ ROWS = [
 LABELLED = Columns.labelled("text", ["label"])
 
 
-def read(path, columns=InstructionTask.columns, notes=None):
-    return read_rows(str(path), columns, warn=([] if notes is None else notes).append).to_list()
+def read(path, columns=InstructionTask.columns, notes=None, **options):
+    warn = ([] if notes is None else notes).append
+    return read_rows(str(path), columns, warn=warn, **options).to_list()
 
 
 def as_workbook(*sheets, formats=(), as_text=False, merged=()):
@@ -63,9 +66,9 @@ def as_lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def as_csv(rows, delimiter=","):
+def as_csv(rows, delimiter=",", **dialect):
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], delimiter=delimiter)
+    writer = csv.DictWriter(text, rows[0], delimiter=delimiter, **dialect)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -85,7 +88,8 @@ FILES = {
     "excel.txt": lambda rows: as_csv(rows, "\t").encode("utf-16"),
     "wrapped.json": lambda rows: json.dumps({"version": 2, "data": rows}).encode(),
     "indented.json": lambda rows: "".join(json.dumps(row, indent=1) for row in rows).encode(),
-    "unmarked.csv": lambda rows: as_csv(rows).encode("utf-16-le"),
+    "widest.csv": lambda rows: as_csv(rows).encode("utf-32"),
+    "quoted.csv": lambda rows: as_csv(rows, quoting=csv.QUOTE_ALL).encode(),
     "declared.csv": lambda rows: ("sep=~\r\n" + as_csv(rows, "~")).encode("utf-8-sig"),
     "titled.csv": lambda rows: ("Ward 3, 4, 5, 6, 7, 8\n;;;;\n" + as_csv(rows, ";")).encode(),
     "joined.csv": lambda rows: b"".join(as_csv([row]).encode("utf-8-sig") for row in rows),
@@ -139,23 +143,98 @@ def test_rows_and_line_numbers_do_not_depend_on_where_reading_pauses(tmp_path, m
             read(path)
 
 
-@pytest.mark.parametrize("text", ["„groß“ für 5 €", "canción", "Ærø"])
-def test_windows_text_is_read_and_said_so(tmp_path, text):
-    notes, filler = [], "plain,a\n" * 3
-    (tmp_path / "a.csv").write_bytes(f"text,label\n{filler}{text},b\n".encode("cp1252"))
-    assert read(tmp_path / "a.csv", LABELLED, notes)[-1]["text"] == text
-    assert "Windows-1252" in notes[0]
-
-
-def test_what_is_passed_over_is_said(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Kašalj već četiri dana", "windows-1250"),
+        ("„groß“ für 5 €", "cp1252"),
+        ("Привет", "windows-1251"),
+        ("発熱", "shift_jis"),
+        ("plain", "utf-16-le"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json.gz"])
+def test_other_text_than_utf_8_is_read_only_as_its_owner_says(tmp_path, name, text, encoding):
+    rows = [{"text": "a" * 500, "label": "a"}] * 40 + [{"text": text, "label": "b"}]
+    content = (as_csv if name == "a.csv" else as_lines)(rows).encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    place = "" if text == "plain" else f"line {41 + (name == 'a.csv')}: "
+    with pytest.raises(InputError, match=rf"{place}.*not UTF-8.*data\.encoding.*--encoding"):
+        read(tmp_path / name, LABELLED, skip_bad_rows=True)
     notes = []
-    (tmp_path / "a.csv").write_text("Export\ntext,label,\na,b,\ntext,label,\nc,d,e\n")
+    assert read(tmp_path / name, LABELLED, notes, encoding=encoding)[-1]["text"] == text
+    assert not notes
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_setting(tmp_path, marked):
+    (tmp_path / "a.csv").write_text("text,label\nč,a\n", marked)
+    assert read(tmp_path / "a.csv", LABELLED, encoding="cp1252")[0]["text"] == "č"
+
+
+def test_an_encoding_must_exist_and_suit_the_file(tmp_path):
+    for name in ("ansi-ish", "hex", ""):
+        with pytest.raises(ValueError, match="there is no encoding"):
+            DataSettings(encoding=name)
+    (tmp_path / "a.csv").write_text("text,label\nč,a\n", "cp1250")
+    for encoding in ("ascii", "utf-16"):
+        with pytest.raises(InputError, match=r"data\.encoding"):
+            read(tmp_path / "a.csv", LABELLED, encoding=encoding)
+
+
+def test_a_title_and_a_repeated_header_are_no_rows(tmp_path):
+    notes = []
+    (tmp_path / "a.csv").write_text("Ward,3\n\ntext,label,\na,b,\ntext,label,\nc,d,\n")
     assert [row["text"] for row in read(tmp_path / "a.csv", LABELLED, notes)] == ["a", "c"]
-    assert [note.split(": ", 1)[1] for note in notes] == [
-        "The header is on line 2, and what is above it is not read.",
-        "1 repeated headers are not read, first on line 4.",
-        "1 cells without a header are not read, first on line 5.",
-    ]
+    assert notes == [f"{tmp_path}/a.csv: The header is on line 3, and what is above it is a title."]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        # As R's write.csv writes it, with and without row names.
+        ('"instruction","input","output","group"\n"q",NA,"NA",NA', ("", "NA", "")),
+        ('"","instruction","input","output","group"\n"1","a ""b"",\nc",NA,7,"NA"', ("", "7", "NA")),
+        ('instruction; input; output; group\n"q"; NA; "a"; NULL', ("", "a", "")),
+        ("instruction,input,output,group\nSodium?,NA,NA,NA", ("NA", "NA", "")),
+        ('instruction,input,output,group\n"Sodium, briefly?",,NA,\\N', ("", "NA", "")),
+    ],
+)
+def test_a_bare_na_is_missing_among_quoted_text_and_is_never_an_id(tmp_path, content, expected):
+    (tmp_path / "a.csv").write_text(content)
+    (row,) = read(tmp_path / "a.csv")
+    assert (row["input"], row["output"], row["group"]) == expected
+
+
+CELL = st.tuples(st.sampled_from(["NA", "a", 'b"', ",", "\r\n", '"NA"', "x,NA"]), st.booleans())
+
+
+@given(st.lists(CELL, min_size=3, max_size=3))
+def test_na_is_missing_exactly_where_it_has_no_quotes(tmp_path_factory, cells):
+    cells = [(text, quoted or text != "NA") for text, quoted in cells]
+    written = ['"{}"'.format(text.replace('"', '""')) if quoted else text for text, quoted in cells]
+    path = tmp_path_factory.getbasetemp() / "r.csv"
+    path.write_bytes(f'"a","b","c","text"\n{",".join(written)},"t"\n'.encode())
+    (row,) = read(path, Columns(("text",), ("a", "b", "c"), ()))
+    assert [row[name] for name in "abc"] == [text if quoted else "" for text, quoted in cells]
+
+
+def test_bad_rows_are_left_out_and_counted_only_on_request(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,x\nb,\nc,secret,y\nd,NA\ne,y\n")
+    with pytest.raises(InputError, match=r"line 3: 'label' is empty.*data\.skip_bad_rows"):
+        read(tmp_path / "a.csv", LABELLED)
+    notes = []
+    rows = read(tmp_path / "a.csv", LABELLED, notes, skip_bad_rows=True)
+    assert [row["text"] for row in rows] == ["a", "e"]
+    assert notes == [f"{tmp_path}/a.csv: skip_bad_rows leaves out 3 rows. fedloom check says why."]
+    with pytest.raises(InputError, match="there is no column 'instruction' or 'output'"):
+        read(tmp_path / "a.csv", skip_bad_rows=True)
+
+
+@pytest.mark.thorough
+def test_reading_a_file_imports_no_torch():
+    code = "import sys, tasks.data.given, tasks.data.inputs; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_a_workbooks_cells_read_as_the_sheet_shows_them(tmp_path):
@@ -193,19 +272,6 @@ def test_columns_that_are_not_read_may_have_any_name(tmp_path):
     assert [(row["text"], row["label"]) for row in read(tmp_path / "a.csv", LABELLED)] == [
         (" a", "b")
     ]
-
-
-def test_no_sites_file_is_taken_for_a_stray_one(tmp_path):
-    for name in ("north.csv", "north.xls", "north.csv.zip", "east.txt", "far.csv.bz2"):
-        (tmp_path / name).write_text("text,label\n")
-    (tmp_path / "README.txt").write_text("Each file has a text, and a label.\n")
-    (tmp_path / "south.txt").write_text("Export\ntext\tlabel\n", "utf-16")
-    notes = []
-    assert list(site_files(tmp_path, LABELLED, notes.append)) == ["east", "north", "south"]
-    assert notes == [f"{tmp_path}: these are not read as a site's rows: far.csv.bz2."]
-    (tmp_path / "west.XLS").touch()
-    with pytest.raises(InputError, match=r"west\.XLS\. Save it as"):
-        site_files(tmp_path, LABELLED, notes.append)
 
 
 def test_a_formula_reads_as_its_saved_result_and_never_as_a_placeholder(tmp_path):
@@ -290,12 +356,15 @@ def test_class_numbers_become_their_names(tmp_path, monkeypatch):
 
 def test_columns_under_the_users_own_names(tmp_path):
     (tmp_path / "a.csv").write_text("Input,The Answer,Patient  ID\nq,a,7\n")
-    names = {"instruction": "input", "output": "the_answer", "group": "patient id", "lang": "taal"}
-    notes = []
-    assert read(tmp_path / "a.csv", InstructionTask.columns.read_from(names), notes) == [
+    names = {"instruction": "input", "output": "the_answer", "group": "patient id", "text": "x"}
+    assert read(tmp_path / "a.csv", InstructionTask.columns.read_from(names)) == [
         {"instruction": "q", "output": "a", "input": "", "lang": "", "group": "7"}
     ]
-    assert notes[0].endswith("It has no column 'taal' to read as lang.")
+    with pytest.raises(InputError, match=r"no column 'Patient', only .*data\.columns\.group"):
+        read(tmp_path / "a.csv", InstructionTask.columns.read_from(names | {"group": "Patient"}))
+    names["groups"] = names.pop("group")
+    with pytest.raises(InputError, match=r"no column 'groups'\. Did you mean group"):
+        read(tmp_path / "a.csv", InstructionTask.columns.read_from(names))
 
 
 @pytest.mark.parametrize(
@@ -358,7 +427,7 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
         (
             "a.jsonl",
             GOOD.replace(b"b", "é".encode()) + GOOD.replace(b"b", b"\xe9"),
-            "line 2: 'output' is not valid UTF-8",
+            "line 2: this is not UTF-8",
         ),
         ("a.jsonl", GOOD.replace(b"b", rb"\ud83d"), "line 1: .*the half of an emoji"),
         ("a.jsonl", b"```json\n" + GOOD, "line 1: .*Remove the lines with ```"),
@@ -374,7 +443,14 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
         ("a.jsonl", GOOD[:-2] + b"\n" + GOOD, "line 1: not valid JSON"),
         ("a.jsonl", GOOD[:-2] + b', "output": "c"}', "the same name: 'output'"),
         ("a.jsonl", GOOD[:-2] + b', "Output": "c"}', "two columns have the same name"),
-        ("a.csv", "instruction,output\nПривет,b".encode("cp1251"), "line 2: .* not valid UTF-8"),
+        ("a.csv", b"instruction,output,\nHello, you,Hi\n", "line 2: .*right of the last header"),
+        ("a.csv", b"a,b\ninstruction,output\nq,a\n", "line 1: this stands above the header"),
+        (
+            "a.xlsx",
+            as_workbook([["a", "b"], ["instruction", "output"]]),
+            "row 1: this stands above",
+        ),
+        ("a.csv", b'"instruction","output"\n"q",NA\n', "'output' is NA without quotes"),
         ("a.csv", b"Export\nask,output\na,b\n", "line 3: .*only 'ask', 'output'.*data.columns"),
         ("a.csv", b"instruction,output\nq,a\noutput,instruction\n", "line 3: .*another order"),
         ("a.csv", as_workbook([["a"]]), "Correct its ending"),
