@@ -70,8 +70,3 @@ class Labels:
                 "file's labels."
             )
         return numbered
-
-
-def lookalike_labels(labels: set[Label]) -> list[str]:
-    spellings = len(labels) - len(set(map(label_key, labels)))
-    return [f"{spellings} labels are other spellings of a label."] if spellings else []

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.wording import listed
-from tasks.base import Columns
 from tasks.data.formats import is_saved_data_set
 from tasks.data.image_folders import METADATA, image_tables, is_image_file, split_folders
 from tasks.data.layout import Layout, column_key
@@ -135,11 +134,3 @@ def _beside_split(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _differ(names: set[tuple[str, ...]], level: int) -> bool:
     return len({name[level : level + 1] for name in names}) > 1
-
-
-def is_site_folder(source: str, columns: Columns) -> bool:
-    return parts_of(source, Layout(columns))[0].site is not None
-
-
-def site_files(folder: Path, columns: Columns, warn: object) -> dict[str, Path]:
-    return {str(part.site): Path(part.source) for part in parts_of(str(folder), Layout(columns))}

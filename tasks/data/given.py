@@ -104,7 +104,8 @@ def read_parts(
     private: bool = False,
 ) -> Tables:
     layout, tables = _layout(files, columns), {}
-    for part in _parts(files, layout):
+    # Training rows first, since an id keeps its first spelling.
+    for part in sorted(_parts(files, layout), key=lambda part: part.split != "train"):
         table = read_part(part, layout, findings)
         if part.site is not None:
             table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))

@@ -25,7 +25,7 @@ def spelling_groups(tables: Iterable[pa.Table], column: str) -> dict[str, Counte
 def label_spellings(groups: dict[str, Counter[str]], listed: Sequence[str]) -> dict[str, str]:
     """The changes that give each label its listed spelling, or its shortest and commonest."""
     wanted = {name_key(name): name for name in reversed(listed)}
-    changes = {}
+    changes: dict[str, str] = {}
     for key, counts in groups.items():
         best = wanted.get(key) or min(counts, key=lambda one: (len(one), -counts[one], one))
         changes |= {spelling: best for spelling in counts if spelling != best}

@@ -1,6 +1,7 @@
 """`fedloom check`, and what `fedloom doctor` and a real site make of a data set's columns."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -122,19 +123,17 @@ def test_an_image_folder(check, images):
 
 def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
     def findings(path, **settings):
-        return [(f.verdict, f.text) for f in checkup._data("d", data_set(path, **settings))]
+        site = SimpleNamespace(allow=SimpleNamespace(tasks=[]))
+        return [(f.verdict, f.text) for f in checkup._data("d", data_set(path, **settings), site)]
 
     (tmp_path / "a.csv").write_text(NOTES)
-    (verdict, text), *others = findings(tmp_path / "a.csv", columns={"text": "note", "groups": "x"})
-    assert (verdict, {verdict for verdict, _ in others}) == ("ok", {"warning"})
-    assert "no column 'groups'. Did you mean group?" in str(others)
-    assert "3 rows for text-generation or text-classification" in text
+    verdict, text = findings(tmp_path / "a.csv", columns={"text": "note", "output": "x"})[0]
+    assert verdict == "ok"
+    assert "3 rows for text-generation or text-classification (Skin; lung)" in text
+    ((verdict, text),) = findings(tmp_path / "a.csv", columns={"text": "note", "groups": "x"})
+    assert verdict == "failed"
+    assert "no column 'groups'. Did you mean group?" in text
     assert "there is no column 'text'" in findings(tmp_path / "a.csv")[0][1]
-    (tmp_path / "b.csv").write_text("text,label\na,1\nb,1.0\n")
-    assert findings(tmp_path / "b.csv")[1] == (
-        "warning",
-        "'1' and '1.0' count as different labels.",
-    )
     assert findings(images) == [
         ("ok", "d: 2 rows for image-classification or vision-language (cat; dog).")
     ]

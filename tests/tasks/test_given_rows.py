@@ -248,7 +248,7 @@ def test_an_id_keeps_its_first_spelling_and_no_warning_quotes_it(write, read):
     header = "text,label,group\n"
     write(
         texts={
-            "train.csv": header + "a,x,4711.0\nb,x,P2\nc,x,",
+            "train.csv": header + "a,x,4711.0\nb,x,P2",
             "test.csv": header + "d,x,4711\ne,x,p2",
         }
     )

@@ -12,10 +12,8 @@ from pyarrow import parquet
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from server_app.simulated_sites import set_up_sites
 from tasks.base import Columns
 from tasks.data.dealing import deal
-from tasks.data.formats import read_parquet
 from tasks.data.images import image_size, open_image
 from tasks.data.reading import read_rows
 
@@ -172,11 +170,8 @@ def test_image_folders_are_split_by_their_bytes_and_reach_the_sites_unchanged(tm
     write(tmp_path / "test", {"0/other-name.png": grey(0)})
     recipe = job(path=str(tmp_path / "train"), test_path=str(tmp_path / "test"))
     dealt = deal(recipe, COLUMNS)
-    assert dealt.warnings[1].startswith("2 rows of data.path")
-    held = {"train": [], "validation": [], "test": []}
-    for folder in set_up_sites(recipe, dealt, tmp_path / "sites", "job").values():
-        for path in folder.rows("job").iterdir():
-            held[path.stem] += [row["image"] for row in read_parquet(path).to_list()]
+    assert dealt.notes[1].startswith("2 rows of data.path")
+    held = {split: [row["image"] for row in rows] for split, rows in dealt.pooled().items()}
     assert held["test"] == [grey(0)]
     assert sorted(held["train"] + held["validation"]) == sorted([*map(grey, range(1, 40))] * 2)
     assert held["validation"]

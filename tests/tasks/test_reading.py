@@ -227,6 +227,7 @@ def test_bad_rows_are_left_out_and_counted_only_on_request(tmp_path):
     rows = read(tmp_path / "a.csv", LABELLED, notes, skip_bad_rows=True)
     assert [row["text"] for row in rows] == ["a", "e"]
     assert notes == [f"{tmp_path}/a.csv: skip_bad_rows leaves out 3 rows. fedloom check says why."]
+    (tmp_path / "a.csv").write_text("text,label\na,x\n")
     with pytest.raises(InputError, match="there is no column 'instruction' or 'output'"):
         read(tmp_path / "a.csv", skip_bad_rows=True)
 
