@@ -98,6 +98,8 @@ class OutputFolder:
             with suppress(PackageNotFoundError):  # some come with an extra
                 versions[name] = version(name)
         table = recipe.model_dump(exclude_none=True) | {"versions": versions}
+        if not recipe.data.skip_bad_rows:  # a site that has yet to upgrade refuses the key
+            del table["data"]["skip_bad_rows"]
         write_atomically(self.recipe, tomli_w.dumps(table))
 
     def write_partition(self, partition: dict[str, Any]) -> None:

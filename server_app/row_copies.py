@@ -11,3 +11,8 @@ def remove_row_copies(root: Path, job: str = "*") -> None:
             shutil.rmtree(folder)
     for link in filter(Path.is_symlink, [site / "features" for site in root.glob("*/")]):
         link.unlink()
+
+
+def quoting_logs(root: Path) -> list[Path]:
+    """Logs with whole errors. The audit log beside each has them too, and may not be rewritten."""
+    return [log for log in sorted(root.glob("*/site.log")) if b"Traceback (" in log.read_bytes()]

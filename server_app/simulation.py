@@ -20,7 +20,7 @@ from server_app.lifecycle import OpenJob, open_job
 from server_app.partition_record import PartitionRecord
 from server_app.progress import Watcher
 from server_app.resume import Identity
-from server_app.row_copies import remove_row_copies
+from server_app.row_copies import quoting_logs, remove_row_copies
 from server_app.simulated_sites import allot_rows, check_sites, deal_rows, set_up_sites
 from tasks.base import Row, Task
 from tasks.hub import ModelFiles
@@ -98,6 +98,11 @@ class SimulatedVenue:
         self._record.add_to(self._root)
         if self._first_rules:
             remove_row_copies(self._root, job)
+            if logs := quoting_logs(out / "sites"):
+                self.for_the_screen.append(
+                    f"Errors from before the upgrade may quote rows, in {logs[0]} and in other "
+                    "logs and warnings of this job. Read them before you hand the folder on."
+                )
         self.folders = set_up_sites(self._recipe, self._dealt, self._root, job)
         if not self._recipe.privacy:
             parquet.write_table(self._dealt.assignment(), out / "partition.parquet")

@@ -104,9 +104,10 @@ class StudyFolder:
                     f"{self.job_of(cell).path.parent}, or choose a new output folder."
                 )
 
-    def keeps_first_rules(self, cell: Cell) -> bool:
-        """A cell must be dealt as the other methods of its replicate were."""
-        return any(other.first_rules for other in self._paired_with(cell))
+    def keeps_first_rules(self) -> bool:
+        """All cells follow the same rules, or they could not be compared. So any one can tell."""
+        path = next(self._cells.glob(f"*/*/*/{_RECORD}"), None)
+        return path is not None and _read_record(path).first_rules
 
     def remove_row_copies(self) -> None:
         """Finished cells too, whose jobs are not opened again."""
@@ -115,9 +116,11 @@ class StudyFolder:
 
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:
         """Saves the record, unless another method of its replicate had other rows or weights."""
-        with _opened(self.job_of(cell).path.parent.parent) as descriptor:
+        partition = self.job_of(cell).path.parent.parent
+        with _opened(partition) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for other in self._paired_with(cell):
+            for path in sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")):
+                other = _read_record(path)
                 for what, same in (
                     ("partition", other.partition_hash == record.partition_hash),
                     ("starting weights", other.start_hash == record.start_hash),
@@ -130,10 +133,6 @@ class StudyFolder:
                             "output folder."
                         )
             self.save_record(cell, record)
-
-    def _paired_with(self, cell: Cell) -> Iterator[CellRecord]:
-        partition = self.job_of(cell).path.parent.parent
-        return map(_read_record, sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")))
 
 
 def _read_record(path: Path) -> CellRecord:

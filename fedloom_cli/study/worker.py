@@ -47,7 +47,7 @@ class DirectCourier:
 
 @contextmanager
 def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRecord]]:
-    out, first_rules = folder.job_of(cell).path, folder.keeps_first_rules(cell)
+    out, first_rules = folder.job_of(cell).path, folder.keeps_first_rules()
     with open_simulation(cell.recipe, out, True, lambda event: None, first_rules) as job:
         identity = job.checkpoint.identity()
         assert identity is not None

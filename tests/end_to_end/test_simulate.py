@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support.in_process import Outputs, run_job
+from tests.support.markers import files_with_rows, save_marked_rows
 from tests.support.processes import Command
 
 pytestmark = pytest.mark.end_to_end
@@ -85,12 +86,14 @@ def test_a_job_killed_and_resumed_equals_an_unbroken_one(
 ):
     (tmp_path / "tasks.py").write_text("raise SystemExit('imported from the current folder')")
     job = ("method.rounds=10", "method.patience=10", "lora.merge=svd", "lora.dropout=0.1")
+    job += (f"data.path={save_marked_rows(tmp_path, 'instruction')}",)
     broken = Outputs(tmp_path / "out")
     for blow in blows:
         command = simulate(*job, workers=workers, resume=True, OMP_NUM_THREADS="1")
         command.until(lambda command=command: command.output.count("Round") > 1)
         blow(command, broken)
         assert not command.alive()
+        assert files_with_rows(broken.path) == []
 
     command = simulate(*job, workers=2, resume=True, cwd=tmp_path, OMP_NUM_THREADS="1")
     finish_on_loopback_and_leave_nothing_behind(command)

@@ -193,8 +193,8 @@ def test_a_site_without_rows_is_refused_before_anything_is_written(recipe, tmp_p
 @pytest.mark.parametrize("method", ["fedavg", "ldes", "local"])
 def test_a_site_that_finds_no_rows_at_run_time_abstains(recipe, tmp_path, method):
     def intercept(asked, message):
-        for path in tmp_path.glob("sites/site-0/jobs/*/rows/train.parquet"):
-            path.unlink()
+        if asked.site == "site-0":
+            message.content["simulation"]["train"] = b""
         return serve(message)
 
     outputs = run_job(recipe(f"method.name={method}"), tmp_path, MemoryGrid(intercept=intercept))
@@ -206,7 +206,7 @@ def test_a_job_in_which_nobody_trains_fails_without_an_adapter(recipe, tmp_path,
     monkeypatch.setattr(Site, "can_train", False)
     with pytest.raises(JobError, match="No site trained"):
         run_job(recipe(), tmp_path)
-    assert "No site sent a usable update" in Outputs(tmp_path).summary["warnings"][0]
+    assert "No site sent a usable update" in str(Outputs(tmp_path).summary["warnings"])
     assert not (tmp_path / "adapter").exists()
 
 
@@ -216,7 +216,16 @@ def test_missing_held_out_rows_are_refused_only_where_the_method_needs_them(reci
         run_job(recipe(*thin), tmp_path)
     summary = run_job(recipe(*thin, "method.name=fedavg"), tmp_path).summary
     assert summary["sites"]["site-0"]["after"] == {"loss": None}
-    assert "No test rows for site-0, site-1, site-2" in summary["warnings"][1]
+
+
+def test_a_site_with_too_few_groups_for_a_split_is_named(recipe, tmp_path):
+    rows = [row for row in tiny.rows(9) if row["lang"] != "es" or row["input"] == "0"]
+    path = tiny.save_rows(tmp_path / "few.jsonl", rows)
+    job = recipe(f"data.path={path}", "partition.column=lang", "method.rounds=1")
+    assert run_job(job, tmp_path / "out").summary["warnings"][:2] == [
+        "No validation rows for es, which cannot tell when to stop. There are too few groups.",
+        "No test rows for es, which will have no scores. There are too few groups.",
+    ]
 
 
 def test_a_rank_for_an_unknown_site_is_refused(recipe, tmp_path):

@@ -1,6 +1,8 @@
 """An output folder holds no text, image or id of any row, at any moment."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -51,9 +53,11 @@ def quote_a_row(*arguments, **keywords):
 
 
 @pytest.mark.parametrize("kind", ["instruction", "image-classification"])
-def test_the_search_finds_a_copy_that_is_compressed(tmp_path, kind):
-    assert MARKER.encode() not in save_marked_rows(tmp_path, kind).read_bytes()[:200]
-    assert files_with_rows(tmp_path) == ["marked.parquet"]
+def test_the_search_finds_a_row_in_a_compressed_file_or_a_database(tmp_path, kind):
+    save_marked_rows(tmp_path, kind)
+    with closing(sqlite3.connect(tmp_path / "store.sqlite")) as store:
+        store.execute(f"CREATE TABLE notes AS SELECT '{MARKER}'")
+    assert files_with_rows(tmp_path) == ["marked.parquet", "store.sqlite"]
 
 
 @pytest.mark.parametrize(("method", "kind", "private"), JOBS)

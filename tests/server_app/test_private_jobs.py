@@ -203,7 +203,7 @@ def test_editing_the_file_keeps_the_ledger_and_another_partition_is_refused(
     edited = tiny.save_rows(tmp_path / "other.jsonl", tiny.rows(30))
     run_job(private(f"data.path={edited}", "seed=7"), tmp_path / "b")
     assert charges(events()) == 2 * WHOLE_JOB
-    for change in ("partition.sites=3", "privacy.unit=group", "simulation.public_splits=test"):
+    for change in ("partition.sites=3", "privacy.unit=input", "simulation.public_splits=test"):
         with pytest.raises(InputError, match=f"(?s)different partition.*{change.split('=')[0]}"):
             run_job(private(change), tmp_path / "c")
         assert not (tmp_path / "c").exists()
@@ -283,7 +283,7 @@ def test_real_sites_each_keep_to_their_own_terms(recipe, kits, tmp_path):
     north, south, west = (job.summary["sites"][site] for site in terms)
     assert (north["steps"], ledger_of(kits.site("north") / "state")) == (0, [])
     assert charges(ledger_of(kits.site("south") / "state")) == WHOLE_JOB
-    assert (south["privacy"]["unit"], south["privacy"]["public_splits"]) == (None, [])
+    assert (south["privacy"]["unit"], south["privacy"]["public_splits"]) == ("group", [])
     assert (west["privacy"]["unit"], west["noise"]["after"]) == ("group", None)
     assert west["privacy"]["noise_multiplier"] < south["privacy"]["noise_multiplier"]
     write_report(OutputFolder(job.path))

@@ -5,7 +5,7 @@ import io
 import sqlite3
 import zipfile
 from base64 import b64encode
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pyarrow as pa
 from PIL import Image, PngImagePlugin
@@ -56,7 +56,9 @@ def _contents(path):
     if raw.startswith(b"PAR1"):
         yield repr(parquet.read_table(path).to_pylist()).encode()
     elif raw.startswith(b"SQLite format 3"):
-        with closing(sqlite3.connect(path)) as database:
+        # From the bytes: opening the file would roll back what a killed job left.
+        with closing(sqlite3.connect(":memory:")) as database, suppress(sqlite3.DatabaseError):
+            database.deserialize(raw)
             tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
             for (table,) in tables.fetchall():
                 yield repr(database.execute(f"SELECT * FROM {table}").fetchall()).encode()

@@ -12,6 +12,7 @@ from fedloom_cli.study.folder import StudyFolder
 from fedloom_cli.study.results import as_csv
 from tests.support import tiny
 from tests.support.in_process import Outputs, run_job
+from tests.support.markers import MARKER, files_with_rows
 from tests.support.pages import Page
 from tests.support.studies import run_study, save_study, summary_of
 
@@ -86,6 +87,19 @@ def test_a_study_grows_goes_past_a_failure_and_refuses_a_change(study, out, caps
         assert f"{key}: was" in capsys.readouterr().err
     free = ("simulation.workers=1", "simulation.gradient_checkpointing=true", "federation.quorum=1")
     assert run_study(study("fedavg"), out, *(f"--set={setting}" for setting in free)) == (0, [])
+
+
+@pytest.mark.parametrize("fault", ["at a site", "in the file"])
+def test_a_study_shows_an_error_and_keeps_no_row(study, out, tmp_path, capsys, fault):
+    rows = [row | {"input": f"{MARKER} {row['input']}"} for row in tiny.rows(20)]
+    rows[7]["lang"] += f"\n{MARKER}" * (fault == "in the file")
+    settings = {"data.path": str(tiny.save_rows(tmp_path / "rows.jsonl", rows))}
+    path = study("fedavg", settings=settings | {"partition.column": "lang"})
+    with mock.patch("client_app.site.train", side_effect=ValueError(rows[0])):
+        assert run_study(path, out)[0] == 1
+    assert MARKER.lower() in "".join(capsys.readouterr()).lower()
+    assert summary_of(out)["cells"][0]["error"]
+    assert files_with_rows(out) == []
 
 
 def test_a_study_recovers_from_a_full_disk_and_a_damaged_summary(study, out, capsys):
