@@ -74,13 +74,13 @@ def split_units(given: GivenRows, columns: Columns, recipe: SiteRecipe, terms: T
 
 def joined(given: GivenRows) -> tuple[Dataset, dict[str, range]]:
     """All rows in one table, and where each split's are."""
-    tables, parts = [], {}
-    for split in SPLITS:
-        if (rows := getattr(given, split)) is not None:
-            start = sum(map(len, tables))
-            parts[split] = range(start, start + len(rows))
-            tables.append(rows)
-    return (concatenate_datasets(tables) if len(tables) > 1 else given.train), parts
+    named = zip(SPLITS, (given.train, given.validation, given.test), strict=True)
+    tables = {split: rows for split, rows in named if rows is not None}
+    parts, start = {}, 0
+    for split, rows in tables.items():
+        parts[split] = range(start, start + len(rows))
+        start += len(rows)
+    return (concatenate_datasets([*tables.values()]) if len(tables) > 1 else given.train), parts
 
 
 def group_unit(given: GivenRows, columns: Columns) -> str | None:

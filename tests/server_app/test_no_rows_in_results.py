@@ -61,9 +61,7 @@ def test_the_search_finds_a_row_in_a_compressed_file_or_a_database(tmp_path, kin
 
 
 @pytest.mark.parametrize(("method", "kind", "private"), JOBS)
-def test_no_file_holds_a_row_during_or_after_a_job(
-    marked, tmp_path, request, method, kind, private
-):
+def test_no_file_holds_a_row_during_or_after_a_job(marked, tmp_path, method, kind, private):
     out, looked = tmp_path / "out", []
 
     def look_as_if_killed(asked, message):
@@ -74,7 +72,7 @@ def test_no_file_holds_a_row_during_or_after_a_job(
         return reply
 
     recipe = marked(kind, f"method.name={method}", *[PRIVATE] * private)
-    report = request.config.getoption("--thorough")
+    report = method in ("fedavg", "fesem", "coop", "dp-vote")  # plots take longer than a job
     job = run_job(recipe, out, MemoryGrid(intercept=look_as_if_killed), report=report)
     assert job.summary["status"] == "completed"
     assert len(looked) > 1
