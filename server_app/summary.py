@@ -38,7 +38,7 @@ def summarise(
     languages = _by_language(scored)
     spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
     outcome = Outcome(recipe, sites, records)
-    by_site = {site: _site(recipe, site, scored) | {"steps": steps[site]} for site in sites}
+    by_site: Record = {s: _site(recipe, s, scored) | {"steps": steps[s]} for s in sites}
     for site, facts in by_site.items():
         facts["outcome"] = outcome.sites[site].as_json() | {"reason": outcome.why_unjudged(site)}
     for record in records:

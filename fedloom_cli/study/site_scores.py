@@ -60,20 +60,29 @@ class ScoredJob:
     def replies(self, moment: str) -> dict[str, dict[str, Any]]:
         return {r["site"]: r for r in self.records if r["stage"] == moment and "scores" in r}
 
-    def estimates(self, moment: str, score: str) -> dict[Subject, Estimate | None]:
-        """Every site is listed, with None if it gave no such score."""
+    def sites_with(self, moment: str, score: str) -> set[str]:
+        return {site for site, r in self.replies(moment).items() if score in r["scores"]["means"]}
+
+    def estimates(
+        self, moment: str, score: str, pooled: set[str]
+    ) -> dict[Subject, Estimate | None]:
+        """Every site is listed, with None if it gave no such score.
+
+        A figure over several sites is of all those in `pooled` and no other, or it is None.
+        """
         replies = self.replies(moment)
+        pooled = pooled if pooled <= self.sites_with(moment, score) else set()
         found = {
             Subject(site): [replies[site]["scores"]] if site in replies else []
             for site in self.summary["sites"]
         }
-        found[EVERYONE] = [reply["scores"] for reply in replies.values()]
+        found[EVERYONE] = [replies[site]["scores"] for site in sorted(pooled)]
         parts: dict[str, list[Scores]] = defaultdict(list)
         within: dict[Subject, list[Scores]] = {}
         for site, reply in replies.items():
             for column, groups in self._subgroups(reply).items():
                 for value, scores in groups.items():
-                    parts[f"{column} {value}"].append(scores)
+                    parts[f"{column} {value}"] += [scores] * (site in pooled)
                     if len(groups) > 1 and scores["rows"] >= MIN_ROWS_WITHIN_SITE:
                         within[Subject(site, f"{column} {value}")] = [scores]
         found |= {Subject(None, name): parts[name] for name in sorted(parts)}

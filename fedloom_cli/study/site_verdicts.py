@@ -89,17 +89,26 @@ def judge_sites(
 ) -> SiteVerdicts:
     """If `sites_are_redrawn`, a mean over replicates would hide a loser behind its namesakes."""
 
+    first = jobs.get(baseline) or jobs[candidates[0]]
+    sides = [(jobs[name], "after", score) for name in (baseline, *candidates) if name in jobs]
+    if baseline not in jobs:
+        sides.append((first, "before", COMMONEST if baseline == GUESS else score))
+
+    def on_all_sides(replicate: int) -> set[str]:
+        """Only these are pooled, or a site that one side lacks would pass for a gain or a loss."""
+        found = [runs[replicate].sites_with(*what) for runs, *what in sides if replicate in runs]
+        return set.intersection(*found) if found else set()
+
     def collect(runs: Mapping[int, ScoredJob], moment: str, score: str = score) -> _ByReplicate:
         found: _ByReplicate = defaultdict(dict)
         for replicate, job in runs.items():
-            for subject, estimate in job.estimates(moment, score).items():
+            for subject, estimate in job.estimates(moment, score, on_all_sides(replicate)).items():
                 is_own = sites_are_redrawn and subject.site is not None
                 found[subject._replace(replicate=replicate if is_own else None)][replicate] = (
                     estimate
                 )
         return found
 
-    first = jobs.get(baseline) or jobs[candidates[0]]
     table, roles = {START: collect(first, "before")}, {START: "starting model"}
     guess = collect(first, "before", COMMONEST)
     is_guessed = any(found for runs in guess.values() for found in runs.values())

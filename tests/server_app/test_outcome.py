@@ -92,7 +92,7 @@ def test_a_private_job_with_a_few_test_rows_shows_no_figure(recipe, tmp_path):
 
 
 def test_a_real_site_that_withholds_its_scores_is_shown_without_any(recipe, kits, tmp_path):
-    for site, floor in (("north", 1), ("south", 10), ("west", 64)):
+    for site, floor in (("north", 1), ("south", 64), ("west", 64)):
         allow = tomllib.loads((kits.site(site) / "site.toml").read_text())["allow"]
         kits.edit(site, allow=allow | {"min_rows": floor})
     limits = ("train.batch_size=64", "train.steps=1", "eval={max_rows=64, test_rows=64}")
@@ -104,7 +104,7 @@ def test_a_real_site_that_withholds_its_scores_is_shown_without_any(recipe, kits
     assert [(one["verdict"], one["result"]) for one in others] == [("no score", None)] * 2
     page = " ".join(Page(job.path).texts)
     assert "At south, west, there are too few test rows" in page
-    assert "Too few training rows to take part: west." in page
+    assert "Too few training rows to take part: south, west." in page
 
 
 @pytest.fixture

@@ -128,6 +128,21 @@ def test_a_classifier_is_judged_against_the_commonest_label(job, verdict, capsys
     assert verdict(earlier, "--baseline=commonest")[0] == 2
 
 
+def test_all_sites_together_are_the_same_sites_on_both_sides(job, verdict):
+    alone = job("alone", "local", {"easy": {"f": 0.9, "m": 0.9}, "hard": {"f": 0.3, "m": 0.3}})
+    shared = job("shared", "fedavg", {"easy": {"f": 0.9, "m": 0.9}, "hard": None})
+    answer = verdict(alone, shared)[1]
+    assert answer["verdicts"][0]["overall"]["gains"]["shared"]["value"] == 0
+    assert standings(answer, "shared")[None, "sex f"] == "unclear"
+
+    output = OutputFolder(Path(alone))  # as if only one site were new enough to report it
+    records = output.read_metrics()
+    next(r for r in records if r["site"] == "hard")["scores"]["means"][COMMONEST] = 0.3
+    output.write_metrics(records)
+    [found] = verdict(alone, "--baseline=commonest")[1]["verdicts"]
+    assert found["overall"]["gains"]["alone"]["value"] == 0
+
+
 def test_a_verdict_rests_on_the_patients_and_not_on_their_rows(job, verdict):
     def found(name, **spread):
         alone = job(f"{name}/alone", "local", {"a": 0.6}, **spread)
