@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fedloom_api
 from tests.released.support import assert_holds, fedloom, json_lines
@@ -45,7 +47,7 @@ def at_site(expected):
     return ("--site", expected["site"]) if expected["site"] else ()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "lookalike-labels"])
 def test_a_result_predicts_and_scores_as_it_did(released, kind):
     expected = released("predictors")[kind]
     assert_predicts(predict(kind, expected["file"], *at_site(expected)), expected["predictions"])
@@ -55,6 +57,23 @@ def test_a_result_predicts_and_scores_as_it_did(released, kind):
     assert_holds(result.scores(), scored, tolerance=0)
     predictor = result.predictor(expected["site"])
     assert_predicts(predictor.predict_file(expected["file"], None, 10), expected["predictions"])
+
+
+def test_outputs_for_two_spellings_of_a_label_are_added_up(released):
+    """The released code gave `1` and `1.0`, and `Yes` and `yes`, an output each."""
+    expected = released("predictors")["lookalike-labels"]
+    base = AutoModelForSequenceClassification.from_pretrained("models/bert", num_labels=6)
+    model = PeftModel.from_pretrained(base, "lookalike-labels/adapter")
+    tokenizer = AutoTokenizer.from_pretrained("models/bert")
+
+    now = predict("lookalike-labels", expected["file"])
+    for row, then in zip(now, expected["predictions"], strict=True):
+        [outputs] = model(**tokenizer(then["text"], return_tensors="pt")).logits.softmax(1).tolist()
+        assert max(outputs) == pytest.approx(then["probability"], abs=1e-4)
+        minus, one, one_point, na, upper, lower = outputs
+        summed = {"-1": minus, "1": one + one_point, "NA": na, "Yes": upper + lower}
+        assert row["probabilities"] == pytest.approx(summed, abs=2e-4)
+        assert row["prediction"] == max(summed, key=summed.get)
 
 
 @pytest.mark.parametrize("kind", MERGED)
