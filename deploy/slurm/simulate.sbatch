@@ -11,7 +11,7 @@
 #   source .venv/bin/activate
 #   sbatch [--nodes=N ...] deploy/slurm/simulate.sbatch RECIPE DIR [--set KEY=VALUE]...
 #
-# The virtual environment, the model and DIR must be at the same path on every node. Submit the
+# The virtual environment, the data, the model and DIR must be at one path on all nodes. Submit the
 # same line again to continue a job that ran out of time.
 set -euo pipefail
 

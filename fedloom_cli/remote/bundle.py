@@ -1,15 +1,18 @@
 """The Flower bundle of a submitted job. It holds no code: it names the installed apps."""
 
+import json
+
 import tomli_w
 
 from fedloom import __version__
 from fedloom.flower_internals import Control, RunConfig
 from fedloom.recipe import Recipe
+from fedloom.wire_form import starting_form
 
 
 def job_config(name: str, recipe: Recipe, resume: bool) -> RunConfig:
     """Flower shows it to every site, so the operator's data paths are left out."""
-    text = recipe.without_simulation().model_dump_json(exclude_none=True)
+    text = json.dumps(starting_form(recipe.without_simulation()))  # which an older release reads
     return {"job": name, "recipe": text, "resume": resume, "version": __version__, "attempt": 0}
 
 
