@@ -43,6 +43,8 @@ def is_filled(value: Any) -> bool:
 
 
 def as_text(value: Any, name: str) -> str:
+    if type(value) is str and value.isascii():  # most cells, and quick to tell
+        return value
     if not isinstance(value, str):
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""

@@ -60,6 +60,8 @@ def with_conversation(
         turns = _with_text_beside(as_turns(messages), ask, answer)
         if is_filled(ask) and is_filled(answer) and _is_within(cells.get("input"), turns):
             cells = cells | {"input": None}
+    elif "system" not in cells and "history" not in cells:
+        return cells
     else:
         return cells | _packed(_plain_system(cells, layout) + _history(cells.get("history")))
 

@@ -1,12 +1,13 @@
 """Language tags."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 from babel import Locale
 
 from tasks.labels import name_key
 
 
+@lru_cache(maxsize=1024)
 def normalise_language(tag: str) -> str:
     """One spelling per language, as BCP 47 writes it: EN is en, and sr_latn is sr-Latn."""
     language, *subtags = name_key(tag).replace("_", "-").split("-")

@@ -53,11 +53,12 @@ def checked_row(
     columns, cells = layout.columns, layout.cells(record)
     if layout.takes_conversations:
         cells = with_conversation(cells, layout, passed_over)
-    if any(name not in cells for name in columns.required):
+    if not all(map(cells.__contains__, columns.required)):
         if layout.fits(record):
             raise BlankError("the conversation is empty.")
         raise NoColumnError(layout.missing(record))
     row: dict[str, Any] = {}
+    characters = 0
     for name in columns.names:
         value = cells.get(name)
         if name in columns.images:
@@ -66,6 +67,7 @@ def checked_row(
             row[name] = ""
         else:
             row[name] = as_name(value, name) if name in layout.naming else as_text(value, name)
+            characters += len(row[name])
         if name in columns.required and not row[name].strip():
             raise BlankError(_why_blank(name, value))
     if row.get("file") == "" and columns.images and isinstance(cells[columns.images[0]], str):
@@ -77,7 +79,8 @@ def checked_row(
         for name in (EARLIER_TURNS, REASONING):
             if name in cells and name not in row and (text := as_text(cells[name], name)).strip():
                 row[name] = text
-    if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > MAX_ROW_CHARACTERS:
+                characters += len(text)
+    if characters > MAX_ROW_CHARACTERS:
         raise ValueError(ROW_TOO_LONG)
     return row
 

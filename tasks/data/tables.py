@@ -46,8 +46,8 @@ def table_records(
             is_row = bool(cells) or not delimiter or len(header.names) == 1
             blank += [number] * (is_row and layout.keeps_blank_rows)
         elif (row := header.row(line)) is not None:
-            yield from ((f"{header.unit} {n}", dict.fromkeys(header.named, "")) for n in blank)
-            blank.clear()
+            while blank:
+                yield f"{header.unit} {blank.pop()}", dict.fromkeys(header.named, "")
             yield f"{header.unit} {number}", row
 
 
@@ -111,7 +111,7 @@ class _Header:
 
 
 def _is_filled(line: Line) -> bool:
-    return any(str(cell).strip() for cell in line[1])
+    return any(map(str.strip, map(str, line[1])))
 
 
 def _through_filled(lines: Iterator[Line], count: int) -> list[Line]:
