@@ -20,9 +20,9 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.toml_file import validated
 from tasks.base import Columns
-from tasks.data.given import read_splits
-from tasks.data.reading import count_missing
+from tasks.data.given import count_missing, read_splits
 from tasks.data.splits import contents
+from tasks.labels import name_key
 from tasks.registry import columns_of
 
 _log = logging.getLogger(__name__)
@@ -63,15 +63,15 @@ def likely_columns(files: DataSet, site: SiteFile) -> tuple[Columns, list[str]]:
         task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
         asked = columns_of(validated(SiteRecipe, {"task": task}, "The data set's table"))
         offered[kind] = asked.requiring(files.privacy.unit).read_from(files.columns)
-    nearest = min(offered.values(), key=partial(count_missing, str(files.path)))
+    nearest = min(offered.values(), key=partial(count_missing, files))
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 
 
 def _register(site: SiteFile, store: SiteStore, name: str, columns: Columns) -> None:
     files = site.data[name]
     states = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _paths(files)]
-    settings = [files.columns, files.encoding, columns.content, _unit_columns(site)]
-    stamp = hashlib.sha256(json.dumps([states, settings]).encode()).hexdigest()
+    settings = [files.columns, files.encoding, files.skip_bad_rows, _id_columns(site, files)]
+    stamp = hashlib.sha256(json.dumps([states, settings, columns.content]).encode()).hexdigest()
     if store.register.stamps().get(name) != stamp:
         people = _people(site, files, columns)
         with store.transaction():
@@ -79,12 +79,11 @@ def _register(site: SiteFile, store: SiteStore, name: str, columns: Columns) -> 
 
 
 def _people(site: SiteFile, files: DataSet, columns: Columns) -> People:
-    """By any data set's unit column, as a copy may well be offered without a `unit` of its own."""
-    units = [name for name in _unit_columns(site) if name not in columns.labels]
+    units = [name for name in _id_columns(site, files) if name not in columns.labels]
     columns = replace(columns, optional=(*columns.optional, *sorted({*units} - {*columns.names})))
     given = read_splits(files, columns, warn=lambda note: None)
     parts = [part for part in (given.train, given.validation, given.test) if part is not None]
-    ids = [cell.strip() for part in parts for name in units for cell in part[name][:]]
+    ids = [name_key(cell) for part in parts for name in units for cell in part[name][:]]
     if files.path.is_file():  # another task reads other columns of the same file
         with files.path.open("rb") as file:
             ids.append(hashlib.file_digest(file, "sha256").hexdigest())
@@ -92,8 +91,15 @@ def _people(site: SiteFile, files: DataSet, columns: Columns) -> People:
     return People.of(filter(None, ids), rows)
 
 
-def _unit_columns(site: SiteFile) -> Sequence[str]:
-    return sorted({"group", *filter(None, (files.privacy.unit for files in site.data.values()))})
+def _id_columns(site: SiteFile, files: DataSet) -> Sequence[str]:
+    """The other data sets' too, as the same patients may well be offered without a `unit`."""
+    headers = {
+        other.columns.get(name, name)
+        for other in site.data.values()
+        for name in ("group", other.privacy.unit or "group")
+    }
+    own = {"group", files.privacy.unit or "group"}
+    return sorted(own | (headers - {"", *files.columns.values()}))
 
 
 def _paths(files: DataSet) -> Iterator[Path]:

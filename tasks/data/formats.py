@@ -64,13 +64,6 @@ def hub_records(name: str, split: str) -> Records:
     return _stored_values(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
 
 
-def read_parquet(path: Path) -> Dataset:
-    try:
-        return Dataset(parquet.ParquetFile(path).read(), fingerprint="rows")
-    except Exception as error:
-        raise _not_parquet(path, error) from error
-
-
 def _saved_records(path: Path) -> Records:
     try:
         dataset = Dataset.load_from_disk(str(path))

@@ -94,13 +94,6 @@ def as_dataset(table: pa.Table) -> Dataset:
     return Dataset(table.drop_columns(unused), fingerprint="rows")
 
 
-def count_missing(source: str, columns: Columns) -> int:
-    from fedloom.recipe.data import DataSettings
-    from tasks.data import given
-
-    return given.count_missing(DataSettings(path=source, columns=dict(columns.sources)), columns)
-
-
 def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Columns:
     """Refuses a name that the task does not read, which is most likely a slip."""
     layout = Layout(columns)

@@ -19,8 +19,9 @@ from fedloom import __version__, wire
 from fedloom.errors import InputError
 from fedloom.messages import Instructions, Reply, Report, Request
 from tasks import hub
-from tasks.data.formats import read_parquet
+from tasks.data.reading import read_rows
 from tasks.hub import find_model
+from tasks.instruction.task import InstructionTask
 from tasks.registry import build_task
 from tests.support import tiny
 
@@ -93,8 +94,8 @@ def test_a_site_downloads_only_the_main_branch(model, monkeypatch):
 def test_a_parquet_file_is_not_copied_to_disk(tmp_path, monkeypatch):
     Dataset.from_list(tiny.rows(2)).to_parquet(tmp_path / "rows.parquet")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    rows = read_parquet(tmp_path / "rows.parquet")
-    assert (rows.to_list(), rows.cache_files) == (tiny.rows(2), [])
+    rows = read_rows(str(tmp_path / "rows.parquet"), InstructionTask.columns)
+    assert (len(rows), rows.cache_files) == (6, [])
 
 
 def test_another_version_is_told_so_even_if_its_request_is_unreadable(answer, request_for):

@@ -192,6 +192,15 @@ def test_a_second_name_is_held_to_the_terms_of_a_first_that_is_still_unused(
     assert site.ask("data.name=b", private=private).failure == failure
 
 
+def test_patients_are_known_by_a_column_that_only_the_first_name_maps(site):
+    for name, text in [("rows", "letter"), ("second", "report")]:
+        rows = [{"instruction": text, "output": str(n), "Patient ID": f"P{n}"} for n in range(30)]
+        tiny.save_rows(site.folder / f"{name}.jsonl", rows)
+    mapped, other = 'columns.group = "Patient ID"', '[data.b]\npath = "second.jsonl"'
+    site.offer("required = true", data=mapped, more=other)
+    assert site.ask("data.name=b", private=False).failure == "PRIVACY_REQUIRED"
+
+
 def test_a_file_that_moves_to_a_new_name_takes_its_spend_along(site):
     spend(site)
     tiny.save_rows(site.folder / "rows.jsonl", OTHERS)
