@@ -29,8 +29,8 @@ def long_rows(model: Any, lengths: Sequence[int]) -> Tensor:
 def by_row(model: Any, is_long: Tensor) -> Iterator[None]:
     """`is_long` broadcasts to the shape of the pass's tokens."""
     with ExitStack() as hooks:
-        if is_long.any():
-            hook = partial(_each_its_own, longest_short_row(model), is_long)
+        if (limit := longest_short_row(model)) and is_long.any():
+            hook = partial(_each_its_own, limit, is_long)
             for layer in model.modules():
                 if getattr(layer, "rope_type", None) == "longrope":
                     hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))

@@ -126,7 +126,7 @@ class ChatFormat:
     def _find_reasoning(self, before_answer: str) -> Reasoning | None:
         cue = self._tail([], asks=True, reasons=True)
         whole = self._tail([_ANSWERING | {"reasoning": _THOUGHT}], reasons=True)
-        if found := re.match(f"{re.escape(cue)}(.*){_THOUGHT}(.+){_ANSWER}", whole, re.DOTALL):
+        if found := re.match(rf"(?s){re.escape(cue)}(.*){_THOUGHT}(\s*\S.*){_ANSWER}", whole):
             return Reasoning(found[1], found[2])
         if tag := _left_open(cue, before_answer):  # the template opens it, and never writes one
             return Reasoning("", f"{tag[2]}</{tag[1]}>{tag[2] * 2}")

@@ -81,8 +81,8 @@ class Prompter:
     def answer_in(self, written: Sequence[int]) -> str:
         """Without control tokens, and without any reasoning that the model wrote unasked."""
         text: str = self._tokenizer.decode(written)
-        if self._reasoning and (closing := self._reasoning.closing.strip()):
-            text = text.rpartition(closing)[2]
+        if self._reasoning:
+            text = text.rpartition(self._reasoning.closing.strip())[2]
         # An ending of several tokens has all but its last one here.
         begun = self._tokenizer.decode(self._tokens(self._ending)[len(self._opening) : -1])
         text = text.removesuffix(begun)
