@@ -47,6 +47,7 @@ class OpenJob(Setting):
     """A job whose input has been checked and whose output folder is claimed."""
 
     start: Tensors
+    on_completed: Callable[[], None] = lambda: None
 
     @property
     def name(self) -> str:
@@ -83,6 +84,7 @@ class OpenJob(Setting):
             with _disk_errors(self.output.path), _memory_errors(self.placement.device):
                 result = find_script(self.recipe.method)(job, self.start)
                 self._export(result)
+                self.on_completed()
                 self.publish(
                     "completed", job.warnings, stopped_early=result.stopped_early, **result.facts
                 )

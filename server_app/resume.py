@@ -83,10 +83,8 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
 def require_same_inputs(saved: Identity, now: Identity) -> None:
     remedy = "Restore them, or choose a new output folder."
     if saved.data != now.data:
-        upgrade = ", or an upgrade has corrected how they are read" if saved.first_rules else ""
         raise InputError(
-            f"Cannot resume: the rows (data.path) have changed since the job began{upgrade}. "
-            + remedy
+            f"Cannot resume: the rows (data.path) have changed since the job began. {remedy}"
         )
     if saved.model != now.model:
         raise InputError(

@@ -97,6 +97,7 @@ def allot_rows(recipe: Recipe, deal: Deal) -> dict[str, Allotment]:
         labels=recipe.task.label_set,
         private=recipe.privacy is not None,
         digest=table_digest(deal.rows),
+        copies=deal.copies,
     )
     described, features = source.model_dump_json(), _feature_cache(recipe)
     return {site: Allotment.of(described, rows, features) for site, rows in rows_by_site.items()}

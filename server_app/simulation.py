@@ -3,6 +3,8 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from fedloom.files import replacing_folder
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Label, Recipe, SiteRecipe
 from fedloom.site_folder import SiteFolder
+from server_app.copied_rows import deal_as_copied
 from server_app.courier import SimulationCourier
 from server_app.known_patients import KnownPatients
 from server_app.lifecycle import OpenJob, open_job
@@ -23,6 +26,7 @@ from server_app.resume import Identity
 from server_app.row_copies import quoting_logs, remove_row_copies
 from server_app.simulated_sites import allot_rows, check_sites, deal_rows, set_up_sites
 from tasks.base import Row, Task
+from tasks.data.dealing import Deal
 from tasks.hub import ModelFiles
 
 
@@ -33,24 +37,26 @@ def open_simulation(
     """A new job follows the `first_rules` only to be comparable with one that began under them."""
 
     def find_venue(saved: Identity | None) -> SimulatedVenue:
-        return SimulatedVenue(recipe, out, saved.first_rules if saved else first_rules)
+        return SimulatedVenue(recipe, out, saved.first_rules if saved else first_rules, saved)
 
-    if (features := recipe.simulation.feature_cache) and Path(features).is_relative_to(
-        out.resolve()
-    ):
+    features = recipe.simulation.feature_cache
+    if features and Path(features).is_relative_to(out.resolve()):
         raise InputError("simulation.feature_cache must be outside the output folder.")
     with open_job(recipe, out, resume, watcher, find_venue, first_rules) as job:
         assert isinstance(job.venue, SimulatedVenue)
         for warning in job.venue.for_the_screen:
             job.progress.warn(warning)
-        yield job
+        yield replace(job, on_completed=partial(remove_row_copies, job.venue.root, job.name))
 
 
 class SimulatedVenue:
-    def __init__(self, recipe: Recipe, out: Path, first_rules: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, out: Path, first_rules: bool, saved: Identity | None
+    ) -> None:
         self._recipe = recipe
         self._first_rules = first_rules
-        self._dealt = deal_rows(recipe, first_rules)
+        self.root = Path(recipe.simulation.site_root or out / "sites")
+        self._dealt, self._fingerprint = self._deal(out, saved)
         self.sites = list(self._dealt.sites)
         # In a private job's outputs they would tell of the rows.
         found = check_sites(recipe, self._dealt)
@@ -66,13 +72,12 @@ class SimulatedVenue:
             # A cluster's GPUs may all be on other nodes.
             self.hardware = self.hardware.model_copy(update={"device": "auto"})
         self.folders: dict[str, SiteFolder] = {}
-        self._root = Path(recipe.simulation.site_root or out / "sites")
         # An open job must go on, and an id's hash is as good as the id to anyone who can guess.
-        compares = not (first_rules or self._root.resolve().is_relative_to(out.resolve()))
-        patients = KnownPatients(recipe, self._dealt, self._root) if compares else None
+        compares = not (first_rules or self.root.resolve().is_relative_to(out.resolve()))
+        patients = KnownPatients(recipe, self._dealt, self.root) if compares else None
         self._record = PartitionRecord(recipe, self._dealt, patients)
-        if recipe.simulation.site_root:
-            self._record.require_same(self._root)
+        if recipe.simulation.site_root and not self._dealt.copies:
+            self._record.require_same(self.root)
 
     def describe(self) -> str:
         if self._recipe.privacy:
@@ -83,7 +88,7 @@ class SimulatedVenue:
     def partition(self) -> dict[str, Any]:
         dealt = self._dealt
         planted = {"groups": dealt.groups} if dealt.groups else {}
-        return {"fingerprint": dealt.fingerprint(), "sites": dealt.composition()} | planted
+        return {"fingerprint": self._fingerprint, "sites": dealt.composition()} | planted
 
     def label_set(self) -> list[Label]:
         return self._dealt.label_set()
@@ -95,17 +100,24 @@ class SimulatedVenue:
         task.check(self._dealt.language_set())
 
     def set_up(self, job: str, out: Path) -> None:
-        self._record.add_to(self._root)
-        if self._first_rules:
-            remove_row_copies(self._root, job)
-            if logs := quoting_logs(out / "sites"):
-                self.for_the_screen.append(
-                    f"Errors from before the upgrade may quote rows, in {logs[0]} and in other "
-                    "logs and warnings of this job. Read them before you hand the folder on."
-                )
-        self.folders = set_up_sites(self._recipe, self._dealt, self._root, job)
-        if not self._recipe.privacy:
-            parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
+        if self._dealt.copies:
+            self.for_the_screen.append(
+                "data.path no longer gives the rows that the job began with: it has changed, or an "
+                "upgrade has corrected how it is read. The job goes on with its own copies in "
+                f"{self.root}, and removes them when it completes."
+            )
+        else:
+            self._record.add_to(self.root)
+            if self._first_rules:
+                remove_row_copies(self.root, job)
+            if not self._recipe.privacy:
+                parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
+        if self._first_rules and (logs := quoting_logs(out / "sites")):
+            self.for_the_screen.append(
+                f"Errors from before the upgrade may quote rows, in {logs[0]} and in other logs "
+                "and warnings of this job. Read them before you hand the folder on."
+            )
+        self.folders = set_up_sites(self._recipe, self._dealt, self.root, job)
 
     def told(self, recipe: Recipe) -> SiteRecipe:
         return recipe.for_sites()
@@ -123,3 +135,20 @@ class SimulatedVenue:
             for site in sites:
                 kept = self.folders[site]
                 shutil.copytree(kept.predictor(job, target.name), folder / kept.root.name)
+
+    def _deal(self, out: Path, saved: Identity | None) -> tuple[Deal, str]:
+        """The rows, and the fingerprint by which a resumed job is known to have the same."""
+
+        def as_copied() -> tuple[Deal, str] | None:
+            copied = saved and deal_as_copied(self._recipe, saved, self.root, out)
+            return (copied, saved.data) if saved and copied else None
+
+        try:
+            dealt = deal_rows(self._recipe, self._first_rules)
+        except InputError:
+            if found := as_copied():
+                return found
+            raise
+        fingerprint = dealt.fingerprint()
+        has_changed = saved is not None and saved.data != fingerprint
+        return (as_copied() if has_changed else None) or (dealt, fingerprint)

@@ -144,7 +144,8 @@ class OwnPremises:
         recipe = asked.recipe
         files = self.site.data[recipe.data.name]
         rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
-        return (self.folder, asked.job, type(task), *rules)
+        # Another job's first charge may have settled the unit since.
+        return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)
 
     def _unchanged_split(self, asked: Instructions) -> SplitRows:
         split, job = self.split(asked.recipe, asked.job), asked.job

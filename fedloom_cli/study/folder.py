@@ -109,10 +109,10 @@ class StudyFolder:
         path = next(self._cells.glob(f"*/*/*/{_RECORD}"), None)
         return path is not None and _read_record(path).first_rules
 
-    def remove_row_copies(self) -> None:
-        """Finished cells too, whose jobs are not opened again."""
-        for root in self._cells.glob("*/*/*/sites"):
-            remove_row_copies(root)
+    def remove_row_copies(self, cells: Sequence[Cell]) -> None:
+        """Of finished cells, whose jobs are not opened again."""
+        for cell in filter(self.is_finished, cells):
+            remove_row_copies(self.job_of(cell).path / "sites")
 
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:
         """Saves the record, unless another method of its replicate had other rows or weights."""

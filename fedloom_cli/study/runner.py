@@ -17,7 +17,7 @@ def run_study(study: Study, folder: StudyFolder, screen: Screen, debug: bool) ->
     tracker = Tracker(folder, study.cells)
     errors: dict[int, str] = {}  # as the folder may hold them
     shown: set[str] = set()
-    folder.remove_row_copies()
+    folder.remove_row_copies(study.cells)
 
     def hear(message: dict[str, Any]) -> None:
         match message:

@@ -3,12 +3,16 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
+from pyarrow import parquet
 from pydantic import BaseModel
 
+from fedloom.errors import InputError, first_line
 from fedloom.recipe import Label
 from fedloom.recipe.data import DataSettings
 from fedloom.site_folder import SPLITS
@@ -27,9 +31,12 @@ class Source(BaseModel, frozen=True):
     labels: list[Label]
     private: bool
     digest: str
+    copies: list[Path]  # to be read instead, which the first release made
 
     def read(self) -> Dataset:
         """Its remarks have been heard from the coordinator."""
+        if self.copies:
+            return read_copies(self.copies)
         given = read_splits(self.data, self.columns, lambda note: None, self.labels, self.private)
         return joined(given)[0]
 
@@ -58,6 +65,14 @@ class Allotment:
     def rows(self, split: str) -> list[int]:
         numbers: list[int] = np.frombuffer(self.numbers[split], _NUMBER).tolist()
         return numbers
+
+
+def read_copies(paths: Sequence[Path]) -> Dataset:
+    try:
+        tables = [parquet.ParquetFile(path).read() for path in paths]
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read the job's rows: {first_line(error)}") from error
+    return Dataset(pa.concat_tables(tables), fingerprint="rows")
 
 
 def table_digest(rows: Dataset) -> str:

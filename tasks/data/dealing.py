@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,7 @@ class Deal:
     sites: dict[str, Numbers] = field(default_factory=dict)
     groups: dict[str, list[int]] = field(default_factory=dict)  # planted, by site and tier
     shares: dict[Label, list[float]] = field(default_factory=dict)  # of a skewed kind, by site
+    copies: list[Path] = field(default_factory=list)  # that `rows` are from, if not the source
 
     @property
     def rows(self) -> Dataset:

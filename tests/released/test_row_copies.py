@@ -6,7 +6,8 @@ import pytest
 
 from fedloom.recipe_file import load_recipe
 from server_app.simulation import open_simulation
-from tests.released.support import study
+from tests.released.support import assert_holds, study
+from tests.support.in_process import run_job
 
 
 def copies(folder):
@@ -27,6 +28,15 @@ def test_resuming_removes_rows_and_features_and_tells_of_old_errors(released, na
         assert not copies("job")
         assert not [path for path in sites.rglob("*") if "features" in path.name]
     assert any("site-1/site.log" in event.text for event in events) == bool(log)
+
+
+def test_a_job_whose_source_has_changed_says_so_and_finishes_on_its_copies(released):
+    twin = released("plain_simulation")["twin"]
+    Path("rows.jsonl").write_text("".join(Path("rows.jsonl").read_text().splitlines(True)[1:]))
+    job = run_job(load_recipe("recipe.toml"), Path("job").absolute(), resume=True)
+    assert any("no longer gives the rows" in event.text for event in job.events)
+    assert_holds({name: x.tolist() for name, x in job.adapter().items()}, twin["weights"])
+    assert not copies("job")
 
 
 @pytest.mark.thorough
