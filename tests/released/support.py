@@ -40,6 +40,11 @@ def unpack(name, root):
     return read_json(root / "expected.json")
 
 
+def cases(names, in_ci):
+    """The others run with --thorough."""
+    return [one if one in in_ci else pytest.param(one, marks=pytest.mark.thorough) for one in names]
+
+
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fedloom_api
-from tests.released.support import assert_holds, assert_same_metrics, fedloom
+from tests.released.support import assert_holds, assert_same_metrics, cases, fedloom
 
 SAME_LABELS = ["towers", "convolutions"]
 OTHER_LABELS = ["may-think", "must-think", "two-endings", "dated"]
@@ -18,7 +18,7 @@ def resume(name):
     return fedloom_api.load_result(name)
 
 
-@pytest.mark.parametrize("name", SAME_LABELS + OTHER_LABELS)
+@pytest.mark.parametrize("name", cases(SAME_LABELS + OTHER_LABELS, ["towers", "may-think"]))
 def test_a_result_gives_the_answer_that_it_learnt(released, name):
     then = released("families")[name]["predictions"]
     now = fedloom_api.load_predictor(f"{name}-result").predict_file("questions.jsonl", None, 10)
@@ -40,13 +40,13 @@ def test_a_merged_result_gives_that_answer_and_stops(released, name):
     assert response.rpartition("</think>")[2].strip() == "Y"
 
 
-@pytest.mark.parametrize("name", SAME_LABELS)
+@pytest.mark.parametrize("name", cases(SAME_LABELS, in_ci=["towers"]))
 def test_the_resumed_job_equals_its_unbroken_twin(released, name):
     twin = released("families")[name]
     assert_same_metrics(resume(name).metrics, twin["metrics"])
 
 
-@pytest.mark.parametrize("name", OTHER_LABELS)
+@pytest.mark.parametrize("name", cases(OTHER_LABELS, in_ci=["must-think"]))
 def test_the_resumed_job_keeps_its_saved_round_and_finishes(released, name):
     twin = released("families")[name]
     result = resume(name)

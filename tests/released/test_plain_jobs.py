@@ -26,6 +26,7 @@ def test_the_resumed_job_equals_its_unbroken_twin(released, name):
         assert_holds(ledger(state), twin["sites"][site]["ledger"], site)
 
 
+@pytest.mark.thorough
 def test_the_report_of_a_stopped_job_is_built(released):
     expected = released("plain_simulation")
     fedloom("report", "job")

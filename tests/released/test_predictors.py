@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fedloom_api
-from tests.released.support import assert_holds, fedloom, json_lines
+from tests.released.support import assert_holds, cases, fedloom, json_lines
 
 MERGED = [
     *("instruction", "no-chat-template", "per-site-adapters", "instruction-levels"),
@@ -33,6 +33,8 @@ def assert_predicts(now, then):
         {key: row[key] for key in row.keys() & {"prediction", "probability"}} for row in then
     ]
     assert_holds(now, answers, tolerance=2e-4)
+    for new, old in zip(now, then, strict=True):
+        assert old.keys() <= new.keys()
 
 
 def merged(folder, *options):
@@ -76,7 +78,7 @@ def test_outputs_for_two_spellings_of_a_label_are_added_up(released):
         assert row["prediction"] == max(summed, key=summed.get)
 
 
-@pytest.mark.parametrize("kind", MERGED)
+@pytest.mark.parametrize("kind", cases(MERGED, in_ci=["instruction", "text-lora"]))
 def test_a_result_merges_into_the_same_model(released, kind):
     expected = released("predictors")[kind]
     assert_holds(merged(kind, *at_site(expected)), expected["merged"])

@@ -60,6 +60,7 @@ def test_the_ledgers_hold_the_released_events_and_epsilon(released, name):
             assert old.items() <= new.items()
 
 
+@pytest.mark.thorough
 def test_a_new_job_adds_to_the_released_ledgers_under_their_unit(released):
     expected = released("private_federation")
     submit("next")
@@ -73,6 +74,7 @@ def test_a_new_job_adds_to_the_released_ledgers_under_their_unit(released):
         assert reported == pytest.approx(now["epsilon"])
 
 
+@pytest.mark.thorough
 def test_a_new_simulation_adds_to_the_ledgers_of_a_released_site_root(released):
     expected = released("private_simulation")
     fedloom("simulate", "recipe.toml", "--out", "next", "--set", "simulation.site_root=job/sites")

@@ -6,6 +6,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from tests.released.support import assert_holds, fedloom, ledger, read_json, study
 
 
@@ -29,11 +31,15 @@ def scores(verdicts):
     ]
 
 
-def test_a_stopped_study_gets_its_verdict_and_report(released):
+def test_a_stopped_study_gets_its_verdict(released):
     stopped = released("plain_study")["stopped"]
     now = json.loads(fedloom("verdict", "study", "--json"))
     assert_holds(scores(now), scores(stopped["verdict"]))
 
+
+@pytest.mark.thorough
+def test_a_stopped_study_gets_its_report(released):
+    released("plain_study")
     fedloom("report", "study")
     page = Path("study/report.html").read_text(encoding="utf-8")
     assert all(name in page for name in ("local", "fedavg", "fedprox", "even", "skewed"))

@@ -3,6 +3,7 @@ moves one, would keep such a job from resuming."""
 
 import csv
 import shutil
+import sys
 from pathlib import Path
 
 import openpyxl
@@ -47,6 +48,53 @@ def sources():
         "levels": POINTS | {"method": FEMAM},
     }
     return {name: stopped(name, USUAL | tables) for name, tables in cases.items()}
+
+
+@archive
+def reread_sources():
+    """Files that the released code accepted, and that are now read in another way."""
+    texts, rows = labelled.texts(20), tiny.rows(15)
+    lines = [f"{row['text']} fünf,{row['label']}\r\n" for row in texts]
+    Path("western.csv").write_bytes("".join(["text,label\r\n", *lines]).encode("cp1252"))
+    lines = [f'"{r["text"]}","{r["label"]}",{n if n % 9 else "NA"}\n' for n, r in enumerate(texts)]
+    Path("from-r.csv").write_text("".join(['"text","label","group"\n', *lines]))
+    respelt = [row | {"label": row["label"].title()} for row in texts[:9]]
+    tiny.save_rows(Path("spellings.jsonl"), [*respelt, *texts[9:]])
+    ids = [row | {"group": f"{'pP'[n % 2]}{n // 2}"} for n, row in enumerate(texts)]
+    tiny.save_rows(Path("ids.jsonl"), ids)
+    Path("splits").mkdir()
+    tiny.save_rows(Path("splits/train.jsonl"), texts[:30])
+    tiny.save_rows(Path("splits/test.jsonl"), texts[30:])
+    chats = [chat(row) for row in rows]
+    for one in chats:
+        one["messages"][-1]["reasoning_content"] = "By the digits."
+    tiny.save_rows(Path("reasoned.jsonl"), chats)
+    cases = {
+        "code-page": TEXTS | {"data": {"path": "western.csv"}},
+        "missing-values": TEXTS | {"data": {"path": "from-r.csv"}},
+        "label-spellings": TEXTS | {"data": {"path": "spellings.jsonl"}},
+        "id-spellings": TEXTS | {"data": {"path": "ids.jsonl"}},
+        "named-splits": TEXTS | {"data": {"path": "splits"}},
+        "reasoning": LANGUAGE | {"data": {"path": "reasoned.jsonl"}},
+    }
+    return {name: stopped(name, USUAL | tables) for name, tables in cases.items()}
+
+
+@archive
+def methods():
+    """Each keeps a state of its own at the sites or the coordinator. One is a user's own code."""
+    shutil.copy(labelled.OWN_TASK, "own_task.py")
+    # As an installed module, since a site's store would know a file by its path.
+    Path("installed").mkdir()
+    shutil.copy(labelled.OWN_TASK.with_name("own_method.py"), "installed/released_method.py")
+    sys.path.append(str(Path("installed").absolute()))
+    tiny.save_rows(Path("points.jsonl"), labelled.points(4, 40, groups=2))
+    names = {name: name for name in ("scaffold", "ditto", "fedper", "fedyogi", "fesem", "fedcam")}
+    names["own-method"] = "released_method:SparseMomentum"
+    return {
+        name: stopped(name, USUAL | POINTS | {"method": {"name": method, "rounds": 4}})
+        for name, method in names.items()
+    }
 
 
 def save_files():
