@@ -134,7 +134,8 @@ class LoraSettings(Section):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the adapter's input. It must be 0 in a private job."""
     targets: Annotated[list[Text], CommaSeparated, Field(min_length=1)] = ["all-linear"]
-    """Names of linear layers, such as `q_proj,v_proj,lm_head`."""
+    """Names of linear layers, such as `q_proj,v_proj,lm_head`. `all-linear` is [those of the
+    language model](models.md#what-is-adapted)."""
     merge: str = "fedsvd"
     """[`average`, `svd`, `frozen-a`, `fedsvd` or `shared-a`](methods.md#merging-rules). Default:
     `fedsvd`, or `frozen-a` [where the method needs it](personalised.md#baselines)."""

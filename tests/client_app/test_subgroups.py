@@ -52,7 +52,8 @@ def test_a_column_that_is_no_subgroup_is_refused(simulate, column, message):
 
 @pytest.mark.parametrize("public", ["validation", "test"])
 def test_a_private_site_tells_neither_unless_its_test_rows_are_public(simulate, public, capsys):
-    job = simulate("eval.subgroup=sex", "privacy.epsilon=8", f"simulation.public_splits={public}")
+    private = ("privacy.epsilon=8", f"simulation.public_splits={public}", "data.test_share=0.6")
+    job = simulate("eval.subgroup=sex", *private)
     [record] = scored(job)
     assert ("subgroups" in record) == ("errors" in record["scores"]) == (public == "test")
     assert main(["verdict", str(job.path), "--gate=100"]) == 0
