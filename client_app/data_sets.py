@@ -33,14 +33,19 @@ def shared_terms(site: SiteFile, store: SiteStore, asked: Instructions) -> dict[
     name = asked.recipe.data.name
     if asked.basis is None:  # so at the start of every job
         _register(site, store, name, columns_of(asked.recipe))
-        for other in site.data.keys() - {name}:
-            if site.data[other].privacy.demands_privacy or other in store.ledger.data_sets():
-                with suppress(InputError):  # what was noted of it earlier still counts
-                    _register(site, store, other, likely_columns(site.data[other], site)[0])
+        register_at_stake(site, store, but=name)
     others = store.register.sharing(name, site.data)
     if others and asked.basis is None:
         _log.info("The data set %s shares its budget with %s.", name, ", ".join(others))
     return {other: site.data[other].privacy if other in site.data else Terms() for other in others}
+
+
+def register_at_stake(site: SiteFile, store: SiteStore, but: str | None = None) -> None:
+    """Notes the people of the data sets that have a spend or a cap."""
+    for name, files in site.data.items():
+        if name != but and (files.privacy.demands_privacy or name in store.ledger.data_sets()):
+            with suppress(InputError):  # what was noted of it earlier still counts
+                _register(site, store, name, likely_columns(files, site)[0])
 
 
 def shared_budgets(site: SiteFile) -> list[list[str]]:

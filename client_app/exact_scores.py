@@ -20,6 +20,18 @@ def mean_scores(
     return Scores(rows=len(units), means=means | others, errors=errors)
 
 
+def part_scores(
+    values: Mapping[str, Sequence[float]], units: Sequence[Hashable], names: Sequence[str]
+) -> dict[str, Scores]:
+    """`names` has each row's part, or "" for none."""
+    scores = {}
+    for name in sorted(set(names) - {""}):
+        rows = [row for row, own in enumerate(names) if own == name]
+        columns = {score: [column[row] for row in rows] for score, column in values.items()}
+        scores[name] = mean_scores(columns, [units[row] for row in rows])
+    return scores
+
+
 def _standard_error(column: Sequence[float], units: Sequence[Hashable]) -> float:
     """Cluster-robust (Liang and Zeger, 1986). With one row a unit, it is the usual one."""
     mean, residuals = fmean(column), defaultdict[Hashable, float](float)

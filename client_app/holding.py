@@ -5,7 +5,6 @@ site declared public. In any other, it rests on at least `min_rows` units.
 """
 
 import random
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 import torch
 
 from client_app.errors import SiteError
-from client_app.exact_scores import mean_scores
-from client_app.min_rows import large_parts, spread
+from client_app.exact_scores import mean_scores, part_scores
+from client_app.min_rows import named_if_large, spread, units_by
 from client_app.premises import Premises
 from client_app.privacy.account import Account
 from client_app.privacy.noisy_sums import BoundedMeans, commonest_label, noisy_sum, noisy_tally
@@ -82,15 +81,7 @@ class Holding:
             metrics = self._recipe.score_names
             self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, metrics, label)
             return
-        examples, units = self._sample("test", self._recipe.eval.test_rows)
-        if not examples:
-            return
-        values = self._row_scores(weights, examples)
-        pooled = self._reader.pooled_scores(examples)
-        self._measured["scores"] = mean_scores(values | _hits(examples, label), units, **pooled)
-        self._measured["languages"] = self._language_scores(examples, units, values)
-        if column := self._recipe.eval.subgroup:
-            self._measured["subgroups"] = self._subgroup_scores(weights, column, label)
+        self._measured |= self._exact_scores(weights, label)
 
     def size(self) -> int:
         """What the site weighs in an average."""
@@ -139,37 +130,48 @@ class Holding:
         rows, keys = rows_and_units(units)
         choices = choose(rows)
         if self._min_rows > 1:
-            kinds = [repr(kind(row)) for row in rows]
-            large = set(large_parts(_units_by(kinds, keys), self._min_rows))
-            choices[[place for place, one in enumerate(kinds) if one not in large]] = -1
+            kinds = named_if_large([repr(kind(row)) for row in rows], keys, self._min_rows)
+            choices[[place for place, name in enumerate(kinds) if not name]] = -1
         return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
 
     def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, list[float]]:
         return {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
 
-    def _language_scores(
-        self, examples: Sequence[Example], units: Sequence[Hashable], values: dict[str, list[float]]
-    ) -> dict[str, Scores]:
-        tags = [(e.language and self._premises.language_label(e.language)) or "" for e in examples]
-        scores = {}
-        for tag in large_parts(_units_by(tags, units), self._min_rows):
-            rows = [row for row, own in enumerate(tags) if own == tag]
-            columns = {name: [column[row] for row in rows] for name, column in values.items()}
-            scores[tag] = mean_scores(columns, [units[row] for row in rows])
-        return scores
+    def _exact_scores(self, weights: Tensors, commonest: int | None) -> dict[str, Any]:
+        column, limit = self._recipe.eval.subgroup, self._recipe.eval.test_rows
+        subgroups = self._premises.subgroups(self._asked, self._reader, column) if column else {}
+        # Under a floor all parts are cut from one sample, or two samples could differ by one row.
+        cut = subgroups if self._min_rows > 1 else {}
+        examples, units = self._sample("test", limit, [u for part in cut.values() for u in part])
+        if not examples:
+            return {}
+        values = self._row_scores(weights, examples)
+        with_hits = values | _hits(examples, commonest)
+        pooled = self._reader.pooled_scores(examples)
+        tags = [self._premises.language_label(e.language) if e.language else "" for e in examples]
+        tags = named_if_large(tags, units, self._min_rows)
+        found: dict[str, Any] = {"scores": mean_scores(with_hits, units, **pooled)}
+        if cut:
+            own = {id(row): name for name, part in cut.items() for unit in part for row in unit}
+            names = named_if_large([own[id(row)] for row in examples], units, self._min_rows)
+            found["subgroups"] = part_scores(with_hits, units, names)
+            cells = units_by([repr(pair) for pair in zip(tags, names, strict=True)], units)
+            if min(map(len, cells.values())) < self._min_rows:  # a language less a subgroup
+                tags = [""] * len(tags)
+        elif column:
+            found["subgroups"] = {
+                name: self._own_sample_scores(weights, part, commonest)
+                for name, part in subgroups.items()
+                if part
+            }
+        return found | {"languages": part_scores(values, units, tags)}
 
-    def _subgroup_scores(
-        self, weights: Tensors, column: str, commonest: int | None
-    ) -> dict[str, Scores]:
-        """Each gets a sample of its own, so that a rare one is not judged by a handful of rows."""
-        subgroups = self._premises.subgroups(self._asked, self._reader, column)
-        parts = {name: set(rows_and_units(rows)[1]) for name, rows in subgroups.items()}
-        scores = {}
-        for name in large_parts(parts, self._min_rows):
-            examples, units = self._sample("test", self._recipe.eval.test_rows, subgroups[name])
-            values = self._row_scores(weights, examples) | _hits(examples, commonest)
-            scores[name] = mean_scores(values, units)
-        return scores
+    def _own_sample_scores(
+        self, weights: Tensors, part: Sequence[Unit], commonest: int | None
+    ) -> Scores:
+        """So that a rare subgroup is not judged by a handful of rows."""
+        examples, units = self._sample("test", self._recipe.eval.test_rows, part)
+        return mean_scores(self._row_scores(weights, examples) | _hits(examples, commonest), units)
 
     def _commonest(self) -> int | None:
         """The label that a classifier is compared with always giving. It is scored once a job."""
@@ -242,10 +244,3 @@ def _count(examples: Sequence[Example]) -> SplitCount:
 
 def _hits(examples: Sequence[Any], label: int | None) -> dict[str, list[float]]:
     return {} if label is None else {COMMONEST: [float(e.label == label) for e in examples]}
-
-
-def _units_by(names: Sequence[str], units: Sequence[Hashable]) -> dict[str, set[Hashable]]:
-    found = defaultdict(set)
-    for name, unit in zip(names, units, strict=True):
-        found[name].add(unit)
-    return found

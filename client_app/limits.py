@@ -14,6 +14,7 @@ def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     _at_most(method.rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
     _at_most(train.batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
     _at_most(recipe.lora.rank, limits.max_rank, Failure.RANK_TOO_HIGH)
+    _at_most(recipe.task.image_size, limits.max_image_size, Failure.IMAGE_TOO_LARGE)
     lengths = (recipe.task.max_tokens, recipe.eval.max_new_tokens, *recipe.prompt.all_lengths)
     _at_most(max(*lengths, train.micro_batch_tokens or 0), limits.max_tokens, Failure.TOO_LONG)
     if recipe.privacy:

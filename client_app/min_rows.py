@@ -4,8 +4,9 @@ A unit is a patient or a group where the rows name one, and otherwise a row.
 """
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence, Set
+from itertools import product
 
 from fedloom.recipe import TrainSettings
 
@@ -44,21 +45,31 @@ def spread_batches(
 ) -> bool:
     """Spreads each run of `lasting` batches, in place. Says whether the last run has enough units.
 
-    Of a batch `in_halves`, only the second half's gradient is sure to count.
+    Of batches `in_halves`, the first halves give the loss and the second the update.
     """
+    parts = 2 if in_halves and batches and len(batches[0]) > 1 else 1
     found = []
-    for end in range(len(batches), 0, -lasting):
-        places = [
-            (batch, place)
-            for batch in batches[max(end - lasting, 0) : end]
-            for place in range(len(batch))
-            if not in_halves or place % 2 or len(batch) == 1
-        ]
-        rows = spread([batch[place] for batch, place in places], units, least, seed + end)
+    for end, part in product(range(len(batches), 0, -lasting), range(parts)):
+        run = batches[max(end - lasting, 0) : end]
+        places = [(batch, place) for batch in run for place in range(part, len(batch), parts)]
+        rows = spread([batch[place] for batch, place in places], units, least, seed + end + part)
         for (batch, place), row in zip(places, rows, strict=True):
             batch[place] = row
         found.append(len({units[row] for row in rows}))
-    return bool(found) and found[0] >= least
+    return min(found[:parts], default=0) >= least
+
+
+def named_if_large(names: Sequence[str], units: Sequence[Hashable], least: int) -> list[str]:
+    """Each row's part, or "" if that part's figures may not leave."""
+    large = set(large_parts(units_by(names, units), least))
+    return [name if name in large else "" for name in names]
+
+
+def units_by(names: Sequence[str], units: Sequence[Hashable]) -> dict[str, set[Hashable]]:
+    found = defaultdict(set)
+    for name, unit in zip(names, units, strict=True):
+        found[name].add(unit)
+    return found
 
 
 def large_parts(parts: Mapping[str, Set[Hashable]], least: int) -> list[str]:

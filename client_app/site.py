@@ -187,7 +187,9 @@ class Site:
         first, size = (self._asked.round - 1) * steps, self.recipe.train.batch_size
         drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
         if self._min_rows > 1:
-            lasting = lasting_steps(steps, settings, self.recipe.method.mu)
+            lasting = lasting_steps(
+                1 if rule.shows_steps else steps, settings, self.recipe.method.mu
+            )
             seed = self._seed("spread", first)
             if not spread_batches(drawn, units, self._min_rows, seed, lasting, rule.in_halves):
                 self.trained_on_too_few = True

@@ -41,6 +41,7 @@ class Limits(Section):
     max_steps: PositiveInt = 10_000  # in one round
     max_batch_size: PositiveInt = 4096
     max_tokens: PositiveInt = 131_072
+    max_image_size: PositiveInt = 512
     max_rank: PositiveInt = 1024
 
 

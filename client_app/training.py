@@ -36,6 +36,7 @@ class StepRule:
     # From a first gradient to a move of the weights. The step's gradient is taken after that move.
     look_ahead: Callable[[Tensors], Tensors] | None = None
     in_halves: bool = False  # each of those two gradients has its own half of the batch
+    shows_steps: bool = False  # a second upload beside the weights can give a step's gradient away
 
 
 PLAIN = StepRule()

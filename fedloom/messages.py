@@ -77,6 +77,7 @@ class Failure(StrEnum):
     TOO_MANY_STEPS = "a round has more steps than its allow.max_steps"
     BATCH_TOO_LARGE = "train.batch_size is above its allow.max_batch_size"
     RANK_TOO_HIGH = "lora.rank is above its allow.max_rank"
+    IMAGE_TOO_LARGE = "task.image_size is above its allow.max_image_size"
     TOO_LONG = "task.max_tokens, or another length in tokens, is above its allow.max_tokens"
     TOO_FEW_ROWS = (
         "its reply would rest on fewer units than its allow.min_rows, which is 10 by default. "

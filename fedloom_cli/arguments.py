@@ -170,6 +170,7 @@ def _for_servers(command: AddCommand) -> None:
 
     ledger = command("ledger", "show a site's privacy spend")
     ledger.add_argument("folder", type=_path, metavar="SITE_DIR", help="its kit or state folder")
+    ledger.add_argument("--state", type=_path, metavar="DIR", help="(default: the kit's own)")
     ledger.add_argument("--json", action="store_true")
     ledger.add_argument("--data", metavar="NAME", help="one data set, if the site has several")
     ledger.add_argument("--delta", type=float, help="(default: the site's own)")

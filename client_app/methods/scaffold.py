@@ -29,7 +29,7 @@ def train(site: Site, request: Request) -> Answer:
             trained[name].grad = gradient + (common[name] - own[name]).to(gradient.device)
 
     weights = replace(request, tensors=without(CONTROL, request.tensors))
-    answer = steps.train_from_global(site, weights, StepRule(correct=correct))
+    answer = steps.train_from_global(site, weights, StepRule(correct=correct, shows_steps=True))
     if answer.state != "done":
         return answer
     site.state.tensors["control"] = mean

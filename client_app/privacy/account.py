@@ -141,7 +141,8 @@ class Account:
                 continue
             # A site that takes up `required` after plain jobs has promised nothing about those.
             if terms.epsilon_cap and not all(event.private for event in events):
-                raise SiteError(Failure.OVER_CAP, f"{name} has been used without privacy")
+                names = " or ".join(self._all_terms)
+                raise SiteError(Failure.OVER_CAP, f"{names} has been used without privacy")
             total = epsilon_of([*(e.release for e in events if e.private), *to_come], terms.delta)
             if total > terms.cap:
                 cause = f"epsilon would reach {total:.4g}; the cap of {name} is {terms.cap:g}"

@@ -70,15 +70,17 @@ class Receipt(BaseModel, frozen=True):
 @dataclass(frozen=True)
 class Receipts:
     folder: SiteFolder
-    elsewhere: Sequence[Path] = ()
+    elsewhere: Path
+    named_as: str  # to `fedloom ledger`, so that it finds both
 
     @classmethod
     def of_site(cls, site: SiteFile) -> Self:
-        return cls(site.folder, [site.receipts / f"{site.name}.json"])
+        return cls(site.folder, site.receipts / f"{site.name}.json", f"KIT --state {site.state}")
 
     @classmethod
     def of_simulated(cls, folder: SiteFolder) -> Self:
-        return cls(folder, [folder.root.parent / ".receipts" / f"{folder.root.name}.json"])
+        root = folder.root
+        return cls(folder, root.parent / ".receipts" / f"{root.name}.json", str(root))
 
     def read(self) -> Receipt:
         return Receipt().joined(total for path in self._paths for total in _read(path).totals)
@@ -91,7 +93,7 @@ class Receipts:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(path, receipt.model_dump_json(indent=2))
             except OSError as error:
-                if path not in self.elsewhere or error.errno not in _READ_ONLY:
+                if path != self.elsewhere or error.errno not in _READ_ONLY:
                     raise
         return receipt
 
@@ -102,7 +104,7 @@ class Receipts:
                 f"The privacy ledger in {self.folder.store} lacks spend that the site's receipts "
                 f"show (data set {names}). The store was deleted or restored from an older copy, "
                 "or this is the wrong state folder. Put the latest store back, or go on with "
-                f"`fedloom ledger {self.folder.root} --recover`, which charges that spend again."
+                f"`fedloom ledger {self.named_as} --recover`, which charges that spend again."
             )
 
     def check(self, ledger: Ledger, handed: Receipt) -> None:
@@ -125,7 +127,7 @@ class Receipts:
 
     @property
     def _paths(self) -> list[Path]:
-        return [self.folder.root / "receipt.json", *self.elsewhere]
+        return [self.folder.root / "receipt.json", self.elsewhere]
 
 
 def require_whole(site: SiteFile, note: bool = False) -> str:

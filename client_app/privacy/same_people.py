@@ -79,17 +79,22 @@ class Register:
         known = self.people() if people is None else people
         apart = set(self._rows("separate", "one, other"))
 
-        def may_be_renamed(old: str, new: str) -> bool:
-            """For a name whose rows were gone before they could be hashed."""
-            is_gone = old in used and old not in (*known, *offered) and new in known
-            return is_gone and (new not in used or used[new][0] > used[old][1])
+        # A name whose rows were gone before they could be hashed goes with the next new name.
+        successors = {}
+        for old in used.keys() - {*known, *offered}:
+            later = [new for new in used if used[new][0] > used[old][1]]
+            successors[old] = min(
+                later, key=used.__getitem__, default=None if name in used else name
+            )
 
         def are_same(one: str, other: str) -> bool:
             if tuple(sorted((one, other))) in apart:
                 return False
             if one in known and other in known:
                 return known[one].overlaps(known[other])
-            return may_be_renamed(one, other) or may_be_renamed(other, one)
+            return any(
+                successors.get(a) == b and b in known for a, b in [(one, other), (other, one)]
+            )
 
         found = [name]
         for one in found:

@@ -4,14 +4,15 @@ import json
 import math
 import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import groupby
 from pathlib import Path
 
-from client_app import audit, site_file
+from client_app import audit
 from client_app.privacy.ledger import Event, reading, spent
 from client_app.privacy.receipts import Receipts
 from client_app.privacy.same_people import Register
+from client_app.site_file import FILE_NAME, SiteFile, load_site_file
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
 from fedloom.site_folder import SiteFolder
@@ -21,17 +22,21 @@ FORMAT = 1
 
 
 def run(arguments: Namespace) -> None:
-    receipts, terms = _open(arguments.folder)
+    site = _site_of(arguments.folder, arguments.state)
+    terms = {name: data.privacy for name, data in site.data.items()} if site else {}
+    folder = SiteFolder(arguments.folder)
+    receipts = Receipts.of_site(site) if site else Receipts.of_simulated(folder)
     store = receipts.folder.store
     if arguments.recover:
-        _recover(receipts)
+        _recover(receipts, site)
     if not store.is_file() and not receipts.read().totals:
         raise _no_store(arguments.folder, receipts.folder)
     with reading(store, missing_ok=True) as ledger:
         receipts.require_whole(ledger.totals())
         known = list(dict.fromkeys([*terms, *ledger.data_sets()])) or ["default"]
+        seen = {*known, *Register(ledger.query).stamps()}  # some only in a job that was refused
     for name in filter(None, (arguments.data, arguments.separate)):
-        if name not in known:
+        if name not in seen:
             raise InputError(f"The site has no data set {name!r}. {suggestion(name, known)}")
     names = [arguments.data] if arguments.data else known
     if arguments.json and len(names) > 1:
@@ -62,12 +67,14 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(facts | ({"shared_with": shared} if shared else {}), indent=2))
 
 
-def _open(path: Path) -> tuple[Receipts, dict[str, Terms]]:
+def _site_of(path: Path, state: Path | None) -> SiteFile | None:
     """`path` is a site's kit, its state folder, or a simulated site's folder."""
-    if path.is_file() or (path / site_file.FILE_NAME).is_file():
-        site = site_file.load_site_file(path)
-        return Receipts.of_site(site), {name: data.privacy for name, data in site.data.items()}
-    return Receipts(SiteFolder(path)), {}
+    if state or path.is_file() or (path / FILE_NAME).is_file():
+        return load_site_file(path, state)
+    with suppress(InputError):  # the kit has a receipt too
+        if (site := load_site_file(path.parent)).state.resolve() == path.resolve():
+            return site
+    return None
 
 
 def _no_store(path: Path, folder: SiteFolder) -> InputError:
@@ -80,15 +87,19 @@ def _no_store(path: Path, folder: SiteFolder) -> InputError:
     )
 
 
-def _recover(receipts: Receipts) -> None:
-    from client_app.store import SiteStore  # it imports torch, which reading does without
+def _recover(receipts: Receipts, site: SiteFile | None) -> None:
+    from client_app.data_sets import register_at_stake  # these import torch, unlike reading
+    from client_app.store import SiteStore
 
     lost = []
     if receipts.read().totals:
         receipts.folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with closing(SiteStore(receipts.folder.store)) as store, store.transaction():
-            lost = receipts.recover(store.ledger)
-    done = "The lost spend is charged again, and the audit log says so."
+        with closing(SiteStore(receipts.folder.store)) as store:
+            with store.transaction():
+                lost = receipts.recover(store.ledger)
+            if site:
+                register_at_stake(site, store)
+    done = f"The lost spend is charged again in {receipts.folder.store}, and logged."
     print(done if lost else "The receipts here show no lost spend.", file=sys.stderr)
 
 

@@ -1,5 +1,7 @@
 """Without privacy, nothing leaves a real site that rests on a few units; and work is bounded."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,8 @@ from client_app.holding import Holding
 from client_app.methods import fedavg
 from client_app.min_rows import large_parts, spread, spread_batches
 from client_app.site import Answer
+from fedloom.catalog import CONTROL
+from fedloom.tensors import prefixed
 from tests.support.hospital import Hospital
 from tests.support.tiny import byte_tokenizer
 
@@ -39,9 +43,13 @@ def hospital(tmp_path, recipe, model):
     def with_rows(rows, data="", **allow):
         site = Hospital(tmp_path, recipe, model, rows)
         site.offer('unit = "patient"', data=data, **{"min_rows": None} | allow)
-        return lambda *overrides, **fields: site.send(
-            site.request(*USUAL, *overrides, private=False, **fields)
-        )
+
+        def ask(*overrides, controls=False, **fields):
+            request = site.request(*USUAL, *overrides, private=False, **fields)
+            extra = prefixed(CONTROL, site.start) if controls else {}
+            return site.send(replace(request, tensors=site.start | extra))
+
+        return ask
 
     return with_rows
 
@@ -57,6 +65,7 @@ def hospital(tmp_path, recipe, model):
         (["train.learning_rate=0.5", "train.weight_decay=2.0"], "TOO_FEW_ROWS"),
         (["method.name=fedprox", "train.learning_rate=0.5", "method.mu=2.0"], "TOO_FEW_ROWS"),
         (["method.name=per-fedavg"], "TOO_FEW_ROWS"),  # six of its twelve rows only look ahead
+        (["task.image_size=513"], "IMAGE_TOO_LARGE"),
         (["train.steps=10001"], "TOO_MANY_STEPS"),
         (["method.adapt_steps=10001"], "TOO_MANY_STEPS"),
         (["method.rounds=100001"], "TOO_MANY_ROUNDS"),
@@ -116,6 +125,32 @@ def test_a_small_language_or_subgroup_is_left_out_and_cannot_be_had_by_subtracti
     assert (report.scores.rows, report.scores.errors["units"]) == (130, 91)
     assert {name: one.rows for name, one in report.languages.items()} == {"de": 60}
     assert {name: one.rows for name, one in report.subgroups.items()} == {"a": 60}
+
+
+def test_no_two_figures_of_a_reply_differ_by_one_patient(hospital):
+    rows = stays(*[1] * 20, prefix="a", lang="de", ward="a")
+    rows += stays(1, prefix="b", lang="de", ward="b")
+    rows += stays(*[1] * 19, prefix="c", lang="es", ward="b")
+    ask = hospital(rows, data='test_path = "rows.jsonl"\nsubgroups.ward = ["a", "b"]')
+    assert ask("eval.subgroup=ward", "eval.test_rows=40", **SCORE).report.languages == {}
+    report = ask("eval.subgroup=ward", "eval.test_rows=39", **SCORE).report
+    parts = report.subgroups.values()
+    assert sum(part.rows for part in parts) == report.scores.rows == 39
+    total = sum(part.rows * part.means["loss"] for part in parts)
+    assert total == pytest.approx(39 * report.scores.means["loss"])
+
+
+def test_scaffold_needs_the_floor_in_every_batch(hospital):
+    ask = hospital(stays(*[1] * 100))
+    for size, failure in [(5, "TOO_FEW_ROWS"), (10, None)]:
+        overrides = ("method.name=scaffold", f"train.batch_size={size}")
+        assert ask(*overrides, controls=True).report.failure == failure
+
+
+def test_both_halves_of_a_batch_are_spread():
+    batches = [[0, 0, 0, 0], [0, 0, 0, 0]]
+    assert spread_batches(batches, range(9), least=4, seed=0, lasting=2, in_halves=True)
+    assert [len({row for batch in batches for row in batch[n::2]}) for n in (0, 1)] == [4, 4]
 
 
 def test_a_method_gets_no_sum_or_count_of_a_few_patients(hospital, monkeypatch):

@@ -3,6 +3,8 @@
 import errno
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -15,6 +17,7 @@ from fedloom import keys, wire
 from fedloom_cli.main import main
 from tests.support import tiny
 from tests.support.hospital import ROWS, Hospital
+from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 
 CAP = ("epsilon_cap = 2.5", 'unit = "patient"')  # room for one job at epsilon 2, and not two
 OTHERS = [
@@ -87,8 +90,9 @@ def test_a_lost_spend_stops_the_site_until_its_owner_puts_it_back(
     site.receipt = ""
     with pytest.raises(receipts.LostSpendError, match="deleted or restored from an older copy"):
         receipts.require_whole(load_site_file(site.folder))
-    assert main(["ledger", str(site.folder)]) == 2
-    assert "--recover" in capsys.readouterr().err
+    for folder in (site.folder, site.folder / "state"):
+        assert main(["ledger", str(folder)]) == 2
+        assert "--recover" in capsys.readouterr().err
 
     assert ledger("--recover")["epsilon"] == ledger("--recover")["epsilon"] == spent
     assert len(logged(site, "recovered")) == 1
@@ -216,6 +220,41 @@ def test_a_renaming_is_presumed_if_the_store_no_longer_knows_the_old_rows(site, 
     path.write_text(path.read_text().replace("data.default", "data.b"))
     site.restart()
     assert site.ask("data.name=b", job="job-2").failure == "OVER_CAP"
+
+
+def test_a_name_that_is_gone_does_not_join_all_later_ones(site):
+    site.offer()
+    site.ask(private=False)
+    with closing(sqlite3.connect(site.folder / "state" / "site.sqlite")) as store:
+        store.execute("DROP TABLE people")  # as the first release left it
+    site.offer(more=second(site, OTHERS, *CAP))
+    path = site.folder / "site.toml"
+    path.write_text(path.read_text().replace("data.default", "data.a"))
+    site.restart()
+    assert site.ask("data.name=a", private=False, job="job-2").failure is None
+    assert site.ask("data.name=b", job="job-3").privacy.epsilon < 2
+
+
+def test_a_recovered_spend_follows_its_people_to_a_new_name(site, ledger):
+    spend(site)
+    delete_state(site.folder, None)
+    ledger("--recover")
+    tiny.save_rows(site.folder / "rows.jsonl", OTHERS)
+    site.offer(*CAP, more=second(site, ROWS, *CAP))
+    assert site.ask("data.name=b", job="job-2").failure == "OVER_CAP"
+
+
+def test_the_command_finds_a_state_folder_that_is_kept_elsewhere(site, tmp_path_factory):
+    site.offer(*CAP, more=second(site, [*OTHERS, OTHERS[0] | {"patient": "p3"}], *CAP))
+    spent = spend(site)
+    site.ask("data.name=b", job="job-2")
+    state = (site.folder / "state").rename(tmp_path_factory.mktemp("volume") / "state")
+    assert main(["ledger", str(state), "--data=b", "--separate=default"]) == 0
+    (state / "site.sqlite").unlink()
+    assert main(["ledger", str(site.folder), f"--state={state}", "--recover"]) == 0
+    assert [event.job for event in ledger_of(state)] == ["recovered"] * 2
+    assert prv_epsilon(releases_in(ledger_of(state)), 1e-5) == pytest.approx(spent, abs=0.03)
+    assert not (site.folder / "state").exists()
 
 
 def test_other_people_have_their_own_budget(site):
