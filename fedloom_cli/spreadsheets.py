@@ -14,13 +14,14 @@ Record = Mapping[str, Any]
 _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@\t\r＝＋－＠])')
 _PLAIN_NUMBER = re.compile(r"-\d+([.,]\d+)?")
 _MAX_CELL = 32_767  # characters, beyond which openpyxl would cut a text without a word
+_MAX_WHOLE_NUMBER = 10**15  # a workbook would round a longer id
 _MAX_ROWS = 2**20 - 1
 
 
 def as_csv(first_columns: Sequence[str], rows: Sequence[Record]) -> str:
     columns = _columns(first_columns, rows)
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text)  # with CRLF between rows, or a CR within a cell would get no quotes
     writer.writerow(map(_inert, columns))
     writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()
@@ -37,6 +38,8 @@ def as_workbook(first_columns: Sequence[str], rows: Sequence[Record]) -> bytes:
     for number, row in enumerate([dict(zip(columns, columns, strict=True)), *rows], start=1):
         for place, column in enumerate(columns, start=1):
             value = row.get(column)
+            if isinstance(value, int) and abs(value) >= _MAX_WHOLE_NUMBER:
+                value = str(value)
             if not isinstance(value, str):
                 sheet.cell(number, place, value)
             elif len(value) > _MAX_CELL or ILLEGAL_CHARACTERS_RE.search(value):

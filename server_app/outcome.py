@@ -111,16 +111,23 @@ class Outcome:
     @cached_property
     def gives_one_label(self) -> bool:
         scored = [after for _, after in self._pairs.values() if after]
-        return any(scores["rows"] >= _TELLING_ROWS for scores in scored) and all(
+        erring = [scores for scores in scored if scores["means"].get("accuracy") != 1]
+        return any(scores["rows"] >= _TELLING_ROWS for scores in erring) and all(
             scores["means"].get(TOP_SHARE) == 1 for scores in scored
         )
+
+    @property
+    def _cannot_be_beaten(self) -> bool:
+        """As where each site holds one label, and the classifier gives it."""
+        both = (self.overall.reference, self.overall.result)
+        return all(one and one.value == 1 and not one.is_noised for one in both)
 
     @property
     def has_learnt(self) -> bool | None:
         """Whether a classifier is shown to beat the commonest label. None if nothing tells."""
         if self.gives_one_label:
             return False
-        if not self.against_commonest or self.overall.gain is None:
+        if not self.against_commonest or self.overall.gain is None or self._cannot_be_beaten:
             return None
         return self.overall.verdict == "better"
 
@@ -176,6 +183,8 @@ class Outcome:
             figures += f", against {self._shown(one.reference)} for {_COMMONEST_WORDS}"
         if self.gives_one_label:
             finding = "has learnt nothing: it gives all test rows of a site the same label"
+        elif self._cannot_be_beaten:
+            finding = "makes no error, but each site's test rows have one label, which shows little"
         elif one.gain is None:
             return f"Whether the classifier beats {_COMMONEST_WORDS} is not known. {figures}."
         elif one.verdict == "better":

@@ -61,6 +61,16 @@ def test_a_classifier_that_has_learnt_is_told_so(recipes, tmp_path):
     assert job.summary["outcome"]["has_learnt"] is True
 
 
+def test_a_faultless_classifier_at_sites_of_one_label_is_not_said_to_have_learnt_nothing(
+    recipes, tmp_path
+):
+    rows = [row | {"ward": row["label"]} for row in labelled.points(2, 200)]
+    settings = ("partition.kind=column", "partition.column=ward", "train.learning_rate=0.5")
+    job = run_job(recipes.on_points(rows, "method.name=local", *settings), tmp_path)
+    assert said(tmp_path).startswith("The classifier makes no error, but each site's test rows")
+    assert job.summary["outcome"]["has_learnt"] is None
+
+
 def test_a_private_site_picks_its_commonest_label_under_noise_and_at_no_further_charge(
     recipes, tmp_path, monkeypatch
 ):

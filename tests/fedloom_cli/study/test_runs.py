@@ -159,7 +159,7 @@ def test_no_cell_is_a_formula_whichever_separator_a_spreadsheet_expects(separato
     lines = as_csv(["gain", "site"], [{"gain": 1, "site": name} for name in names]).splitlines()
     cells = [cell for row in csv.reader(lines, delimiter=separator) for cell in row]
     assert not [cell for cell in cells if cell.strip().startswith(tuple("=+-@＝"))]
-    assert as_csv([], [{"site": "a-b; c", "gain": -0.5}]) == "site,gain\na-b; c,-0.5\n"
+    assert as_csv([], [{"site": "a-b; c", "gain": -0.5}]) == "site,gain\r\na-b; c,-0.5\r\n"
 
 
 def test_names_stay_text_in_the_report_and_the_csv(study, out, tmp_path):
