@@ -53,6 +53,11 @@ class SimulatedVenue:
     def __init__(
         self, recipe: Recipe, out: Path, first_rules: bool, saved: Identity | None
     ) -> None:
+        if recipe.partition.column and recipe.partition.kind != "column" and not first_rules:
+            raise InputError(
+                f"partition.column names the sites, but partition.kind is {recipe.partition.kind}. "
+                "Remove one of the two."
+            )
         self._recipe = recipe
         self._first_rules = first_rules
         self.root = Path(recipe.simulation.site_root or out / "sites")
@@ -61,10 +66,6 @@ class SimulatedVenue:
         # In a private job's outputs they would tell of the rows.
         found = check_sites(recipe, self._dealt)
         self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
-        if recipe.partition.column and recipe.partition.kind != "column":
-            self.warnings.append(
-                f'partition.column is not used, since partition.kind is "{recipe.partition.kind}".'
-            )
         self.allotments = allot_rows(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.hardware = recipe.simulation.hardware

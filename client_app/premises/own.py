@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from client_app.crew import Crew
 from client_app.errors import SiteError
+from client_app.min_rows import spread
 from client_app.policy import Policy
 from client_app.premises.base import by_subgroup, encoded
 from client_app.privacy.ledger import read_ledgers
@@ -165,11 +166,22 @@ class OwnPremises:
         recipe, terms, split = asked.recipe, self.terms(asked), self._unchanged_split(asked)
         labels = row_labels(split.rows, columns_of(recipe))
         kept = at_most(split.numbers["train"], labels, recipe.data, recipe.seed, asked.site)
+        if not (recipe.privacy or recipe.data.shots or self._keeps_first_rules(asked.job)):
+            kept = self._of_enough_units(kept, split, terms.unit, recipe.seed)
         chosen = split.numbers | {"train": kept}
         return {
             name: encoded(asked, terms, task, split.rows.select(n).to_list())
             for name, n in chosen.items()
         }
+
+    def _of_enough_units(
+        self, kept: list[int], split: SplitRows, unit: str | None, seed: int
+    ) -> list[int]:
+        """Or the few rows that a limit leaves could by chance be of too few patients to train."""
+        train, keys = split.numbers["train"], split.rows[unit][:] if unit else split.keys
+        places = {row: place for place, row in enumerate(train)}
+        drawn, units = [places[row] for row in kept], [keys[row] for row in train]
+        return [train[place] for place in spread(drawn, units, self.site.allow.min_rows, seed)]
 
     def _require_same_rows(self, job: str, digest: str) -> None:
         """A digest, since a copy for each job would outlive the deletion of a record."""

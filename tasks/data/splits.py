@@ -8,7 +8,7 @@ rows to a file moves none of the old ones.
 import hashlib
 import json
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -175,7 +175,8 @@ def _group_keys(rows: Dataset, columns: Columns, found: list[tuple[str, ...]]) -
 def _linked(groups: list[SplitKey], units: list[SplitKey]) -> list[SplitKey]:
     """One key for all rows that a chain of shared groups and units connects.
 
-    Copies of a text link nothing here: one stock phrase would chain most patients together.
+    Copies of a text link nothing here: one stock phrase would chain most patients together. Nor
+    do groups that chain most rows together, such as wards, since nothing could be held out.
     """
     links = DisjointSet(units)
     for group, unit in zip(groups, units, strict=True):
@@ -183,7 +184,10 @@ def _linked(groups: list[SplitKey], units: list[SplitKey]) -> list[SplitKey]:
             links.add(group)
             links.merge(group, unit)
     first = {links[next(iter(subset))]: min(subset) for subset in links.subsets()}
-    return [first[links[unit]] for unit in units]
+    keys = [first[links[unit]] for unit in units]
+    [(largest, rows)] = Counter(keys).most_common(1)
+    chained = {unit for unit, key in zip(units, keys, strict=True) if key == largest}
+    return units if 2 * rows > len(keys) and len(chained) > 1 else keys
 
 
 def _keys_of_copies(

@@ -1,6 +1,7 @@
 """How a real site splits its rows, and which unit it protects."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,6 +102,25 @@ def test_without_privacy_a_group_of_patients_stays_together_too(site, recipe):
     held = patients_in(premises.split(recipe(), "job-1"))
     assert all(held.values())
     assert sum(len({patient // 2 for patient in some}) for some in held.values()) == 30
+
+
+def test_groups_as_wide_as_wards_leave_the_split_to_the_unit(site, recipe):
+    rows = notes(range(300), id=own_id, group=lambda patient, n: f"ward {(patient + n) % 7}")
+    held = patients_in(site(rows, privacy={"unit": "id"}).split(recipe(), "job-1"))
+    assert [len(some) for some in held.values()] == pytest.approx([180, 60, 60], abs=20)
+    assert sum(map(len, held.values())) == 300
+
+
+@pytest.mark.parametrize("column", ["group", "id"])
+def test_a_limit_of_ten_rows_keeps_those_of_ten_patients(site, recipe, column):
+    terms = {"unit": "id"} if column == "id" else {}
+    premises = site(notes(range(30), **{column: own_id}), privacy=terms)
+    reader = SimpleNamespace(encode=list)
+    for seed in range(5):
+        told = recipe("data.max_train_rows=10", f"seed={seed}").for_sites()
+        asked = Instructions(job="job-1", site="north", stage="s", round=1, action="a", recipe=told)
+        train = premises.examples(asked, reader)["train"]
+        assert len({row[column] for [row] in train}) == len(train) == 10
 
 
 def test_a_site_with_16_patients_has_every_split_for_every_seed(site, recipe):

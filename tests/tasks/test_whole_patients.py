@@ -99,6 +99,11 @@ def test_sites_that_outnumber_the_held_out_rows_get_some_too(on, kind):
     assert all(dealt.unit_counts(split)[site] for site in dealt.sites for split in SPLITS)
 
 
+def test_a_site_column_is_never_passed_over_for_another_kind(on, tmp_path):
+    with pytest.raises(InputError, match="Remove one of the two"):
+        open_and_close(on(notes(range(9)), "partition={kind='iid', column='ward'}"), tmp_path / "a")
+
+
 def test_a_share_of_zero_stays_empty_and_is_no_cause_for_a_warning(on):
     job = on(notes(range(9)), BY_WARD, "data.test_share=0")
     assert deal_rows(job).sites["a"]["test"] == []

@@ -92,7 +92,7 @@ def test_a_study_grows_goes_past_a_failure_and_refuses_a_change(study, out, caps
 @pytest.mark.parametrize("fault", ["at a site", "in the file"])
 def test_a_study_shows_an_error_and_keeps_no_row(study, out, tmp_path, capsys, fault):
     rows = [row | {"input": f"{MARKER} {row['input']}"} for row in tiny.rows(20)]
-    rows[7]["lang"] += f"\n{MARKER}" * (fault == "in the file")
+    rows[7]["lang"] += f" {MARKER}" * 20 * (fault == "in the file")  # too long for a site
     settings = {"data.path": str(tiny.save_rows(tmp_path / "rows.jsonl", rows))}
     path = study("fedavg", settings=settings | {"partition.column": "lang"})
     with mock.patch("client_app.site.train", side_effect=ValueError(rows[0])):
