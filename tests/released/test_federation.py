@@ -1,6 +1,7 @@
 """Kits, audit logs, and what a released site or coordinator sends and expects."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,7 @@ def test_a_new_job_sends_no_key_that_a_released_site_would_reject(released):
 
     headers = submit("next", "method.rounds=1", "federation.sites=north")
     assert {key for header in headers for key in keys_in(header)} == known
+    # Sites and operators open the output folder too, before they have upgraded.
+    old, new = (tomllib.loads(Path(job, "recipe.toml").read_text()) for job in ("job", "next"))
+    del new["versions"], new["federation"]["sites"]
+    assert keys_in(new) <= keys_in(old)
