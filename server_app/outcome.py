@@ -118,9 +118,8 @@ class Outcome:
 
     @property
     def _cannot_be_beaten(self) -> bool:
-        """As where each site holds one label, and the classifier gives it."""
-        both = (self.overall.reference, self.overall.result)
-        return all(one and one.value == 1 and not one.is_noised for one in both)
+        reference = self.overall.reference
+        return reference is not None and reference.value == 1 and not reference.is_noised
 
     @property
     def has_learnt(self) -> bool | None:
@@ -184,7 +183,7 @@ class Outcome:
         if self.gives_one_label:
             finding = "has learnt nothing: it gives all test rows of a site the same label"
         elif self._cannot_be_beaten:
-            finding = "makes no error, but each site's test rows have one label, which shows little"
+            finding = "cannot be judged, since each site's test rows have only its commonest label"
         elif one.gain is None:
             return f"Whether the classifier beats {_COMMONEST_WORDS} is not known. {figures}."
         elif one.verdict == "better":

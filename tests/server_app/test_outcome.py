@@ -61,13 +61,13 @@ def test_a_classifier_that_has_learnt_is_told_so(recipes, tmp_path):
     assert job.summary["outcome"]["has_learnt"] is True
 
 
-def test_a_faultless_classifier_at_sites_of_one_label_is_not_said_to_have_learnt_nothing(
+def test_a_good_classifier_at_sites_of_one_label_is_not_said_to_have_learnt_nothing(
     recipes, tmp_path
 ):
     rows = [row | {"ward": row["label"]} for row in labelled.points(2, 200)]
     settings = ("partition.kind=column", "partition.column=ward", "train.learning_rate=0.5")
     job = run_job(recipes.on_points(rows, "method.name=local", *settings), tmp_path)
-    assert said(tmp_path).startswith("The classifier makes no error, but each site's test rows")
+    assert said(tmp_path).startswith("The classifier cannot be judged, since each site's test rows")
     assert job.summary["outcome"]["has_learnt"] is None
 
 
