@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import httpx
 import uvicorn
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest, SendNodeHeartbeatResponse
+from flwr.proto.message_pb2 import PushObjectRequest, PushObjectResponse
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -85,6 +86,13 @@ class _Runtime(RuntimeHttpClient):
         patience = _TryLater(["pull-task-input", "send-task-heartbeat"])
         super().__init__(url, interceptors=[*interceptors, patience], **settings)
         over_socket(self, self.socket)
+
+    def PushObject(self, request: PushObjectRequest) -> PushObjectResponse:
+        """Flower's own error would end the job. After one of httpx's, it sends the request anew."""
+        response = super().PushObject(request)
+        if not response.stored:
+            raise httpx.WriteError("The SuperLink could not store a part of the message.")
+        return response
 
 
 def supernode(socket: Path, coordinator: str, ca: str, key: str, heard: str) -> None:

@@ -9,8 +9,10 @@ from socketserver import ThreadingUnixStreamServer
 import httpx
 import pytest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatResponse
+from flwr.proto.message_pb2 import PushObjectRequest, PushObjectResponse
 from flwr.proto.runtime_pb2 import SendTaskHeartbeatResponse
 
+from fedloom.flower_daemons import _Runtime
 from fedloom.flower_internals import TOKEN_VARIABLE, socket_address
 from fedloom_cli.daemons import nginx
 from fedloom_cli.daemons.children import flower_command
@@ -128,6 +130,17 @@ def test_a_server_app_goes_on_beating_after_a_failure(local_superlink, start, tm
     app = start(flower_command("flwr-serverapp", tmp_path / SOCKET_NAME), **{TOKEN_VARIABLE: "any"})
     app.until(lambda: script["send-task-heartbeat"] == [beat] or "Traceback" in app.output)
     assert "Traceback" not in app.output
+
+
+def test_a_piece_that_the_superlink_could_not_store_is_a_failed_call(
+    local_superlink, tmp_path, monkeypatch
+):
+    local_superlink(Script({"push-object": [PushObjectResponse(stored=s) for s in (False, True)]}))
+    monkeypatch.setattr(_Runtime, "socket", tmp_path / SOCKET_NAME, raising=False)
+    with _Runtime("http://localhost", interceptors=[], verify=False) as client:
+        with pytest.raises(httpx.HTTPError):  # which the courier answers by sending again
+            client.PushObject(PushObjectRequest())
+        assert client.PushObject(PushObjectRequest()).stored
 
 
 def test_nginx_has_a_stock_node_try_again(kits, local_superlink, start, tmp_path):
