@@ -14,6 +14,7 @@ from tasks.data.limits import MAX_IMAGE_BYTES
 
 _ZERO_FRACTION = re.compile(r"\.0+$")
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\xa0 "  # what pasting from a page brings along
+_IF_AN_ID = "An id without an ending is looked up only in a folder of images with one table."
 _IF_WHOLE_COLUMN = ' If it is a whole column, save one object per row (pandas: orient="records").'
 
 
@@ -98,4 +99,5 @@ def _image_file(folder: Path, written: str) -> bytes:
             raise ValueError(f"the image {path} must be a file of 1 to {MAX_IMAGE_BYTES:,} bytes.")
         return path.read_bytes()
     except OSError as error:
-        raise ValueError(f"cannot read the image {str(path)[:300]}: {error.strerror}.") from None
+        cause = f"cannot read the image {str(path)[:300]}: {error.strerror}."
+        raise ValueError(cause if path.suffix else f"{cause} {_IF_AN_ID}") from None

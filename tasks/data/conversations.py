@@ -11,13 +11,12 @@ from tasks.data.cells import as_text, is_filled
 from tasks.data.findings import AmbiguityError, BlankError, how_to_ignore, how_to_name
 from tasks.data.layout import Layout, column_key
 from tasks.data.limits import MAX_TURNS
+from tasks.data.marks import says_to_learn
 from tasks.data.turns import REASONING as REASONING
 from tasks.data.turns import Turn as Turn
 from tasks.data.turns import as_turn, as_turns, parsed
 
 EARLIER_TURNS = "earlier_turns"  # JSON text; only files with such turns have the column
-
-_BAD_COMPLETION = ("0", "0.0", "-1", "bad", "rejected", "undesirable")
 
 
 def earlier_turns(row: Mapping[str, Any]) -> list[Turn]:
@@ -32,17 +31,16 @@ def is_learnt(turn: Turn) -> bool:
 def require_good_response(record: dict[str, Any], layout: Layout) -> None:
     """An error and not a row less, since a `label` of false may as well be the right answer."""
     for header, cell in layout.marks(record).items():
-        key, value = column_key(header), str(cell).strip().lower()
-        # Beside other shapes than that of preference data, a label of 0 is a class.
-        is_verdict = key != "label" or "completion" in map(column_key, record)
-        if key == "masked":
-            is_bad = value in ("true", "1")
-        else:
-            is_bad = value == "false" or (is_verdict and key != "loss" and value in _BAD_COMPLETION)
-        if is_bad:
+        key, value = column_key(header).replace(" ", "_"), str(cell).strip().lower()
+        # Beside other shapes than that of preference data, a label of 0 or "no" is a class.
+        is_class = key == "label" and "completion" not in map(column_key, record)
+        is_measured = key == "loss" and not value.isalpha()
+        if says_to_learn(key, cell) is False and (
+            value == "false" or not (is_class or is_measured)
+        ):
             raise ValueError(
                 f"{header!r} is {value}, which marks a response as not to be learnt. If the column "
-                f"means something else, {how_to_ignore(key.replace(' ', '_'))}."
+                f"means something else, {how_to_ignore(key)}."
             )
 
 
@@ -118,7 +116,7 @@ def _through_last_response(turns: list[Turn], passed_over: list[str]) -> list[Tu
     ends = [n for n, t in enumerate(turns, 1) if t["role"] == "assistant" and "weight" not in t]
     if not ends:
         is_marked = any("weight" in turn for turn in turns)
-        marks = ": weight, train, training, loss or masked rules out each" if is_marked else ""
+        marks = ": each is marked as not for training" if is_marked else ""
         raise ValueError(f"the conversation has no response to learn{marks}.")
     if ends[-1] < len(turns):
         passed_over.append("the last turns have no response to learn, and so teach nothing")

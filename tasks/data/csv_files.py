@@ -16,7 +16,8 @@ from tasks.data.text_files import open_text
 
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
-_NO_VALUE = frozenset(("NA", "NaN", "NULL", "\\N", "#N/A"))  # from R, databases and spreadsheets
+# From R, Python, databases and spreadsheets. Not "None", which is also a grade of severity.
+_NO_VALUE = frozenset(("NA", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "\\N", "#N/A"))
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|^\s|\s$|^$')
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's own first line
 

@@ -1,15 +1,25 @@
 """Finds the parts of a source, and from their names the split and the site of each."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.wording import listed
 from tasks.data.formats import is_saved_data_set
-from tasks.data.image_folders import METADATA, image_tables, is_image_file, split_folders
+from tasks.data.image_folders import split_folders
+from tasks.data.image_tables import METADATA, image_tables, is_image_id
 from tasks.data.layout import Layout, column_key
-from tasks.data.listing import files_below, first_record, is_data_file, is_paper, plain_stem
-from tasks.data.split_names import is_shard, splits_in, without_split
+from tasks.data.listing import (
+    files_below,
+    first_record,
+    is_data_file,
+    is_image_file,
+    is_paper,
+    plain_stem,
+)
+from tasks.data.split_names import is_bare_split, is_shard, singular, splits_in, without_split
+from tasks.labels import name_key
 
 # Documents, code and settings. A file of any other kind may be a site's rows.
 _NO_ROWS = {
@@ -31,8 +41,8 @@ class Part:
         return f"{self.source}/{self.within}" if self.within else self.source
 
 
-def parts_of(source: str, layout: Layout) -> list[Part]:
-    """Either all of them name a site, or none does."""
+def parts_of(source: str, layout: Layout, sites: set[str] | None = None) -> list[Part]:
+    """Either all of them name a site, or none does. `sites` are known if these are test rows."""
     folder = Path(source)
     if not (folder.is_absolute() and folder.is_dir()) or is_saved_data_set(folder):
         return [Part(source)]
@@ -40,7 +50,18 @@ def parts_of(source: str, layout: Layout) -> list[Part]:
     if layout.columns.images and _is_image_folder(folder, files, layout):
         splits = split_folders(folder, files)
         return [Part(source, splits[name], within=name) for name in splits] or [Part(source)]
-    return _named_parts(folder, _data_files(folder, files, layout))
+    return _named_parts(folder, _data_files(folder, files, layout), sites)
+
+
+def require_trained_sites(parts: list[Part]) -> None:
+    trained = {name_key(part.site) for part in parts if part.site and part.split == "train"}
+    for part in parts:
+        if trained and part.site and name_key(part.site) not in trained:
+            raise InputError(
+                f"{part.name}: by its name it holds the {part.split} rows of a site "
+                f"{part.site!r}, which has no training file. Rename it after the site that its "
+                "rows belong to, or without the split if it is a site of its own."
+            )
 
 
 def _is_image_folder(folder: Path, files: list[Path], layout: Layout) -> bool:
@@ -50,9 +71,10 @@ def _is_image_folder(folder: Path, files: list[Path], layout: Layout) -> bool:
     tables = [path for path in image_tables(files, layout) if path.parent == folder]
     if len(tables) != 1:
         return not tables
-    image = layout.columns.images[0]
-    headers = map(column_key, first_record(tables[0], layout))
-    is_a_sites = column_key(layout.mapped.get(image, image)) in headers
+    image, record = layout.columns.images[0], first_record(tables[0], layout)
+    cells = {column_key(header): cell for header, cell in record.items()}
+    header = column_key(layout.mapped.get(image, image))
+    is_a_sites = header in cells and not is_image_id(cells[header])
     return plain_stem(tables[0]).lower() == METADATA or not is_a_sites
 
 
@@ -61,7 +83,7 @@ def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
 
     def is_near(path: Path) -> bool:
         outer, *inner = path.relative_to(folder).parts
-        return not inner or bool(splits_in(outer) and not without_split(outer))
+        return not inner or is_bare_split(outer)
 
     files = [path for path in files if not is_image_file(path)]
     if not (chosen := [path for path in filter(is_near, files) if is_data_file(path, layout)]):
@@ -93,15 +115,15 @@ def _has_rows(path: Path, layout: Layout) -> bool:
     return is_data_file(path, layout) and layout.fits(first_record(path, layout))
 
 
-def _named_parts(folder: Path, files: list[Path]) -> list[Part]:
+def _named_parts(folder: Path, files: list[Path], sites: set[str] | None) -> list[Part]:
     names = {path: (*path.relative_to(folder).parent.parts, plain_stem(path)) for path in files}
-    splits = {path: set[str]().union(*map(splits_in, names[path])) for path in files}
+    if has_train := any("train" in _splits(name) for name in names.values()):
+        names |= {p: (*n[:-1], singular(n[-1])) for p, n in names.items() if not _splits(n)}
+    splits = {path: _splits(names[path]) for path in files}
     rests = {path: _beside_split(names[path]) for path in files}
-    plain = {rests[path] for path in files if not splits[path]}
-    if not any("train" in found for found in splits.values()):
-        for path in files:  # a hospital may be called Val de Grace
-            if splits[path] == {"validation"} and rests[path] and rests[path] not in plain:
-                splits[path], rests[path] = set(), names[path]
+    for path in [] if has_train else _named_as_sites(names, sites):
+        splits[path], rests[path] = set(), names[path]
+    _require_no_site_beside_train(folder, names, [path for path in files if not splits[path]])
     for path in files:
         if len(splits[path]) > 1:
             raise InputError(f"{path}: its name gives more than one split. Rename it.")
@@ -125,10 +147,48 @@ def _named_parts(folder: Path, files: list[Path]) -> list[Part]:
     return [replace(part, site=rests[Path(part.source)][level]) for part in parts]
 
 
+def _named_as_sites(names: dict[Path, tuple[str, ...]], sites: set[str] | None) -> list[Path]:
+    """Val de Grace and stress_test_clinic are sites, unless another name has the same rest."""
+    deepest = min(map(len, names.values())) - 1
+    level = next((n for n in range(deepest) if _differ({*names.values()}, n)), deepest)
+    distinct = {name[level] for name in names.values()}
+    uses = Counter(name_key(without_split(own)) for own in distinct)
+    if sites is None:
+        sites = {own for own in distinct if uses[name_key(without_split(own))] == 1}
+    return [
+        path
+        for path, name in names.items()
+        if name[level] in sites
+        and _beside_split(name[level : level + 1])
+        and not (is_shard(name[level]) or _splits(name[:level] + name[level + 1 :]))
+    ]
+
+
+def _require_no_site_beside_train(
+    folder: Path, names: dict[Path, tuple[str, ...]], plain: list[Path]
+) -> None:
+    """What lies beside train.csv is more likely held out, under a name that is not known here."""
+    for train, name in names.items():
+        for level, own in enumerate(name):
+            is_bare = splits_in(own) == {"train"} and not _beside_split((own,))
+            for path in plain if is_bare else ():
+                if names[path][:level] == name[:level]:
+                    raise InputError(
+                        f"{path}: its name gives no split, and it lies beside "
+                        f"{train.relative_to(folder)}. Rename it to test or validation, or name "
+                        "each training file after its site."
+                    )
+
+
+def _splits(names: tuple[str, ...]) -> set[str]:
+    return set[str]().union(*map(splits_in, names))
+
+
 def _beside_split(names: tuple[str, ...]) -> tuple[str, ...]:
-    """A number beside a split counts its shards, and names no site."""
+    """A number after a split counts its shards, as in train_1. In 1_train it names a site."""
     *folders, stem = map(without_split, names)
-    is_counted = stem.isdigit() and any(map(splits_in, names))
+    comes_first = names[-1].startswith(stem) and splits_in(names[-1])
+    is_counted = stem.isdigit() and _splits(names) and not comes_first
     return tuple(filter(None, folders if is_counted else (*folders, stem)))
 
 

@@ -14,14 +14,14 @@ from fedloom.recipe import Label
 from fedloom.wording import listed
 from tasks.base import Columns
 from tasks.data.findings import Findings
-from tasks.data.folders import Part, parts_of
+from tasks.data.folders import Part, parts_of, require_trained_sites
 from tasks.data.layout import Layout
 from tasks.data.reading import as_dataset, read_part, require_rows
 from tasks.data.records import records_of
 from tasks.data.spellings import (
     NO_LABEL,
-    has_class_minus_one,
     id_spellings,
+    is_on_scale,
     label_spellings,
     respelled,
     spelling_groups,
@@ -31,6 +31,8 @@ from tasks.labels import name_key
 SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's name
 
 Tables = dict[Part, pa.Table]
+
+_IF_A_CLASS = "If it is a class, list it with the others in task.labels."
 
 _log = logging.getLogger(__name__)
 
@@ -104,8 +106,10 @@ def read_parts(
     private: bool = False,
 ) -> Tables:
     layout, tables = _layout(files, columns), {}
+    parts = _parts(files, layout)
+    require_trained_sites(parts)
     # Training rows first, since an id keeps its first spelling.
-    for part in sorted(_parts(files, layout), key=lambda part: part.split != "train"):
+    for part in sorted(parts, key=lambda part: part.split != "train"):
         table = read_part(part, layout, findings)
         if part.site is not None:
             table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))
@@ -149,7 +153,7 @@ def _parts(files: Files, layout: Layout) -> list[Part]:
     parts = parts_of(str(files.path), layout)
     if not files.test_path:
         return parts
-    tests = parts_of(str(files.test_path), layout)
+    tests = parts_of(str(files.test_path), layout, {part.site for part in parts if part.site})
     for split in ("test", "validation", "train"):  # a folder may hold the other splits too
         if own := [replace(part, split="test") for part in tests if part.split == split]:
             break
@@ -181,22 +185,28 @@ def _without_missing_labels(
     """Where the job lists its labels, that list says what -1 is, and sites leave others out."""
     held = {part: set(spelling_groups([table], column)) for part, table in tables.items()}
     trained = set[str]().union(*(held[part] for part in tables if part.split == "train"))
-    if NO_LABEL in map(name_key, given or ()) or not trained:
+    if not trained:
         return tables
     for split in ("validation", "test"):
         own = [part for part in tables if part.split == split]
-        if NO_LABEL not in trained and {key for part in own for key in held[part]} == {NO_LABEL}:
+        if (codes := {key for part in own for key in held[part]}) and codes <= NO_LABEL:
             raise InputError(
-                f"{own[0].name}: the {split} rows have no labels, since {column!r} is -1 in all of "
-                "them and in no training row. Give labelled rows, or the training rows alone."
+                f"{own[0].name}: the {split} rows have no labels, since {column!r} is "
+                f"{' or '.join(sorted(codes))} in all of them. Give labelled rows, or the training "
+                "rows alone."
             )
-    if given is None or given or has_class_minus_one(trained):
+    every = set[str]().union(*held.values())
+    missing = {
+        code for code in every & NO_LABEL if not (code in trained and is_on_scale(code, every))
+    }
+    if given is None or given or not missing:
         return tables
     kept = {}
     for part, table in tables.items():
-        is_labelled = [name_key(cell) != NO_LABEL for cell in table[column].to_pylist()]
-        cause = f"{column!r} is -1, which stands for no label. If it is a class, list task.labels."
-        for number in (n for n, has_label in enumerate(is_labelled, 1) if not has_label):
-            findings.refuse(part.name, f"record {number}", cause)
-        kept[part] = table.filter(pa.array(is_labelled, pa.bool_()))
+        keys = [name_key(cell) for cell in table[column].to_pylist()]
+        for number, key in enumerate(keys, 1):
+            if key in missing:
+                cause = f"{column!r} is {key}, which stands for no label. {_IF_A_CLASS}"
+                findings.refuse(part.name, f"record {number}", cause)
+        kept[part] = table.filter(pa.array([key not in missing for key in keys], pa.bool_()))
     return kept

@@ -1,40 +1,24 @@
 """Reads a folder of images, whose labels are in a table or else are the subfolders' names."""
 
-import os
+from collections.abc import Callable
 from pathlib import Path
 
 from fedloom.errors import InputError
-from tasks.data.cells import Unusable
-from tasks.data.formats import file_records
+from fedloom.wording import listed
+from tasks.data.image_tables import METADATA, image_tables, listed_images
 from tasks.data.layout import Layout, Records
-from tasks.data.listing import files_below, first_record, is_data_file, is_paper, plain_stem
+from tasks.data.listing import files_below, is_image_file, is_paper, plain_stem
 from tasks.data.split_names import splits_in, without_split
 
-METADATA = "metadata"  # the name of the table in the hub's image folders
-
-# With those that cannot be decoded, so that they are refused and not taken for stray files.
-_IMAGE_ENDINGS = {
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".pbm", ".pgm", ".pnm", ".ppm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".dng"),
-    *(".dcm", ".dicom", ".ima", ".nii", ".nrrd", ".mha", ".mhd", ".svs", ".ndpi", ".czi"),
-}
 _ENDINGS_SHOWN = 10
-
-
-def is_image_file(path: Path) -> bool:
-    return Path(path.name.lower().removesuffix(".gz")).suffix in _IMAGE_ENDINGS
-
-
-def image_tables(files: list[Path], layout: Layout) -> list[Path]:
-    """The data files that list images. A JSON file of an image's name describes only that one."""
-    beside = {path.with_suffix(".json") for path in files if is_image_file(path)}
-    others = (path for path in files if not is_image_file(path) and path not in beside)
-    return [path for path in others if is_data_file(path, layout) and _lists_images(path, layout)]
 
 
 def split_folders(source: Path, files: list[Path]) -> dict[str, str]:
     """Each subfolder with its split. Empty if they are labels: a train is also a thing to see."""
     images = [path.relative_to(source).parts for path in files if is_image_file(path)]
+    wrappers = _wrappers(images, 1, is_meant=splits_in)
+    images = [parts[len(wrappers) :] for parts in images]
+    source = source.joinpath(*wrappers)
     outer = {parts[0]: splits_in(parts[0]) for parts in images if len(parts) > 1}
     named = {name: min(splits) for name, splits in outer.items() if len(splits) == 1}
     has_both = "train" in named.values() and len(set(named.values())) > 1
@@ -44,7 +28,7 @@ def split_folders(source: Path, files: list[Path]) -> dict[str, str]:
             raise InputError(
                 f"{source}: move the image {loose[0]} into one of its splits' folders."
             )
-        return named
+        return {"/".join((*wrappers, name)): split for name, split in named.items()}
     if has_both and any(len(parts) > 2 for parts in images if parts[0] in named):
         raise InputError(
             f"{source}: some of its folders name splits, but {min(outer.keys() - named)!r} does "
@@ -72,62 +56,50 @@ def image_records(source: Path, within: str, layout: Layout, notes: list[str]) -
     if endings := [path.suffix.lower()[:10] or "none" for path in others if not is_paper(path)]:
         shown = ", ".join(sorted(set(endings))[:_ENDINGS_SHOWN])
         notes.append(f"{len(endings):,} of the files are no images (endings: {shown}).")
+    named = set[str]().union(*(splits_in(plain_stem(table)) for table in tables))
+    if len(named) > 1 and not within:
+        raise InputError(
+            f"{source}: the names of {listed([table.name for table in tables])} give splits. Move "
+            "them to the top of the folder, and give each image's path from there."
+        )
     if tables:
-        yield from _listed_images(source, root, tables, images, layout)
+        yield from listed_images(source, root, tables, found, layout)
         return
-    files = [path.relative_to(root) for path in images]
+    above = root
     if labels:
-        _require_label_folders(root, files, len(labels))
-    for file in files:
-        name, folders = file.as_posix(), dict(zip(labels, file.parts, strict=False))
-        yield name, {"file": name, image: str(root / file), **folders}
+        known = _labels_of_splits(source, found) if within else set()
+        paths = [path.relative_to(root).parts for path in images]
+        above = root.joinpath(*_wrappers(paths, len(labels), is_meant=known.__contains__))
+        _require_label_folders(above, [path.relative_to(above) for path in images], len(labels))
+    for path in images:
+        name = path.relative_to(root).as_posix()
+        folders = dict(zip(labels, path.relative_to(above).parts, strict=False))
+        yield name, {"file": name, image: str(path), **folders}
 
 
-def _lists_images(path: Path, layout: Layout) -> bool:
-    try:
-        _, record = next(file_records(path, layout, []))
-    except StopIteration:
-        return False
-    except InputError:  # it may hold the labels, and reading it names the cause
-        return path.suffix.lower() != ".json"
-    if not isinstance(record, dict):
-        return path.suffix.lower() != ".json"
-    read = layout.sources(record)
-    return (
-        layout.columns.images[0] in read
-        or any(is_image_file(Path(cell)) for cell in record.values() if isinstance(cell, str))
-        or (bool(read) and plain_stem(path).lower() == METADATA)
-    )
+def _wrappers(
+    images: list[tuple[str, ...]], depth: int, is_meant: Callable[[str], object]
+) -> list[str]:
+    """The lone folders, such as unpacking leaves, that have `depth` more levels in them."""
+    found = []
+    for level in range(min(map(len, images), default=0) - depth - 1):
+        name, *others = {parts[level] for parts in images}
+        if others or is_meant(name):
+            break
+        found.append(name)
+    return found
 
 
-def _listed_images(
-    source: Path, root: Path, tables: list[Path], images: list[Path], layout: Layout
-) -> Records:
-    unlisted = set(images)
-    for table in tables:
-        if not (table.is_relative_to(root) or table.parent == source):
-            continue
-        for place, record in file_records(table, layout, []):
-            place = f"{table.relative_to(source)}, {place}"
-            if not isinstance(record, dict):
-                yield place, record
-                continue
-            if layout.lacking(record) and not layout.fits(first_record(table, layout)):
-                raise InputError(
-                    f"{source}/{place}: {layout.missing(record)} If the subfolders are the "
-                    "labels, move the table out of the folder."
-                )
-            header = layout.sources(record).get(layout.columns.images[0], [""])[0]
-            if isinstance(written := record.get(header), str) and written.strip():
-                path = Path(os.path.normpath(table.parent / written.strip().replace("\\", "/")))
-                if path.is_relative_to(source) and not path.is_relative_to(root) and path.exists():
-                    continue  # it is in another split's folder
-                unlisted.discard(path)
-                record = record | {header: str(path)}
-            yield place, record
-    for path in sorted(unlisted):
-        reason = f"the image has no label, since {tables[0].name} does not list it."
-        yield path.relative_to(root).as_posix(), Unusable(reason)
+def _labels_of_splits(source: Path, files: list[Path]) -> set[str]:
+    """A split that has only one of them is not wrapped in it."""
+    labels: set[str] = set()
+    for split in split_folders(source, files):
+        own = (
+            path for path in files if is_image_file(path) and path.is_relative_to(source / split)
+        )
+        names = {path.relative_to(source / split).parts[0] for path in own}
+        labels |= names if len(names) > 1 else set()
+    return labels
 
 
 def _require_label_folders(source: Path, files: list[Path], depth: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from tasks.base import Columns
 from tasks.data.cells import is_filled
 from tasks.data.findings import AmbiguityError, how_to_name
+from tasks.data.marks import LEARNT_IF
 
 Records = Iterator[tuple[str, Any]]  # each with the place that it came from
 
@@ -23,8 +24,6 @@ _INSTRUCTION_NAMES = {
     "system": ("system",),
     "reasoning": (),  # only where the user names its column
 }
-# Those in which a row may say that its response is not to be learnt.
-_MARKS = ("label", "kto_tag", "train", "training", "masked", "loss")
 _FILE_NAMES = ("file_name", "filename", "image_path")  # if there is no column `image`
 _SPACING = re.compile(r"[\s_\ufeff\u200b]+")
 _NAMES_SHOWN = 20
@@ -80,7 +79,10 @@ class Layout:
         return {name: record[name] for name in self._marks(tuple(record))}
 
     def is_mark(self, name: str) -> bool:
-        return self.learns_responses and column_key(name) in map(column_key, _MARKS)
+        return self.learns_responses and column_key(name).replace(" ", "_") in LEARNT_IF
+
+    def gives_splits(self, name: str) -> bool:
+        return column_key(name) == "split" and "split" not in self._explained
 
     def lacking(self, found: Iterable[str]) -> list[str]:
         """The needed columns that are not in `found`."""

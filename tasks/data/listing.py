@@ -15,6 +15,12 @@ _STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "lost+found", "__pyc
 _OF_THE_HUB = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 _PAPERS = ("readme", "license", "licence")
 _HEADER_CHARACTERS = 10_000
+# With those that cannot be decoded, so that they are refused and not taken for stray files.
+_IMAGE_ENDINGS = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".pbm", ".pgm", ".pnm", ".ppm", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".dng"),
+    *(".dcm", ".dicom", ".ima", ".nii", ".nrrd", ".mha", ".mhd", ".svs", ".ndpi", ".czi"),
+}
 
 
 def files_below(folder: Path) -> Iterator[Path]:
@@ -32,6 +38,10 @@ def files_below(folder: Path) -> Iterator[Path]:
             if not _is_stray(name) and not here.is_relative_to((here / name).resolve())  # a loop
         ]
         yield from (Path(parent, name) for name in sorted(names + saved) if not _is_stray(name))
+
+
+def is_image_file(path: Path) -> bool:
+    return Path(path.name.lower().removesuffix(".gz")).suffix in _IMAGE_ENDINGS
 
 
 def is_paper(path: Path) -> bool:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Label
 from tasks.base import Columns
 from tasks.data.conversations import EARLIER_TURNS
-from tasks.data.findings import AmbiguityError, Findings, NoColumnError
+from tasks.data.findings import AmbiguityError, Findings, NoColumnError, how_to_ignore
 from tasks.data.folders import Part
-from tasks.data.layout import Layout, column_key
+from tasks.data.layout import Layout, Records, column_key
 from tasks.data.records import checked_row, records_of
+from tasks.data.split_names import splits_in
 from tasks.data.turns import REASONING
 
 _BATCH_ROWS = 5000  # held as Python objects, which take several times the room
@@ -53,7 +55,7 @@ def read_part(part: Part, layout: Layout, findings: Findings) -> pa.Table:
 
     def usable() -> Iterator[dict[str, Any]]:
         has_rows = False
-        for place, record in records_of(part, layout, notes):
+        for place, record in _of_one_split(records_of(part, layout, notes), part, layout):
             if isinstance(record, dict) and not record.keys() <= headers.keys():
                 sources = layout.sources(record).items()
                 read_as = {claim: name for name, claims in sources for claim in claims}
@@ -98,7 +100,7 @@ def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Colu
     """Refuses a name that the task does not read, which is most likely a slip."""
     layout = Layout(columns)
     for name in _unknown(mapping, layout):
-        if mapping[name] or not layout.is_mark(name):
+        if mapping[name] or not (layout.is_mark(name) or layout.gives_splits(name)):
             hint = suggestion(name, layout.names)
             raise InputError(f"{key}: the task has no column {name!r}. {hint}")
     return columns.read_from(mapping)
@@ -111,6 +113,21 @@ def row_labels(rows: Dataset, columns: Columns) -> list[Label]:
 
 def row_languages(rows: Dataset, columns: Columns) -> list[str]:
     return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
+
+
+def _of_one_split(records: Records, part: Part, layout: Layout) -> Records:
+    """Such a column is not read as the splits, or one unit's row could move all the others."""
+    gives_splits, found = lru_cache(maxsize=4096)(layout.gives_splits), set[str]()
+    for place, record in records:
+        for header in filter(gives_splits, record if isinstance(record, dict) else ()):
+            found |= splits_in(str(record[header])) or {part.split}
+            if "train" in found and len(found) > 1:
+                raise InputError(
+                    f"{part.name}, {place}: by the column {header!r}, training rows and held-out "
+                    "rows are mixed here. Give a folder that has them apart, as train.csv and "
+                    f"test.csv or train/ and test/. To pool them, {how_to_ignore('split')}."
+                )
+        yield place, record
 
 
 def _unknown(mapping: Mapping[str, str], layout: Layout) -> list[str]:

@@ -14,10 +14,11 @@ from tasks.data.findings import BlankError, NoColumnError
 from tasks.data.folders import Part
 from tasks.data.formats import file_records, hub_records, is_saved_data_set
 from tasks.data.icd10 import icd10_rows
-from tasks.data.image_folders import image_records, is_image_file
+from tasks.data.image_folders import image_records
 from tasks.data.languages import normalise_language
 from tasks.data.layout import Layout, Records
 from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from tasks.data.listing import is_image_file
 from tasks.data.turns import REASONING
 
 _BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tasks.labels import name_key
 
-NO_LABEL = "-1"  # as the hub and scikit-learn write it
+NO_LABEL = frozenset(("-1", "-100"))  # as the hub, scikit-learn and PyTorch write it
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
@@ -45,9 +45,9 @@ def respelled(table: pa.Table, column: str, changes: dict[str, str]) -> pa.Table
     return table.set_column(table.column_names.index(column), field, pa.array(cells, field.type))
 
 
-def has_class_minus_one(trained: set[str]) -> bool:
-    """It is one on a scale round zero, as of sentiment, and not beside classes that count up."""
-    if NO_LABEL not in trained or not all(map(_NUMBER.fullmatch, trained)):
+def is_on_scale(code: str, labels: set[str]) -> bool:
+    """Whether a code for no label is a class, as in -1 and 1. Beside 0 and 1, nothing tells."""
+    if labels >= {"0", "1"} or not all(map(_NUMBER.fullmatch, labels)):
         return False
-    numbers = sorted(map(float, trained))
-    return numbers[0] < -1 or numbers[-1] <= 1
+    others = sorted(map(float, labels - NO_LABEL)) or [0.0]
+    return others[0] < 0 or others[-1] in (0, -float(code))

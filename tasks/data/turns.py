@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tasks.data.cells import as_text, is_filled
+from tasks.data.marks import LEARNT_IF, says_to_learn
 
 REASONING = "reasoning"  # a key of a turn, and the column for that of a row's last response
 
@@ -16,15 +17,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LEARNT_IF = {
-    **dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "loss_weight"), True),
-    "masked": False,
-}
 _PARTLY_LEARNT = ("train_detail", "training_detail")
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
 
 
 def as_turn(role: str, content: Any, reasoning: Any = None) -> Turn:
@@ -75,15 +68,15 @@ def _named_turn(number: int, message: dict[str, Any]) -> Turn:
 
 
 def _is_to_be_learnt(number: int, named: dict[str, Any]) -> bool:
-    marks = {key: named[key] for key in (*_LEARNT_IF, *_PARTLY_LEARNT) if is_filled(named.get(key))}
-    truths = {key: _TRUTH.get(str(value).strip().lower()) for key, value in marks.items()}
-    for key, truth in truths.items():
-        if truth is None or key in _PARTLY_LEARNT:
+    keys = [key for key in (*LEARNT_IF, *_PARTLY_LEARNT) if is_filled(named.get(key))]
+    said = {key: says_to_learn(key, named[key]) if key in LEARNT_IF else None for key in keys}
+    for key, verdict in said.items():
+        if verdict is None and key != "label":  # which may as well be the turn's topic
             raise ValueError(
                 f"turn {number} has a {key!r} that says neither yes nor no. A response is learnt "
                 "in full or not at all."
             )
-    return all(truth == _LEARNT_IF[key] for key, truth in truths.items())
+    return False not in said.values()
 
 
 def _joined(parts: list[Any]) -> tuple[str, str]:

@@ -166,6 +166,9 @@ def test_responses_without_weight_or_text_are_only_context(read):
         ("masked", True, False),
         ("loss", False, None),
         ("weight", 0.0, 1),
+        ("label", False, "greeting"),
+        ("mask", True, 0),
+        ("trainable", False, "yes"),
     ],
 )
 def test_a_turn_that_is_marked_as_not_for_training_is_not_learnt(read, key, no, yes):
@@ -174,13 +177,25 @@ def test_a_turn_that_is_marked_as_not_for_training_is_not_learnt(read, key, no, 
     row = read({"messages": turns})[0]
     assert "a1<end>" in halves(row)[0]
     assert learnt(row) == ["a<end>"]
-    with pytest.raises(InputError, match=f"no response to learn: .*{key}"):
+    with pytest.raises(InputError, match=r"no response to learn: .*marked"):
         read({"messages": turns[:2]})
 
 
 @pytest.mark.parametrize(
     ("key", "good", "bad"),
-    [("label", True, False), ("label", 1, 0), ("kto_tag", "True", "False"), ("train", None, False)],
+    [
+        ("label", True, False),
+        ("label", 1, 0),
+        ("label", "yes", "no"),
+        ("kto_tag", "True", "False"),
+        ("train", None, False),
+        ("train", "yes", "No"),
+        ("weight", 72.5, 0),
+        ("mask", "N95", True),
+        ("trainable", 1, 0.0),
+        ("loss_mask", 1, 0),
+        ("loss", 0.0, False),
+    ],
 )
 def test_a_response_that_is_marked_as_bad_is_not_learnt(read, key, good, bad):
     rows = [{"prompt": "q", "completion": text, key: v} for text, v in (("a", good), ("b", bad))]
@@ -188,6 +203,11 @@ def test_a_response_that_is_marked_as_bad_is_not_learnt(read, key, good, bad):
         read(*rows)
     assert read(*rows, skip_bad_rows=True)["output"][:] == ["a"]
     assert read(*rows, columns=with_mapping(COLUMNS, {key: ""}, ""))["output"][:] == ["a", "b"]
+
+
+@pytest.mark.parametrize("label", [0, "no"])
+def test_a_label_beside_an_output_is_a_class(read, label):
+    assert read({"instruction": "q", "output": "a", "label": label})["output"][:] == ["a"]
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning", "parts"])

@@ -12,6 +12,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
 from tasks.base import Columns
 from tasks.data.given import SITE_COLUMN, is_by_site, read_splits
+from tasks.data.reading import with_mapping
 
 TEXTS = Columns.labelled("text", ["label"])
 IMAGES = Columns.labelled("image", ["label"], is_image=True)
@@ -91,6 +92,21 @@ def table(*labels):
         {"a.csv": "train a", "b.csv": "train b", "test/b.csv": "test b"},
         {"train/a.csv": "train a", "train/b.csv": "train b", "test/a.csv": "test a"},
         {"a/train.csv": "train a", "b/train.csv": "train b", "b/test.csv": "test b"},
+        {"er.csv": "train er", "stress_test_clinic.csv": "train stress_test_clinic"},
+        {"blood_test.csv": "train blood_test", "x.csv": "train x", "y.csv": "train y"},
+        {"er.csv": "train er", "er_test.csv": "test er", "eye_test.csv": "train eye_test"},
+        {"er/rows.csv": "train er", "eye_test/rows.csv": "train eye_test"},
+        {"rows.csv": "train", "test/other.csv": "test"},
+        {"zip/er.csv": "train er", "zip/eye_test.csv": "train eye_test"},
+        {"a/rows.csv": "train a", "b/rows.csv": "train b", "a/my_test.csv": "test a"},
+        {"a/rows.csv": "train a", "b/rows.csv": "train b", "a_test/other.csv": "test a"},
+        {"1_train.csv": "train 1", "2_train.csv": "train 2", "2_test.csv": "test 2"},
+        {"1.csv": "train 1", "2.csv": "train 2", "2_test.csv": "test 2"},
+        {"train.csv": "train", "tests.csv": "test", "Evals/rows.csv": "validation"},
+        {"notes_train.csv": "train", "notes_tests.csv": "test"},
+        {"lab_tests_train.csv": "train", "lab_tests_test.csv": "test"},
+        {"lab.csv": "train lab", "lab_tests.csv": "train lab_tests"},
+        {"er.csv": "train er", "training_ward.csv": "train training_ward"},
     ],
     ids=" ".join,
 )
@@ -113,6 +129,12 @@ def test_names_give_splits_and_sites(write, read, expected):
         (["north.csv", "far.csv.bz2"], r"Cannot read .*far\.csv\.bz2"),
         (["north.csv", "south/rows.csv"], "so does its subfolder south"),
         (["notes.pdf"], "holds no data file"),
+        (["train/a.csv", "train/b.csv", "test/c.csv"], r"c\.csv: .*test rows of a site 'c'"),
+        (["a_train.csv", "b.csv", "blood_test.csv"], r"blood_test\.csv: .*Rename it"),
+        (["notes_val.csv", "notes_test.csv"], "no rows to train on"),
+        (["train.csv", "unseen.csv"], r"unseen\.csv: .*beside train\.csv"),
+        (["train_1.csv", "train_2.csv", "unseen.csv"], r"unseen\.csv: .*beside train_1"),
+        (["a/train.csv", "a/unseen.csv", "b/train.csv"], r"unseen\.csv: .*beside a/train"),
     ],
 )
 def test_a_folder_whose_meaning_is_in_doubt(write, read, names, message):
@@ -137,6 +159,35 @@ def test_test_path_takes_only_the_test_rows_of_a_folder(write, read):
         read("a", "b.csv")
 
 
+def test_the_files_of_test_path_belong_to_the_sites_of_path(write, read):
+    write("a/er.csv", "a/eye_test.csv", "b/er.csv", "b/eye_test.csv", "c/er_test.csv")
+    assert read("a", "b").test[SITE_COLUMN][:] == ["er", "eye_test"]
+    write("d/er.csv", "d/icu.csv", "c/icu_test.csv")
+    assert read("d", "c").test[SITE_COLUMN][:] == ["er", "icu"]
+    with pytest.raises(InputError, match=r"icu_test\.csv: .*a site 'icu'"):
+        read("a", "c")
+
+
+def split_table(*splits):
+    return "text,label,Split\n" + "".join(f"t{n},a,{split}\n" for n, split in enumerate(splits))
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("Val", "training"), ("", "test")])
+def test_a_column_of_splits_is_not_passed_over(write, read, splits):
+    write(texts={"a.csv": split_table(*splits)})
+    with pytest.raises(InputError, match=r"line 3: .*'Split'.*train\.csv.*columns\.split = "):
+        read("a.csv", settings={"skip_bad_rows": True})
+    assert with_mapping(TEXTS, {"split": ""}, "").sources == {"split": ""}
+    assert len(read("a.csv", settings={"columns": {"split": ""}}).train) == 2
+    assert len(read("a.csv", settings={"columns": {"group": "split"}}).train) == 2
+
+
+def test_a_split_column_that_mixes_no_splits_is_harmless(write, read):
+    write(texts={"a.csv": split_table("train", "left", ""), "b.csv": split_table("test", "dev")})
+    given = read("a.csv", "b.csv")
+    assert (len(given.train), len(given.test)) == (3, 2)
+
+
 def test_saved_data_sets(read, tmp_path):
     def rows(text, label):
         features = Features(text=Value("string"), label=ClassLabel(names=["no", "yes"]))
@@ -159,6 +210,25 @@ SPLIT = {"train/a.png": "train cat", "test/b.png": "test dog"}
     [
         ({"train/cat/a.png": "train cat", "val/cat/b.png": "validation cat"}, {}),
         ({"seg_train/cat/a.png": "train cat", "seg_test/dog/b.png": "test dog"}, {}),
+        ({"s_train/s_train/a/1.png": "train a", "s_test/s_test/b/1.png": "test b"}, {}),
+        ({"train/images/a/1.png": "train a", "train/images/b/1.png": "train b"}, {}),
+        ({"zip/images/a/1.png": "train a", "zip/images/b/p/1.png": "train b"}, {}),
+        ({"zip/train/a/1.png": "train a", "zip/tests/a/1.png": "test a"}, {}),
+        (
+            {
+                "train/a/p/1.png": "train a",
+                "train/b/q/1.png": "train b",
+                "val/a/r/1.png": "validation a",
+            },
+            {},
+        ),
+        (
+            {"zip/train/a.png": "train cat", "zip/test/b.png": "test dog"},
+            {"zip/metadata.csv": "file_name,label\ntrain/a.png,cat\ntest/b.png,dog"},
+        ),
+        ({"a/1.png": "train a", "b/7.png": "train b"}, {"classes.csv": "n,name\n0,a\n1,b"}),
+        (BATCHES, {"labels.csv": "image,label\na,cat\nb.png,dog"}),
+        (SPLIT, {"metadata.csv": "file_name,label\na,cat\ntest/b,dog"}),
         ({"train/a.png": "train train", "bus/b.png": "train bus"}, {"ids.csv": "label,n\nbus,1"}),
         ({"valid/a.png": "train valid", "bad test/b.png": "train bad test"}, {}),
         ({"cat/a.png": "train cat"}, {"cat/a.json": '{"imagePath": "a.png"}'}),
@@ -200,6 +270,26 @@ def test_an_image_folders_splits_and_labels(write, read, expected, texts):
 def test_folders_never_stand_in_for_the_labels_of_a_table(write, read, metadata, message):
     write(*BATCHES, texts={"metadata.csv": metadata})
     with pytest.raises(InputError, match=message):
+        read(task=IMAGES)
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "labels.csv", "more/truth.csv"])
+def test_a_table_may_list_images_by_their_ids(write, read, name):
+    write(*BATCHES, texts={name: "image_id,dx\nabsent,owl\na,cat\nb,dog"})
+    settings = {"skip_bad_rows": True}
+    with pytest.raises(InputError, match=r"only 'image_id', 'dx'.*data\.columns\.image"):
+        read(task=IMAGES, settings=settings)
+    settings["columns"] = {"image": "image_id", "label": "dx"}
+    assert places(read(task=IMAGES, settings=settings), "label") == BATCHES
+    write("batch2/a.png")
+    with pytest.raises(InputError, match=r"line 3: .*batch1/a\.png or batch2/a\.png"):
+        read(task=IMAGES, settings=settings)
+
+
+def test_tables_of_ids_for_several_splits_are_not_pooled(write, read):
+    texts = {"lists/train.csv": "image,label\na,cat", "lists/test.csv": "image,label\nb,dog"}
+    write(*BATCHES, texts=texts)
+    with pytest.raises(InputError, match="give splits"):
         read(task=IMAGES)
 
 
@@ -261,33 +351,50 @@ def test_an_id_keeps_its_first_spelling_and_no_warning_quotes_it(write, read):
     assert read(task=TEXTS.requiring("group"), private=True).test["group"][:] == ["4711.0", "P2"]
 
 
-@pytest.mark.parametrize("labels", [None, [], [("0",), ("1",)]])
-def test_test_rows_without_labels(write, read, labels):
-    write(texts={"a.csv": table(0, 1), "b.csv": table(-1, "-1.0")})
+@pytest.mark.parametrize("labels", [None, [], [("0",), ("1",)], [("-1",), ("0",), ("1",)]])
+@pytest.mark.parametrize("trained", [(0, 1), (0, 1, -1), (-1, 1)])
+@pytest.mark.parametrize("tested", [(-1, "-1.0"), (-100,)])
+def test_test_rows_without_labels(write, read, labels, trained, tested):
+    write(texts={"a.csv": table(*trained), "b.csv": table(*tested)})
     with pytest.raises(InputError, match=r"b\.csv: the test rows have no labels"):
         read("a.csv", "b.csv", labels=labels, settings={"skip_bad_rows": True})
 
 
 @pytest.mark.parametrize(
-    ("trained", "is_class"),
+    ("code", "trained", "is_class"),
     [
-        ((-1, 1), True),
-        ((-1, 0, 1), True),
-        ((-2, -1, 1, 2), True),
-        ((0, 1), False),
-        ((-1, 0, 1, 2), False),
-        ((-1, "cat", 1), False),
+        ("-1", (-1, 1), True),
+        ("-1", (-2, -1, 1, 2), True),
+        ("-1", (-1, 0, 1), False),
+        ("-1", (-2, -1, 0, 1, 2), False),
+        ("-1", (0, 1), False),
+        ("-1", (-1, 1, 2), False),
+        ("-1", (-1, "cat", 1), False),
+        ("-100", (-100, 0, 1), False),
+        ("-100", (-100, -1, 1), False),
+        ("-100", (-100, 1, 100), True),
     ],
 )
-def test_minus_one_is_a_class_only_on_a_scale_or_in_the_list(write, read, trained, is_class):
-    write(texts={"train.csv": table(*trained), "test.csv": table(1, -1)})
+def test_a_code_for_no_label_is_a_class_only_on_a_scale_or_in_the_list(
+    write, read, code, trained, is_class
+):
+    write(texts={"train.csv": table(*trained), "test.csv": table(1, code)})
     given = read(labels=[], settings={"skip_bad_rows": True})
-    assert given.test["label"][:] == (["1", "-1"] if is_class else ["1"])
-    assert ("-1" in given.train["label"][:]) == is_class
-    assert len(read(labels=[("1",), ("-1",)]).test) == 2
+    assert given.test["label"][:] == (["1", code] if is_class else ["1"])
+    assert (code in given.train["label"][:]) == is_class
+    assert len(read(labels=[("1",), (code,)]).test) == 2
     if not is_class:
-        with pytest.raises(InputError, match=r"-1, which stands for no label.*task\.labels"):
+        with pytest.raises(InputError, match=rf"{code}, which .*task\.labels.*skip_bad_rows"):
             read(labels=[])
+
+
+@pytest.mark.parametrize("word", ["nan", "null", "<NA>"])
+def test_a_bare_word_for_no_value_is_no_label_or_patient(write, read, word):
+    write(texts={"a.csv": f"text,label,group\n{word},None,{word}\nb,{word},7"})
+    with pytest.raises(InputError, match=f"line 3: 'label' is {word} without quotes"):
+        read("a.csv")
+    (row,) = read("a.csv", settings={"skip_bad_rows": True}).train
+    assert (row["text"], row["label"], row["group"]) == (word, "None", "")
 
 
 def test_rs_na_is_no_class(write, read):
