@@ -162,6 +162,8 @@ def _remedy(absences: Sequence[Absence], needed: int) -> str:
             "Nothing resets a ledger. Start a job with a lower privacy.epsilon, or lower "
             "federation.quorum to go on without such sites."
         )
+    if all(absence.reason.startswith(Failure.TOO_FEW_ROWS) for absence in absences):
+        return "Start a new job with those settings, or resume once the sites have lowered theirs."
     fix = "Fix the cause or lower federation.quorum" if needed > 1 else "Fix the cause"
     remedy = f"Finished rounds are saved. {fix}, and resume."
     if any(absence.state == "late" for absence in absences):

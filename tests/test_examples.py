@@ -118,7 +118,8 @@ def test_real_sites_run_the_own_method_only_once_they_list_it(recipe, kits, tmp_
     with pytest.raises(JobError, match="its policy does not allow the method"):
         run_federated(job, FleetGrid(kits), tmp_path / "refused")
     for site in LANGUAGES:
-        kits.edit(site, allow={"methods": [job.method.name], "models": [kits.model_name]})
+        allow = {"methods": [job.method.name], "models": [kits.model_name], "min_rows": 1}
+        kits.edit(site, allow=allow)
     assert run_federated(job, FleetGrid(kits), tmp_path / "job").summary["status"] == "completed"
 
 

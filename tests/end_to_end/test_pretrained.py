@@ -4,10 +4,10 @@ from statistics import fmean
 
 import pytest
 import torch
-from datasets import Dataset
 
 from fedloom.errors import InputError
 from fedloom.recipe_file import load_recipe
+from tasks.data.cldr import cldr_rows
 from tasks.hub import find_model
 from tests.support import reference
 from tests.support.in_process import Outputs
@@ -29,8 +29,7 @@ def test_smollm2_learns_and_stock_peft_agrees(start, tmp_path):
     outputs = Outputs(tmp_path / "out")
     assert load_recipe(outputs.path / "recipe.toml").task.revision == model.revision
     scores = outputs.summary["sites"]["site-0"]
-    [path] = outputs.path.glob("sites/site-0/jobs/*/rows/test.parquet")
-    rows = Dataset.from_parquet(str(path), cache_dir=tmp_path / "cache").to_list()
+    rows = outputs.rows(list(cldr_rows()), "site-0", "test")
     stock = reference.load(model.folder, outputs.path / "adapter")
     with torch.no_grad():
         loss = fmean(reference.loss(*stock, row).item() for row in rows)

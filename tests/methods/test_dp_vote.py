@@ -225,7 +225,7 @@ def test_the_dry_run_warns_when_noise_will_drown_the_votes(recipes, capsys):
 @pytest.mark.parametrize(
     ("override", "reason"),
     [
-        ("task.labels=Cat,Dog", "no row has any of these labels"),
+        ("task.labels=fish,bird", "no row has any of these labels"),
         ("task.labels=cat,cat", "lists cat twice"),
         ("task.label_columns=label,stars", "one value for each"),
         ("task.max_tokens=8", "no room for a text"),

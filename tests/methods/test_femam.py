@@ -149,7 +149,7 @@ def test_on_real_sites_a_restart_keeps_the_levels(recipes, kits, tmp_path):
         kits.furnish(site, tiny.save_rows(kits.data / f"{site}.jsonl", own))
         kits.edit(
             site,
-            allow={"methods": ["femam"], "models": ["encoder"]},
+            allow={"methods": ["femam"], "models": ["encoder"], "min_rows": 1},
             model_folders={"encoder": str(recipes.encoder)},
         )
     short = ("method={name='femam', rounds=4, levels=3}", "train.learning_rate=0.05")

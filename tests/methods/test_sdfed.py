@@ -245,7 +245,7 @@ def test_real_sites_with_other_towers_keep_their_prompts_over_restarts(
         kits.furnish(site, recipes.images)
         kits.edit(
             site,
-            allow={"methods": ["sdfed"], "models": [model.name]},
+            allow={"methods": ["sdfed"], "models": [model.name], "min_rows": 1},
             model_folders={model.name: str(model)},
         )
     recipe = sdfed(

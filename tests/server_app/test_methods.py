@@ -4,15 +4,15 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from datasets import Dataset
 from torch.testing import assert_close
 
 from fedloom.catalog import MERGE_RULES, METHODS
 from fedloom.wire import unpack_reply
-from tests.support import reference
+from tests.support import reference, tiny
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.tiny import products
 
+ROWS = tiny.rows()
 # Few rows and a high rate, so that sites overfit and stop within a few rounds.
 OVERFITTING = ("data.max_train_rows=6", "train.learning_rate=0.1", "method.rounds=40")
 PAIRS = [
@@ -23,11 +23,6 @@ PAIRS = [
     *(("ldes", rule) for rule in ("frozen-a", "svd", "fedsvd")),
     ("fedprox", "shared-a"),
 ]
-
-
-def rows_of(outputs, site, split):
-    [path] = outputs.path.glob(f"sites/{site}/jobs/*/rows/{split}.parquet")
-    return Dataset.from_parquet(str(path), cache_dir=outputs.path / "cache").to_list()
 
 
 @torch.no_grad()
@@ -59,7 +54,7 @@ def test_each_site_gains_and_stock_peft_confirms_its_score(recipe, model, tmp_pa
     assert outputs.summary["status"] == "completed"
     for site, scores in outputs.summary["sites"].items():
         adapter = tmp_path / "adapter" / site if personal else tmp_path / "adapter"
-        losses = stock_losses(model, adapter, rows_of(outputs, site, "test"))
+        losses = stock_losses(model, adapter, outputs.rows(ROWS, site, "test"))
         assert scores["after"]["loss"] == pytest.approx(fmean(losses), abs=1e-4)
         assert scores["after"]["loss"] < scores["before"]["loss"]
 
@@ -69,7 +64,7 @@ def test_the_summary_pools_languages_across_sites_and_counts_the_cost(recipe, mo
     grid = recording(uploads)
     outputs = run_job(recipe("method.name=fedavg", "eval.metrics=rouge1,rougeL"), tmp_path, grid)
     summary = outputs.summary
-    rows = [row for site in summary["sites"] for row in rows_of(outputs, site, "test")]
+    rows = [row for site in summary["sites"] for row in outputs.rows(ROWS, site, "test")]
     means = {
         language: fmean(stock_losses(model, None, [r for r in rows if r["lang"] == language]))
         for language in ("de", "en", "es")
@@ -93,7 +88,7 @@ def test_fedavg_weights_the_uploads_by_rows(recipe, tmp_path):
     uploads = []
     settings = recipe("method.name=fedavg", "method.rounds=1", "partition.sites=4")
     outputs = run_job(settings, tmp_path, recording(uploads))
-    sizes = {site: len(rows_of(outputs, site, "train")) for site in outputs.summary["sites"]}
+    sizes = {site: len(outputs.rows(ROWS, site, "train")) for site in outputs.summary["sites"]}
     assert len(set(sizes.values())) > 1
     for name, merged in outputs.adapter().items():
         total = sum(sizes[asked.site] * tensors[name] for asked, tensors in uploads if tensors)
@@ -155,7 +150,7 @@ def test_a_site_alone_stops_by_itself_and_keeps_its_best(recipe, model, tmp_path
     assert outputs.summary["cost"]["steps_saved"] > 0
     for site in outputs.summary["sites"]:
         checks = [r.get("validation_loss", 99) for r in outputs.records if r["site"] == site]
-        rows = rows_of(outputs, site, "validation")
+        rows = outputs.rows(ROWS, site, "validation")
         kept = fmean(stock_losses(model, tmp_path / "adapter" / site, rows))
         assert kept == pytest.approx(min(checks), abs=1e-4)
 

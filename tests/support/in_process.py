@@ -9,6 +9,7 @@ from unittest import mock
 
 import safetensors.torch
 from flwr.app import Context, RecordDict
+from pyarrow import parquet
 
 from client_app.app import app as client_app
 from fedloom.wire import unpack_request
@@ -78,6 +79,11 @@ class Outputs:
         folder = self.path / ("model" if (self.path / "model").exists() else "adapter")
         [path] = (folder / (site or "")).glob("*.safetensors")
         return safetensors.torch.load_file(path)
+
+    def rows(self, source, site, split):
+        """Those of `source` that went to a site's split."""
+        places = parquet.read_table(self.path / "partition.parquet").to_pylist()
+        return [source[p["row"]] for p in places if (p["site"], p["split"]) == (site, split)]
 
     def states(self, site):
         return [r["state"] for r in self.records if r["stage"] == "train" and r["site"] == site]

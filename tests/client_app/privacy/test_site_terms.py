@@ -26,6 +26,8 @@ from tests.support import tiny
 from tests.support.hospital import ROWS, Hospital
 from tests.support.privacy import flat, ledger_of
 
+BY_ROW = 'columns.group = ""'
+
 
 @pytest.fixture
 def site(tmp_path, recipe, model):
@@ -129,7 +131,7 @@ def test_no_row_can_decide_whether_a_request_fails(site, monkeypatch):
 def test_a_site_that_requires_privacy_lets_no_units_share_a_pass(
     site, monkeypatch, terms, is_alone
 ):
-    site.offer(*terms)
+    site.offer(*terms, data=BY_ROW)
     assert site.ask(job="self-tested").state == "done"
     real, sizes = InstructionTask.losses, set()
     monkeypatch.setattr(InstructionTask, "losses", lambda t, e: sizes.add(len(e)) or real(t, e))
@@ -166,7 +168,9 @@ def test_a_site_can_require_privacy_and_fix_the_unit(site):
     assert site.ask("privacy.unit=group").failure == "OTHER_UNIT"
     assert site.ask().privacy.unit == "patient"
     site.offer()
-    assert site.ask(job="job-2").failure == "OTHER_UNIT"  # than the ledger's
+    assert site.ask(job="job-2").privacy.unit == "patient"  # the ledger's
+    site.offer('unit = "group"')
+    assert site.ask(job="job-3").failure == "OTHER_UNIT"
 
 
 def test_no_recipe_moves_a_row_into_a_public_split(site):
@@ -201,6 +205,7 @@ def test_a_row_that_cannot_be_encoded_is_left_out_in_silence(tmp_path, recipe, c
 
 
 def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site, monkeypatch):
+    site.offer(data=BY_ROW)
     held_out = ("data.test_share=0.7", "data.validation_share=0.2", "eval.test_rows=1000")
     exact = site.ask(*held_out, action="score", private=False, job="plain").scores
     real, draws = holding.noisy_sum, []
