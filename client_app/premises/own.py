@@ -109,7 +109,8 @@ class OwnPremises:
         if self._keeps_first_rules(job):
             if unit and unit not in columns.names:  # it has no say in the split, but is counted
                 columns = replace(columns, optional=(*columns.optional, unit))
-            return split_rows(read_splits(files, columns), columns, recipe.data, recipe.seed)
+            given = read_splits(files, columns)
+            return split_rows(given, columns, recipe.data, recipe.seed, first_rules=True)
         columns, least = columns.requiring(unit), self.site.allow.min_rows if job else 1
         return split_one_site(read_splits(files, columns), columns, recipe, unit, least)
 

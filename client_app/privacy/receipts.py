@@ -120,8 +120,8 @@ class Receipts:
             audit.append(self.folder.audit_log, RECOVERED, totals=[t.model_dump() for t in lost])
         now = datetime.now(UTC).isoformat(timespec="seconds")
         for total in lost:
-            names = dict.fromkeys(("purpose", "job", "stage"), RECOVERED)
-            event = Event(**total.model_dump(exclude={"data"}), **names, time=now, round=0)
+            facts = total.model_dump(exclude={"data"})
+            event = Event(**facts, purpose=RECOVERED, job=RECOVERED, stage="", round=0, time=now)
             ledger.append(total.data, event)
         return lost
 

@@ -4,7 +4,7 @@ One row and not one for each response, so that a record is still one privacy uni
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tasks.data.cells import as_text, is_filled
@@ -26,6 +26,23 @@ def earlier_turns(row: Mapping[str, Any]) -> list[Turn]:
 
 def is_learnt(turn: Turn) -> bool:
     return turn["role"] == "assistant" and "weight" not in turn and bool(turn["content"].strip())
+
+
+def beginnings(rows: Iterable[Mapping[str, Any]]) -> list[int]:
+    """For each row, the number of the shortest row that it continues, or else its own.
+
+    Some tools write one row for each response, with all that came before it.
+    """
+    wholes: dict[int, int] = {}
+    stages = []  # for each row, a hash of all its text up to each earlier response
+    for number, row in enumerate(rows):
+        so_far, own = 0, []
+        for turn in earlier_turns(row):
+            so_far = hash((so_far, turn["content"]))
+            own += [so_far] * is_learnt(turn)
+        stages.append(own)
+        wholes.setdefault(hash((hash((so_far, row["instruction"])), row["output"])), number)
+    return [next((wholes[s] for s in own if s in wholes), n) for n, own in enumerate(stages)]
 
 
 def require_good_response(record: dict[str, Any], layout: Layout) -> None:

@@ -141,7 +141,7 @@ def deal(
     if recipe.privacy:
         divided = split_units(given, columns, recipe, terms)
     else:
-        divided = split_rows(given, columns, data, recipe.seed)
+        divided = split_rows(given, columns, data, recipe.seed, first_rules=first_rules)
     if divided.left_out:
         notes.append(
             f"{divided.left_out} rows of data.path share a group or their text with a row that "

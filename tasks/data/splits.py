@@ -20,7 +20,7 @@ from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.seeds import derive_seed, unit_interval
 from fedloom.site_folder import SPLITS
 from tasks.base import Columns, Row
-from tasks.data.conversations import EARLIER_TURNS
+from tasks.data.conversations import EARLIER_TURNS, beginnings
 from tasks.data.given import GivenRows
 
 SplitKey = tuple[str, ...]
@@ -46,12 +46,19 @@ class SplitRows:
 
 
 def split_rows(
-    given: GivenRows, columns: Columns, data: SiteData, seed: int, unit: str | None = None
+    given: GivenRows,
+    columns: Columns,
+    data: SiteData,
+    seed: int,
+    unit: str | None = None,
+    first_rules: bool = False,
 ) -> SplitRows:
     """For a job without privacy. Rows that share a value in `unit` stay together, as groups do."""
     rows, parts = joined(given)
     found = contents(rows, columns)
     keys = _group_keys(rows, columns, found)
+    if EARLIER_TURNS in rows.column_names and not first_rules:
+        keys = _with_continuations(keys, beginnings(rows))
     if unit:
         keys = _linked(keys, unit_keys(rows, columns, unit))
     reserved = {split: _keys_of_copies(keys, found, part) for split, part in _held_out(parts)}
@@ -169,6 +176,18 @@ def _group_keys(rows: Dataset, columns: Columns, found: list[tuple[str, ...]]) -
     return [
         ("group", group) if group else ("content", *content)
         for group, content in zip(groups, found, strict=True)
+    ]
+
+
+def _with_continuations(keys: list[SplitKey], firsts: list[int]) -> list[SplitKey]:
+    """A row without a group goes with the row that it continues, whose response it also holds.
+
+    Not if most rows continue that one: it is then a stock greeting.
+    """
+    continued = Counter(firsts)
+    return [
+        keys[first] if key[0] == "content" and 2 * continued[first] <= len(keys) else key
+        for key, first in zip(keys, firsts, strict=True)
     ]
 
 

@@ -1,6 +1,6 @@
 """Describes a data file as a task reads it, with all of its problems and not only the first."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from fedloom.errors import InputError
 from tasks.base import Columns, Task
-from tasks.data.conversations import EARLIER_TURNS, earlier_turns, is_learnt
+from tasks.data.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
 from tasks.data.findings import Findings
 from tasks.data.given import SITE_COLUMN, Files, Tables, read_parts
 from tasks.data.images import image_size
@@ -119,28 +119,18 @@ def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
 
 
 def _describe_conversations(found: Survey, rows: Dataset) -> None:
-    """Some tools write one row for each response, with all that came before it."""
-    characters, learnt, wholes = [], 0, []
-    groups_within: defaultdict[int, set[str]] = defaultdict(set)  # by the hash of a beginning
-    for row in rows:
-        turns, so_far, group = earlier_turns(row), 0, row.get("group", "")
-        characters.append(sum(len(turn["content"]) for turn in turns))
-        for turn in turns:
-            so_far = hash((so_far, turn["content"]))
-            if is_learnt(turn):
-                learnt += 1
-                groups_within[so_far].add(group)
-        wholes.append((hash((hash((so_far, row["instruction"])), row["output"])), group))
-    found.lengths[EARLIER_TURNS] = _spread(characters)
-    if learnt:
+    turns = [earlier_turns(row) for row in rows]
+    found.lengths[EARLIER_TURNS] = _spread([sum(len(t["content"]) for t in own) for own in turns])
+    if learnt := sum(is_learnt(turn) for own in turns for turn in own):
         found.notes.append(f"{learnt:,} responses in earlier turns are learnt too.")
+    groups = rows["group"][:]
     if parted := sum(
-        whole in groups_within and (not group or groups_within[whole] != {group})
-        for whole, group in wholes
+        first != row and (not groups[row] or groups[first] != groups[row])
+        for row, first in enumerate(beginnings(rows))
     ):
         found.notes.append(
-            f"{parted:,} of the rows are the beginning of another row, which may be in another "
-            "split. Keep only the longest row of each conversation, or give its rows one group."
+            f"{parted:,} of the rows continue another row, and do not share its group. For a "
+            "private job, keep only the longest row of each conversation, or give them one group."
         )
 
 

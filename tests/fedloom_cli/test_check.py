@@ -66,7 +66,7 @@ def test_a_conversation_that_is_spread_over_rows(check, tmp_path, groups, is_par
     assert found["lengths"]["earlier_turns"] == {"min": 0, "median": 0, "max": 4}
     learnt, *parted = found["notes"]
     assert learnt == "1 responses in earlier turns are learnt too."
-    assert [note[:35] for note in parted] == ["1 of the rows are the beginning of "] * is_parted
+    assert [note[:35] for note in parted] == ["1 of the rows continue another row,"] * is_parted
 
 
 def test_the_share_of_rows_that_a_model_would_truncate(check, tmp_path, model):

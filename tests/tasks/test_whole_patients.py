@@ -204,3 +204,15 @@ def test_given_splits_are_used_as_such_and_none_of_their_patients_is_trained_on(
     for splits in dealt.sites.values():
         assert all(texts[row].startswith(split) for split in SPLITS for row in splits[split])
     assert dealt.notes[0].startswith("12 rows")
+
+
+def test_the_rows_of_one_growing_conversation_share_a_split(recipe, tmp_path):
+    def talk(number, exchanges):
+        roles = ["user", "assistant"] * exchanges
+        return {"messages": [{"role": r, "content": f"{number}-{n}"} for n, r in enumerate(roles)]}
+
+    rows = [talk(number, exchanges) for exchanges in (3, 1, 2) for number in range(40)]
+    dealt = deal_rows(recipe(f"data.path={tiny.save_rows(tmp_path / 'talks.jsonl', rows)}"))
+    talks = {s: {row % 40 for own in dealt.sites.values() for row in own[s]} for s in SPLITS}
+    assert all(talks.values())
+    assert sum(map(len, talks.values())) == 40
