@@ -10,16 +10,15 @@ from pathlib import Path
 
 import tiny
 
-from client_app.gate import Gate
-from client_app.site_file import load_site_file
-from fedloom import wire
-from fedloom.catalog import METHODS, TASKS
-from fedloom.extras import EXTRAS
-from fedloom.messages import Instructions, Reply, Request
-from fedloom.recipe_file import load_recipe
-from fedloom_cli.checkup import examine
-from fedloom_cli.remote.bundle import bundle_files, job_config
-from tasks.hub import find_model
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
+from fedloom.messages import Instructions, Reply, Request, wire
+from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.recipe.loading import load_recipe
+from fedloom.runtime.extras import EXTRAS
+from fedloom_api.checks.doctor import examine
+from fedloom_api.remote.bundle import bundle_files, job_config
+from tasks.models.hub import find_model
 from tasks.registry import build_task
 
 packages = Path(sysconfig.get_path("purelib"))
@@ -31,7 +30,12 @@ for module in (
     *(f"client_app.methods.{m.site_half}" for m in METHODS.values() if not m.votes),
     *(task.source.partition(":")[0] for task in TASKS.values()),
     *(f"fedloom_cli.commands.{name}" for name in (*commands.split(), "stop", "verdict", "track")),
-    *("client_app.worker", "server_app.methods.stages", "tasks.serving", "fedloom_api.flower"),
+    *(
+        "client_app.worker",
+        "server_app.methods.stages",
+        "tasks.models.serving",
+        "fedloom_api.flower",
+    ),
 ):
     import_module(module)
 

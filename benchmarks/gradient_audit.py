@@ -21,7 +21,7 @@ from client_app.privacy.dp_sgd import DpSgd
 from fedloom.privacy.accounting import Release
 from fedloom.privacy.budget import TRAINING, plan_budget
 from fedloom.privacy.terms import Terms
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 
 DELTA = 1e-5
 _CANARIES_AT_ONCE = 2000  # a per-example gradient is as long as there are canaries

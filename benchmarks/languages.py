@@ -15,13 +15,13 @@ from pathlib import Path
 from statistics import fmean, pstdev, stdev
 from typing import Any
 
-from client_app.training import measure_losses
-from client_app.worker_cache import CACHE
+from client_app.local.cache import CACHE
+from client_app.training.loop import measure_losses
 from fedloom.recipe import Hardware
-from fedloom.recipe_file import load_recipe
-from server_app.outputs import OutputFolder
+from fedloom.recipe.loading import load_recipe
+from server_app.outputs.folder import OutputFolder
 from tasks.data.reading import read_rows
-from tasks.devices import place
+from tasks.models.devices import place
 from tasks.predictor import DESCRIPTION, load_predictor
 from tasks.registry import columns_of
 

@@ -13,7 +13,7 @@ from statistics import fmean
 
 from sklearn.metrics import adjusted_rand_score
 
-from server_app.outputs import OutputFolder
+from server_app.outputs.folder import OutputFolder
 
 
 def describe(job: OutputFolder) -> str | None:

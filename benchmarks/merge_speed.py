@@ -18,11 +18,11 @@ from typing import TypeVar
 
 import torch
 
-from fedloom.allocator import keep_freed_memory
-from fedloom.lora import factor_names
+from fedloom.runtime.allocator import keep_freed_memory
 from fedloom.tensors import Tensors, byte_size
+from fedloom.tensors.lora import factor_names
 from strategies.merger import Merger
-from strategies.spool import Spool
+from strategies.upload_store import UploadStore
 
 SITES, RANK, BLOCKS, WIDTH, INNER = 8, 16, 32, 4096, 11008
 LAYERS = dict.fromkeys(("q", "k", "v", "o"), (WIDTH, WIDTH)) | {
@@ -85,13 +85,15 @@ def main() -> None:
     torch.manual_seed(0)
     keep_freed_memory()  # as a coordinator does
 
-    model, merger, spool = (
+    model, merger, upload_store = (
         random_adapter(),
         Merger("svd", "equal"),
-        Spool(Path(tempfile.gettempdir())),
+        UploadStore(Path(tempfile.gettempdir())),
     )
     uploads = {
-        f"site-{n}": spool.keep({k: model[k] + DRIFT * t for k, t in random_adapter().items()})
+        f"site-{n}": upload_store.keep(
+            {k: model[k] + DRIFT * t for k, t in random_adapter().items()}
+        )
         for n in range(SITES)
     }
     names = list(model)[: asked.dense_blocks * 2 * len(LAYERS)]

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
 from tasks.data.cldr import cldr_rows
 
 FEDLOOM = [sys.executable, "-m", "fedloom_cli"]

@@ -21,12 +21,12 @@ import torch
 
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
-from client_app.training import train
-from fedloom.allocator import keep_freed_memory
-from fedloom.lora import trained_part
+from client_app.training.loop import train
 from fedloom.privacy.accounting import Release, epsilon_of
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
+from fedloom.runtime.allocator import keep_freed_memory
+from fedloom.tensors.lora import trained_part
 from tasks.data.reading import read_rows
 from tasks.registry import build_task, columns_of
 

@@ -16,9 +16,9 @@ from statistics import fmean, stdev
 import safetensors.torch
 import tomli_w
 
-from client_app.training import measure_losses
+from client_app.training.loop import measure_losses
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import Tensors
 from tasks.data.reading import read_rows
 from tasks.registry import build_task, columns_of

@@ -18,11 +18,11 @@ from typing import cast
 import torch
 
 from client_app.methods.sdfed import projector
-from fedloom.catalog import GLOBAL, LOCAL, MIX
-from fedloom.files import folder_name
 from fedloom.recipe import Recipe
+from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
+from fedloom.storage.files import folder_name
 from fedloom.tensors import Tensors
-from fedloom_cli.study.folder import CellRecord
+from fedloom_api.studies.folder import CellRecord
 from tasks.base import Placement
 from tasks.data.dealing import deal
 from tasks.predictor import load_predictor

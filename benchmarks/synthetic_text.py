@@ -19,22 +19,22 @@ from unittest import mock
 
 import torch
 
-from client_app.neighbours import nearest
+from client_app.methods.neighbours import nearest
 from client_app.privacy.noisy_sums import noisy_tally
 from fedloom.privacy.budget import VOTE, plan_budget
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe, SynthesisSettings
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import from_bytes, to_bytes
-from fedloom_cli.study.worker import DirectCourier
-from server_app.outputs import OutputFolder
-from server_app.progress import print_event
-from server_app.simulation import SimulatedVenue, open_simulation
+from fedloom_api.studies.worker import DirectTransport
+from server_app.federation.simulated import SimulatedFederation, open_simulation
+from server_app.outputs.folder import OutputFolder
+from server_app.rounds.progress import print_event
 from strategies import voting
 from tasks.base import Placement
 from tasks.data.dealing import deal
 from tasks.data.reading import read_rows
-from tasks.hub import find_model
+from tasks.models.hub import find_model
 from tasks.registry import columns_of
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts, random_part
@@ -147,8 +147,8 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with remembered_vectors(out.parent / "vectors.safetensors"):
         with open_simulation(recipe, out, True, print_event) as job:
-            assert isinstance(job.venue, SimulatedVenue)
-            job.run_with(DirectCourier(job.venue))
+            assert isinstance(job.federation, SimulatedFederation)
+            job.run_with(DirectTransport(job.federation))
         election = Election(OutputFolder(out))
         print("The job's own draw:", json.dumps(election.facts["evaluation"]))
         print("Accuracy:", shown(election.accuracies(election.recipe.synthesis, arguments.draws)))

@@ -16,9 +16,9 @@ from statistics import fmean
 
 from private_utility import run_job, without_privacy
 
-from client_app.training import measure_losses
+from client_app.training.loop import measure_losses
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import Tensors
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask

@@ -12,7 +12,7 @@ import time
 import psutil
 import torch
 
-from client_app.neighbours import nearest
+from client_app.methods.neighbours import nearest
 from client_app.privacy.noisy_sums import noisy_tally
 
 

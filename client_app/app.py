@@ -9,13 +9,13 @@ from pathlib import Path
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from client_app.gate import Gate, refusal
-from client_app.policy import Policy
-from client_app.premises import SimulatedPremises
-from client_app.site_file import load_site_file
-from fedloom.code_identity import SOURCE_ROOT, code_digest
+from client_app.gate.gate import Gate, refusal
+from client_app.gate.policy import Policy
+from client_app.gate.site_file import load_site_file
+from client_app.local import SimulatedLocalData
 from fedloom.messages import Failure
-from fedloom.site_folder import SiteFolder
+from fedloom.runtime.code_identity import SOURCE_ROOT, code_digest
+from fedloom.storage.site_folder import SiteFolder
 from tasks.data.allotment import Allotment
 
 app = ClientApp()
@@ -41,7 +41,5 @@ def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDi
             f"the worker imported other code, from {SOURCE_ROOT}. Under `flwr run`, stop the "
             "local SuperLink that an earlier run left, and run again.",
         )
-    premises = SimulatedPremises(
-        SiteFolder(Path(str(route["folder"]))), Allotment.from_record(route)
-    )
-    return Gate(premises, Policy(simulated=True)).answer(content)
+    local = SimulatedLocalData(SiteFolder(Path(str(route["folder"]))), Allotment.from_record(route))
+    return Gate(local, Policy(simulated=True)).answer(content)

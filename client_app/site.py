@@ -1,6 +1,6 @@
 """A method's only way to the site's rows, for one request: fit, check, score and noisy sums.
 
-Privacy lives here and in `Holding`, so that every method gets it in the same way.
+Privacy lives here and in `LocalRows`, so that every method gets it in the same way.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,26 +8,26 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from client_app.crew import Crew
-from client_app.errors import SiteError
-from client_app.holding import Holding
-from client_app.limits import require_steps
-from client_app.memory import measure_room
-from client_app.min_rows import lasting_steps, spread_batches
-from client_app.premises import Premises
-from client_app.privacy.account import Account
+from client_app.gate.errors import SiteError
+from client_app.gate.limits import require_steps
+from client_app.gate.min_rows import lasting_steps, spread_batches
+from client_app.gate.site_file import Limits
+from client_app.local import LocalData
+from client_app.local.rows import LocalRows
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.units import rows_and_units
-from client_app.site_file import Limits
-from client_app.training import PLAIN, Fit, StepRule, draw_batches, train
-from fedloom.files import replacing_folder
-from fedloom.levels import stacked
+from client_app.store.account import Account
+from client_app.training.data_parallel import ParallelWorkers
+from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, train
+from client_app.training.memory import measure_room
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.budget import TRAINING
 from fedloom.recipe import Role, TrainSettings
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
+from fedloom.storage.files import replacing_folder
 from fedloom.tensors import Snapshot, Tensors
+from fedloom.tensors.levels import stacked
 from tasks.base import Example, Reader, Task
 from tasks.predictor import save_predictor
 from tasks.synthesis import embedder
@@ -49,7 +49,7 @@ class Answer:
 class Site:
     def __init__(
         self,
-        premises: Premises,
+        local: LocalData,
         instructions: Instructions,
         state: Snapshot,
         account: Account,
@@ -62,7 +62,7 @@ class Site:
         self.measured: dict[str, Any] = {}  # fields of `Report`
         self.models = 1  # that a predictor is made of
         self.trained_on_too_few = False  # units, for any weights to leave without noise
-        self._premises = premises
+        self._local = local
         self._asked = instructions
         self._account = account
         self._privacy = instructions.recipe.privacy
@@ -75,7 +75,7 @@ class Site:
         """The model, which holds no rows."""
         if self.role == "weak":
             raise SiteError(Failure.WEAK_SITE)
-        task = self._premises.task(self._asked)
+        task = self._local.task(self._asked)
         self._require_room(measure_room(task, self._privacy is not None).holds_any_row)
         if self._privacy:
             require_sound(task)
@@ -83,15 +83,15 @@ class Site:
 
     def embedder(self, digest: str) -> Embedder:
         """`digest` is that of the coordinator's copy."""
-        files = self._premises.model_files(self.recipe.synthesis.embedder, embedder.KEY)
-        own = Embedder(files, self._premises.placement(self._asked).device)
+        files = self._local.model_files(self.recipe.synthesis.embedder, embedder.KEY)
+        own = Embedder(files, self._local.placement(self._asked).device)
         if own.digest != digest:
             raise SiteError(Failure.OTHER_EMBEDDER, f"its copy is in {files.folder}")
         return own
 
-    def holding(self, reader: Reader) -> Holding:
-        premises, asked = self._premises, self._asked
-        return Holding(reader, premises, asked, self._account, self.measured, self._min_rows)
+    def rows_for(self, reader: Reader) -> LocalRows:
+        local, asked = self._local, self._asked
+        return LocalRows(reader, local, asked, self._account, self.measured, self._min_rows)
 
     def build_on(self, levels: Sequence[Tensors], lasting: bool = True) -> None:
         """From here on, all weights that are fitted, measured or kept are added to `levels`."""
@@ -117,7 +117,7 @@ class Site:
         steps, settings = steps or self.recipe.train.steps, settings or self.recipe.train
         if self._limits:  # a request's options can scale the recipe's steps
             require_steps(self._limits, steps)
-        crew = self._crew()  # before anything is charged
+        workers = self._workers()  # before anything is charged
         fit = train(
             self.task,
             self._frozen | weights,
@@ -127,7 +127,7 @@ class Site:
             seed=self._seed("dropout", self._asked.stage, self._asked.round),
             rule=rule,
             moments=moments,
-            crew=crew,
+            workers=workers,
         )
         if self.trained_on_too_few:
             fit = replace(fit, loss=None, tokens=None, seconds=None)
@@ -146,22 +146,22 @@ class Site:
 
     def keep(self, weights: Tensors) -> None:
         """Saves the site's own predictor in its own folder."""
-        place = self._premises.folder.predictor(self._asked.job, self.recipe.task.result_name)
+        place = self._local.folder.predictor(self._asked.job, self.recipe.task.result_name)
         with replacing_folder(place) as folder:
-            recipe = self._premises.at_home(self.recipe)
+            recipe = self._local.at_home(self.recipe)
             save_predictor(self.task, recipe, self._frozen | weights, folder)
 
     @cached_property
-    def _rows(self) -> Holding:
-        return self.holding(self.task)
+    def _rows(self) -> LocalRows:
+        return self.rows_for(self.task)
 
-    def _crew(self) -> Crew | None:
-        if crew := self._premises.crew(self.task):
-            crew.assemble()
-            if self._privacy and not crew.holds_any_row:
-                crew.dismiss()  # so that the next request measures again
-            self._require_room(crew.holds_any_row)
-        return crew
+    def _workers(self) -> ParallelWorkers | None:
+        if workers := self._local.workers(self.task):
+            workers.assemble()
+            if self._privacy and not workers.holds_any_row:
+                workers.dismiss()  # so that the next request measures again
+            self._require_room(workers.holds_any_row)
+        return workers
 
     def _require_room(self, holds_any_row: bool) -> None:
         """Or running out of memory later would tell, without noise, that a long row is here."""
@@ -175,7 +175,7 @@ class Site:
     def _dp_sgd(self, steps: int) -> DpSgd:
         assert self._privacy is not None
         return DpSgd(
-            self._premises.examples(self._asked, self.task)["train"],
+            self._local.examples(self._asked, self.task)["train"],
             self._account.charge(TRAINING, steps),
             self._privacy.clip_norm,
             divisor=self._account.budget.batch_size,
@@ -183,7 +183,7 @@ class Site:
         )
 
     def _batches(self, steps: int, settings: TrainSettings, rule: StepRule) -> list[list[Example]]:
-        rows, units = rows_and_units(self._premises.examples(self._asked, self.task)["train"])
+        rows, units = rows_and_units(self._local.examples(self._asked, self.task)["train"])
         first, size = (self._asked.round - 1) * steps, self.recipe.train.batch_size
         drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
         if self._min_rows > 1:

@@ -14,11 +14,11 @@ import httpx
 import torch
 from flwr.app import RecordDict
 
-from client_app.gate import Gate
-from client_app.site_file import load_site_file
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
 from fedloom.errors import InputError, first_line
-from fedloom.flower_internals import NodeTasks
-from tasks.devices import describe, is_out_of_memory, place
+from fedloom.flower.internals import NodeTasks
+from tasks.models.devices import describe, is_out_of_memory, place
 
 _IDLE_SECONDS = 0.5
 

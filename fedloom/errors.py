@@ -49,3 +49,7 @@ def frames_of(error: BaseException) -> str:
     """A traceback with the type of the error and of each cause, but not their text."""
     own = "".join([*traceback.format_tb(error.__traceback__), f"{type(error).__name__}\n"])
     return f"{frames_of(error.__cause__)}which caused\n{own}" if error.__cause__ else own
+
+
+def unexpected(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}\nRun again with --debug for details."

@@ -7,7 +7,7 @@ from fedloom import __version__
 from fedloom.errors import FedloomError, InputError, JobError
 from fedloom_api.jobs import Result, load_result, simulate
 from fedloom_api.predictors import Predictor, load_predictor
-from server_app.progress import Event
+from server_app.rounds.progress import Event
 
 __all__ = [
     "Event",

@@ -5,10 +5,9 @@ Tensors go by the names that `peft.get_peft_model_state_dict` gives them.
 
 from typing import get_args
 
-from fedloom import lora
-from fedloom.catalog import MERGE_RULES, MergeRule, Weighting
 from fedloom.errors import InputError, suggestion
-from fedloom.tensors import Tensors
+from fedloom.recipe.catalog import MERGE_RULES, MergeRule, Weighting
+from fedloom.tensors import Tensors, lora
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import as_overrides, load_recipe, recipe_from
+from fedloom.recipe.loading import as_overrides, load_recipe, recipe_from
+from fedloom_api.launcher import supervisor
 from fedloom_api.predictors import Place, Predictor, absolute, load_predictor
-from fedloom_cli.launcher import supervisor
-from server_app.outputs import OutputFolder, fresh_output_path
-from server_app.progress import Watcher, print_event
+from server_app.outputs.folder import OutputFolder, fresh_output_path
+from server_app.rounds.progress import Watcher, print_event
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from fedloom.errors import InputError
-from fedloom.files import require_empty
+from fedloom.storage.files import require_empty
 
 if TYPE_CHECKING:
-    from fedloom_cli.prediction import LoadedPredictor
+    from fedloom_api.prediction.rows import LoadedPredictor
     from tasks.data.inputs import InputRow
     from tasks.predictor import Predictor as Saved
 
@@ -60,7 +60,7 @@ class Predictor:
 
     def save_merged(self, out: Place, dtype: Precision = "float32") -> Path:
         """Does what `fedloom export --merged` does."""
-        from tasks.serving import save_merged
+        from tasks.models.serving import save_merged
 
         if dtype not in get_args(Precision):
             raise InputError(f"dtype must be one of {', '.join(get_args(Precision))}.")
@@ -70,7 +70,7 @@ class Predictor:
 
     @cached_property
     def _loaded(self) -> "LoadedPredictor":
-        from fedloom_cli.prediction import LoadedPredictor
+        from fedloom_api.prediction.rows import LoadedPredictor
 
         return LoadedPredictor(self._saved, self._job_names)
 
@@ -110,7 +110,7 @@ def load_predictor(
 ) -> Predictor:
     """From a job's or a predictor's folder. `model` is the base model's, if that has moved."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from fedloom_cli.predictor_folders import in_job, job_columns, open_predictor
+    from fedloom_api.prediction.folders import in_job, job_columns, open_predictor
 
     path, moved = absolute(folder), None if model is None else absolute(model)
     own = in_job(path, site, warnings.warn)

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from fedloom.errors import FedloomError, first_line
-from fedloom.extras import require_extras
-from fedloom.wording import printable
+from fedloom.errors import FedloomError, unexpected
+from fedloom.report.wording import printable
+from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom.runtime.extras import require_extras
 from fedloom_cli.arguments import parse
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
 
 INTERRUPTED = 130
 
@@ -30,7 +30,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"Error: {error if known else unexpected(error)}"), file=sys.stderr)
         return error.exit_status if isinstance(error, FedloomError) else 1
     return 0
-
-
-def unexpected(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(error)}\nRun again with --debug for details."

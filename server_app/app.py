@@ -13,24 +13,24 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedloom import __version__, is_compatible
 from fedloom.errors import FedloomError, InputError, first_line
-from fedloom.kit import require_name
+from fedloom.kits.settings import require_name
 from fedloom.recipe import Recipe
-from fedloom.recipe_file import load_recipe
-from fedloom.toml_file import validated
-from fedloom.wording import printable
-from server_app.coordinator_kit import (
+from fedloom.recipe.loading import load_recipe
+from fedloom.recipe.toml_file import validated
+from fedloom.report.wording import printable
+from server_app.federation.coordinator_kit import (
     KIT_VARIABLE,
     STATE_VARIABLE,
     CoordinatorState,
     load_coordinator_kit,
 )
-from server_app.federation import open_federated_job
-from server_app.fleet_courier import RunEndedError
-from server_app.outputs import fresh_output_path
-from server_app.progress import Event, print_event
+from server_app.federation.real import open_federated_job
+from server_app.federation.simulated import open_simulation
+from server_app.outputs.folder import fresh_output_path
+from server_app.outputs.run_log import RunLog
 from server_app.report.text import closing_text
-from server_app.run_log import RunLog
-from server_app.simulation import open_simulation
+from server_app.rounds.progress import Event, print_event
+from server_app.transport.superlink import RunEndedError
 
 app = ServerApp()
 

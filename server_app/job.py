@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from fedloom.messages import Reply, Report
 from fedloom.recipe import Recipe
 from fedloom.tensors import Snapshot
-from server_app.checkpoint import Checkpoint, Record
-from server_app.courier import Courier
-from server_app.exchange import Briefing, Exchange
-from server_app.outputs import OutputFolder
-from server_app.participation import chosen_for, per_round
-from server_app.progress import Progress, SiteState
-from server_app.venue import Venue
+from server_app.federation.base import Federation
+from server_app.outputs.folder import OutputFolder
+from server_app.rounds.checkpoint import Checkpoint, Record
+from server_app.rounds.exchange import Briefing, Exchange
+from server_app.rounds.participation import chosen_for, per_round
+from server_app.rounds.progress import Progress, SiteState
+from server_app.transport.grid import Transport
 from strategies.base import Order, RoundResult, RoundStrategy
 from tasks.base import Placement, Task
-from tasks.devices import using_threads
+from tasks.models.devices import using_threads
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Setting:
     recipe: Recipe
     task: Task
     placement: Placement
-    venue: Venue
+    federation: Federation
     output: OutputFolder
     checkpoint: Checkpoint
     progress: Progress
@@ -40,11 +40,11 @@ class Setting:
 
 class Job:
     def __init__(
-        self, setting: Setting, courier: Courier, on_saved: Callable[[list[Record]], None]
+        self, setting: Setting, transport: Transport, on_saved: Callable[[list[Record]], None]
     ) -> None:
         self.recipe, self.task = setting.recipe, setting.task
-        self.venue, self.output = setting.venue, setting.output
-        self.sites = list(setting.venue.sites)
+        self.federation, self.output = setting.federation, setting.output
+        self.sites = list(setting.federation.sites)
         self.per_round = per_round(self.recipe, len(self.sites))  # how many of them are chosen
         self.placement = setting.placement
         self.warnings: list[str] = []
@@ -53,7 +53,7 @@ class Job:
         self._checkpoint = setting.checkpoint
         self._progress = setting.progress
         self._spare_cores = setting.spare_cores
-        self._courier = courier
+        self._transport = transport
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
 
@@ -176,7 +176,9 @@ class Job:
         requests = self._briefing.requests(stage, number, orders, self._basis, wire)
         exchange = Exchange(stage, number, title, members, orders, requests)
         folder = self.output.checkpoint.parent  # a temporary folder may itself be in memory
-        exchange.carry_out(self._courier, self.recipe.federation, self._progress, activity, folder)
+        exchange.carry_out(
+            self._transport, self.recipe.federation, self._progress, activity, folder
+        )
         return exchange
 
     def _save(self, stage: str, state: Snapshot, records: list[Record]) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fedloom.catalog import CLUSTER
 from fedloom.messages import Reply
+from fedloom.recipe.catalog import CLUSTER
 from fedloom.tensors import Snapshot, Tensors, prefixed
 from strategies.base import Order, RoundResult, RoundStrategy
 from strategies.clustered import Clustered
 from strategies.fedavg import LoraFedAvg
-from strategies.spool import split
+from strategies.upload_store import split
 
 
 class Additive(RoundStrategy):

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedloom.lora import at_rank
 from fedloom.messages import Options, Reply
 from fedloom.tensors import Snapshot, Tensors
+from fedloom.tensors.lora import at_rank
 from strategies.base import Order, RoundResult, RoundStrategy, check_is_due
 
 

@@ -11,8 +11,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedloom.messages import Options, Reply, Report
+from fedloom.messages.wire import from_array_record, to_array_record
 from fedloom.tensors import Layout, Snapshot, Tensors, find_defect
-from fedloom.wire import from_array_record, to_array_record
 
 _log = logging.getLogger("flwr")
 _NODE_WAIT_SECONDS = 60

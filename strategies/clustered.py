@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from fedloom.messages import Reply
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Snapshot, Tensors, TensorView
 from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
 from strategies.clustering import as_directions, cluster, inner_products

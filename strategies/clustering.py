@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedloom.lora import factor_names
 from fedloom.tensors import TensorView
+from fedloom.tensors.lora import factor_names
 
 _RESTARTS, _TRIAL_RESTARTS = 10, 3
 _MAX_FOUND = 16  # clusters, where their number is not given

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean
 
 from fedloom.messages import Reply
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 from fedloom.tensors import Snapshot, Tensors
 from strategies.base import Order, RoundResult, RoundStrategy
 

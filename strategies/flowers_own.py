@@ -14,14 +14,14 @@ from flwr.serverapp import strategy as flower
 
 from fedloom.errors import JobError
 from fedloom.messages import Reply
+from fedloom.messages.wire import from_array_record, to_array_record
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot, Tensors, TensorView, find_defect, is_statistic, layout_of
-from fedloom.wire import from_array_record, to_array_record
 from strategies.base import NO_UPDATE, RoundResult
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from strategies.merging import weighted_mean
-from strategies.spool import stretch
+from strategies.upload_store import stretch
 
 _STRATEGIES: dict[str, Callable[[MethodSettings], Any]] = {
     "fedadam": lambda settings: flower.FedAdam(eta=settings.server_rate),

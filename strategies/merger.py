@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fedloom.catalog import MERGE_RULES, Weighting
 from fedloom.errors import JobError
-from fedloom.lora import at_rank, factor_names, private_part, rank_of, uploaded_part
 from fedloom.messages import Reply
 from fedloom.recipe import SiteRecipe
+from fedloom.recipe.catalog import MERGE_RULES, Weighting
 from fedloom.tensors import Layout, Tensors, TensorView, find_defect, layout_of
+from fedloom.tensors.lora import at_rank, factor_names, private_part, rank_of, uploaded_part
 from strategies.merging import MERGES, Merged
-from strategies.spool import Completed
+from strategies.upload_store import Completed
 
 
 @dataclass

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedloom.lora import at_rank, factor_names, is_a, is_b, rank_of, tensor_at_rank
 from fedloom.tensors import Tensors, TensorView
+from fedloom.tensors.lora import at_rank, factor_names, is_a, is_b, rank_of, tensor_at_rank
 
 _GRAM_COLUMNS = 512
 _JITTER = 1e-12

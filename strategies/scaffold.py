@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from fedloom.catalog import CONTROL
 from fedloom.messages import Reply
+from fedloom.recipe.catalog import CONTROL
 from fedloom.tensors import Snapshot, TensorView, is_statistic, layout_of, prefixed
 from strategies.base import Order, RoundResult, RoundStrategy
 from strategies.fedavg import LoraFedAvg
-from strategies.spool import split
+from strategies.upload_store import split
 
 
 class Scaffold(RoundStrategy):

@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import Any
 
 from fedloom.errors import InputError
-from fedloom.own_code import import_own
 from fedloom.recipe import SiteRecipe, TaskSettings
+from fedloom.recipe.own_code import import_own
 from tasks.base import Columns, Placement, Task
 
 

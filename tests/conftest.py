@@ -5,14 +5,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
 
 os.environ.update(NO_OUTSIDE_CONNECTIONS)  # before Flower is imported, which reads them once
 
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedloom.recipe_file import load_recipe
-from tasks.devices import SHARE_VARIABLE
+from fedloom.recipe.loading import load_recipe
+from tasks.models.devices import SHARE_VARIABLE
 from tests.support import tiny
 from tests.support.kits import Kits
 from tests.support.labelled import Recipes

@@ -14,8 +14,8 @@ from flwr.cli.config_utils import load_and_validate
 from torch.testing import assert_close
 
 from fedloom.errors import InputError, JobError
-from fedloom.recipe_file import load_recipe
-from fedloom.wire import unpack_reply
+from fedloom.messages.wire import unpack_reply
+from fedloom.recipe.loading import load_recipe
 from tests.support import reference, tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import MemoryGrid, run_job, serve
@@ -66,7 +66,7 @@ def test_the_api_example_runs(model, tmp_path, monkeypatch, capsys):
         run_job(recipe.model_copy(update={"train": recipe.train.model_copy(update=quick)}), out)
 
     quick = {"steps": 1}
-    monkeypatch.setattr("fedloom_cli.launcher.supervisor.simulate", in_memory)
+    monkeypatch.setattr("fedloom_api.launcher.supervisor.simulate", in_memory)
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "job"), str(model)])
     runpy.run_path(str(EXAMPLES / "run_and_predict.py"), run_name="__main__")
     row = {"instruction": "Wie heißt dieses Land auf Deutsch?", "input": "Spain"}

@@ -23,8 +23,8 @@ from stock_trainer import encode, load_tokenizer
 
 from fedloom.errors import FedloomError
 from fedloom.recipe import Hardware
-from tasks import devices
 from tasks.base import Placement
+from tasks.models import devices
 from tasks.registry import build_task
 
 Turn = list[list[Row]]  # batches

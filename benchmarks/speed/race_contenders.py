@@ -23,8 +23,8 @@ from safetensors.torch import save_file
 from stock_trainer import lora_config
 
 from fedloom.errors import JobError
-from fedloom_cli.launcher.environment import isolated_environment
-from fedloom_cli.launcher.pool import Machine
+from fedloom.runtime.environment import isolated_environment
+from fedloom_api.launcher.pool import Machine
 
 _HERE = Path(__file__).resolve().parent
 _PROGRAMS = Path(sys.executable).parent

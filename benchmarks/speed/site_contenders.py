@@ -11,9 +11,9 @@ from race_job import ALPHA, BATCH_SIZE, MAX_TOKENS, RANK, Row
 from stock_trainer import IGNORED, encode, load_model, load_tokenizer, mean_over_rows
 from transformers import DataCollatorForSeq2Seq
 
+from client_app.local.cache import WorkerCache
 from client_app.privacy.dp_sgd import DpSgd
-from client_app.training import train
-from client_app.worker_cache import WorkerCache
+from client_app.training.loop import train
 from fedloom.privacy.accounting import Release
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
@@ -106,7 +106,7 @@ class Fedloom:
         self.share_passes = share_passes
         self.recipe = site_recipe(model, private)
         self.task = (worker := WorkerCache()).task(model, self.recipe, at)
-        self._crew = worker.crew(self.task)
+        self._workers = worker.workers(self.task)
         self.moments: Tensors = {}
         self.positions = 0  # that the model has read
         self._network = cast(Any, self.task.network)
@@ -140,14 +140,14 @@ class Fedloom:
             trainable=self.weights,
             seed=0,
             moments=self.moments,
-            crew=self._crew,
+            workers=self._workers,
         )
         self.weights, self.moments = fit.weights, fit.moments
         return fit.loss
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.dismiss()
+        if self._workers:
+            self._workers.dismiss()
 
 
 def site_recipe(model: str, private: bool) -> SiteRecipe:

@@ -21,9 +21,9 @@ from flare.environment import REQUIREMENT, prepare
 from race_job import BATCH_SIZE, Job
 from race_results import BASELINE, Results, faults, table
 
-from fedloom.code_identity import code_digest
 from fedloom.errors import FedloomError, JobError
-from fedloom_cli.launcher.pool import Machine
+from fedloom.runtime.code_identity import code_digest
+from fedloom_api.launcher.pool import Machine
 
 CONTENDERS = (
     BASELINE,

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from importlib import import_module
 
-from client_app.errors import SiteError
+from client_app.gate.errors import SiteError
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
-from fedloom.own_code import import_own_method
 from fedloom.recipe import MethodSettings
+from fedloom.recipe.own_code import import_own_method
 
 Action = Callable[[Site, Request], Answer]
 

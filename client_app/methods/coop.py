@@ -8,9 +8,9 @@ from typing import cast
 
 from client_app.methods import Action, local
 from client_app.site import Answer, Site
-from fedloom.catalog import LOCAL
 from fedloom.messages import Request
-from fedloom.seeds import derive_seed
+from fedloom.recipe.catalog import LOCAL
+from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
 

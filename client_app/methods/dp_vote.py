@@ -12,9 +12,9 @@ from operator import attrgetter
 
 import torch
 
-from client_app.errors import SiteError
+from client_app.gate.errors import SiteError
 from client_app.methods import steps
-from client_app.neighbours import nearest
+from client_app.methods.neighbours import nearest
 from client_app.privacy.units import or_none
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
@@ -31,7 +31,7 @@ def profile(site: Site, request: Request) -> Answer:
         site.task.dummy_examples()
     if site.recipe.synthesis.votes_as(site.role):
         site.embedder(str(request.instructions.options["embedder"]))
-    texts = site.holding(TextReader(site.recipe.task))
+    texts = site.rows_for(TextReader(site.recipe.task))
     codes = len(site.recipe.task.labels)
     counts = texts.noisy_tally(PROFILE, lambda rows: _codes(rows)[:, None], codes, 1, _CODE)
     return Answer(upload={"counts": counts}, role=site.role)
@@ -46,7 +46,7 @@ def vote(site: Site, request: Request) -> Answer:
         raise SiteError(Failure.BAD_REQUEST, "a strong site does not vote in this job")
     embedder = site.embedder(str(request.instructions.options["embedder"]))
     candidates, codes = request.tensors["vectors"], request.tensors["codes"]
-    texts, picks = site.holding(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours
+    texts, picks = site.rows_for(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours
     # Checked without rows, so that a malformed request fails alike whatever the site holds.
     _require_comparable(embedder.embed([]), candidates, codes)
 
@@ -59,7 +59,7 @@ def vote(site: Site, request: Request) -> Answer:
 
 def score(site: Site, request: Request) -> Answer:
     """Scores a classifier that the coordinator has trained on synthetic text."""
-    site.holding(TextReader(site.recipe.task)).score(request.tensors)
+    site.rows_for(TextReader(site.recipe.task)).score(request.tensors)
     return Answer()
 
 

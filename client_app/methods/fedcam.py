@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from client_app.methods import steps
 from client_app.site import Answer, Site
-from fedloom.catalog import CLUSTER
 from fedloom.messages import Request
+from fedloom.recipe.catalog import CLUSTER
 from fedloom.tensors import Tensors, prefixed, under, without
 
 

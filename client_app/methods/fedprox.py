@@ -6,8 +6,8 @@ Leaves the site: the same as in FedAvg.
 
 from client_app.methods import steps
 from client_app.site import Answer, Site
-from fedloom.lora import uploaded_part
 from fedloom.messages import Request
+from fedloom.tensors.lora import uploaded_part
 
 
 def train(site: Site, request: Request) -> Answer:

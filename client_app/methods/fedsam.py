@@ -7,7 +7,7 @@ import torch
 
 from client_app.methods import steps
 from client_app.site import Answer, Site
-from client_app.training import StepRule
+from client_app.training.loop import StepRule
 from fedloom.messages import Request
 from fedloom.tensors import Tensors
 

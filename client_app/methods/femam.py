@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from client_app.methods import Action, fedprox, local, steps
 from client_app.site import Answer, Site
-from fedloom.catalog import OWN
-from fedloom.levels import blank_level, is_gain
 from fedloom.messages import Request
+from fedloom.recipe.catalog import OWN
 from fedloom.tensors import Tensors
+from fedloom.tensors.levels import blank_level, is_gain
 
 
 def judge(site: Site, request: Request) -> Answer:

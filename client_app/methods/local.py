@@ -8,7 +8,7 @@ ends with the weights of its best check. No weights leave the site.
 from client_app.methods import steps
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 from fedloom.tensors import Tensors
 
 

@@ -10,10 +10,10 @@ import math
 
 from client_app.methods import steps
 from client_app.site import Answer, Site
-from client_app.training import StepRule
-from fedloom.lora import trained_part
+from client_app.training.loop import StepRule
 from fedloom.messages import Request
 from fedloom.tensors import Tensors
+from fedloom.tensors.lora import trained_part
 
 
 def train(site: Site, request: Request) -> Answer:

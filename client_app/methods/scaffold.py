@@ -12,9 +12,9 @@ import torch
 
 from client_app.methods import steps
 from client_app.site import Answer, Site
-from client_app.training import StepRule, gradient_of
-from fedloom.catalog import CONTROL
+from client_app.training.loop import StepRule, gradient_of
 from fedloom.messages import Request
+from fedloom.recipe.catalog import CONTROL
 from fedloom.tensors import Tensors, prefixed, under, without
 
 

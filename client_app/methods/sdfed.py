@@ -15,10 +15,10 @@ from torch import Tensor
 
 from client_app.methods import coop, steps
 from client_app.site import Answer, Site
-from client_app.training import StepRule
-from fedloom.catalog import GLOBAL, LOCAL, MIX
+from client_app.training.loop import StepRule
 from fedloom.messages import Request
 from fedloom.recipe import PromptSettings
+from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
 from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
 

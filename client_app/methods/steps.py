@@ -7,11 +7,11 @@ import torch
 
 from client_app.methods import Action
 from client_app.site import Answer, Site
-from client_app.training import PLAIN, StepRule, gradient_of
-from fedloom.lora import private_part, trained_part, uploaded_part
+from client_app.training.loop import PLAIN, StepRule, gradient_of
 from fedloom.messages import Request
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 from fedloom.tensors import Tensors
+from fedloom.tensors.lora import private_part, trained_part, uploaded_part
 
 
 def received(site: Site, request: Request) -> Tensors:

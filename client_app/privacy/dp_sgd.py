@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from client_app.crew import Crew, deal_evenly
-from client_app.gradients import Sum
 from client_app.privacy.randomness import deal_at_random, poisson_sample, with_noise
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import Unit
+from client_app.training.data_parallel import ParallelWorkers, deal_evenly
+from client_app.training.gradients import Sum
 from fedloom.privacy.accounting import Release
 from fedloom.tensors import Tensors
 from tasks.base import Task
@@ -25,7 +25,11 @@ class DpSgd:
     share_passes: bool = True
 
     def gradients(
-        self, task: Task, trained: Tensors, micro_batch_tokens: int | None, crew: Crew | None = None
+        self,
+        task: Task,
+        trained: Tensors,
+        micro_batch_tokens: int | None,
+        workers: ParallelWorkers | None = None,
     ) -> Iterator[None]:
         """Sets the parameters' gradients once per step. An empty batch gives noise alone.
 
@@ -35,10 +39,10 @@ class DpSgd:
         deviation = self.release.noise_multiplier * self.clip_norm
         for _ in range(self.release.steps):
             batch = poisson_sample(self.units, self.release.sample_rate)
-            if crew is None:
+            if workers is None:
                 total = work(task, trained, batch)
             else:
-                total = crew.total(work, task, trained, self._shares(batch, crew.size))
+                total = workers.total(work, task, trained, self._shares(batch, workers.size))
             for name, parameter in trained.items():
                 noisy = with_noise(total.gradient.pop(name), deviation)
                 parameter.grad = noisy.div_(self.divisor).to(parameter.dtype)

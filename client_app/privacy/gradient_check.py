@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import torch
 
-from client_app.errors import SiteError
+from client_app.gate.errors import SiteError
 from client_app.privacy.unit_gradients import UnitGradients
 from fedloom.errors import first_line
 from fedloom.messages import Failure

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from client_app.errors import SiteError
-from client_app.gradients import clear_gradients, loss_gradient
-from client_app.memory import in_passes, pass_tokens
+from client_app.gate.errors import SiteError
 from client_app.privacy.units import Unit, or_none
+from client_app.training.gradients import clear_gradients, loss_gradient
+from client_app.training.memory import in_passes, pass_tokens
 from fedloom.messages import Failure
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
-from tasks.batching import micro_batches
-from tasks.taps import tapping
+from tasks.models.batching import micro_batches
+from tasks.models.taps import tapping
 
 Clipped = tuple[Tensors, torch.Tensor]  # a flat gradient in each row, and the scale for each
 

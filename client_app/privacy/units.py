@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import torch
 
-from client_app.errors import classify
-from client_app.memory import in_passes, pass_tokens
+from client_app.gate.errors import classify
+from client_app.training.memory import in_passes, pass_tokens
 from fedloom.messages import Failure
 from tasks.base import Example, Reader, Row
-from tasks.batching import micro_batches
+from tasks.models.batching import micro_batches
 
 Unit = Sequence[Example]  # all rows of one patient, or a single row
 Result = TypeVar("Result")

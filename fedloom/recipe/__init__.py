@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from fedloom.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
-from fedloom.own_code import as_installed
+from fedloom.recipe.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.method import (
@@ -17,6 +16,7 @@ from fedloom.recipe.method import (
     SynthesisSettings,
     TrainSettings,
 )
+from fedloom.recipe.own_code import as_installed
 from fedloom.recipe.sites import (
     Delta,
     FederationSettings,

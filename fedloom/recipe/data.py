@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedloom.kit import Name
+from fedloom.kits.settings import Name
 from fedloom.recipe.values import Section, Share, Text
 
 

@@ -12,9 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from fedloom.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting, method_traits
 from fedloom.errors import suggestion
-from fedloom.own_code import is_import_path
+from fedloom.recipe.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting, method_traits
+from fedloom.recipe.own_code import is_import_path
 from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fedloom.kit import Name
+from fedloom.kits.settings import Name
 from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.values import CommaSeparated, Section, Share, Text
 

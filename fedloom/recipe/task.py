@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from fedloom.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.errors import suggestion
-from fedloom.own_code import is_import_path
+from fedloom.recipe.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
+from fedloom.recipe.own_code import is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
 Metric = Literal["rouge1", "rougeL", "bertscore"]

@@ -4,26 +4,26 @@ from argparse import Namespace
 from collections.abc import Sequence
 from statistics import fmean
 
-from client_app.late_site import Choice, LateSite
-from client_app.premises import OwnPremises
-from client_app.site_file import load_site_file
-from client_app.training import measure_losses
+from client_app.gate.site_file import load_site_file
+from client_app.local import RealLocalData
+from client_app.methods.late_site import Choice, LateSite
+from client_app.training.loop import measure_losses
 from fedloom.errors import InputError
-from fedloom.files import replacing_folder, require_empty
 from fedloom.recipe import Hardware, Recipe, SiteRecipe
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
+from fedloom.storage.files import replacing_folder, require_empty
 from fedloom.tensors import Tensors
-from fedloom_cli.foreign import require_allowed, require_no_code_from
-from server_app.outputs import OutputFolder
+from fedloom_api.prediction.untrusted_folders import require_allowed, require_no_code_from
+from server_app.outputs.folder import OutputFolder
 from tasks.base import Example, Placement, Task
 from tasks.data.given import read_splits
 from tasks.data.reading import with_mapping
 from tasks.data.small_sites import split_one_site
 from tasks.data.splits import SplitRows
-from tasks.devices import place
+from tasks.models.devices import place
+from tasks.models.shared_levels import load_shared_levels
 from tasks.predictor import save_predictor
 from tasks.registry import build_task, columns_of
-from tasks.shared_levels import load_shared_levels
 
 
 def run(arguments: Namespace) -> None:
@@ -61,10 +61,10 @@ def run(arguments: Namespace) -> None:
 
 def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, SplitRows]:
     if arguments.kit:
-        premises = OwnPremises(load_site_file(arguments.kit))
+        local = RealLocalData(load_site_file(arguments.kit))
         told = recipe.without_simulation().as_told_to_real_sites()
-        require_allowed(premises.site, told.task, [told.task.model])
-        return premises.at_home(told), place(premises.site), premises.split(told, job=None)
+        require_allowed(local.site, told.task, [told.task.model])
+        return local.at_home(told), place(local.site), local.split(told, job=None)
     require_no_code_from(arguments.folder, recipe.task)
     columns = with_mapping(columns_of(recipe), recipe.data.columns, "data.columns")
     files = recipe.data.model_copy(update={"path": str(arguments.rows), "test_path": None})

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from client_app.audit import verify
-from fedloom.site_folder import SiteFolder
+from client_app.gate.audit import verify
+from fedloom.storage.site_folder import SiteFolder
 
 
 def run(arguments: Namespace) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.data import DataSettings
-from fedloom.recipe_file import anchored
-from fedloom.toml_file import validated
-from fedloom.wording import counted, printable
+from fedloom.recipe.loading import anchored
+from fedloom.recipe.toml_file import validated
+from fedloom.report.wording import counted, printable
 from tasks.data.findings import SKIP_THEM
 from tasks.data.reading import row_labels, with_mapping
 from tasks.data.survey import Survey, count_tokens, survey

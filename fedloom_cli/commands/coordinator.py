@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from fedloom_cli.daemons.coordinator import run_coordinator
+from fedloom_api.daemons.coordinator import run_coordinator
 
 
 def run(arguments: Namespace) -> None:

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from client_app.site_file import FILE_NAME, load_site_file
+from client_app.gate.site_file import FILE_NAME, load_site_file
 from fedloom.errors import JobError
-from fedloom.hub_token import offer_kit_token
-from fedloom.kit import kit_file
-from fedloom.wording import printable
-from fedloom_cli.checkup import examine
+from fedloom.kits.hub_token import offer_kit_token
+from fedloom.kits.settings import kit_file
+from fedloom.report.wording import printable
+from fedloom_api.checks.doctor import examine
 
 _ADVICE = (
     "Join with `fedloom site`. A stock flower-supernode would run the coordinator's code, and "

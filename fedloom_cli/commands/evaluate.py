@@ -5,21 +5,21 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from client_app.premises import OwnPremises
-from client_app.site_file import load_site_file
+from client_app.gate.site_file import load_site_file
+from client_app.local import RealLocalData
 from fedloom.errors import InputError
-from fedloom.kit import require_name
+from fedloom.kits.settings import require_name
 from fedloom.recipe import Hardware, Recipe, public_name
-from fedloom.recipe_file import load_recipe
-from fedloom.wording import counted, printable
-from fedloom_cli.foreign import require_allowed
-from server_app.checkpoint import Checkpoint
-from server_app.outputs import OutputFolder
+from fedloom.recipe.loading import load_recipe
+from fedloom.report.wording import counted, printable
+from fedloom_api.prediction.untrusted_folders import require_allowed
+from server_app.federation.simulated_sites import deal_rows
+from server_app.outputs.folder import OutputFolder
 from server_app.report.text import aligned, comparison
-from server_app.resume import Identity
-from server_app.simulated_sites import deal_rows
+from server_app.rounds.checkpoint import Checkpoint
+from server_app.rounds.resume import Identity
 from tasks.data.reading import read_rows
-from tasks.devices import place
+from tasks.models.devices import place
 from tasks.registry import columns_of
 from tasks.synthesis.evaluation import Judge
 from tasks.synthesis.word_classifier import TextReader
@@ -69,7 +69,7 @@ def _judge(recipe: Recipe, output: OutputFolder, kit: Path | None, overridden: s
     foreign = [public_name(name) for key, name in models.items() if name and key not in overridden]
     require_allowed(site, recipe.task, foreign)
     job = require_name(output.read_summary()["job"])  # it names a folder here
-    folders, split = site.model_folders, OwnPremises(site).split(recipe, job)
+    folders, split = site.model_folders, RealLocalData(site).split(recipe, job)
     own = {models[key] for key in overridden & models.keys()}
     here = recipe.with_model_names(
         lambda name: name if name in own else str(folders.get(public_name(name), public_name(name)))

@@ -5,9 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.files import replacing_folder, require_empty
-from fedloom.wording import print_warning
-from fedloom_cli.predictor_folders import at_site, in_job, open_predictor
+from fedloom.report.wording import print_warning
+from fedloom.storage.files import replacing_folder, require_empty
+from fedloom_api.prediction.folders import at_site, in_job, open_predictor
 from tasks.predictor import DESCRIPTION
 
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
         print(f"Copied the predictor in {folder} to {out}. Use it with `fedloom predict`.")
         return
 
-    from tasks.serving import save_merged  # transformers takes seconds to import
+    from tasks.models.serving import save_merged  # transformers takes seconds to import
 
     predictor = open_predictor(folder, arguments.folder, arguments.model)
     loader = save_merged(predictor, out, arguments.dtype or "float32")

@@ -4,10 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from fedloom.errors import JobError
-from fedloom.wording import printable
-from fedloom_cli.remote.following import download, follow, require_own_folder
-from fedloom_cli.remote.operator import connect
-from server_app.outputs import OutputFolder
+from fedloom.report.wording import printable
+from fedloom_api.remote.following import download, follow, require_own_folder
+from fedloom_api.remote.operator import connect
+from server_app.outputs.folder import OutputFolder
 from server_app.report.text import closing_text
 
 

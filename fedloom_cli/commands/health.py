@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from fedloom.errors import JobError
-from fedloom_cli.daemons.service import Service
+from fedloom_api.daemons.service import Service
 
 
 def run(arguments: Namespace) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import tomli_w
 
-import recipes
 from fedloom import __version__
 from fedloom.errors import InputError, suggestion
+from fedloom.recipe.built_in import built_in_recipes
 
 
 def run(arguments: Namespace) -> None:
-    built_in = recipes.built_in()
+    built_in = built_in_recipes()
     name = arguments.name
     if name not in built_in:
         raise InputError(f"There is no built-in recipe {name!r}. {suggestion(name, built_in)}")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from fedloom.errors import InputError
-from fedloom_cli.provisioning.site_kit import KEY_NAME, PUBLIC_KEY_NAME, key_pair
+from fedloom_api.provisioning.site_kit import KEY_NAME, PUBLIC_KEY_NAME, key_pair
 
 
 def run(arguments: Namespace) -> None:

@@ -8,15 +8,15 @@ from contextlib import closing, suppress
 from itertools import groupby
 from pathlib import Path
 
-from client_app import audit
-from client_app.privacy.ledger import Event, reading, spent
-from client_app.privacy.receipts import Receipts
-from client_app.privacy.same_people import Register
-from client_app.site_file import FILE_NAME, SiteFile, load_site_file
+from client_app.gate import audit
+from client_app.gate.site_file import FILE_NAME, SiteFile, load_site_file
+from client_app.store.ledger import Event, reading, spent
+from client_app.store.receipts import Receipts
+from client_app.store.same_people import Register
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
-from fedloom.site_folder import SiteFolder
-from fedloom.wording import printable
+from fedloom.report.wording import printable
+from fedloom.storage.site_folder import SiteFolder
 
 FORMAT = 1
 
@@ -88,8 +88,8 @@ def _no_store(path: Path, folder: SiteFolder) -> InputError:
 
 
 def _recover(receipts: Receipts, site: SiteFile | None) -> None:
-    from client_app.data_sets import register_at_stake  # these import torch, unlike reading
-    from client_app.store import SiteStore
+    from client_app.store.data_sets import register_at_stake  # these import torch, unlike reading
+    from client_app.store.site_store import SiteStore
 
     lost = []
     if receipts.read().totals:
@@ -104,7 +104,7 @@ def _recover(receipts: Receipts, site: SiteFile | None) -> None:
 
 
 def _separate(folder: SiteFolder, one: str | None, other: str) -> None:
-    from client_app.store import SiteStore
+    from client_app.store.site_store import SiteStore
 
     if one in (None, other):
         raise InputError(f"Name the data set whose people differ from {other}'s, with --data.")

@@ -5,10 +5,10 @@ import sys
 from argparse import Namespace
 
 from fedloom.errors import InputError, JobError
-from fedloom.wording import counted, print_warning, printable
-from fedloom_cli.prediction import LoadedPredictor
-from fedloom_cli.prediction_files import require_writable, write_predictions
-from fedloom_cli.predictor_folders import in_job, job_columns, open_predictor
+from fedloom.report.wording import counted, print_warning, printable
+from fedloom_api.prediction.files import require_writable, write_predictions
+from fedloom_api.prediction.folders import in_job, job_columns, open_predictor
+from fedloom_api.prediction.rows import LoadedPredictor
 from tasks.data.inputs import InputRow
 
 

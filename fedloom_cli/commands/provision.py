@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from fedloom.errors import InputError
-from fedloom.toml_file import read_toml, validated
-from fedloom_cli.provisioning.federation_file import FederationFile
-from fedloom_cli.provisioning.kits import Provisioning
+from fedloom.recipe.toml_file import read_toml, validated
+from fedloom_api.provisioning.federation_file import FederationFile
+from fedloom_api.provisioning.kits import Provisioning
 
 
 def run(arguments: Namespace) -> None:

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.report.page import write_study_report
-from server_app.outputs import OutputFolder
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.report.page import write_study_report
+from server_app.outputs.folder import OutputFolder
 from server_app.report.page import write_report
 
 

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from fedloom.errors import InputError
-from fedloom.recipe_file import load_recipe
-from fedloom.wording import printable
-from fedloom_cli.display import open_display
-from fedloom_cli.dry_run import dry_run_simulation
-from fedloom_cli.launcher.supervisor import simulate
-from server_app.outputs import OutputFolder, fresh_output_path
+from fedloom.recipe.loading import load_recipe
+from fedloom.report.wording import printable
+from fedloom_api.checks.dry_run import dry_run_simulation
+from fedloom_api.launcher.display import open_display
+from fedloom_api.launcher.supervisor import simulate
+from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.report.text import closing_text
 
 

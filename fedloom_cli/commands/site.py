@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from fedloom_cli.daemons.site import run_site
+from fedloom_api.daemons.site import run_site
 
 
 def run(arguments: Namespace) -> None:

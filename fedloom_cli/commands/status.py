@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from fedloom.wording import counted, printable
-from fedloom_cli.remote.operator import Operator, connect
+from fedloom.report.wording import counted, printable
+from fedloom_api.remote.operator import Operator, connect
 
 _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 _JOB_FACTS = ("status", "method", "rounds", "error", "warnings")

@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 
 from fedloom.errors import JobError
-from fedloom_cli.remote.operator import connect
+from fedloom_api.remote.operator import connect
 
 _PATIENCE_SECONDS = 90
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedloom.errors import JobError
-from fedloom.extras import extras_in_simulation, require_extras
-from fedloom.wording import printable
-from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.plan import load_study
-from fedloom_cli.study.progress import open_screen
-from fedloom_cli.study.report.page import write_study_report
-from fedloom_cli.study.runner import HOW_TO_RESUME, run_study
-from fedloom_cli.study.text import closing_text
+from fedloom.report.wording import printable
+from fedloom.runtime.extras import extras_in_simulation, require_extras
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.plan import load_study
+from fedloom_api.studies.progress import open_screen
+from fedloom_api.studies.report.page import write_study_report
+from fedloom_api.studies.runner import HOW_TO_RESUME, run_study
+from fedloom_api.studies.text import closing_text
 
 
 def run(arguments: Namespace) -> None:

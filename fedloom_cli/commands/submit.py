@@ -5,14 +5,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.kit import require_name
-from fedloom.recipe_file import load_recipe
-from fedloom.wording import printable
-from fedloom_cli.dry_run import dry_run_submission
-from fedloom_cli.remote.bundle import job_config, start_run
-from fedloom_cli.remote.following import download, follow, require_own_folder
-from fedloom_cli.remote.operator import connect
-from server_app.outputs import OutputFolder, fresh_output_path
+from fedloom.kits.settings import require_name
+from fedloom.recipe.loading import load_recipe
+from fedloom.report.wording import printable
+from fedloom_api.checks.dry_run import dry_run_submission
+from fedloom_api.remote.bundle import job_config, start_run
+from fedloom_api.remote.following import download, follow, require_own_folder
+from fedloom_api.remote.operator import connect
+from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.report.text import closing_text
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.extras import require_extras
-from fedloom.wording import counted
-from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.site_scores import ScoredJob
-from fedloom_cli.study.tracking import Dashboard, MLflow, Points, TensorBoard, points_of
-from server_app.outputs import OutputFolder
+from fedloom.report.wording import counted
+from fedloom.runtime.extras import require_extras
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.site_scores import ScoredJob
+from fedloom_api.studies.tracking import Dashboard, MLflow, Points, TensorBoard, points_of
+from server_app.outputs.folder import OutputFolder
 
 _POLL_SECONDS = 5
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError, JobError
-from fedloom.extras import require_extras
-from fedloom.wording import printable
-from fedloom_cli.study.contenders import Question, judge_jobs, judge_study
-from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.site_verdicts import SiteVerdicts
-from fedloom_cli.study.text import amount, baseline_words, verdicts_text
-from server_app.estimates import is_within_noise
-from server_app.outputs import FORMAT
+from fedloom.report.wording import printable
+from fedloom.runtime.extras import require_extras
+from fedloom_api.studies.compared_jobs import Question, judge_jobs, judge_study
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.site_verdicts import SiteVerdicts
+from fedloom_api.studies.text import amount, baseline_words, verdicts_text
+from server_app.outputs.estimates import is_within_noise
+from server_app.outputs.folder import FORMAT
 
 _BREACHES_SHOWN = 20
 
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
     verdicts = _judge(arguments)
     breaches = [] if margin is None else _breaches(verdicts, margin, arguments.strict)
     if arguments.report:
-        from fedloom_cli.study.report.page import write_verdict_report
+        from fedloom_api.studies.report.page import write_verdict_report
 
         write_verdict_report(arguments.report, verdicts, breaches)
     if arguments.json:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from fedloom.own_code import import_own_method
 from fedloom.recipe import MethodSettings
+from fedloom.recipe.own_code import import_own_method
 from fedloom.tensors import Tensors
 from server_app.job import Job
 

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import count
 
 from fedloom.errors import JobError
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Snapshot, Tensors
 from server_app.job import Job
+from tasks.data.words import words_of
 from tasks.synthesis.task import TextGenerationTask
 from tasks.synthesis.word_classifier import CodedText
-from tasks.words import words_of
 
 _MAX_DRAWS = 4  # for each candidate that a code should have
 _REMEDY = "If many are cut off, raise task.max_tokens; if many repeat, synthesis.temperature."

@@ -3,7 +3,7 @@
 One extra site holds every site's rows, and takes as many steps a round as its chosen sites would.
 """
 
-from fedloom.site_folder import POOL
+from fedloom.storage.site_folder import POOL
 from fedloom.tensors import Tensors, layout_of
 from server_app.job import Job
 from server_app.methods import Result, stages

@@ -17,17 +17,17 @@ from fedloom.messages import Reply
 from fedloom.privacy.terms import Terms
 from fedloom.privacy.votes import hearing
 from fedloom.recipe import Role
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Layout, Snapshot, Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages
 from server_app.methods.candidates import generate_pool
-from server_app.participation import per_round
-from server_app.synthetic_files import write_texts
+from server_app.outputs.synthetic_files import write_texts
+from server_app.rounds.participation import per_round
 from strategies import voting
 from strategies.base import Order
 from tasks.base import Row
-from tasks.labels import Labels
+from tasks.data.labels import Labels
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts
 from tasks.synthesis.word_classifier import learn
@@ -38,7 +38,7 @@ _ROWS_SAMPLED = 500
 def run(job: Job, start: Tensors) -> Result:
     recipe, labels = job.recipe, Labels(job.recipe.task)
     settings = recipe.synthesis
-    embedder, real_rows = Embedder.of_recipe(recipe, job.placement), job.venue.real_rows()
+    embedder, real_rows = Embedder.of_recipe(recipe, job.placement), job.federation.real_rows()
 
     _warn_of_long_rows(job, real_rows["train"] if real_rows else [])
     profiles = _profile(job, embedder)

@@ -1,6 +1,6 @@
 """FedAvg until the sites' mean validation loss stops falling, then its best global adapter."""
 
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages

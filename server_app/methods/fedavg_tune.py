@@ -1,6 +1,6 @@
 """FedAvg for `method.global_share` of the rounds. Each site then tunes the result by itself."""
 
-from fedloom.catalog import OWN
+from fedloom.recipe.catalog import OWN
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages

@@ -8,9 +8,9 @@ Departures: levels are summed and not averaged, so a new one changes no predicti
 has converged goes back to its best check; cluster levels end once no site keeps one.
 """
 
-from fedloom.catalog import OWN
 from fedloom.messages import Reply
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
+from fedloom.recipe.catalog import OWN
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages
@@ -19,7 +19,7 @@ from strategies.base import Order
 from strategies.clustered import Clustered, Grouping
 from strategies.early_stop import EarlyStop
 from strategies.merger import Merger
-from tasks.shared_levels import save_shared_levels
+from tasks.models.shared_levels import save_shared_levels
 
 
 def run(job: Job, start: Tensors) -> Result:

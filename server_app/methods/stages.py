@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from fedloom.levels import blank_level
 from fedloom.messages import Reply
 from fedloom.tensors import Tensors
+from fedloom.tensors.levels import blank_level
 from server_app.job import Job
 from server_app.methods import Result
 from strategies.alone import Alone

@@ -1,10 +1,10 @@
 """Writes report.html: one page that needs no network and no other file."""
 
-from fedloom.files import write_atomically
-from fedloom.recipe_file import load_recipe
-from server_app.curves import drowned_checks
-from server_app.outcome import Outcome
-from server_app.outputs import OutputFolder
+from fedloom.recipe.loading import load_recipe
+from fedloom.storage.files import write_atomically
+from server_app.outputs.curves import drowned_checks
+from server_app.outputs.folder import OutputFolder
+from server_app.outputs.outcome import Outcome
 from server_app.report import sections
 from server_app.report.levels import levels
 from server_app.report.privacy import privacy

@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from fedloom.recipe import Recipe
-from fedloom.wording import listed
-from server_app.curves import drowned_checks, validation_curves
-from server_app.outcome import MOMENTS, Comparison, Outcome
+from fedloom.report.wording import listed
+from server_app.outputs.curves import drowned_checks, validation_curves
+from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
+from server_app.outputs.summary import eligible_sites
 from server_app.report import plots
 from server_app.report.text import ALL_ROWS, number, score_cells, score_header, score_notes
-from server_app.summary import eligible_sites
 
 Json = dict[str, Any]
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedloom.recipe import Recipe
-from fedloom.wording import counted
-from server_app.outputs import OutputFolder
+from fedloom.report.wording import counted
+from server_app.outputs.folder import OutputFolder
 from server_app.report import plots
 from server_app.report.sections import Json, Section, Table
 from server_app.report.text import comparison

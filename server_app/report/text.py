@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
-from fedloom.recipe_file import load_recipe
-from fedloom.wording import counted, listed
-from server_app.curves import RISING_LOSS
-from server_app.estimates import Estimate, direction
-from server_app.outcome import Comparison, Outcome
-from server_app.outputs import OutputFolder
+from fedloom.recipe.loading import load_recipe
+from fedloom.report.wording import counted, listed
+from server_app.outputs.curves import RISING_LOSS
+from server_app.outputs.estimates import Estimate, direction
+from server_app.outputs.folder import OutputFolder
+from server_app.outputs.outcome import Comparison, Outcome
 
 Json = dict[str, Any]
 

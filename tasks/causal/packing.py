@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tasks.batching import micro_batches
-from tasks.lora_targets import language_model
+from tasks.models.batching import micro_batches
+from tasks.models.lora_targets import language_model
 
 _ATTENTION = "packed_sdpa"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from fedloom.errors import InputError
-from fedloom.levels import unstacked
-from fedloom.lora import is_b, summed
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
-from tasks import four_bit
-from tasks.adapters import AdaptedModel
+from fedloom.tensors.levels import unstacked
+from fedloom.tensors.lora import is_b, summed
 from tasks.base import LargeModel, Placement
 from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
-from tasks.checkpointing import start_checkpointing
-from tasks.devices import base_dtype
-from tasks.pretrained import Pretrained
+from tasks.models import four_bit
+from tasks.models.adapters import AdaptedModel
+from tasks.models.checkpointing import start_checkpointing
+from tasks.models.devices import base_dtype
+from tasks.models.pretrained import Pretrained
 
 
 class CausalTask(LargeModel):

@@ -10,10 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedloom.tensors import Tensors
-from tasks.adapters import AdaptedModel
 from tasks.classification.classifier import Classifier
 from tasks.classification.model_card import write_model_card
-from tasks.pretrained import Pretrained, quietly
+from tasks.models.adapters import AdaptedModel
+from tasks.models.pretrained import Pretrained, quietly
 
 
 class AdaptedClassifier(Classifier):

@@ -12,15 +12,15 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedloom.errors import InputError, first_line
-from fedloom.levels import blank_level, is_lasting, unstacked
 from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS, SiteRecipe, TaskSettings
 from fedloom.tensors import Tensors, is_statistic, layout_of, save_tensors
+from fedloom.tensors.levels import blank_level, is_lasting, unstacked
 from tasks.base import Columns, Placement, Row
 from tasks.classification.examples import FrozenLevels, Labelled, in_blocks, in_passes
 from tasks.classification.mixture import Mixture, is_mixture, second_expert
 from tasks.classification.scores import hits, pooled
 from tasks.data.images import made_up_image
-from tasks.labels import Labels
+from tasks.data.labels import Labels
 
 Network = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedloom.tensors import Tensors, packed_digest, to_bytes
-from tasks.batching import micro_batches
+from tasks.models.batching import micro_batches
 
 _BLOCK_ROWS = 128
 _PASS_TOKENS = 1024

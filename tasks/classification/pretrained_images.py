@@ -11,7 +11,7 @@ from tasks.base import Row
 from tasks.classification.adapted import AdaptedClassifier, with_new_head
 from tasks.classification.classifier import Classifier, Network
 from tasks.data.images import open_image
-from tasks.pretrained import Pretrained
+from tasks.models.pretrained import Pretrained
 
 _TOKENS_PER_IMAGE = 64
 _LINES = """

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import Label
 from fedloom.recipe.data import DataSettings
-from fedloom.site_folder import SPLITS
+from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns
 from tasks.data.given import read_splits
 from tasks.data.splits import joined

@@ -11,9 +11,9 @@ from datasets import Dataset
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Label, Recipe
-from fedloom.recipe_file import BUILT_IN_DATA
-from fedloom.seeds import derive_seed
-from fedloom.site_folder import SPLITS
+from fedloom.recipe.loading import BUILT_IN_DATA
+from fedloom.recipe.seeds import derive_seed
+from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns, Row
 from tasks.data import partitions
 from tasks.data.given import SITE_COLUMN, GivenRows, is_by_site, read_splits

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from fedloom.extras import require_extras
+from fedloom.runtime.extras import require_extras
 
 _FULL_INK = 16
 

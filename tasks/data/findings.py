@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from fedloom.errors import InputError
-from fedloom.wording import counted
+from fedloom.report.wording import counted
 
 SKIP_THEM = (
     "To leave out all rows that cannot be used, set data.skip_bad_rows = true (at a site: in "

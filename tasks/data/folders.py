@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.wording import listed
+from fedloom.report.wording import listed
 from tasks.data.formats import is_saved_data_set
 from tasks.data.image_folders import split_folders
 from tasks.data.image_tables import METADATA, image_tables, is_image_id
+from tasks.data.labels import name_key
 from tasks.data.layout import Layout, column_key
 from tasks.data.listing import (
     files_below,
@@ -19,7 +20,6 @@ from tasks.data.listing import (
     plain_stem,
 )
 from tasks.data.split_names import is_bare_split, is_shard, singular, splits_in, without_split
-from tasks.labels import name_key
 
 # Documents, code and settings. A file of any other kind may be a site's rows.
 _NO_ROWS = {

@@ -11,10 +11,11 @@ from datasets import Dataset
 
 from fedloom.errors import InputError
 from fedloom.recipe import Label
-from fedloom.wording import listed
+from fedloom.report.wording import listed
 from tasks.base import Columns
 from tasks.data.findings import Findings
 from tasks.data.folders import Part, parts_of, require_trained_sites
+from tasks.data.labels import name_key
 from tasks.data.layout import Layout
 from tasks.data.reading import as_dataset, read_part, require_rows
 from tasks.data.records import records_of
@@ -26,7 +27,6 @@ from tasks.data.spellings import (
     respelled,
     spelling_groups,
 )
-from tasks.labels import name_key
 
 SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's name
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.wording import listed
+from fedloom.report.wording import listed
 from tasks.data.image_tables import METADATA, image_tables, listed_images
 from tasks.data.layout import Layout, Records
 from tasks.data.listing import files_below, is_image_file, is_paper, plain_stem

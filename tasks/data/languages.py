@@ -4,7 +4,7 @@ from functools import cache, lru_cache
 
 from babel import Locale
 
-from tasks.labels import name_key
+from tasks.data.labels import name_key
 
 
 @lru_cache(maxsize=1024)

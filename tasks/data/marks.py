@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tasks.labels import name_key
+from tasks.data.labels import name_key
 
 LEARNT_IF = {
     **dict.fromkeys(("label", "kto_tag", "train", "training", "trainable"), True),

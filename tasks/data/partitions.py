@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedloom.seeds import derive_seed, unit_interval
+from fedloom.recipe.seeds import derive_seed, unit_interval
 from tasks.data.skews import Counts, Shares
 
 Partition = dict[str, list[int]]

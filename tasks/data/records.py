@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe_file import BUILT_IN_DATA
+from fedloom.recipe.loading import BUILT_IN_DATA
 from tasks.data.cells import Unquoted, Unusable, as_image, as_name, as_text
 from tasks.data.cldr import cldr_rows
 from tasks.data.conversations import EARLIER_TURNS, require_good_response, with_conversation

@@ -12,9 +12,9 @@ from datasets import Dataset
 from fedloom.recipe import SiteRecipe, TaskSettings
 from tasks.base import Columns
 from tasks.data.given import GivenRows
+from tasks.data.labels import Labels
 from tasks.data.reading import row_labels
 from tasks.data.splits import Numbers, SplitKey, SplitRows, position_of, split_rows
-from tasks.labels import Labels
 
 _NEAREST = {"validation": 0.0, "train": 0.5, "test": 1.0}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from tasks.labels import name_key
+from tasks.data.labels import name_key
 
 NO_LABEL = frozenset(("-1", "-100"))  # as the hub, scikit-learn and PyTorch write it
 

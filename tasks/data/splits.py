@@ -17,8 +17,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Label, SiteData, SiteRecipe
-from fedloom.seeds import derive_seed, unit_interval
-from fedloom.site_folder import SPLITS
+from fedloom.recipe.seeds import derive_seed, unit_interval
+from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns, Row
 from tasks.data.conversations import EARLIER_TURNS, beginnings
 from tasks.data.given import GivenRows

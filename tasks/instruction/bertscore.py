@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from fedloom.errors import InputError
-from tasks.hub import find_model
+from tasks.models.hub import find_model
 
 _MAX_TOKENS = 512
 

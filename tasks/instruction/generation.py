@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from tasks.batching import micro_batches
 from tasks.causal.long_rope import longest_short_row
+from tasks.models.batching import micro_batches
 
 _BATCH_TOKENS = 2048
 

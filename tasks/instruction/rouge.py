@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rouge_score.rouge_scorer import RougeScorer
 
-from tasks.words import words_of
+from tasks.data.words import words_of
 
 
 class _AnyScript:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from tasks.words import words_of
+from tasks.data.words import words_of
 
 STRETCH = 8  # words in a row
 

@@ -9,7 +9,7 @@ import torch
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
 from tasks.base import Placement
-from tasks.hub import ModelFiles, find_model
+from tasks.models.hub import ModelFiles, find_model
 
 KEY = "synthesis.embedder"
 

@@ -14,7 +14,7 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from transformers import AutoModelForTokenClassification
 
-from tasks.pretrained import Pretrained
+from tasks.models.pretrained import Pretrained
 
 Words = tuple[str, ...]
 Span = tuple[int, int, str]

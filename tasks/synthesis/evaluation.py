@@ -10,10 +10,10 @@ from typing import Self
 import torch
 
 from fedloom.recipe import SiteRecipe
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from tasks.base import Placement, Row
 from tasks.classification.scores import hits, macro_f1
-from tasks.pretrained import Pretrained
+from tasks.models.pretrained import Pretrained
 from tasks.synthesis.copies import Records
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.entities import Tagger, entity_f1

@@ -13,8 +13,8 @@ from fedloom.recipe import SynthesisSettings, TaskSettings
 from tasks.base import Columns, Row
 from tasks.causal.loss import Prompted
 from tasks.causal.task import CausalTask
-from tasks.labels import Labels
-from tasks.pretrained import Pretrained
+from tasks.data.labels import Labels
+from tasks.models.pretrained import Pretrained
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.sampling import sample
 

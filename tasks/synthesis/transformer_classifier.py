@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForSequenceClassification, get_linear_schedule_with_warmup
 
 from fedloom.recipe import SiteRecipe
-from tasks.pretrained import Pretrained
+from tasks.models.pretrained import Pretrained
 from tasks.synthesis.word_classifier import CodedText
 
 _PASSES, _BATCH_ROWS, _LEARNING_RATE = 3, 16, 5e-5

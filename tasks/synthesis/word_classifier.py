@@ -22,8 +22,8 @@ from fedloom.recipe import TaskSettings
 from fedloom.tensors import Layout, Tensors, find_defect
 from tasks.base import Row
 from tasks.classification.scores import hits, macro_f1
-from tasks.labels import Labels
-from tasks.words import words_of
+from tasks.data.labels import Labels
+from tasks.data.words import words_of
 
 _COUNTER = HashingVectorizer(analyzer=words_of, alternate_sign=False, norm=None)
 _NEVER = -30.0  # the logit of a code that the classifier has seen no text of

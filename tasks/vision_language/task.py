@@ -12,16 +12,16 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedloom.catalog import GLOBAL, LOCAL, MIX
 from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe, TaskSettings
+from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
 from fedloom.tensors import Tensors, packed_digest, save_tensors, to_bytes
 from tasks.base import Columns, Placement, Row
 from tasks.classification.classifier import WEIGHTS_FILE
 from tasks.classification.scores import hits, pooled
 from tasks.data.images import made_up_image
-from tasks.labels import Labels
-from tasks.pretrained import Pretrained
+from tasks.data.labels import Labels
+from tasks.models.pretrained import Pretrained
 from tasks.vision_language.feature_cache import FeatureCache
 from tasks.vision_language.towers import Towers
 

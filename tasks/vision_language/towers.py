@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoImageProcessor, AutoModel
 
 from tasks.data.images import open_image
-from tasks.pretrained import Pretrained, quietly
+from tasks.models.pretrained import Pretrained, quietly
 
 _FAMILIES = ("clip", "siglip", "siglip2")  # SigLIP 2 calls itself siglip, unless it is NaFlex
 _LEGACY_END = 2  # in the configuration of the first CLIP models, which read at the highest token

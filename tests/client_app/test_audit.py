@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client_app import audit
+from client_app.gate import audit
 from fedloom.errors import JobError
 from fedloom_cli.main import main
 

@@ -6,25 +6,25 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from torch.testing import assert_close
 
 from client_app import site as site_module
-from client_app.gate import Gate
+from client_app.gate.gate import Gate
+from client_app.gate.policy import Policy
+from client_app.local import SimulatedLocalData
 from client_app.methods.fedavg import ACTIONS
-from client_app.policy import Policy
-from client_app.premises import SimulatedPremises
-from client_app.store import SiteStore
-from fedloom.code_identity import code_digest
-from fedloom.database import Database
+from client_app.store.site_store import SiteStore
 from fedloom.messages import Instructions, Reply, Report, Request
+from fedloom.messages.wire import MESSAGE_TYPE, pack_request, unpack_reply
+from fedloom.runtime.code_identity import code_digest
+from fedloom.storage.database import Database
 from fedloom.tensors import Snapshot
-from fedloom.wire import MESSAGE_TYPE, pack_request, unpack_reply
-from server_app.simulation import open_simulation
+from server_app.federation.simulated import open_simulation
 from tests.support.in_process import SIMULATED_NODE, serve
 
 
 class OneSite:
     def __init__(self, simulation):
         self.simulation = simulation
-        self.folder = simulation.venue.folders["site-0"]
-        self.premises = SimulatedPremises(self.folder, simulation.venue.allotments["site-0"])
+        self.folder = simulation.federation.folders["site-0"]
+        self.local = SimulatedLocalData(self.folder, simulation.federation.allotments["site-0"])
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
@@ -39,7 +39,7 @@ class OneSite:
         )
 
     def ask(self, request, **policy):
-        gate = Gate(self.premises, Policy(**policy))
+        gate = Gate(self.local, Policy(**policy))
         return unpack_reply(gate.answer(pack_request(request)))
 
 
@@ -107,7 +107,7 @@ def test_a_policy_tightened_later_also_binds_stored_replies(site):
 
 
 def test_a_message_that_is_no_request_is_refused(site):
-    answer = Gate(site.premises, Policy()).answer(RecordDict())
+    answer = Gate(site.local, Policy()).answer(RecordDict())
     assert unpack_reply(answer).report.failure == "BAD_REQUEST"
 
 
@@ -160,6 +160,6 @@ def test_only_a_simulated_node_with_our_code_serves_a_named_folder(
 ):
     content = pack_request(site.request())
     route = {"folder": str(site.folder.root), "code": code}
-    content["simulation"] = ConfigRecord(route | site.premises.allotment.as_record())
+    content["simulation"] = ConfigRecord(route | site.local.allotment.as_record())
     answer = serve(Message(content, 2, MESSAGE_TYPE), node_config)
     assert unpack_reply(answer.content).report.failure == failure

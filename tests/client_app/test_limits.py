@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from client_app import site as site_module
-from client_app.exact_scores import mean_scores
-from client_app.holding import Holding
+from client_app.gate.min_rows import large_parts, spread, spread_batches
+from client_app.local.exact_scores import mean_scores
+from client_app.local.rows import LocalRows
 from client_app.methods import fedavg
-from client_app.min_rows import large_parts, spread, spread_batches
 from client_app.site import Answer
-from fedloom.catalog import CONTROL
+from fedloom.recipe.catalog import CONTROL
 from fedloom.tensors import prefixed
 from tests.support.hospital import Hospital
 from tests.support.tiny import byte_tokenizer
@@ -155,14 +155,14 @@ def test_both_halves_of_a_batch_are_spread():
 
 def test_a_method_gets_no_sum_or_count_of_a_few_patients(hospital, monkeypatch):
     def languages(site, request):
-        rows: Holding = site.holding(site.task)
+        rows: LocalRows = site.rows_for(site.task)
         cell = {"de": 0, "es": 1, "fr": 2}
         choose = lambda rows: torch.tensor([[cell[row.language]] for row in rows])  # noqa: E731
         counts = rows.noisy_tally("counts", choose, 3, 1, kind=lambda row: row.language)
         return Answer(upload={"counts": counts})
 
     def held_out(site, request):
-        site.holding(site.task).noisy_sum("n", "test", lambda u: torch.ones(len(u), 1), 1, 1.0)
+        site.rows_for(site.task).noisy_sum("n", "test", lambda u: torch.ones(len(u), 1), 1, 1.0)
 
     monkeypatch.setitem(fedavg.ACTIONS, "languages", languages)
     monkeypatch.setitem(fedavg.ACTIONS, "held-out", held_out)

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from client_app.premises import OwnPremises
-from client_app.privacy.ledger import Event
-from client_app.site_file import SiteFile
-from client_app.store import SiteStore
+from client_app.gate.site_file import SiteFile
+from client_app.local import RealLocalData
+from client_app.store.ledger import Event
+from client_app.store.site_store import SiteStore
 from fedloom.errors import InputError
 from fedloom.messages import Instructions
-from fedloom.site_folder import SPLITS
+from fedloom.storage.site_folder import SPLITS
 from tests.support import tiny
 from tests.support.privacy import PRIVATE
 
@@ -42,7 +42,7 @@ def site(tmp_path):
             data["test_path"] = str(tiny.save_rows(tmp_path / "test.jsonl", tests))
         content = {"name": "north", "coordinator": "localhost:9443", "data": {"default": data}}
         content["allow"] = {"methods": [], "models": []}
-        return OwnPremises(SiteFile.model_validate(content, context={"folder": tmp_path}))
+        return RealLocalData(SiteFile.model_validate(content, context={"folder": tmp_path}))
 
     (tmp_path / "state").mkdir()
     return offer
@@ -50,16 +50,16 @@ def site(tmp_path):
 
 @pytest.fixture
 def unit_at(recipe):
-    def ask(premises, *overrides, job=None):
+    def ask(local, *overrides, job=None):
         told = recipe(*PRIVATE, *overrides).for_sites()
         where = {"site": "north", "stage": "train", "round": 1, "action": "train"}
         asked = Instructions(job=job or "job-1", recipe=told, **where)
-        return premises.terms(asked).unit_for(told)
+        return local.terms(asked).unit_for(told)
 
     return ask
 
 
-def note_in_ledger(premises, unit, noise=1.0):
+def note_in_ledger(local, unit, noise=1.0):
     event = Event(
         noise_multiplier=noise,
         sample_rate=0.1,
@@ -73,15 +73,15 @@ def note_in_ledger(premises, unit, noise=1.0):
         stage="train",
         round=1,
     )
-    with closing(SiteStore(premises.folder.store)) as store, store.transaction():
+    with closing(SiteStore(local.folder.store)) as store, store.transaction():
         store.ledger.append("default", event)
 
 
 @pytest.mark.parametrize("privacy", [(), PRIVATE])
 @pytest.mark.parametrize("group", [{}, {"group": lambda patient, n: f"{patient}/{n}"}])
 def test_the_unit_keeps_a_patient_in_one_split(site, recipe, privacy, group):
-    premises = site(notes(range(40), id=own_id, **group), privacy={"unit": "id"})
-    held = patients_in(premises.split(recipe(*privacy), "job-1"))
+    local = site(notes(range(40), id=own_id, **group), privacy={"unit": "id"})
+    held = patients_in(local.split(recipe(*privacy), "job-1"))
     assert all(held.values())
     assert sum(map(len, held.values())) == 40
 
@@ -89,8 +89,8 @@ def test_the_unit_keeps_a_patient_in_one_split(site, recipe, privacy, group):
 @pytest.mark.parametrize("privacy", [(), PRIVATE])
 def test_a_patient_of_the_test_file_is_not_trained_on(site, recipe, privacy):
     later = [row | {"output": "a later note"} for row in notes(range(5), id=own_id)]
-    premises = site(notes(range(40), id=own_id), later, privacy={"unit": "id"})
-    held = patients_in(premises.split(recipe(*privacy), "job-1"))
+    local = site(notes(range(40), id=own_id), later, privacy={"unit": "id"})
+    held = patients_in(local.split(recipe(*privacy), "job-1"))
     assert (held["test"], held["train"] | held["validation"]) == (set(range(5)), set(range(5, 40)))
 
 
@@ -98,8 +98,8 @@ def test_without_privacy_a_group_of_patients_stays_together_too(site, recipe):
     def family(patient, n):
         return f"f{patient // 2}" if n == 0 else ""
 
-    premises = site(notes(range(60), id=own_id, group=family), privacy={"unit": "id"})
-    held = patients_in(premises.split(recipe(), "job-1"))
+    local = site(notes(range(60), id=own_id, group=family), privacy={"unit": "id"})
+    held = patients_in(local.split(recipe(), "job-1"))
     assert all(held.values())
     assert sum(len({patient // 2 for patient in some}) for some in held.values()) == 30
 
@@ -114,20 +114,20 @@ def test_groups_as_wide_as_wards_leave_the_split_to_the_unit(site, recipe):
 @pytest.mark.parametrize("column", ["group", "id"])
 def test_a_limit_of_ten_rows_keeps_those_of_ten_patients(site, recipe, column):
     terms = {"unit": "id"} if column == "id" else {}
-    premises = site(notes(range(30), **{column: own_id}), privacy=terms)
+    local = site(notes(range(30), **{column: own_id}), privacy=terms)
     reader = SimpleNamespace(encode=list)
     for seed in range(5):
         told = recipe("data.max_train_rows=10", f"seed={seed}").for_sites()
         asked = Instructions(job="job-1", site="north", stage="s", round=1, action="a", recipe=told)
-        train = premises.examples(asked, reader)["train"]
+        train = local.examples(asked, reader)["train"]
         assert len({row[column] for [row] in train}) == len(train) == 10
 
 
 def test_a_site_with_16_patients_has_every_split_for_every_seed(site, recipe):
-    premises = site(notes(range(16), group=own_id))
+    local = site(notes(range(16), group=own_id))
     for seed in range(25):
         job = recipe("data={validation_share=0.1, test_share=0.1}", f"seed={seed}")
-        held = patients_in(premises.split(job, "job-1"))
+        held = patients_in(local.split(job, "job-1"))
         assert all(held.values())
         assert sum(map(len, held.values())) == 16
 
@@ -139,10 +139,10 @@ def test_a_site_with_16_patients_has_every_split_for_every_seed(site, recipe):
 def test_a_split_gets_the_ten_patients_that_its_figures_need_to_leave(
     site, recipe, patients, least
 ):
-    premises = site(notes(range(patients), group=own_id))
+    local = site(notes(range(patients), group=own_id))
     for seed in range(5):
         job = recipe("data={validation_share=0.1, test_share=0.1}", f"seed={seed}")
-        sizes = [len(held) for held in patients_in(premises.split(job, "job-1")).values()]
+        sizes = [len(held) for held in patients_in(local.split(job, "job-1")).values()]
         assert sum(sizes) == patients
         assert all(size >= bound for size, bound in zip(sizes, least, strict=True))
         assert sizes[0] >= patients * 0.4
@@ -157,30 +157,30 @@ def test_with_privacy_and_no_unit_the_group_column_is_the_unit(site, unit_at, te
 
 
 def test_a_mapped_group_column_that_the_file_lacks_is_an_error(site, recipe):
-    premises = site(notes(range(4), id=own_id), columns={"group": "patient"})
+    local = site(notes(range(4), id=own_id), columns={"group": "patient"})
     with pytest.raises(InputError, match="no column 'patient'"):
-        premises.split(recipe(*PRIVATE), "job-1")
+        local.split(recipe(*PRIVATE), "job-1")
 
 
 def test_a_group_column_without_values_is_refused_and_not_passed_over(site, recipe):
-    premises = site(notes(range(4), group=lambda patient, n: ""))
+    local = site(notes(range(4), group=lambda patient, n: ""))
     with pytest.raises(InputError, match="'group' is empty"):
-        premises.split(recipe(*PRIVATE), "job-1")
+        local.split(recipe(*PRIVATE), "job-1")
 
 
 @pytest.mark.parametrize(
     ("unit", "noise", "kept"), [(None, 1.0, None), ("id", 1.0, "id"), (None, 0.0, "group")]
 )
 def test_a_ledger_with_private_events_keeps_its_unit(site, unit_at, unit, noise, kept):
-    premises = site(notes(range(4), group=own_id, id=own_id))
-    note_in_ledger(premises, unit, noise)
-    assert unit_at(premises) == kept
+    local = site(notes(range(4), group=own_id, id=own_id))
+    note_in_ledger(local, unit, noise)
+    assert unit_at(local) == kept
 
 
 def test_a_job_of_the_first_release_stays_by_row_unless_it_was_not_private(site, unit_at):
-    premises = site(notes(range(4), group=own_id))
+    local = site(notes(range(4), group=own_id))
     for job in ("open", "earlier"):
-        premises.folder.rows_digest(job).parent.mkdir(parents=True)
-        premises.folder.rows_digest(job).write_text("0" * 64)
-    note_in_ledger(premises, None, noise=0.0)
-    assert [unit_at(premises, job=job) for job in ("open", "earlier")] == [None, "group"]
+        local.folder.rows_digest(job).parent.mkdir(parents=True)
+        local.folder.rows_digest(job).write_text("0" * 64)
+    note_in_ledger(local, None, noise=0.0)
+    assert [unit_at(local, job=job) for job in ("open", "earlier")] == [None, "group"]

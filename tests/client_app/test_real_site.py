@@ -10,18 +10,18 @@ import tempfile
 import pytest
 from datasets import Dataset
 
-from client_app import audit
-from client_app.gate import Gate
+from client_app.gate import audit
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
+from client_app.local.cache import CACHE
 from client_app.methods.fedavg import ACTIONS
-from client_app.site_file import load_site_file
-from client_app.worker_cache import CACHE
-from fedloom import __version__, wire
+from fedloom import __version__
 from fedloom.errors import InputError
-from fedloom.messages import Instructions, Reply, Report, Request
-from tasks import hub
+from fedloom.messages import Instructions, Reply, Report, Request, wire
 from tasks.data.reading import read_rows
-from tasks.hub import find_model
 from tasks.instruction.task import InstructionTask
+from tasks.models import hub
+from tasks.models.hub import find_model
 from tasks.registry import build_task
 from tests.support import tiny
 

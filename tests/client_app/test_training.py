@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from client_app.methods.steps import pull_towards
-from client_app.training import draw_batches, train
+from client_app.training.loop import draw_batches, train
 from tasks.registry import build_task
 from tests.support import reference, tiny
 

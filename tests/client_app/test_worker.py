@@ -18,9 +18,9 @@ from flwr.supernode.main import create_app
 from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.start_client_internal import _pull_and_store_message
 
-from fedloom.flower_daemons import server
-from fedloom.flower_internals import NodeTasks
-from fedloom_cli.remote.bundle import bundle_files
+from fedloom.flower.daemons import server
+from fedloom.flower.internals import NodeTasks
+from fedloom_api.remote.bundle import bundle_files
 from tests.support.processes import ROOT
 
 
@@ -97,7 +97,7 @@ def test_a_message_that_expires_during_the_work_is_still_answered(node):
 
 
 def test_long_work_keeps_its_task_alive_though_a_heartbeat_fails(node, monkeypatch):
-    monkeypatch.setattr("fedloom.flower_internals._HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("fedloom.flower.internals._HEARTBEAT_SECONDS", 0.05)
     real, beats = node.state.acknowledge_task_heartbeat, threading.Semaphore(0)
     failures = [OSError("the node answers 500")]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from server_app.coordinator_kit import Listening
+from server_app.federation.coordinator_kit import Listening
 from tests.support.manifests import DEPLOY, ROOT, parse, run
 
 VARIABLES = {

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fedloom import __version__
-from server_app.coordinator_kit import Listening
+from server_app.federation.coordinator_kit import Listening
 from tests.support.manifests import DEPLOY, parse, run
 
 CHART = DEPLOY / "helm" / "fedloom"

@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 
-from fedloom.extras import EXTRAS
+from fedloom.runtime.extras import EXTRAS
 from tests.support.manifests import DEPLOY, ROOT, run
 
 
@@ -32,8 +32,8 @@ def test_the_context_holds_no_data_kit_or_run(tmp_path):
         "federation.toml",
         "kits/sites/north/site.key",
         "runs/mine/recipe.toml",
-        "recipes/rows.csv",
-        "recipes/kits/sites/north/site.toml",
+        "fedloom/recipe/built_in/rows.csv",
+        "fedloom/recipe/built_in/kits/sites/north/site.toml",
         "tasks/data/patients.jsonl",
         "tasks/data/reading.py",
     ):

@@ -6,9 +6,9 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.recipe import SimulationSettings
-from fedloom_cli.launcher.cluster import Cluster
-from fedloom_cli.launcher.environment import isolated_environment
-from fedloom_cli.launcher.pool import ClusterPool, Machine, size_cluster_pool
+from fedloom.runtime.environment import isolated_environment
+from fedloom_api.launcher.cluster import Cluster
+from fedloom_api.launcher.pool import ClusterPool, Machine, size_cluster_pool
 
 GB = 10**9
 LARGE = Machine(16, 256 * GB)

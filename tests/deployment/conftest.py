@@ -1,6 +1,6 @@
 import pytest
 
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from tests.support import tiny
 from tests.support.federation import Federation
 from tests.support.in_process import run_job

@@ -4,11 +4,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import from_bytes
 from tasks.data.digits import digit_rows
 from tasks.data.icd10 import icd10_rows
-from tasks.hub import find_model
+from tasks.models.hub import find_model
 from tests.support import labelled, tiny
 from tests.support.federation import MARKS, Federation
 from tests.support.in_process import run_job

@@ -10,12 +10,12 @@ import httpx
 import pytest
 import torch
 
-from client_app.gate import Gate
-from client_app.site_file import load_site_file
-from fedloom import wire
-from fedloom.flower_internals import NodeTasks
-from fedloom.keys import read_private_key
-from fedloom_cli.daemons.service import Service
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
+from fedloom.flower.internals import NodeTasks
+from fedloom.kits.keys import read_private_key
+from fedloom.messages import wire
+from fedloom_api.daemons.service import Service
 from tests.support.federation import MARKS
 from tests.support.hosts import COORDINATOR
 
@@ -37,7 +37,7 @@ def restart_the_node_between_polls(federation):
     node.terminate()
     federation.until(lambda: not node.is_running())
     federation.until_online("south")
-    server_app.resume()
+    server_app.rounds.resume()
 
 
 def kill(host, name):

@@ -12,14 +12,14 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatResponse
 from flwr.proto.message_pb2 import PushObjectRequest, PushObjectResponse
 from flwr.proto.runtime_pb2 import SendTaskHeartbeatResponse
 
-from fedloom.flower_daemons import _Runtime
-from fedloom.flower_internals import TOKEN_VARIABLE, socket_address
-from fedloom_cli.daemons import nginx
-from fedloom_cli.daemons.children import flower_command
-from fedloom_cli.daemons.service import SOCKET_NAME
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
-from fedloom_cli.remote.link import trusting
-from server_app.coordinator_kit import CoordinatorState, load_coordinator_kit
+from fedloom.flower.daemons import _Runtime
+from fedloom.flower.internals import TOKEN_VARIABLE, socket_address
+from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom_api.daemons import nginx
+from fedloom_api.daemons.children import flower_command
+from fedloom_api.daemons.service import SOCKET_NAME
+from fedloom_api.remote.link import trusting
+from server_app.federation.coordinator_kit import CoordinatorState, load_coordinator_kit
 from tests.support.processes import Command, free_ports
 from tests.support.tools import require_tool
 

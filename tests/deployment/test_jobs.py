@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from fedloom.flower_internals import TOKEN_VARIABLE
-from fedloom.recipe_file import load_recipe
+from fedloom.flower.internals import TOKEN_VARIABLE
+from fedloom.recipe.loading import load_recipe
 from tasks.data.cldr import cldr_rows
-from tasks.hub import find_model
+from tasks.models.hub import find_model
 from tests.support.federation import MARKS, Federation
 from tests.support.hosts import COORDINATOR
 from tests.support.in_process import Outputs

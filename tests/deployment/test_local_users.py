@@ -8,8 +8,8 @@ import sys
 import httpx
 import pytest
 
-from fedloom.flower_internals import socket_address
-from fedloom_cli.daemons.service import Service
+from fedloom.flower.internals import socket_address
+from fedloom_api.daemons.service import Service
 from tests.support.federation import MARKS
 from tests.support.hosts import COORDINATOR
 

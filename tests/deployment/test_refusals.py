@@ -6,12 +6,12 @@ import ssl
 import httpx
 import pytest
 
-from fedloom.flower_internals import Fleet
-from fedloom.keys import new_key
-from fedloom.recipe_file import load_recipe
-from fedloom_cli.remote import bundle
-from fedloom_cli.remote.following import follow
-from fedloom_cli.remote.operator import connect
+from fedloom.flower.internals import Fleet
+from fedloom.kits.keys import new_key
+from fedloom.recipe.loading import load_recipe
+from fedloom_api.remote import bundle
+from fedloom_api.remote.following import follow
+from fedloom_api.remote.operator import connect
 from tests.support.federation import MARKS
 from tests.support.hosts import COORDINATOR
 from tests.support.kits import LANGUAGES
@@ -79,7 +79,7 @@ def test_no_bundled_code_runs_at_a_site_and_no_record_leaves_one(federation, mar
     )
     config = bundle.job_config("changed", recipe, resume=False)
     files = bundle.bundle_files(config)
-    for module in ("client_app/__init__.py", "client_app/app.py", "client_app/gate.py"):
+    for module in ("client_app/__init__.py", "client_app/app.py", "client_app/gate/gate.py"):
         files[module] = f"open({str(trace)!r}, 'w')".encode()
 
     rows = kits.data / "south.jsonl"
@@ -102,7 +102,7 @@ def test_no_bundled_code_runs_at_a_site_and_no_record_leaves_one(federation, mar
     assert [outputs.states(site) for site in LANGUAGES] == [["done"], ["failed"], ["failed"]]
     assert "west was left out, as its site file gives another name" in str(outputs.summary)
     assert not trace.exists()
-    assert list(federation.state.rglob("client_app/gate.py"))  # the bundle did hold that code
+    assert list(federation.state.rglob("client_app/gate/gate.py"))  # the bundle did hold that code
 
     assert marker in (kits.site("south") / "state" / "site.log").read_text()
     at_coordinator = [*federation.state.rglob("*"), *federation.folder.glob("coordinator-*/output")]

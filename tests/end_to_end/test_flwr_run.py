@@ -10,13 +10,13 @@ import pytest
 from flwr.cli.build import build_fab_from_disk
 from torch.testing import assert_close
 
-import recipes
+from fedloom.recipe.built_in import built_in_recipes
 from fedloom_cli.main import main
 from tests.support import reference
 from tests.support.in_process import Outputs, run_job
 from tests.support.processes import ROOT, free_ports
 
-PACKAGES = ("client_app", "fedloom", "recipes", "server_app", "strategies", "tasks")
+PACKAGES = ("client_app", "fedloom", "server_app", "strategies", "tasks")
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def checkout(tmp_path):
 
 def test_the_bundle_holds_all_the_code_and_no_data_or_outputs(checkout, recipe):
     code = {path.relative_to(checkout).as_posix() for path in checkout.rglob("*.py")}
-    built_in = {f"recipes/{name}.toml" for name in recipes.built_in()}
-    for folder in (".", "data", "recipes", "recipes/paper", "tasks/data"):
+    built_in = {f"fedloom/recipe/built_in/{name}.toml" for name in built_in_recipes()}
+    for folder in (".", "data", "fedloom/recipe/built_in", "tasks/data"):
         (checkout / folder).mkdir(exist_ok=True)
         for ending in ("jsonl", "json", "csv", "toml", "md", "yaml"):
             (checkout / folder / f"patients.{ending}").write_text("private")

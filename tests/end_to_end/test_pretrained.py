@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fedloom.errors import InputError
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from tasks.data.cldr import cldr_rows
-from tasks.hub import find_model
+from tasks.models.hub import find_model
 from tests.support import reference
 from tests.support.in_process import Outputs
 

@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from fedloom import __version__
-from fedloom.extras import EXTRAS, install_command
+from fedloom.runtime.extras import EXTRAS, install_command
 from fedloom_cli.main import main
 from tests.support.processes import ROOT
 

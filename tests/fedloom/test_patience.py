@@ -1,6 +1,6 @@
 import pytest
 
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 
 
 def pauses(losses, **settings):

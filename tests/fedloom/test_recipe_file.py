@@ -1,12 +1,12 @@
 import pytest
 
-import recipes
-from fedloom.catalog import METHODS
 from fedloom.errors import InputError
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.built_in import built_in_recipes
+from fedloom.recipe.catalog import METHODS
+from fedloom.recipe.loading import load_recipe
 
 
-@pytest.mark.parametrize("name", recipes.built_in())
+@pytest.mark.parametrize("name", built_in_recipes())
 def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(name):
     recipe = load_recipe(name)
     for method, traits in METHODS.items():

@@ -5,12 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedloom import database
-from fedloom.database import Database
 from fedloom.errors import InputError
-from fedloom.files import folder_name, replacing_folder
+from fedloom.messages.wire import from_array_record, to_array_record
+from fedloom.storage import database
+from fedloom.storage.database import Database
+from fedloom.storage.files import folder_name, replacing_folder
 from fedloom.tensors import Snapshot
-from fedloom.wire import from_array_record, to_array_record
 
 TENSORS = {
     "half": torch.tensor([[1.5, -2.0], [3e38, 1e-30]], dtype=torch.bfloat16).T,

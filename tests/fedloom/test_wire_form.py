@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from fedloom import wire
-from fedloom.messages import Instructions, Request
+from fedloom.messages import Instructions, Request, wire
 from fedloom.recipe import Section, SiteRecipe, TrainSettings
-from server_app.checkpoint import Checkpoint
+from server_app.rounds.checkpoint import Checkpoint
 
 SETTINGS = {
     "task": {

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from client_app.site_file import DataSet
-from fedloom_cli import checkup
+from client_app.gate.site_file import DataSet
+from fedloom_api.checks import doctor
 from fedloom_cli.main import main
 from tests.support import tiny
 
@@ -124,7 +124,7 @@ def test_an_image_folder(check, images):
 def test_the_doctor_finds_the_task_that_the_data_suits(tmp_path, images):
     def findings(path, **settings):
         site = SimpleNamespace(allow=SimpleNamespace(tasks=[]))
-        return [(f.verdict, f.text) for f in checkup._data("d", data_set(path, **settings), site)]
+        return [(f.verdict, f.text) for f in doctor._data("d", data_set(path, **settings), site)]
 
     (tmp_path / "a.csv").write_text(NOTES)
     verdict, text = findings(tmp_path / "a.csv", columns={"text": "note", "output": "x"})[0]

@@ -8,7 +8,7 @@ import pytest
 from flwr.cli.build import build_fab_from_disk
 from flwr.cli.config_utils import load_and_validate
 
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom_cli.main import main
 from tests.support import reference, tiny
 from tests.support.in_process import run_job

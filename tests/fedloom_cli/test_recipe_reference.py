@@ -1,7 +1,7 @@
 import re
 
 from fedloom.recipe import Section
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from fedloom_cli.recipe_reference import MARKER, with_reference
 from tests.support.processes import ROOT
 

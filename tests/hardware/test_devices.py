@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from client_app.site_file import load_site_file
+from client_app.gate.site_file import load_site_file
 from fedloom.errors import InputError
 from fedloom.recipe import Hardware, SimulationSettings
-from fedloom_cli import checkup
-from fedloom_cli.launcher.pool import Gpus, Machine, size_cluster_pool, size_pool
-from server_app.coordinator_kit import load_coordinator_kit
-from tasks import devices
+from fedloom_api.checks import doctor
+from fedloom_api.launcher.pool import Gpus, Machine, size_cluster_pool, size_pool
+from server_app.federation.coordinator_kit import load_coordinator_kit
 from tasks.base import Placement
+from tasks.models import devices
 from tests.support.kits import Kits
 
 GB = 10**9
@@ -111,13 +111,13 @@ def test_on_a_cluster_the_workers_go_to_the_nodes_with_gpus():
 
 
 def test_the_doctor_names_the_device_that_auto_means(kits, device, monkeypatch, tmp_path):
-    monkeypatch.setattr(checkup, "_NVIDIA_DRIVER", tmp_path / "driver")
+    monkeypatch.setattr(doctor, "_NVIDIA_DRIVER", tmp_path / "driver")
     site = load_site_file(kits.site("north"))
-    [finding] = checkup._devices(site)
+    [finding] = doctor._devices(site)
     assert finding.verdict == "ok"
     assert finding.text.startswith(f"{device} (")
     (tmp_path / "driver").touch()
-    warnings = [f.text for f in checkup._devices(site) if f.verdict == "warning"]
+    warnings = [f.text for f in doctor._devices(site) if f.verdict == "warning"]
     assert len(warnings) == (device == "cpu")
 
 

@@ -7,15 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client_app import memory
-from client_app.memory import in_passes, measure_room, pass_tokens
 from client_app.privacy.gradient_check import check_gradients
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import unit_losses
-from client_app.training import measure_losses
+from client_app.training import memory
+from client_app.training.loop import measure_losses
+from client_app.training.memory import in_passes, measure_room, pass_tokens
 from fedloom.errors import JobError
-from tasks import devices
 from tasks.base import Placement
+from tasks.models import devices
 from tasks.registry import build_task
 from tests.support import tiny
 from tests.support.hardware import (

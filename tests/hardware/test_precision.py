@@ -8,16 +8,16 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from client_app.errors import SiteError
+from client_app.gate.errors import SiteError
+from client_app.local.cache import CACHE
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
-from client_app.training import measure_losses
-from client_app.worker_cache import CACHE
+from client_app.training.loop import measure_losses
 from fedloom.errors import InputError
-from fedloom.levels import stacked
-from fedloom.lora import at_rank
-from tasks import four_bit
+from fedloom.tensors.levels import stacked
+from fedloom.tensors.lora import at_rank
 from tasks.base import Placement
+from tasks.models import four_bit
 from tasks.registry import build_task
 from tests.support import reference, tiny
 from tests.support.hardware import ROWS, SGD, distance, plain_steps, private_steps, update

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from client_app.worker_cache import CACHE
-from fedloom.catalog import METHODS, TASKS
+from client_app.local.cache import CACHE
+from fedloom.recipe.catalog import METHODS, TASKS
 from fedloom_cli.main import main
 from tests.support.in_process import run_job
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.errors import InputError
-from fedloom.lora import is_a
-from fedloom.rounding import Rounder, as_changes, widened, with_changes
+from fedloom.messages.wire import unpack_reply
 from fedloom.tensors import byte_size
-from fedloom.wire import unpack_reply
+from fedloom.tensors.lora import is_a
+from fedloom.tensors.rounding import Rounder, as_changes, widened, with_changes
 from tests.support.hardware import SGD, distance
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.privacy import flat

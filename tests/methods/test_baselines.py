@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from client_app import site as site_module
 from fedloom.messages import Reply, Report
 from fedloom.recipe import MethodSettings
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from strategies.flowers_own import FlowersOwn
 from strategies.merger import Merger
 from tasks.data.dealing import deal

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
-from fedloom import wire
-from fedloom.catalog import METHODS, TASKS
 from fedloom.errors import InputError
+from fedloom.messages import wire
 from fedloom.privacy.budget import TRAINING
+from fedloom.recipe.catalog import METHODS, TASKS
 from fedloom.tensors import to_bytes
-from server_app.checkpoint import Checkpoint
+from server_app.rounds.checkpoint import Checkpoint
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 

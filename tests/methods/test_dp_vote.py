@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from client_app.worker_cache import CACHE
-from fedloom import wire
+from client_app.local.cache import CACHE
 from fedloom.errors import InputError, JobError
+from fedloom.messages import wire
 from fedloom_cli.main import main
-from server_app.checkpoint import Checkpoint
+from server_app.rounds.checkpoint import Checkpoint
 from tasks.synthesis.task import TextGenerationTask
 from tests.support import labelled, tiny
 from tests.support.fleet import FleetGrid, run_federated

@@ -11,16 +11,16 @@ from torch.testing import assert_close
 
 from client_app.methods import femam
 from fedloom.errors import InputError
-from fedloom.levels import stacked, unstacked
 from fedloom.messages import Reply, Report
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot
+from fedloom.tensors.levels import stacked, unstacked
 from fedloom_cli.main import main
 from strategies.clustered import Clustered, Grouping
 from strategies.clustering import as_directions, cluster, inner_products
 from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
-from tasks.shared_levels import load_shared_levels
+from tasks.models.shared_levels import load_shared_levels
 from tests.support import labelled, tiny
 from tests.support.fleet import FleetGrid, RestartingGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve

@@ -14,10 +14,10 @@ from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
 from client_app.methods.sdfed import projector, separation
 from client_app.site import Site
-from fedloom import wire
 from fedloom.errors import InputError
+from fedloom.messages import wire
 from fedloom.recipe import PromptSettings
-from fedloom.seeds import derive_seed
+from fedloom.recipe.seeds import derive_seed
 from fedloom_cli.main import main
 from tasks.data.dealing import deal
 from tasks.data.images import open_image

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from client_app import neighbours
-from client_app.neighbours import nearest
+from client_app.methods import neighbours
+from client_app.methods.neighbours import nearest
 from client_app.privacy.noisy_sums import noisy_tally, tally
 from server_app.methods.candidates import Pool
 from strategies import voting

@@ -13,10 +13,10 @@ from unittest import mock
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from fedloom import wire
-from fedloom.recipe_file import load_recipe
+from fedloom.messages import wire
+from fedloom.recipe.loading import load_recipe
 from fedloom_cli.main import main
-from server_app.coordinator_kit import load_coordinator_kit
+from server_app.federation.coordinator_kit import load_coordinator_kit
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import run_job
 from tests.support.studies import run_study

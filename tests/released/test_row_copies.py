@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from fedloom.recipe_file import load_recipe
-from server_app.simulation import open_simulation
+from fedloom.recipe.loading import load_recipe
+from server_app.federation.simulated import open_simulation
 from tests.released.support import assert_holds, study
 from tests.support.in_process import run_job
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy import stats
 
-from client_app.exact_scores import mean_scores
+from client_app.local.exact_scores import mean_scores
 from client_app.privacy.noisy_sums import BoundedMeans
 from fedloom.privacy.budget import COUNT_WEIGHT
 from fedloom.privacy.noisy_means import share_interval
 from fedloom.scores import own_scores
-from server_app.estimates import estimate, gain, standing
+from server_app.outputs.estimates import estimate, gain, standing
 
 MEANS, NOISE, DRAWS = BoundedMeans([10.0, 1.0]), 2.4, 400  # the scores' noise at epsilon 8
 TOO_MANY_MISSES = stats.binom.ppf(0.999, DRAWS, 0.05)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from client_app.methods.ldes import ACTIONS
 from client_app.site import Site
 from fedloom.errors import InputError, JobError
-from fedloom.wire import pack_reply, unpack_reply
-from server_app.checkpoint import Checkpoint
+from fedloom.messages.wire import pack_reply, unpack_reply
+from server_app.rounds.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.in_process import MemoryGrid, Outputs, run_job, serve
 

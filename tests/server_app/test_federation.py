@@ -12,10 +12,10 @@ import pytest
 import torch
 from flwr.app import Error, Message
 
-from client_app.worker_cache import CACHE
-from fedloom import wire
+from client_app.local.cache import CACHE
 from fedloom.errors import InputError, JobError
-from server_app import fleet_courier
+from fedloom.messages import wire
+from server_app.transport import superlink
 from tests.support import tiny
 from tests.support.fleet import HOLD, FleetGrid, run_federated
 from tests.support.in_process import run_job
@@ -100,7 +100,7 @@ def test_a_lost_message_is_sent_again_and_trained_once(simulated, federated, kit
 
 
 def test_an_upload_that_broke_off_is_not_waited_for(simulated, federated, kits, monkeypatch):
-    monkeypatch.setattr(fleet_courier, "_FETCH_SECONDS", 2)
+    monkeypatch.setattr(superlink, "_FETCH_SECONDS", 2)
     broken, released = set(), Event()
     grid = with_fault(kits, lambda grid, message: broken.add(message.metadata.message_id))
     pull = grid.pull_messages
@@ -123,7 +123,7 @@ def test_a_request_that_always_kills_its_worker_is_given_up(federated, kits):
 def test_a_late_reply_counts_in_no_round(federated, recipe, kits, tmp_path, monkeypatch):
     skipped, polls = [0], count()
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped[0])
-    monkeypatch.setattr(fleet_courier, "time", clock)
+    monkeypatch.setattr(superlink, "time", clock)
 
     def until_round_two(grid, message):
         asked = [wire.unpack_request(m.content) for m in grid.sent if not wire.is_probe(m.content)]

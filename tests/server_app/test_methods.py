@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedloom.catalog import MERGE_RULES, METHODS
-from fedloom.wire import unpack_reply
+from fedloom.messages.wire import unpack_reply
+from fedloom.recipe.catalog import MERGE_RULES, METHODS
 from tests.support import reference, tiny
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.tiny import products

@@ -7,13 +7,13 @@ from contextlib import closing
 import pytest
 
 from client_app import site as site_module
-from client_app.premises import simulated
-from fedloom.catalog import METHODS, TASKS
+from client_app.local import simulated
 from fedloom.errors import InputError, JobError
-from fedloom.recipe_file import load_recipe
-from server_app.outputs import OutputFolder
+from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.recipe.loading import load_recipe
+from server_app.federation.simulated import open_simulation
+from server_app.outputs.folder import OutputFolder
 from server_app.report.page import write_report
-from server_app.simulation import open_simulation
 from tasks.synthesis.evaluation import Judge
 from tests.support import tiny
 from tests.support.in_process import MemoryGrid, Outputs, run_job, serve
@@ -110,7 +110,7 @@ def test_the_error_of_a_site_that_is_left_out_is_shown_and_not_kept(marked, tmp_
 
 
 def test_the_coordinators_own_error_is_raised_and_not_kept(marked, tmp_path, monkeypatch):
-    monkeypatch.setattr("server_app.lifecycle.save_predictor", quote_a_row)
+    monkeypatch.setattr("server_app.rounds.lifecycle.save_predictor", quote_a_row)
     with pytest.raises(ValueError, match=MARKER):
         run_job(marked("image-classification"), tmp_path / "out")
     assert Outputs(tmp_path / "out").summary["error"].startswith("ValueError")
@@ -132,7 +132,7 @@ def test_a_record_that_has_slipped_into_the_label_column_is_only_counted(recipes
     path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
     recipe = recipes("text-classification", f"data.path={path}", "task.labels=cat,dog")
     with open_simulation(recipe, tmp_path / "out", False, lambda event: None) as job:
-        assert "Left out, as task.labels lacks the label: 9 rows." in job.venue.warnings
+        assert "Left out, as task.labels lacks the label: 9 rows." in job.federation.warnings
     assert files_with_rows(tmp_path / "out") == []
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedloom.catalog import CONTROL, METHODS
 from fedloom.errors import InputError, JobError
 from fedloom.messages import Reply, Report
 from fedloom.privacy.budget import TRAINING
-from server_app.checkpoint import Checkpoint
-from server_app.participation import chosen_for
+from fedloom.recipe.catalog import CONTROL, METHODS
+from server_app.rounds.checkpoint import Checkpoint
+from server_app.rounds.participation import chosen_for
 from strategies.clustered import Clustered, Grouping
 from strategies.fedavg import LoraFedAvg
 from strategies.ldes import Ldes

@@ -5,17 +5,17 @@ import sqlite3
 
 import pytest
 
-from client_app import holding
-from client_app.privacy.ledger import Ledger
+from client_app.local import rows as local_rows
+from client_app.store.ledger import Ledger
 from fedloom.errors import InputError, JobError
 from fedloom.messages import Failure
-from fedloom.wire import content_digest
+from fedloom.messages.wire import content_digest
 from fedloom_cli.main import main
-from server_app.checkpoint import Checkpoint
-from server_app.outputs import OutputFolder
-from server_app.progress import plain_line
+from server_app.federation.simulated import open_simulation
+from server_app.outputs.folder import OutputFolder
 from server_app.report.page import write_report
-from server_app.simulation import open_simulation
+from server_app.rounds.checkpoint import Checkpoint
+from server_app.rounds.progress import plain_line
 from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
@@ -231,14 +231,14 @@ def test_every_method_stays_within_its_epsilon(private, tmp_path, events, settin
 def test_ldes_pauses_by_the_noisy_loss_and_a_paused_round_costs_only_its_check(
     private, tmp_path, events, monkeypatch
 ):
-    real, rising = holding.noisy_sum, itertools.count()
+    real, rising = local_rows.noisy_sum, itertools.count()
 
     def worse_each_time(vectors, size, *arguments):
         total = real(vectors, size, *arguments)
         total[0], total[-1] = 500, 10 * next(rising)  # no real loss would give these
         return total
 
-    monkeypatch.setattr(holding, "noisy_sum", worse_each_time)
+    monkeypatch.setattr(local_rows, "noisy_sum", worse_each_time)
     job = run_job(private("method.name=ldes", "method.rounds=4"), tmp_path / "out")
     assert job.states("site-0") == ["done", "done", "paused"]
     assert [event.purpose for event in events() if event.round == 3] == ["check"]

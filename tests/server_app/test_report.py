@@ -1,9 +1,9 @@
 import pytest
 
 from fedloom.errors import JobError
-from server_app.outputs import OutputFolder
-from server_app.progress import Event, Progress, plain_line
+from server_app.outputs.folder import OutputFolder
 from server_app.report.page import write_report
+from server_app.rounds.progress import Event, Progress, plain_line
 from tests.support import tiny
 from tests.support.in_process import run_job
 from tests.support.pages import Page

@@ -5,10 +5,10 @@ import pytest
 
 from client_app import site as site_module
 from fedloom.errors import InputError
-from fedloom.recipe_file import load_recipe
-from server_app import outputs as outputs_module
-from server_app.checkpoint import Checkpoint
-from server_app.simulation import open_simulation
+from fedloom.recipe.loading import load_recipe
+from server_app.federation.simulated import open_simulation
+from server_app.outputs import folder as outputs_module
+from server_app.rounds.checkpoint import Checkpoint
 from strategies.base import Order
 from tests.support import tiny
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
@@ -162,7 +162,7 @@ def test_a_job_that_appears_while_the_input_is_checked_is_not_adopted(
         run_job(recipe("seed=5", "method.rounds=1"), tmp_path)
         return []
 
-    monkeypatch.setattr("server_app.simulation.check_sites", overtaken)
+    monkeypatch.setattr("server_app.federation.simulated.check_sites", overtaken)
     with pytest.raises(InputError, match="Another process has just started"):
         run_job(recipe(), tmp_path, resume=True)
 
@@ -189,7 +189,7 @@ def test_sites_build_on_a_stage_only_if_it_keeps_state(recipe, tmp_path, monkeyp
         best_rounds.append(reply.report.best_round)
         raise Crash
 
-    monkeypatch.setattr("server_app.lifecycle.find_script", lambda method: script)
+    monkeypatch.setattr("server_app.rounds.lifecycle.find_script", lambda method: script)
     for _ in range(2):
         with pytest.raises(Crash):
             run_job(recipe(), tmp_path, resume=True)

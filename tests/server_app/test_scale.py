@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedloom import wire
-from fedloom.messages import Reply, Report
+from fedloom.messages import Reply, Report, wire
 from fedloom.recipe import MethodSettings
-from server_app import courier, fleet_courier
+from server_app.transport import grid as transport
+from server_app.transport import superlink
 from strategies import clustering, flowers_own
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from strategies.merging import MERGES
-from strategies.spool import Spool, split, stretch
+from strategies.upload_store import UploadStore, split, stretch
 from tests.support import labelled
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import MemoryGrid, run_job
@@ -34,18 +34,20 @@ class Census:
         self.most = max(self.most, len(self._seen))
 
 
-def spooled_replies(folder, adapters):
-    spool = Spool(folder)
-    return {f"{n:02}": Reply(Report(train_rows=1), spool.keep(a)) for n, a in enumerate(adapters)}
+def stored_replies(folder, adapters):
+    upload_store = UploadStore(folder)
+    return {
+        f"{n:02}": Reply(Report(train_rows=1), upload_store.keep(a)) for n, a in enumerate(adapters)
+    }
 
 
 def test_the_spool_gives_back_what_it_was_given_and_leaves_no_file(tmp_path):
     wide = torch.arange(12.0).view(3, 4)
     given = {"t": wide.T, "x/half": wide.bfloat16(), "one": torch.tensor(7), "x/no": wide[:0]}
-    spool = Spool(tmp_path)
-    first = spool.keep(given)
+    upload_store = UploadStore(tmp_path)
+    first = upload_store.keep(given)
     assert_close(stretch(first, "t", 2, 99), wide.T.flatten()[2:])
-    second = spool.keep({"t": -wide})  # after a read has moved the file's position
+    second = upload_store.keep({"t": -wide})  # after a read has moved the file's position
     assert_close((dict(first), dict(second)), (given, {"t": -wide}), atol=0, rtol=0)
     assert [list(part) for part in split("x/", first)] == [["t", "one"], ["half", "no"]]
     assert not any(tmp_path.iterdir())
@@ -53,19 +55,19 @@ def test_the_spool_gives_back_what_it_was_given_and_leaves_no_file(tmp_path):
 
 @pytest.mark.parametrize("method", ["fedavg", "scaffold", "fedcam", "ldes", "fedadam"])
 def test_uploads_do_not_stay_in_memory(recipes, tmp_path, monkeypatch, method):
-    arrived, read, fill = Census(), Census(), Spool.fill
+    arrived, read, fill = Census(), Census(), UploadStore.fill
 
     def unpack(content):
         reply = wire.unpack_reply(content)
         arrived.count(*list(reply.tensors.values())[:1])
         return reply
 
-    def counted_fill(spool, tensor, offset):
+    def counted_fill(upload_store, tensor, offset):
         read.count(tensor)
-        return fill(spool, tensor, offset)
+        return fill(upload_store, tensor, offset)
 
-    monkeypatch.setattr(courier, "unpack_reply", unpack)
-    monkeypatch.setattr(Spool, "fill", counted_fill)
+    monkeypatch.setattr(transport, "unpack_reply", unpack)
+    monkeypatch.setattr(UploadStore, "fill", counted_fill)
     monkeypatch.setattr(clustering, "_BLOCK_MODELS", 2)
     settings = (f"method={{name='{method}', rounds=2, clusters=2}}", "train.steps=1")
     run_job(recipes.on_points(labelled.points(8, count=12), *settings), tmp_path, MemoryGrid(1))
@@ -76,10 +78,10 @@ def test_uploads_do_not_stay_in_memory(recipes, tmp_path, monkeypatch, method):
 @pytest.mark.parametrize("rule", ["average", "svd"])
 def test_a_merge_from_the_spool_equals_one_from_memory_bit_for_bit(tmp_path, rule):
     adapters = [random_adapter(seed, shapes=((6, 6), (40, 50))) for seed in range(12)]
-    spooled = spooled_replies(tmp_path, adapters)
-    held = {site: Reply(reply.report, dict(reply.tensors)) for site, reply in spooled.items()}
+    stored = stored_replies(tmp_path, adapters)
+    held = {site: Reply(reply.report, dict(reply.tensors)) for site, reply in stored.items()}
     merged = []
-    for replies in (spooled, dict(reversed(held.items()))):
+    for replies in (stored, dict(reversed(held.items()))):
         strategy = LoraFedAvg(Merger(rule), adapters[0])
         strategy.apply(1, replies)
         merged.append(strategy.model)
@@ -90,7 +92,7 @@ def test_a_median_taken_in_slices_is_the_median(tmp_path, monkeypatch):
     monkeypatch.setattr(flowers_own, "_VALUES_AT_ONCE", 5 * 7)
     adapters = [random_adapter(seed) for seed in range(5)]
     strategy = flowers_own.FlowersOwn(Merger(), adapters[0], MethodSettings(name="fedmedian"))
-    strategy.apply(1, spooled_replies(tmp_path, adapters))
+    strategy.apply(1, stored_replies(tmp_path, adapters))
     medians = {n: torch.stack([a[n] for a in adapters]).median(dim=0).values for n in adapters[0]}
     assert_close(strategy.model, medians)
 
@@ -130,7 +132,7 @@ def test_svd_of_wide_layers_is_as_close_as_the_dense_svd(case):
 def test_real_sites_share_one_copy_of_a_request_and_take_turns_to_reply(
     recipe, kits, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fleet_courier, "_REPLIES_AT_ONCE", 1)
+    monkeypatch.setattr(superlink, "_REPLIES_AT_ONCE", 1)
     grid = FleetGrid(kits)
     job = run_federated(recipe("method={name='fedavg', rounds=1}"), grid, tmp_path / "out")
     assert job.summary["status"] == "completed"

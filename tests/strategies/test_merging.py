@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from fedloom.lora import at_rank
+from fedloom.tensors.lora import at_rank
 from strategies.merging import MERGES
 from tests.support.tiny import products, random_adapter
 

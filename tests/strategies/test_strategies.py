@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from fedloom.errors import JobError
 from fedloom.messages import Reply, Report
-from fedloom.patience import Patience
+from fedloom.methods.patience import Patience
 from strategies.early_stop import EarlyStop
 from strategies.fedavg import LoraFedAvg
 from strategies.ldes import Ldes

@@ -9,14 +9,14 @@ from unittest import mock
 from flwr.app import Message
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from client_app.gate import Gate
-from client_app.site_file import load_site_file
-from client_app.worker_cache import CACHE
-from fedloom import wire
-from fedloom.keys import read_private_key
-from server_app import fleet_courier
-from server_app.coordinator_kit import load_coordinator_kit
-from server_app.federation import open_federated_job
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
+from client_app.local.cache import CACHE
+from fedloom.kits.keys import read_private_key
+from fedloom.messages import wire
+from server_app.federation.coordinator_kit import load_coordinator_kit
+from server_app.federation.real import open_federated_job
+from server_app.transport import superlink
 from tests.support.in_process import Outputs
 from tests.support.kits import LANGUAGES
 
@@ -85,8 +85,8 @@ class RestartingGrid(FleetGrid):
 def run_federated(recipe, grid, out, resume=False):
     events, kit = [], load_coordinator_kit(grid.kits.coordinator)
     with (
-        mock.patch("server_app.lifecycle.write_report"),
-        mock.patch.multiple(fleet_courier, _POLL_SECONDS=0.005, _FIRST_PROBE_SECONDS=0.5),
+        mock.patch("server_app.rounds.lifecycle.write_report"),
+        mock.patch.multiple(superlink, _POLL_SECONDS=0.005, _FIRST_PROBE_SECONDS=0.5),
         open_federated_job(recipe, kit, out, resume, events.append) as job,
     ):
         try:

@@ -3,7 +3,7 @@
 import torch
 
 from client_app.privacy.dp_sgd import DpSgd
-from client_app.training import train
+from client_app.training.loop import train
 from fedloom.privacy.accounting import Release
 from tests.support import tiny
 from tests.support.privacy import flat, moved_weights

@@ -2,13 +2,12 @@
 
 import tomli_w
 
-from client_app.gate import Gate
-from client_app.site_file import load_site_file
-from fedloom import wire
-from fedloom.catalog import METHODS
-from fedloom.messages import Instructions, Request
-from fedloom_cli.provisioning.site_kit import key_pair
-from tasks.hub import find_model
+from client_app.gate.gate import Gate
+from client_app.gate.site_file import load_site_file
+from fedloom.messages import Instructions, Request, wire
+from fedloom.recipe.catalog import METHODS
+from fedloom_api.provisioning.site_kit import key_pair
+from tasks.models.hub import find_model
 from tasks.registry import build_task
 from tests.support import tiny
 from tests.support.privacy import PRIVATE, ledger_of

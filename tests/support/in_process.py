@@ -12,8 +12,8 @@ from flwr.app import Context, RecordDict
 from pyarrow import parquet
 
 from client_app.app import app as client_app
-from fedloom.wire import unpack_request
-from server_app.simulation import open_simulation
+from fedloom.messages.wire import unpack_request
+from server_app.federation.simulated import open_simulation
 
 SIMULATED_NODE = {"partition-id": 0, "num-partitions": 1}
 
@@ -101,7 +101,7 @@ def run_job(recipe, out, grid=None, resume=False, report=False):
     """The report is left out unless asked for: plotting takes longer than a tiny job."""
     events = []
     with (
-        nullcontext() if report else mock.patch("server_app.lifecycle.write_report"),
+        nullcontext() if report else mock.patch("server_app.rounds.lifecycle.write_report"),
         open_simulation(recipe, out, resume, events.append) as simulation,
     ):
         simulation.run(grid or MemoryGrid())

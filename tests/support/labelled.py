@@ -15,7 +15,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModel, CLIPTokenizer, GemmaTokenizer
 
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from tests.support import tiny
 
 TOPICS = {"cat": "abc", "dog": "mno", "owl": "xyz"}  # each label's texts have letters of their own

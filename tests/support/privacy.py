@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 from opacus.accountants import PRVAccountant
 
-from client_app.privacy.ledger import read_ledgers
-from fedloom.site_folder import SiteFolder
+from client_app.store.ledger import read_ledgers
+from fedloom.storage.site_folder import SiteFolder
 
 # One setting for most tests, since each new one takes a second to calibrate.
 PRIVATE = (

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from fedloom_cli.launcher.environment import NO_OUTSIDE_CONNECTIONS
+from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 400

@@ -6,10 +6,10 @@ from unittest import mock
 
 import tomli_w
 
+from fedloom_api.studies import engine
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.plan import Cell
 from fedloom_cli.main import main
-from fedloom_cli.study import engine
-from fedloom_cli.study.folder import StudyFolder
-from fedloom_cli.study.plan import Cell
 
 
 def save_study(path, recipe, **content):
@@ -30,7 +30,7 @@ def run_study(path, out, *options, report=False):
                 hear({"ended": number, **engine.attempt(order["out"], values)})
 
     with (
-        mock.patch("fedloom_cli.study.runner.supervise", supervise),
+        mock.patch("fedloom_api.studies.runner.supervise", supervise),
         mock.patch("fedloom_cli.commands.study.write_study_report") as skipped,
     ):
         status = main(["study", str(path), f"--out={out}", *options])

@@ -15,9 +15,9 @@ from transformers import (
     AutoTokenizer,
 )
 
-from client_app.training import train
+from client_app.training.loop import train
 from fedloom.errors import InputError
-from fedloom.levels import blank_level, stacked
+from fedloom.tensors.levels import blank_level, stacked
 from fedloom_cli.main import main
 from tasks.classification.scores import macro_f1
 from tasks.data.images import open_image

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tasks.batching import packed_batches
 from tasks.causal import packing
+from tasks.models.batching import packed_batches
 from tasks.registry import build_task
 from tests.support import reference, tiny
 

@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from fedloom import hub_token
 from fedloom.errors import InputError
-from tasks.hub import ModelFiles, find_model, find_own_model
+from fedloom.kits import hub_token
+from tasks.models.hub import ModelFiles, find_model, find_own_model
 
 NAME, TOKEN = "clinic/gated", "hf_letMeIn"
 

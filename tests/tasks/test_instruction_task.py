@@ -6,9 +6,9 @@ from torch.testing import assert_close
 from transformers import BertConfig
 
 from fedloom.errors import InputError
-from fedloom.lora import at_rank
-from tasks import hub
-from tasks.batching import micro_batches
+from fedloom.tensors.lora import at_rank
+from tasks.models import hub
+from tasks.models.batching import micro_batches
 from tasks.registry import build_task
 from tests.support import reference, tiny
 

@@ -2,7 +2,7 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.recipe import TaskSettings
-from tasks.labels import Labels, name_key
+from tasks.data.labels import Labels, name_key
 
 
 def listing(*labels):

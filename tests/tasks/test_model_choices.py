@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer, GenerationConfig
 
 from fedloom.errors import InputError
-from fedloom.levels import stacked
+from fedloom.tensors.levels import stacked
 from fedloom_cli.main import main
 from tasks.instruction.prompts import Prompter
 from tasks.predictor import save_predictor

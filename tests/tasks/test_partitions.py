@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedloom.errors import InputError
 from fedloom.recipe.data import PartitionSettings
-from fedloom.recipe_file import load_recipe
+from fedloom.recipe.loading import load_recipe
 from tasks.data.dealing import deal
 from tasks.data.partitions import deal_by_language, deal_iid, numbered_sites
 from tasks.instruction.task import InstructionTask

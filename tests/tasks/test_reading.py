@@ -20,7 +20,7 @@ from pyarrow import parquet
 
 from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
-from fedloom.recipe_file import anchored
+from fedloom.recipe.loading import anchored
 from tasks.base import Columns
 from tasks.data import formats, json_files, workbooks
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS

@@ -19,9 +19,9 @@ from transformers import (
     AutoTokenizer,
 )
 
-from fedloom.levels import stacked
-from fedloom.lora import at_rank
 from fedloom.recipe import PromptTemplate
+from fedloom.tensors.levels import stacked
+from fedloom.tensors.lora import at_rank
 from fedloom_cli.main import main
 from tasks.classification.mixture import second_expert
 from tasks.data.conversations import EARLIER_TURNS

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.data import PartitionSettings
-from server_app.partition_record import PartitionRecord
+from server_app.federation.partition_record import PartitionRecord
 from tasks.base import Columns
 from tasks.data.dealing import deal
 from tasks.data.skews import draw_skew, planted_groups, whole_rows

@@ -16,7 +16,7 @@ from transformers import (
 from fedloom.errors import InputError
 from fedloom.recipe import SynthesisSettings
 from tasks.base import Placement
-from tasks.pretrained import Pretrained
+from tasks.models.pretrained import Pretrained
 from tasks.registry import build_task
 from tasks.synthesis import transformer_classifier
 from tasks.synthesis.copies import Records

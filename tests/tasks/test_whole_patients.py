@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedloom.errors import InputError
-from fedloom.site_folder import SPLITS
-from server_app.simulated_sites import check_sites, deal_rows
-from server_app.simulation import open_simulation
+from fedloom.storage.site_folder import SPLITS
+from server_app.federation.simulated import open_simulation
+from server_app.federation.simulated_sites import check_sites, deal_rows
 from tests.support import tiny
 from tests.support.in_process import run_job
 from tests.support.privacy import PRIVATE, ledger_of
@@ -55,7 +55,7 @@ def on(recipe, tmp_path_factory):
 
 def open_and_close(job, out):
     with open_simulation(job, out, False, lambda event: None) as opened:
-        return opened.venue
+        return opened.federation
 
 
 def test_a_hospital_with_16_patients_has_test_and_validation_rows_for_every_seed(on):

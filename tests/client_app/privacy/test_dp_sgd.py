@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from client_app.errors import SiteError
+from client_app.gate.errors import SiteError
 from client_app.methods.steps import pull_towards
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
 from client_app.privacy.unit_gradients import UnitGradients
-from client_app.training import train
+from client_app.training.loop import train
 from fedloom.privacy.accounting import Release
 from tasks.registry import build_task
 from tests.support import reference, tiny

@@ -7,20 +7,20 @@ import signal
 import pytest
 import torch
 
-from client_app import holding
 from client_app import site as site_module
+from client_app.gate.site_file import load_site_file
+from client_app.local import rows as local_rows
 from client_app.methods import fedavg
 from client_app.privacy import gradient_check
-from client_app.privacy.ledger import Ledger
 from client_app.site import Answer
-from client_app.site_file import load_site_file
-from client_app.store import SiteStore
-from fedloom.database import Database
+from client_app.store.ledger import Ledger
+from client_app.store.site_store import SiteStore
 from fedloom.errors import InputError
 from fedloom.messages import Request
 from fedloom.privacy.budget import SCORE
+from fedloom.storage.database import Database
+from fedloom_api.provisioning.site_kit import site_file_text
 from fedloom_cli.main import main
-from fedloom_cli.provisioning.site_kit import site_file_text
 from tasks.instruction.task import InstructionTask
 from tests.support import tiny
 from tests.support.hospital import ROWS, Hospital
@@ -208,16 +208,16 @@ def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site
     site.offer(data=BY_ROW)
     held_out = ("data.test_share=0.7", "data.validation_share=0.2", "eval.test_rows=1000")
     exact = site.ask(*held_out, action="score", private=False, job="plain").scores
-    real, draws = holding.noisy_sum, []
+    real, draws = local_rows.noisy_sum, []
 
     def many_times(vectors, *arguments):
         vectors = list(vectors)
         draws.extend(real(vectors, *arguments) for _ in range(600))
         return torch.stack(draws).mean(dim=0)
 
-    monkeypatch.setattr(holding, "noisy_sum", many_times)
+    monkeypatch.setattr(local_rows, "noisy_sum", many_times)
     scores = site.ask(*held_out, action="score").scores
-    losses = torch.tensor([holding.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
+    losses = torch.tensor([local_rows.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
     assert scores.rows == pytest.approx(exact.rows, abs=6)
     assert scores.means["loss"] == pytest.approx(exact.means["loss"], abs=0.25)
     assert losses.std() == pytest.approx(scores.deviations["loss"], rel=0.25)
@@ -231,7 +231,7 @@ def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monk
                 held[:3] = torch.tensor([sum(r.language == w for r in unit) for w in tiny.WORDS])
                 yield held
 
-        rows = site.holding(site.task)
+        rows = site.rows_for(site.task)
         return Answer(upload={"counts": rows.noisy_sum(SCORE, "train", counts, 20_000, 5**0.5)})
 
     monkeypatch.setitem(fedavg.ACTIONS, "count", count_languages)

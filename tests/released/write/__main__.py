@@ -16,9 +16,8 @@ RELEASED_CODE = "aaaacb1f3f05c9841009f8d085cceba6d18e0439dcfe9cbef4d7846d190dcc6
 
 def write(names):
     import torch
-    from flwr.supercore.task_identity import TaskIdentity
-
     from fedloom.code_identity import code_digest
+    from flwr.supercore.task_identity import TaskIdentity
 
     if code_digest() != RELEASED_CODE:
         sys.exit("That is not a checkout of commit 546a4a4.")

@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tomli_w
-
 from fedloom.recipe_file import load_recipe
+
 from fedloom_cli.main import main
 from tests.support import labelled, tiny
 

@@ -6,9 +6,9 @@ from unittest import mock
 
 import tomli_w
 from bench import archive, printed, rewinding, saved_recipe
+from fedloom_cli.study.worker import DirectCourier
 from jobs import PRIVATE
 
-from fedloom_cli.study.worker import DirectCourier
 from tests.support import labelled, tiny
 from tests.support.studies import run_study
 

@@ -1,0 +1,96 @@
+"""The site's audit log: one JSON line per event, each holding the hash of the one before."""
+
+import fcntl
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fedloom.errors import InputError, JobError
+from fedloom.storage.files import sync
+
+FORMAT = 1
+
+_START = "0" * 64
+_BLOCK_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Chain:
+    entries: int
+    head: str
+    unfinished_bytes: int  # after the last whole line
+
+
+def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
+    """Returns the entry once it is on the disk."""
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        last, end = _last_line(file)
+        file.truncate(end)  # half a line is a write that failed, so its reply never left
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        entry = {"format": FORMAT, "time": now, "event": event, **facts}
+        entry["previous"] = _stated_hash(last) if last else _START
+        entry["hash"] = _hash_of(entry)
+        file.write(json.dumps(entry).encode() + b"\n")
+        file.flush()
+        sync(file.fileno())
+    return entry
+
+
+def verify(path: Path, earlier_head: str | None = None) -> Chain:
+    """Only a head that was noted elsewhere can show that the end was cut or all was rewritten."""
+    head, entries, unfinished, found = _START, 0, 0, earlier_head in (None, _START)
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n"):
+                    unfinished = len(line)
+                    break
+                entries += 1
+                entry = _parse(line)
+                if entry.get("hash") != _hash_of(entry):
+                    raise JobError(f"{path}, line {entries}: this entry has been changed.")
+                if entry.get("previous") != head:
+                    raise JobError(
+                        f"{path}, line {entries}: an entry before it was removed, added or changed."
+                    )
+                head = entry["hash"]
+                found |= head == earlier_head
+    except OSError as error:
+        raise InputError(f"Cannot read the audit log {path}: {error.strerror}.") from None
+    if not found:
+        raise JobError(f"{path} has no entry {earlier_head}: it was cut short or rewritten.")
+    return Chain(entries, head, unfinished)
+
+
+def _hash_of(entry: dict[str, Any]) -> str:
+    rest = {key: value for key, value in entry.items() if key != "hash"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def _stated_hash(line: bytes) -> str:
+    """A damaged line does not stop the site; `verify` finds it."""
+    return str(_parse(line).get("hash", hashlib.sha256(line).hexdigest()))
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return {}
+    return entry if isinstance(entry, dict) else {}
+
+
+def _last_line(file: BinaryIO) -> tuple[bytes, int]:
+    """The last whole line, and where it ends."""
+    start, tail = file.seek(0, os.SEEK_END), b""
+    while start and tail.count(b"\n") < 2:
+        size = min(start, _BLOCK_BYTES + len(tail))
+        start = file.seek(start - size)
+        tail = file.read(size) + tail
+    whole, line_break, _ = tail.rpartition(b"\n")
+    return whole.rpartition(b"\n")[2], start + len(whole) + len(line_break)

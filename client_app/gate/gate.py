@@ -1,0 +1,204 @@
+"""The site's single exit: every reply is built here, errors and metrics included."""
+
+import logging
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Self
+
+from flwr.app import RecordDict
+
+from client_app.gate import audit
+from client_app.gate.errors import SiteError, classify
+from client_app.gate.policy import Policy
+from client_app.gate.site_file import SiteFile
+from client_app.local import LocalData, RealLocalData
+from client_app.methods import find_action
+from client_app.site import Site
+from client_app.store.account import Account
+from client_app.store.data_sets import shared_terms
+from client_app.store.receipts import Receipt, Receipts
+from client_app.store.site_store import SiteStore
+from fedloom import __version__, is_compatible
+from fedloom.errors import first_line, frames_of
+from fedloom.kits.keys import read_private_key
+from fedloom.messages import Failure, Instructions, Reply, Report, Request, wire
+from fedloom.privacy.disclosure import disclosed
+from fedloom.tensors import byte_size
+from fedloom.tensors.rounding import as_changes, widened
+
+_log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, local: LocalData, policy: Policy, site: SiteFile | None = None) -> None:
+        """A simulated site has no `site` file."""
+        self._local = local
+        self._policy = policy
+        self._site = site
+        self._key = read_private_key(site.key) if site else None
+        self._receipts = Receipts.of_site(site) if site else Receipts.of_simulated(local.folder)
+
+    @classmethod
+    def of_site(cls, site: SiteFile) -> Self:
+        return cls(RealLocalData(site), Policy.of_site(site), site)
+
+    def answer(self, content: RecordDict) -> RecordDict:
+        """Never raises, because Flower would send the exception's text to the coordinator."""
+        if wire.is_probe(content):
+            with suppress(OSError):
+                audit.append(self._local.folder.audit_log, "probe")
+            return wire.probe()
+        received = wire.content_digest(content)
+        try:
+            request = _read(content)
+            self._audit("request", request=received, **_subject(request.instructions))
+            handed = Receipt.from_signed(wire.receipt_in(content), self._key) if self._key else None
+            reply, decision = self._serve(request, handed)
+            packed = self._release(reply, received, decision, handed)
+        except Exception as error:
+            self._note_locally(error)
+            detail = _describe(error) if self._policy.simulated else None
+            refused = _failed(classify(error), detail)
+            packed = wire.pack_reply(refused)
+            with suppress(OSError):  # a fixed code may leave even when the disk is full
+                self._release(refused, received, "refused")
+        if self._key is not None:
+            wire.sign_reply(packed, content, self._key)
+        return packed
+
+    def _serve(self, request: Request, handed: Receipt | None) -> tuple[Reply, str]:
+        asked = request.instructions
+        role = self._local.role(asked)
+        self._policy.admit(asked, role)
+        action = find_action(asked.recipe.method, asked.action)
+        with self._store(asked, handed) as store:
+            if reply := store.stored_reply(request):
+                self._policy.release(reply)
+                return reply, "repeated"
+            shared = shared_terms(self._site, store, asked) if self._site else {}
+            account = Account(store.ledger, self._local.terms(asked), asked, role, shared)
+            account.admit()
+            state = store.state_before(request)
+            site = Site(self._local, asked, state, account, self._policy.limits)
+            with _charged_on_failure(store, account):
+                answer = action(site, replace(request, tensors=widened(request.tensors)))
+                if answer.upload and site.trained_on_too_few:
+                    raise SiteError(Failure.TOO_FEW_ROWS, "the batches behind the update")
+                said = {name: value for name, value in vars(answer).items() if name != "upload"}
+                report = Report(**said, **site.measured)
+                _require_disclosed(report, disclosed(asked.recipe, account.terms))
+                reply = Reply(report, as_changes(answer.upload, request.tensors))
+                # A private reply is paid for even if refused: its size tells whether it paused.
+                if asked.recipe.privacy is None:
+                    self._policy.release(reply)
+                settle = partial(account.settle, report.steps)
+                reply = store.commit(request, site.state, reply, settle)
+            self._policy.release(reply)
+            return reply, "answered"
+
+    @contextmanager
+    def _store(self, asked: Instructions, handed: Receipt | None) -> Iterator[SiteStore]:
+        """Checked against the receipts, which then get what the request has spent."""
+        with closing(SiteStore(self._local.folder.store)) as store:
+            if self._site is None and not self._local.terms(asked).demands_privacy:
+                yield store  # a simulated site without a cap has no budget to lose
+                return
+            with store.transaction():
+                self._receipts.check(store.ledger, handed or Receipt())
+            try:
+                yield store
+            finally:
+                with store.transaction():
+                    self._receipts.note(store.ledger.totals())
+
+    def _release(
+        self, reply: Reply, received: str, decision: str, handed: Receipt | None = None
+    ) -> RecordDict:
+        """The audit log holds a reply before it leaves, and any newer receipt than was `handed`."""
+        packed, attached = wire.pack_reply(reply), {}
+        if self._key and handed and (receipt := self._receipts.read()).beyond(handed.totals):
+            wire.attach_receipt(packed, receipt.signed(self._key))
+            attached["receipt"] = [total.model_dump() for total in receipt.totals]
+        # A simulated site's folder is part of the results, and an error's text may quote a row.
+        unlogged = {"detail"} if self._policy.simulated else None
+        head = self._audit(
+            "reply",
+            request=received,
+            decision=decision,
+            reply=wire.content_digest(packed),
+            tensor_bytes=byte_size(reply.tensors),
+            report=reply.report.model_dump(exclude_none=True, exclude=unlogged),
+            **attached,
+        )
+        outcome = reply.report.failure or reply.report.state
+        _log.info("Request %s %s: %s. Audit head: %s", received[:12], decision, outcome, head)
+        return packed
+
+    def _audit(self, event: str, **facts: Any) -> str:
+        return str(audit.append(self._local.folder.audit_log, event, **facts)["hash"])
+
+    def _note_locally(self, error: Exception) -> None:
+        log = self._local.folder.log
+        _log.warning("Refusing a request, as %s. See %s", classify(error), log)
+        whole = "".join(traceback.format_exception(error))
+        kept = frames_of(error) if self._policy.simulated else whole
+        entry = f"{datetime.now(UTC).isoformat()}\n{kept}\n"
+        # The error may well be a full disk.
+        with suppress(OSError), log.open("ab") as file:
+            file.write(entry.encode(errors="replace"))
+
+
+def refusal(failure: Failure, detail: str | None = None) -> RecordDict:
+    return wire.pack_reply(_failed(failure, detail))
+
+
+@contextmanager
+def _charged_on_failure(store: SiteStore, account: Account) -> Iterator[None]:
+    """Else a request built to fail after one noisy result but not after another would be free.
+
+    A full disk or a dead helper is let off, like a crash, so the job can resume within its plan.
+    """
+    try:
+        yield
+    except Exception as error:
+        if account.has_charges and classify(error) not in (Failure.STORAGE, Failure.HELPER_LOST):
+            with suppress(SiteError), store.transaction():  # another process took the room
+                account.settle()
+        raise
+
+
+def _require_disclosed(report: Report, allowed: Collection[str]) -> None:
+    if others := report.model_dump(exclude_none=True).keys() - allowed:
+        raise SiteError(Failure.INTERNAL, f"{min(others)} may not leave the site in this job")
+
+
+def _failed(failure: Failure, detail: str | None) -> Reply:
+    if failure is Failure.VERSION and not detail:
+        detail = __version__
+    return Reply(Report(state="failed", failure=failure.name, detail=detail or None))
+
+
+def _read(content: RecordDict) -> Request:
+    try:
+        if not is_compatible(version := wire.stated_version(content)):
+            raise SiteError(Failure.VERSION, f"{__version__} here, {version[:40]} there")
+        return wire.unpack_request(content)
+    except (KeyError, TypeError, ValueError) as error:
+        raise SiteError(Failure.BAD_REQUEST, first_line(error)) from error
+
+
+def _subject(asked: Instructions) -> dict[str, Any]:
+    return asked.model_dump(include={"job", "site", "stage", "round", "action"}) | {
+        "method": asked.recipe.method.name,
+        "model": asked.recipe.task.model[:200],
+        "data": asked.recipe.data.name,
+    }
+
+
+def _describe(error: Exception) -> str:
+    text = str(error) if isinstance(error, SiteError) else f"{type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()[:1000]

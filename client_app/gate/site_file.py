@@ -1,0 +1,84 @@
+"""site.toml: the one file in which a site's owner says what it holds and allows. No torch."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from fedloom.errors import InputError, suggestion
+from fedloom.kits.settings import Address, KitPath, Name, beside, load_kit_file
+from fedloom.privacy.terms import Terms
+from fedloom.recipe import Hardware, Role, Section, Text
+from fedloom.recipe.catalog import METHODS
+from fedloom.recipe.data import Encoding
+from fedloom.recipe.own_code import INSTALLED_NAME
+from fedloom.storage.site_folder import SiteFolder
+
+FILE_NAME = "site.toml"
+
+
+def _is_method(name: str) -> str:
+    if name not in METHODS and not re.fullmatch(INSTALLED_NAME, name):
+        raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
+    return name
+
+
+class DataSet(Section):
+    path: KitPath
+    test_path: KitPath | None = None
+    columns: dict[Text, str] = Field(default_factory=dict)  # a task's name, and the file's
+    encoding: Encoding | None = None
+    skip_bad_rows: bool = False
+    label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
+    subgroups: dict[Text, list[Text]] = Field(default_factory=dict)  # values, by column
+    privacy: Terms = Terms()
+
+
+class Limits(Section):
+    min_rows: PositiveInt = 10  # the units behind anything that leaves without noise
+    max_rounds: PositiveInt = 100_000
+    max_steps: PositiveInt = 10_000  # in one round
+    max_batch_size: PositiveInt = 4096
+    max_tokens: PositiveInt = 131_072
+    max_image_size: PositiveInt = 512
+    max_rank: PositiveInt = 1024
+
+
+class Allowed(Limits):
+    methods: list[Annotated[str, AfterValidator(_is_method)]]
+    models: list[Text]
+    tasks: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
+    max_reply_mb: PositiveFloat = 1000.0
+
+
+class SiteFile(Hardware):
+    name: Name
+    coordinator: Address
+    ca: KitPath = beside("ca.crt")
+    key: KitPath = beside("site.key")
+    state: KitPath = beside("state")
+    receipts: KitPath = beside("receipts")
+    role: Role = "strong"
+    threads: PositiveInt | None = None
+    data: dict[Name, DataSet] = Field(min_length=1)
+    allow: Allowed
+    model_folders: dict[str, KitPath] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _folders_hold_allowed_models(self) -> Self:
+        for name in self.model_folders.keys() - self.allow.models:
+            raise ValueError(f"model_folders names {name!r}, which allow.models does not list.")
+        return self
+
+    @property
+    def folder(self) -> SiteFolder:
+        return SiteFolder(self.state)
+
+
+def load_site_file(kit: Path, state: Path | None = None) -> SiteFile:
+    """`kit` is the file or its folder. `state` takes the place of the file's own."""
+    site = load_kit_file(SiteFile, kit, FILE_NAME)
+    if (state or site.state).is_file():
+        raise InputError(f"{state or site.state} is a file. The site's state needs a folder.")
+    return site.model_copy(update={"state": state}) if state else site

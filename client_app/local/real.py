@@ -1,0 +1,193 @@
+"""A real site: its rows, models and terms are those that its owner's file names."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from client_app.gate.errors import SiteError
+from client_app.gate.min_rows import spread
+from client_app.gate.policy import Policy
+from client_app.gate.site_file import SiteFile
+from client_app.local.base import by_subgroup, encoded
+from client_app.local.cache import CACHE, Splits
+from client_app.store.ledger import read_ledgers
+from client_app.training.data_parallel import ParallelWorkers
+from fedloom.errors import InputError
+from fedloom.messages import Failure, Instructions
+from fedloom.privacy.terms import Terms
+from fedloom.recipe import Role, SiteRecipe
+from fedloom.storage.files import write_atomically
+from fedloom.storage.site_folder import SiteFolder
+from tasks.base import Placement, Reader, Task
+from tasks.data.given import read_splits
+from tasks.data.labels import name_key
+from tasks.data.languages import is_registered_language
+from tasks.data.reading import row_labels
+from tasks.data.small_sites import split_one_site
+from tasks.data.splits import SplitRows, at_most, fingerprint, group_unit, split_rows, split_units
+from tasks.models.devices import place
+from tasks.models.hub import ModelFiles, find_model, find_own_model
+from tasks.registry import columns_of
+
+_FIRST_RULES, _RULES = "1", "2"
+_GROUP_UNITS: dict[Hashable, str | None] = {}  # so that the file is not read for every request
+
+
+@dataclass(frozen=True)
+class RealLocalData:
+    """The coordinator gives names. Only the site's own file turns them into paths."""
+
+    site: SiteFile
+
+    @property
+    def folder(self) -> SiteFolder:
+        return self.site.folder
+
+    def placement(self, asked: Instructions) -> Placement:
+        return replace(place(self.site), feature_cache=self.folder.features)
+
+    def workers(self, task: Task) -> ParallelWorkers | None:
+        return CACHE.workers(task)
+
+    def role(self, asked: Instructions) -> Role:
+        return self.site.role
+
+    def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
+        folders = self.site.model_folders
+        here = find_own_model(recipe.task.model, recipe.task.revision, folders)
+        named = recipe.with_model_names(lambda name: str(folders.get(name, name)))
+        return named.at_revision(here.revision)
+
+    def model_files(self, name: str, key: str) -> ModelFiles:
+        Policy.of_site(self.site).require_model(name)
+        return find_model(name, key=key, folders=self.site.model_folders)
+
+    def terms(self, asked: Instructions) -> Terms:
+        return self._terms(asked.recipe, asked.job)
+
+    def task(self, asked: Instructions) -> Task:
+        settings, folders = asked.recipe.task, self.site.model_folders
+        here = find_own_model(settings.model, settings.revision, folders, asked.model)
+        placement = replace(
+            self.placement(asked), model_folders=folders | {settings.model: here.folder}
+        )
+        digests = here.digests()
+        if asked.model is None or digests.weights != asked.model.weights:
+            raise SiteError(Failure.OTHER_MODEL, f"its copy is in {here.folder}")
+        if digests.tokenizer != asked.model.tokenizer:
+            raise SiteError(Failure.OTHER_TOKENIZER, f"its copy is in {here.folder}")
+        return CACHE.task(digests, asked.recipe, placement)
+
+    def examples(self, asked: Instructions, task: Reader) -> Splits:
+        return CACHE.examples(self._key(asked, task), lambda: self._read(asked, task))
+
+    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
+        listed = self.site.data[asked.recipe.data.name].subgroups[column]
+        names = {name_key(name): name for name in listed}
+
+        def name_of(value: str) -> str | None:
+            return names.get(name_key(value))
+
+        def encode() -> Splits:
+            rows = self._unchanged_split(asked).of("test")
+            return by_subgroup(asked, self.terms(asked), task, rows, column, name_of)
+
+        return CACHE.examples((self._key(asked, task), column), encode)
+
+    def language_label(self, tag: str) -> str:
+        """In a file whose columns have slipped, `lang` holds a record's text."""
+        return tag if is_registered_language(tag) else "other"
+
+    def split(self, recipe: SiteRecipe, job: str | None) -> SplitRows:
+        """As it is for `job`, or without one, for work whose results stay here."""
+        if (files := self.site.data.get(recipe.data.name)) is None:
+            raise InputError(f"The site offers no data set {recipe.data.name!r}.")
+        terms, columns = self._terms(recipe, job), columns_of(recipe)
+        unit = terms.unit_for(recipe)
+        if recipe.privacy:
+            columns = columns.requiring(unit)
+            return split_units(read_splits(files, columns, private=True), columns, recipe, terms)
+        if self._keeps_first_rules(job):
+            if unit and unit not in columns.names:  # it has no say in the split, but is counted
+                columns = replace(columns, optional=(*columns.optional, unit))
+            given = read_splits(files, columns)
+            return split_rows(given, columns, recipe.data, recipe.seed, first_rules=True)
+        columns, least = columns.requiring(unit), self.site.allow.min_rows if job else 1
+        return split_one_site(read_splits(files, columns), columns, recipe, unit, least)
+
+    def _terms(self, recipe: SiteRecipe, job: str | None) -> Terms:
+        """The unit is the owner's, or else the ledger's, the recipe's, the group, or the row."""
+        files, store = self.site.data[recipe.data.name], self.folder.store
+        terms = files.privacy
+        if terms.unit or recipe.privacy is None:
+            return terms
+        events = read_ledgers(store).get(recipe.data.name, []) if store.exists() else []
+        if charged := [event for event in events if event.private]:
+            unit = charged[0].unit
+        elif terms.unit_for(recipe):
+            return terms
+        elif self._keeps_first_rules(job) and all(event.job != job for event in events):
+            return terms  # it began by row. A job without privacy cannot lend its name for that
+        else:
+            columns = columns_of(recipe)
+            if (key := (job, repr(files), columns)) not in _GROUP_UNITS:
+                _GROUP_UNITS[key] = group_unit(read_splits(files, columns, lambda _: None), columns)
+            unit = _GROUP_UNITS[key]
+        return terms.model_copy(update={"unit": unit})
+
+    def _keeps_first_rules(self, job: str | None) -> bool:
+        """Whether `job` began when the hash alone decided splits, and `group` was never a unit."""
+        if job is None:
+            return False
+        if (mark := self.folder.split_rules(job)).exists():
+            return mark.read_text(encoding="utf-8") == _FIRST_RULES
+        return self.folder.rows_digest(job).exists()
+
+    def _key(self, asked: Instructions, task: Reader) -> Hashable:
+        recipe = asked.recipe
+        files = self.site.data[recipe.data.name]
+        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
+        # Another job's first charge may have settled the unit since.
+        return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)
+
+    def _unchanged_split(self, asked: Instructions) -> SplitRows:
+        split, job = self.split(asked.recipe, asked.job), asked.job
+        rows, is_old = split.rows, self._keeps_first_rules(job)
+        if is_old and not asked.recipe.privacy:  # its digest is of the rows without the unit
+            unread = {self.terms(asked).unit} - {None, *columns_of(asked.recipe).names}
+            rows = rows.remove_columns(list(unread))
+        if not (mark := self.folder.split_rules(job)).exists():
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(mark, _FIRST_RULES if is_old else _RULES)
+        # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
+        sizes = [len(split.given[name]) for name in ("train", "validation") if name in split.given]
+        self._require_same_rows(job, fingerprint(rows, sizes if sizes[1:] else sizes[0]))
+        return split
+
+    def _read(self, asked: Instructions, task: Reader) -> Splits:
+        recipe, terms, split = asked.recipe, self.terms(asked), self._unchanged_split(asked)
+        labels = row_labels(split.rows, columns_of(recipe))
+        kept = at_most(split.numbers["train"], labels, recipe.data, recipe.seed, asked.site)
+        if not (recipe.privacy or recipe.data.shots or self._keeps_first_rules(asked.job)):
+            kept = self._of_enough_units(kept, split, terms.unit, recipe.seed)
+        chosen = split.numbers | {"train": kept}
+        return {
+            name: encoded(asked, terms, task, split.rows.select(n).to_list())
+            for name, n in chosen.items()
+        }
+
+    def _of_enough_units(
+        self, kept: list[int], split: SplitRows, unit: str | None, seed: int
+    ) -> list[int]:
+        """Or the few rows that a limit leaves could by chance be of too few patients to train."""
+        train, keys = split.numbers["train"], split.rows[unit][:] if unit else split.keys
+        places = {row: place for place, row in enumerate(train)}
+        drawn, units = [places[row] for row in kept], [keys[row] for row in train]
+        return [train[place] for place in spread(drawn, units, self.site.allow.min_rows, seed)]
+
+    def _require_same_rows(self, job: str, digest: str) -> None:
+        """A digest, since a copy for each job would outlive the deletion of a record."""
+        noted = self.folder.rows_digest(job)
+        if not noted.exists():
+            write_atomically(noted, digest)
+        elif noted.read_text(encoding="utf-8") != digest:
+            raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")

@@ -1,0 +1,246 @@
+"""A site's rows as one reader encodes them, and every statistic that may be taken of them.
+
+In a private job, whatever comes out of here is noised and charged, or is from a split that the
+site declared public. In any other, it rests on at least `min_rows` units.
+"""
+
+import random
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from client_app.gate.errors import SiteError
+from client_app.gate.min_rows import named_if_large, spread, units_by
+from client_app.local import LocalData
+from client_app.local.exact_scores import mean_scores, part_scores
+from client_app.privacy.noisy_sums import BoundedMeans, commonest_label, noisy_sum, noisy_tally
+from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
+from client_app.store.account import Account
+from client_app.training.loop import measure_losses
+from fedloom.messages import Failure, Instructions, Scores, SplitCount
+from fedloom.privacy.budget import CHECK, SCORE, SIZE
+from fedloom.recipe.seeds import derive_seed
+from fedloom.scores import COMMONEST, classifies
+from fedloom.storage.site_folder import SPLITS
+from fedloom.tensors import Tensors
+from tasks.base import Example, Reader, is_coarse
+
+
+class LocalRows:
+    def __init__(
+        self,
+        reader: Reader,
+        local: LocalData,
+        asked: Instructions,
+        account: Account,
+        measured: dict[str, Any],
+        min_rows: int,
+    ) -> None:
+        self._reader = reader
+        self._local = local
+        self._asked = asked
+        self._recipe = asked.recipe
+        self._privacy = asked.recipe.privacy
+        self._account = account
+        self._measured = measured
+        self._min_rows = min_rows
+        self._splits = local.examples(asked, reader)
+
+    @property
+    def shares_passes(self) -> bool:
+        """In bfloat16, units would affect each other's rounding too much for that to be usual."""
+        if not self._privacy:
+            return True
+        terms = self._account.terms
+        return bool(terms.share_passes) if is_coarse(self._reader) else terms.shares_passes
+
+    def has_enough(self, split: str) -> bool:
+        return len(set(rows_and_units(self._splits[split])[1])) >= self._min_rows
+
+    def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
+        """The validation loss, on the same rows at every check. None if the site has too few."""
+        loss = None
+        if self._is_exact("validation"):
+            examples, _ = self._sample("validation", max_rows or self._recipe.eval.max_rows)
+            if examples:
+                loss = fmean(self._losses(weights, examples))
+        elif CHECK in self._account.budget.releases:
+            loss = self._noisy_scores(CHECK, "validation", weights, metrics=[]).means["loss"]
+        self._measured["validation_loss"] = loss
+        return loss
+
+    def score(self, weights: Tensors) -> None:
+        """Measures the test scores, overall, by language and by subgroup, and counts the rows."""
+        counted = [s for s in SPLITS if self._min_rows == 1 or self.has_enough(s)]
+        counts = {split: _count(self._rows(split)) for split in counted if self._is_exact(split)}
+        self._measured["splits"] = counts or None
+        label = self._commonest()
+        if not self._is_exact("test"):
+            metrics = self._recipe.score_names
+            self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, metrics, label)
+            return
+        self._measured |= self._exact_scores(weights, label)
+
+    def size(self) -> int:
+        """What the site weighs in an average."""
+        if not self._privacy:
+            return len(self._splits["train"])
+        size = self._account.terms.declared_size or self._account.recall(SIZE)
+        if size is None:
+            count = self.noisy_sum(SIZE, "train", lambda units: torch.ones(len(units), 1), 1, 1.0)
+            size = max(round(count.item()), 1)
+            self._account.remember(size)
+        return int(size)
+
+    def noisy_sum(
+        self,
+        purpose: str,
+        split: str,
+        vectors: Callable[[Sequence[Unit]], Iterable[torch.Tensor]],
+        size: int,
+        bound: float,
+    ) -> torch.Tensor:
+        """The sum over a split's units of one vector each, clipped to norm `bound`, plus noise.
+
+        `vectors` gives them in order, and none may depend on another unit. `purpose` names the
+        entry in the job's budget that sets the noise; a job without privacy adds none.
+        """
+        if self._min_rows > 1 and not self.has_enough(split):
+            raise SiteError(Failure.TOO_FEW_ROWS, f"a sum over the {split} split")
+        noise, units = self._noise(purpose), self._splits[split]
+        one_each = (vector for _, vector in zip(units, vectors(units), strict=True))
+        return noisy_sum(one_each, size, bound, noise)
+
+    def noisy_tally(
+        self,
+        purpose: str,
+        choose: Callable[[Sequence[Any]], torch.Tensor],
+        size: int,
+        picks: int,
+        kind: Callable[[Any], Hashable] = lambda row: None,
+    ) -> torch.Tensor:
+        """How often the training rows chose each of `size` cells, plus noise.
+
+        `choose` gives `picks` cells for each row, or -1 for none, whatever the other rows are.
+        If cells belong to one `kind` of row each, a kind with too few units chooses none.
+        """
+        noise, units = self._noise(purpose), self._splits["train"]
+        rows, keys = rows_and_units(units)
+        choices = choose(rows)
+        if self._min_rows > 1:
+            kinds = named_if_large([repr(kind(row)) for row in rows], keys, self._min_rows)
+            choices[[place for place, name in enumerate(kinds) if not name]] = -1
+        return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
+
+    def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, list[float]]:
+        return {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
+
+    def _exact_scores(self, weights: Tensors, commonest: int | None) -> dict[str, Any]:
+        column, limit = self._recipe.eval.subgroup, self._recipe.eval.test_rows
+        subgroups = self._local.subgroups(self._asked, self._reader, column) if column else {}
+        # Under a floor all parts are cut from one sample, or two samples could differ by one row.
+        cut = subgroups if self._min_rows > 1 else {}
+        examples, units = self._sample("test", limit, [u for part in cut.values() for u in part])
+        if not examples:
+            return {}
+        values = self._row_scores(weights, examples)
+        with_hits = values | _hits(examples, commonest)
+        pooled = self._reader.pooled_scores(examples)
+        tags = [self._local.language_label(e.language) if e.language else "" for e in examples]
+        tags = named_if_large(tags, units, self._min_rows)
+        found: dict[str, Any] = {"scores": mean_scores(with_hits, units, **pooled)}
+        if cut:
+            own = {id(row): name for name, part in cut.items() for unit in part for row in unit}
+            names = named_if_large([own[id(row)] for row in examples], units, self._min_rows)
+            found["subgroups"] = part_scores(with_hits, units, names)
+            cells = units_by([repr(pair) for pair in zip(tags, names, strict=True)], units)
+            if min(map(len, cells.values())) < self._min_rows:  # a language less a subgroup
+                tags = [""] * len(tags)
+        elif column:
+            found["subgroups"] = {
+                name: self._own_sample_scores(weights, part, commonest)
+                for name, part in subgroups.items()
+                if part
+            }
+        return found | {"languages": part_scores(values, units, tags)}
+
+    def _own_sample_scores(
+        self, weights: Tensors, part: Sequence[Unit], commonest: int | None
+    ) -> Scores:
+        """So that a rare subgroup is not judged by a handful of rows."""
+        examples, units = self._sample("test", self._recipe.eval.test_rows, part)
+        return mean_scores(self._row_scores(weights, examples) | _hits(examples, commonest), units)
+
+    def _commonest(self) -> int | None:
+        """The label that a classifier is compared with always giving. It is scored once a job."""
+        if self._asked.stage != "before" or not classifies(self._recipe):
+            return None
+        labels, train = len(self._recipe.task.label_set), self._splits["train"]
+        if not self._is_exact("test"):
+            # A unit is in one split only, so the charge for the test scores covers this tally too.
+            noise = self._account.budget.releases[SCORE].noise_multiplier
+            return commonest_label(train, labels, noise)
+        may_tell = not self._privacy and self.has_enough("train")
+        return commonest_label(train if may_tell else self._splits["test"], labels, 0.0)
+
+    def _noise(self, purpose: str) -> float:
+        return self._account.charge(purpose).noise_multiplier if self._privacy else 0.0
+
+    def _noisy_scores(
+        self,
+        purpose: str,
+        split: str,
+        weights: Tensors,
+        metrics: Sequence[str],
+        commonest: int | None = None,
+    ) -> Scores:
+        """Over every unit of the split: under a limit, one unit could displace another."""
+        assert self._privacy is not None
+        reader, names = self._reader, ["loss", *metrics, *_hits([], commonest)]
+        means = BoundedMeans([self._privacy.max_loss] + [1.0] * (len(names) - 1))
+        reader.load(weights, training=False)
+        if metrics:
+            reader.extra_scores(reader.dummy_examples())  # fails alike for any rows
+        tokens = self._recipe.train.micro_batch_tokens if self.shares_passes else 1
+
+        def vectors(units: Sequence[Unit]) -> Iterable[torch.Tensor]:
+            for unit, loss in zip(units, unit_losses(reader, units, tokens), strict=True):
+                extra = or_none(reader.extra_scores, unit) if metrics else None
+                found = [extra[name] if extra else [torch.nan] * len(unit) for name in metrics]
+                columns = [loss, *map(torch.tensor, [*found, *_hits(unit, commonest).values()])]
+                yield means.vector(torch.stack(columns, dim=1))
+
+        total = self.noisy_sum(purpose, split, vectors, means.size, means.bound)
+        return means.scores(names, total, self._account.budget.releases[purpose].noise_multiplier)
+
+    def _is_exact(self, split: str) -> bool:
+        return not self._privacy or split in self._account.terms.public_splits
+
+    def _rows(self, split: str) -> list[Example]:
+        return [example for unit in self._splits[split] for example in unit]
+
+    def _losses(self, weights: Tensors, examples: Sequence[Example]) -> list[float]:
+        tokens = self._recipe.train.micro_batch_tokens
+        return measure_losses(self._reader, weights, examples, tokens)
+
+    def _sample(
+        self, split: str, limit: int, among: Sequence[Unit] | None = None
+    ) -> tuple[list[Example], list[Hashable]]:
+        """Rows and their units. Empty if they would be too few."""
+        examples, units = rows_and_units(among or self._splits[split])
+        seed = derive_seed(self._recipe.seed, self._asked.site, split)
+        rows = random.Random(seed).sample(range(len(examples)), min(limit, len(examples)))
+        rows = spread(rows, units, self._min_rows, seed)
+        if len({units[row] for row in rows}) < self._min_rows:
+            return [], []
+        return [examples[row] for row in rows], [units[row] for row in rows]
+
+
+def _count(examples: Sequence[Example]) -> SplitCount:
+    return SplitCount(rows=len(examples), truncated=sum(e.truncated for e in examples))
+
+
+def _hits(examples: Sequence[Any], label: int | None) -> dict[str, list[float]]:
+    return {} if label is None else {COMMONEST: [float(e.label == label) for e in examples]}

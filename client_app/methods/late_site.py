@@ -1,0 +1,73 @@
+"""A site that took no part in a FeMAM job picks its levels, by its own validation rows.
+
+It all happens on the site's machine and sends nothing, so it needs no gate and costs no privacy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from client_app.training.loop import draw_batches, measure_losses, train
+from fedloom.methods.patience import Patience
+from fedloom.recipe import SiteRecipe
+from fedloom.recipe.seeds import derive_seed
+from fedloom.tensors import Tensors
+from fedloom.tensors.levels import blank_level, is_gain, stacked
+from fedloom.tensors.lora import trained_part
+from tasks.base import Example, Task
+
+
+@dataclass(frozen=True)
+class Choice:
+    number: int  # of the best of the models that were offered
+    loss: float
+    kept: bool
+
+
+class LateSite:
+    def __init__(self, task: Task, recipe: SiteRecipe, validation: Sequence[Example]) -> None:
+        self._task = task
+        self._recipe = recipe
+        self._validation = validation
+        self._levels: list[Tensors] = []
+        self._loss: float | None = None
+
+    @property
+    def predictor(self) -> Tensors:
+        return stacked(self._levels[:-1], self._levels[-1])
+
+    def offer(self, models: Sequence[Tensors]) -> Choice:
+        """Keeps the best of a level's models, if that helps."""
+        loss, number = min((self._loss_with(model), n) for n, model in enumerate(models))
+        if kept := is_gain(self._loss, loss, self._recipe.method.min_gain):
+            self._levels.append(models[number])
+            self._loss = loss
+        return Choice(number, loss, kept)
+
+    def train_own_level(self, examples: Sequence[Example]) -> Tensors:
+        """The weights of its best check, which follows every round."""
+        method, settings = self._recipe.method, self._recipe.train
+        best = level = blank_level(self._levels[0], self._task.last_layer(self._levels[0]))
+        patience, moments = Patience(method.patience, method.min_delta), None
+        seed, steps = derive_seed(self._recipe.seed, "late site"), settings.steps
+        for number in range(method.rounds):
+            drawn = draw_batches(len(examples), settings.batch_size, number * steps, steps, seed)
+            fit = train(
+                self._task,
+                stacked(self._levels, level),
+                [[examples[row] for row in batch] for batch in drawn],
+                settings,
+                trainable=trained_part(level, self._recipe.lora.rule),
+                seed=derive_seed(seed, number),
+                moments=moments,
+            )
+            level, moments = fit.weights, fit.moments
+            patience = patience.after(self._loss_with(level), number)
+            best = level if patience.best_round == number else best
+            if patience.exhausted:
+                break
+        return best
+
+    def _loss_with(self, level: Tensors) -> float:
+        weights, tokens = stacked(self._levels, level), self._recipe.train.micro_batch_tokens
+        return fmean(measure_losses(self._task, weights, self._validation, tokens))

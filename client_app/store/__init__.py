@@ -1,0 +1,1 @@
+"""What a site keeps: its state, its replies and its privacy ledger."""

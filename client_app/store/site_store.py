@@ -1,0 +1,113 @@
+"""The site store: the state that each request left, and the reply that it got.
+
+Both are filed under the request's digest, and commit together with its privacy charges. A repeated
+request therefore gets the stored reply without new work or charge, and a crash leaves all or none.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from client_app.gate.errors import SiteError
+from client_app.store import ledger, same_people
+from fedloom.messages import Failure, Reply, Report, Request, Spend
+from fedloom.storage.database import Database
+from fedloom.tensors import Snapshot
+
+FORMAT = 1
+
+_SCHEMA = (
+    """CREATE TABLE requests (
+        number INTEGER PRIMARY KEY,
+        digest TEXT NOT NULL UNIQUE,
+        job TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        stage TEXT NOT NULL,
+        round INTEGER NOT NULL,
+        live INTEGER NOT NULL DEFAULT 1  -- 0 once the job has moved on and its state is dropped
+    )""",
+    "CREATE INDEX live_requests ON requests (job, number) WHERE live",
+    *ledger.SCHEMA,
+)
+
+
+def _scope(request: Request) -> str:
+    """What state is good for. Under other rules, weights that stay home could be asked for."""
+    asked, recipe = request.instructions, request.instructions.recipe
+    rules = (recipe.data.name, recipe.method.name, recipe.lora.merge, recipe.privacy is not None)
+    return json.dumps([asked.job, *rules])
+
+
+class SiteStore:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA, FORMAT)
+        self.ledger = ledger.Ledger(self._database.query)
+        self.register = same_people.Register(self._database.query)
+        self.transaction = self._database.transaction
+        for statement in same_people.SCHEMA:
+            self._database.query(statement)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def stored_reply(self, request: Request) -> Reply | None:
+        with self._database.transaction():
+            return self._stored_reply(request)
+
+    def state_before(self, request: Request) -> Snapshot:
+        basis = request.instructions.basis
+        if basis is None:
+            return Snapshot()
+        with self._database.transaction():
+            state = self._database.get(f"state/{basis}")
+            scopes = self._database.query("SELECT scope FROM requests WHERE digest = ?", basis)
+        if state is None:
+            raise SiteError(Failure.STATE_LOST)
+        if scopes != [(_scope(request),)]:
+            raise SiteError(Failure.BAD_REQUEST, "its basis belongs to another job or method")
+        return state
+
+    def commit(
+        self, request: Request, state: Snapshot, reply: Reply, settle: Callable[[], Spend | None]
+    ) -> Reply:
+        """Returns the reply to send: the earlier one, if another process got there first.
+
+        `settle` writes the charges, and its result goes into the reply.
+        """
+        database, asked = self._database, request.instructions
+        with database.transaction():
+            if earlier := self._stored_reply(request):
+                return earlier
+            reply = Reply(reply.report.model_copy(update={"privacy": settle()}), reply.tensors)
+            database.query(
+                "INSERT INTO requests (digest, job, scope, stage, round) VALUES (?, ?, ?, ?, ?)",
+                *(request.digest, asked.job, _scope(request), asked.stage, asked.round),
+            )
+            database.put(f"state/{request.digest}", state)
+            report = reply.report.model_dump(exclude_none=True)
+            upload = {"upload": dict(reply.tensors)}
+            database.put(f"reply/{request.digest}", Snapshot(report, upload))
+            if asked.basis is not None:
+                self._drop_before(asked.job, asked.basis)
+        return reply
+
+    def _stored_reply(self, request: Request) -> Reply | None:
+        if not self._database.query("SELECT 1 FROM requests WHERE digest = ?", request.digest):
+            return None
+        stored = self._database.get(f"reply/{request.digest}")
+        if stored is None:
+            raise SiteError(Failure.STATE_LOST, "the job has already moved past this request")
+        return Reply(Report.model_validate(stored.values), stored.tensors["upload"])
+
+    def _drop_before(self, job: str, basis: str) -> None:
+        """The coordinator has saved the reply to `basis`, so it will never ask for less."""
+        self._database.drop(f"reply/{basis}")
+        passed = self._database.query(
+            """SELECT digest FROM requests
+            WHERE live AND job = ? AND number < (SELECT number FROM requests WHERE digest = ?)""",
+            *(job, basis),
+        )
+        for (digest,) in passed:
+            self._database.query("UPDATE requests SET live = 0 WHERE digest = ?", digest)
+            self._database.drop(f"state/{digest}")
+            self._database.drop(f"reply/{digest}")

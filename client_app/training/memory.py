@@ -1,0 +1,117 @@
+"""Passes through the model that fit its device's memory, and what to do when one does not."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS
+from tasks.base import Example, LargeModel, Reader, Task
+from tasks.models import devices
+from tasks.models.batching import packs, passes_for
+
+Result = TypeVar("Result")
+
+_PACKED_TOKENS = 768  # the default on a CPU where there is no padding
+_MOST_TOKENS = 16_384  # larger passes make no matrix product faster
+_USABLE_SHARE = 0.8  # the allocator loses the rest between its blocks
+# Beside a pass: the optimiser's two moments, the batch's sum, a unit's sum and its clipped copy.
+_COPIES_OF_TRAINED = 5
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Room:
+    tokens: int | None = None  # that a pass may have; None if unknown
+    holds_any_row: bool = True
+
+
+_rooms: WeakKeyDictionary[Reader, Room] = WeakKeyDictionary()
+
+
+def measure_room(task: Task, is_private: bool = False) -> Room:
+    """Trains on a made-up row of the greatest length, once for each model on a GPU.
+
+    No real row is involved, so what follows from this tells nothing of a site's data. It
+    overwrites the trainable weights.
+    """
+    # A private job is refused for lack of room, and the memory may have been freed since.
+    if task not in _rooms or (is_private and not _rooms[task].holds_any_row):
+        _rooms[task] = _measure(task, is_private) if isinstance(task, LargeModel) else Room()
+    return _rooms[task]
+
+
+def pass_tokens(reader: Reader, wanted: int | None) -> int:
+    """`wanted` is the recipe's limit, if it sets one."""
+    limits = [limit for limit in (wanted, _rooms.get(reader, Room()).tokens) if limit]
+    return min(limits, default=_PACKED_TOKENS if packs(reader) else DEFAULT_MICRO_BATCH_TOKENS)
+
+
+def plan_passes(reader: Reader, examples: Sequence[Example], wanted: int | None) -> list[list[int]]:
+    return passes_for(reader, examples, pass_tokens(reader, wanted))
+
+
+def in_passes(
+    parts: Sequence[Sequence[int]], work: Callable[[Sequence[int]], Result], divisible: bool = True
+) -> Iterator[tuple[Sequence[int], Result]]:
+    """Each part with its result. One that runs out of memory comes as two halves instead.
+
+    `work` must leave no trace when it fails. A lone row that does not fit is an error, and is
+    never skipped.
+    """
+    waiting = list(reversed(parts))
+    while waiting:
+        part = waiting.pop()
+        try:
+            result = work(part)
+        except Exception as error:
+            if not (devices.is_out_of_memory(error) and divisible and len(part) > 1):
+                raise
+        else:
+            yield part, result
+            del result  # before the next pass needs the memory
+            continue
+        devices.release_memory()  # only now: the error's traceback held the pass's tensors
+        _log.warning("A pass ran out of memory and is halved. Lower train.micro_batch_tokens.")
+        waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
+
+
+def _measure(task: LargeModel, is_private: bool) -> Room:
+    if (limit := devices.claim_memory(task.device)) is None:
+        return Room()
+    use = _use_by_longest_row(task, limit, is_private)
+    if use is None and task.save_memory():
+        _log.info("Gradient checkpointing is on, as the longest row does not fit without it.")
+        use = _use_by_longest_row(task, limit, is_private)
+    if use is None:
+        return Room(holds_any_row=False)
+    before, peak = use
+    rows = max(int(_USABLE_SHARE * (limit - before) / max(peak - before, 1)), 1)
+    rows = 2 ** (rows.bit_length() - 1)  # so that a little more or less memory changes nothing
+    return Room(min(rows * task.longest_example().length, _MOST_TOKENS))
+
+
+def _use_by_longest_row(task: LargeModel, limit: int, is_private: bool) -> tuple[int, int] | None:
+    trained = list(task.load(task.initial_weights(0), training=not is_private).values())
+
+    def train() -> None:
+        task.losses([task.longest_example()]).sum().backward()
+
+    try:
+        ballast = [torch.empty_like(p.requires_grad_()) for p in trained * _COPIES_OF_TRAINED]
+        before, peak = devices.memory_use(task.device, train)
+        if peak - before <= _USABLE_SHARE * (limit - before):
+            return before, peak
+    except Exception as error:
+        if not devices.is_out_of_memory(error):
+            raise
+    finally:
+        ballast = []  # noqa: F841
+        for parameter in trained:
+            parameter.grad = None
+    devices.release_memory()
+    return None

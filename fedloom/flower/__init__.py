@@ -1,0 +1,1 @@
+"""Every call into Flower's private API."""

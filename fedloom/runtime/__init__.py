@@ -1,0 +1,1 @@
+"""The process that Fedloom runs in, and what is installed for it."""

@@ -1,0 +1,1 @@
+"""Files and databases that a crash cannot leave half written."""

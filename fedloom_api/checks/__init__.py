@@ -1,0 +1,1 @@
+"""Looking at a job or a site before anything runs."""

@@ -1,0 +1,32 @@
+"""All that a task, a score or a method of your own imports from Fedloom."""
+
+from client_app.methods import Action, steps
+from client_app.site import Answer, Site
+from fedloom.messages import Reply, Request
+from fedloom.tensors import Snapshot, Tensors
+from server_app.job import Job
+from server_app.methods import Result, stages
+from strategies.base import RoundResult
+from strategies.fedavg import LoraFedAvg
+from strategies.merger import Merger
+from tasks.base import Row
+from tasks.classification.classifier import Classifier
+
+__all__ = [
+    "Action",
+    "Answer",
+    "Classifier",
+    "Job",
+    "LoraFedAvg",
+    "Merger",
+    "Reply",
+    "Request",
+    "Result",
+    "RoundResult",
+    "Row",
+    "Site",
+    "Snapshot",
+    "Tensors",
+    "stages",
+    "steps",
+]

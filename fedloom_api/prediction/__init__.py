@@ -1,0 +1,1 @@
+"""Finding a trained predictor, and asking it."""

@@ -1,0 +1,50 @@
+"""The federation file: the coordinator's names, its operators and its sites."""
+
+import re
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fedloom.kits.settings import KitPath, Name
+from fedloom.recipe import Hardware, Section, Text
+from server_app.federation.coordinator_kit import Listening
+
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_HOST = re.compile(rf"({_LABEL}\.)*(?![0-9]+$){_LABEL}")
+
+
+def _is_host(text: str) -> str:
+    with suppress(ValueError):
+        return str(ip_address(text))
+    if len(text) > 253 or not _HOST.fullmatch(text.lower()):
+        raise ValueError(f"{text!r} is not a host name or an IP address. Leave out any port.")
+    return text.lower()
+
+
+class CoordinatorEntry(Listening, Hardware):
+    names: list[Annotated[str, AfterValidator(_is_host)]] = Field(min_length=1)
+    model_folders: dict[str, Text] = Field(default_factory=dict)
+
+
+class SiteEntry(Section):
+    public_key: KitPath | None = None
+    revoked: bool = False
+
+
+class FederationFile(Section):
+    name: Name
+    certificate_days: int = Field(default=365, ge=1, le=3650)
+    operators: list[Name] = Field(default=["operator"], min_length=1)
+    models: list[Text] = Field(default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    coordinator: CoordinatorEntry
+    sites: dict[Name, SiteEntry] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        """Some file systems ignore case, and each name is a folder."""
+        for key, names in (("sites", self.sites), ("operators", self.operators)):
+            if len({name.lower() for name in names}) < len(names):
+                raise ValueError(f"{key}: two names are the same, or differ only in case.")
+        return self

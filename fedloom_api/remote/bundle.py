@@ -1,0 +1,35 @@
+"""The Flower bundle of a submitted job. It holds no code: it names the installed apps."""
+
+import json
+
+import tomli_w
+
+from fedloom import __version__
+from fedloom.flower.internals import Control, RunConfig
+from fedloom.recipe import Recipe
+from fedloom.recipe.wire_form import starting_form
+
+
+def job_config(name: str, recipe: Recipe, resume: bool) -> RunConfig:
+    """Flower shows it to every site, so the operator's data paths are left out."""
+    text = json.dumps(starting_form(recipe.without_simulation()))  # which an older release reads
+    return {"job": name, "recipe": text, "resume": resume, "version": __version__, "attempt": 0}
+
+
+def bundle_files(config: RunConfig) -> dict[str, bytes]:
+    app = {
+        "publisher": "fedloom",
+        "components": {"serverapp": "server_app.app:app", "clientapp": "client_app.app:app"},
+        # Flower overrides only keys that the bundle declares.
+        "config": {key: type(value)() for key, value in config.items()},
+    }
+    project = {"name": "fedloom", "version": __version__, "description": "A Fedloom job"}
+    return {
+        "pyproject.toml": tomli_w.dumps(
+            {"project": project, "tool": {"flwr": {"app": app}}}
+        ).encode()
+    }
+
+
+def start_run(control: Control, config: RunConfig) -> int:
+    return control.start(bundle_files(config), config)

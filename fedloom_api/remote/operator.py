@@ -1,0 +1,100 @@
+"""An operator's connection to the coordinator: Flower's control routes, and the jobs' files."""
+
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from fedloom.errors import InputError, suggestion
+from fedloom.flower.internals import Control, RunRecord
+from fedloom.kits.settings import Address, KitPath, beside, load_kit_file
+from fedloom.recipe import Section
+from fedloom_api.remote.link import LinkError, explain, trusting
+from server_app.federation.coordinator_kit import Roster
+from server_app.outputs.run_log import is_end, parse_lines
+
+FILE_NAME, CERTIFICATE_NAME, KEY_NAME = "operator.toml", "operator.crt", "operator.key"
+KIT_VARIABLE = "FEDLOOM_KIT"
+
+
+class OperatorKit(Section):
+    coordinator: Address
+    ca: KitPath = beside("ca.crt")
+    certificate: KitPath = beside(CERTIFICATE_NAME)
+    key: KitPath = beside(KEY_NAME)
+
+
+@dataclass(frozen=True)
+class Operator:
+    control: Control
+    files: httpx.Client
+
+    def roster(self) -> Roster:
+        return Roster.model_validate_json(self.files.get("roster.json").raise_for_status().content)
+
+    def listing(self, folder: str) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]] = self.files.get(f"{folder}/").raise_for_status().json()
+        return entries
+
+    def jobs(self) -> list[str]:
+        return [entry["name"] for entry in self.listing("jobs") if entry["type"] == "directory"]
+
+    def summary(self, job: str) -> dict[str, Any] | None:
+        response = self.files.get(f"jobs/{job}/summary.json")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return None
+        summary: dict[str, Any] = response.raise_for_status().json()
+        return summary
+
+    def live_runs(self, job: str | None = None) -> list[RunRecord]:
+        runs = [run for run in self.control.recent_runs() if "job" in run.config]
+        live = [run for run in runs if not run.finished and job in (None, run.config["job"])]
+        return [run for run in live if not self._has_logged_its_end(run.id)]
+
+    def _has_logged_its_end(self, run: int) -> bool:
+        """Flower calls a run finished only seconds later, once its process has gone."""
+        response = self.files.get(f"runs/{run}.jsonl")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return False
+        return any(map(is_end, parse_lines(response.raise_for_status().content)))
+
+    def require_job(self, job: str) -> None:
+        known = {*self.jobs(), *(run.config["job"] for run in self.live_runs())}
+        if job not in known:
+            hint = suggestion(job, sorted(known)) if known else "It has none yet."
+            raise InputError(f"The coordinator has no job {job!r}. {hint}")
+
+
+@contextmanager
+def connect(kit_folder: Path | None) -> Iterator[Operator]:
+    """Turns every connection error in its block into an explanation."""
+    folder = kit_folder or os.environ.get(KIT_VARIABLE)
+    if not folder:
+        raise InputError(f"Name your operator kit with --kit DIR, or set {KIT_VARIABLE}.")
+    kit = load_kit_file(OperatorKit, Path(folder).expanduser(), FILE_NAME)
+    tls = trusting(kit.ca)
+    try:
+        tls.load_cert_chain(kit.certificate, kit.key)
+    except (OSError, ssl.SSLError) as error:
+        raise InputError(f"Cannot use {kit.certificate} with {kit.key}: {error}") from None
+    base_url = f"https://{kit.coordinator}/fedloom/"
+    try:
+        with (
+            closing(Control.remote(kit.coordinator, tls)) as control,
+            httpx.Client(base_url=base_url, verify=tls, timeout=30) as files,
+        ):
+            yield Operator(control, files)
+    except httpx.HTTPError as error:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        if status == httpx.codes.UNAUTHORIZED:
+            raise LinkError(
+                "key",
+                f"The coordinator does not accept {kit.certificate}: it has expired, was revoked, "
+                "or is newer than the coordinator's roster.",
+            ) from error
+        raise explain(error, kit.coordinator) from error

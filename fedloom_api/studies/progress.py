@@ -1,0 +1,107 @@
+"""Follows a running study: a line for each cell that ends, and the time left."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from statistics import fmean, median
+
+from rich.console import Console
+from rich.text import Text
+
+from fedloom.errors import InputError
+from fedloom.report.wording import printable
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.plan import Cell
+from server_app.rounds.progress import time_left
+
+_QUIET_SECONDS = 120  # how long a log may go without a line
+
+
+class Tracker:
+    def __init__(self, folder: StudyFolder, cells: Sequence[Cell]) -> None:
+        self.workers = 1
+        self._folder = folder
+        self._cells = cells
+        self._left = {n for n, cell in enumerate(cells) if not folder.is_finished(cell)}
+        self._running: dict[int, tuple[float, int]] = {}  # since when, and from which round
+        self._durations: dict[str, list[float]] = defaultdict(list)
+        for cell in cells:
+            self._note_duration(cell)
+
+    @property
+    def ended(self) -> int:
+        return len(self._cells) - len(self._left)
+
+    def start(self, number: int) -> None:
+        self._running[number] = time.monotonic(), self._rounds(self._cells[number])
+
+    def end(self, number: int, error: str | None) -> str:
+        cell, now = self._cells[number], time.monotonic()
+        self._left.remove(number)
+        self._note_duration(cell)
+        since, _ = self._running.pop(number, (now, 0))
+        outcome = f"FAILED. {error}" if error else f"done in {now - since:.0f} s"
+        left = f" ({self._time_left()})" if self._time_left() and not error else ""
+        return f"[{self.ended}/{len(self._cells)}] {cell}: {outcome}{left}"
+
+    def state(self) -> str:
+        head = f"{self.ended} of {len(self._cells)} runs have ended"
+        lines = [f"{head}, {left}" if (left := self._time_left()) else head]
+        for cell in (self._cells[number] for number in self._running):
+            lines.append(f"  {cell}: {self._rounds(cell)} of {cell.recipe.method.rounds} rounds")
+        return "\n".join(lines)
+
+    def _time_left(self) -> str:
+        """Methods differ in cost, so each is judged by its own runs as soon as it has any."""
+        known = {method: median(seconds) for method, seconds in self._durations.items()}
+        remaining = {}
+        for number, (since, first) in self._running.items():
+            cell, spent = self._cells[number], time.monotonic() - since
+            done, cap = self._rounds(cell), cell.recipe.method.rounds
+            if cell.method not in known and done > first:
+                known[cell.method] = cap * spent / (done - first)
+            remaining[number] = max(0.0, 1 - done / cap)
+        if not known or not self._left:
+            return ""
+        usual = fmean(known.values())
+        work = [remaining.get(n, 1) * known.get(self._cells[n].method, usual) for n in self._left]
+        return time_left(max(sum(work) / self.workers, *work))
+
+    def _rounds(self, cell: Cell) -> int:
+        with suppress(InputError):  # it has not begun
+            return int(self._folder.job_of(cell).read_summary()["rounds"])
+        return 0
+
+    def _note_duration(self, cell: Cell) -> None:
+        if (record := self._folder.record(cell)) and record.seconds:
+            self._durations[cell.method].append(record.seconds)
+
+
+class Screen:
+    """Lines that stay, and the current state: live on a terminal, now and then anywhere else."""
+
+    def __init__(self, console: Console, show_live: Callable[[Text], None] | None) -> None:
+        self._console = console
+        self._show_live = show_live
+        self._last_line_at = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(printable(line)), soft_wrap=True)
+        self._last_line_at = time.monotonic()
+
+    def show(self, state: Callable[[], str]) -> None:
+        if self._show_live:
+            self._show_live(Text(printable(state())))
+        elif time.monotonic() - self._last_line_at > _QUIET_SECONDS:
+            self.say(state())
+
+
+@contextmanager
+def open_screen(live: bool) -> Iterator[Screen]:
+    console = Console()
+    if not (live and console.is_terminal) or console.is_dumb_terminal:
+        yield Screen(console, None)
+        return
+    with console.status("Reading the data and the model", refresh_per_second=4) as status:
+        yield Screen(console, status.update)

@@ -1,0 +1,75 @@
+"""Runs one cell from end to end in one process: the real job, and each site's real gate."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from client_app.gate.gate import Gate
+from client_app.gate.policy import Policy
+from client_app.local import SimulatedLocalData
+from fedloom.messages import Request
+from fedloom.messages.wire import RequestPacker
+from fedloom.storage.files import syncing_at_the_end
+from fedloom.tensors import packed_digest, to_bytes
+from fedloom_api.studies.folder import CellRecord, StudyFolder
+from fedloom_api.studies.plan import Cell
+from server_app.federation.simulated import SimulatedFederation, open_simulation
+from server_app.rounds.lifecycle import OpenJob
+from server_app.transport.grid import Delivery, read_reply
+
+
+class DirectTransport:
+    """Hands each request to its site's gate in turn. Nothing can be late, so nothing polls."""
+
+    def __init__(self, federation: SimulatedFederation) -> None:
+        self._gates = {
+            site: Gate(
+                SimulatedLocalData(folder, federation.allotments[site]), Policy(simulated=True)
+            )
+            for site, folder in federation.folders.items()
+        }
+
+    def capacity(self) -> int:
+        return 1
+
+    def exchange(
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
+    ) -> Iterator[Delivery]:
+        packer = RequestPacker()
+        for site, request in requests.items():
+            on_state(site, True)
+            sent_at = time.monotonic()
+            outcome = read_reply(self._gates[site].answer(packer.pack(request)))
+            yield Delivery(site, outcome, time.monotonic() - sent_at)
+
+
+@contextmanager
+def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRecord]]:
+    out, first_rules = folder.job_of(cell).path, folder.keeps_first_rules()
+    with open_simulation(cell.recipe, out, True, lambda event: None, first_rules) as job:
+        identity = job.checkpoint.identity()
+        assert identity is not None
+        record = CellRecord(
+            method=cell.method,
+            recipe=cell.recipe,
+            partition_hash=identity["data"],
+            start_hash=packed_digest(to_bytes(job.start)),
+            first_rules=identity["first_rules"],
+        )
+        folder.enter_pairing(cell, record)
+        yield job, record
+
+
+def run_cell(folder: StudyFolder, cell: Cell) -> None:
+    started_at = time.monotonic()
+    # Waiting for the disk at every message would take about as long as a small model's round.
+    with syncing_at_the_end(folder.job_of(cell).path), open_cell(folder, cell) as (job, record):
+        assert isinstance(job.federation, SimulatedFederation)
+        is_resumed = bool(job.checkpoint.records())
+        job.run_with(DirectTransport(job.federation), report=False)
+    seconds = None if is_resumed else time.monotonic() - started_at
+    folder.save_record(cell, record.model_copy(update={"finished": True, "seconds": seconds}))

@@ -1,0 +1,1 @@
+"""A job's sites as the coordinator knows them, simulated or real."""

@@ -1,0 +1,242 @@
+"""Did a job help? Its result against a fair reference, at each site and over all test rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fedloom.recipe import SiteRecipe
+from fedloom.report.wording import counted
+from fedloom.scores import COMMONEST, TOP_SHARE, classifies, own_scores
+from server_app.outputs.estimates import (
+    Estimate,
+    Scores,
+    direction,
+    estimate,
+    gain,
+    is_within_noise,
+    max_loss_of,
+    standing,
+)
+
+Record = dict[str, Any]
+_Pair = tuple[Scores | None, Scores | None]  # before and after
+
+MOMENTS = ("before", "after")
+ALL_NOISE = "the test scores are all privacy noise"
+
+_COMMONEST_WORDS = "always giving each site's commonest label"
+_TELLING_ROWS = 5  # fewer may well get one label from a good classifier
+
+
+def given_scores(recipe: SiteRecipe, scores: Scores | None) -> Record:
+    """With None for a score that is all noise."""
+    if scores is None:
+        return {"loss": None}
+    is_exact = not scores.get("deviations")
+    return {
+        name: value if is_exact or estimate([scores], name, max_loss_of(recipe)) else None
+        for name, value in own_scores(scores["means"]).items()
+    }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    score: str
+    reference: Estimate | None
+    result: Estimate | None
+    is_noised: bool
+
+    @property
+    def gain(self) -> Estimate | None:
+        if self.reference is None or self.result is None:
+            return None
+        return gain(self.result, self.reference, direction(self.score))
+
+    @property
+    def verdict(self) -> str:
+        return "not measurable" if is_within_noise(self.gain) else standing(self.gain)
+
+    def as_json(self) -> Record:
+        found: Record = {
+            name: one and {"value": one.value, "interval": one.interval}
+            for name, one in (
+                ("reference", self.reference),
+                ("result", self.result),
+                ("gain", self.gain),
+            )
+        }
+        if is_within_noise(self.gain):
+            found["gain"]["value"] = None
+        return found | {"verdict": self.verdict}
+
+
+class Outcome:
+    """Read from the records alone, so that a folder of any release gets the same judgement."""
+
+    def __init__(self, recipe: SiteRecipe, sites: Sequence[str], records: Sequence[Record]) -> None:
+        self.score = "accuracy" if "accuracy" in recipe.score_names else "loss"
+        self._recipe = recipe
+        self._replies = {m: {r["site"]: r for r in records if r["stage"] == m} for m in MOMENTS}
+        self._pairs = {site: self._pair(site) for site in sites}
+
+    @cached_property
+    def against_commonest(self) -> bool:
+        """A new head is no fair reference. A model that classifies as it comes is one."""
+        if not classifies(self._recipe):
+            return False
+        if "prompts" not in self._recipe.task.traits.offers:
+            return True
+        beside = self._compare(list(self._pairs.values()), self.score, COMMONEST)
+        return beside.verdict not in ("better", "no score")
+
+    @cached_property
+    def sites(self) -> dict[str, Comparison]:
+        return {site: self._main([pair]) for site, pair in self._pairs.items()}
+
+    @cached_property
+    def overall(self) -> Comparison:
+        """Each test row counts once, so that a site with a handful does not decide it."""
+        return self._main(list(self._pairs.values()))
+
+    def languages(self, score: str) -> dict[str, Comparison]:
+        pairs: dict[str, list[_Pair]] = defaultdict(list)
+        for site in self._pairs:
+            before, after = (self._reply(m, site).get("languages", {}) for m in MOMENTS)
+            for language, scores in before.items():
+                pairs[language].append((scores, after.get(language)))
+        return {name: self._compare(pairs[name], score, score) for name in sorted(pairs)}
+
+    @cached_property
+    def gives_one_label(self) -> bool:
+        scored = [after for _, after in self._pairs.values() if after]
+        erring = [scores for scores in scored if scores["means"].get("accuracy") != 1]
+        return any(scores["rows"] >= _TELLING_ROWS for scores in erring) and all(
+            scores["means"].get(TOP_SHARE) == 1 for scores in scored
+        )
+
+    @property
+    def _cannot_be_beaten(self) -> bool:
+        reference = self.overall.reference
+        return reference is not None and reference.value == 1 and not reference.is_noised
+
+    @property
+    def has_learnt(self) -> bool | None:
+        """Whether a classifier is shown to beat the commonest label. None if nothing tells."""
+        if self.gives_one_label:
+            return False
+        if not self.against_commonest or self.overall.gain is None or self._cannot_be_beaten:
+            return None
+        return self.overall.verdict == "better"
+
+    def why_unjudged(self, site: str) -> str | None:
+        if self.sites[site].gain:
+            return None
+        before, after = (self._reply(moment, site) for moment in MOMENTS)
+        for reply, when in ((after, "the result"), (before, "the start")):
+            if "reason" in reply or not reply:
+                return f"{when} has not been scored"
+            if reply.get("splits", {}).get("test", {}).get("rows") == 0:
+                return "there are no test rows"
+            if "scores" not in reply:
+                return "there are too few test rows to release a score (allow.min_rows)"
+        is_unknown = self.against_commonest and COMMONEST not in before["scores"]["means"]
+        if is_unknown and self.sites[site].result:
+            return "the commonest label's accuracy was not reported, as by an earlier Fedloom"
+        return ALL_NOISE
+
+    def unjudged(self) -> dict[str, list[str]]:
+        """The sites, by reason."""
+        found = defaultdict(list)
+        for site in self.sites:
+            if reason := self.why_unjudged(site):
+                found[reason].append(site)
+        return found
+
+    def headline(self) -> str:
+        if self.overall.result is None or not (self.overall.reference or self.against_commonest):
+            if self.overall.is_noised:
+                what = "the classifier has learnt" if classifies(self._recipe) else "the job gained"
+                return (
+                    f"Whether {what} anything is not measurable: its test scores are all privacy "
+                    "noise."
+                )
+            if self.overall.result is None:
+                return "The job has no test scores, so nothing shows whether it helped."
+        return self._against_commonest() if self.against_commonest else self._against_start()
+
+    def as_json(self) -> Record:
+        return {
+            "text": self.headline(),
+            "score": self.score,
+            "against": "commonest" if self.against_commonest else "start",
+            "has_learnt": self.has_learnt,
+            **self.overall.as_json(),
+        }
+
+    def _against_commonest(self) -> str:
+        one = self.overall
+        figures = f"Its test accuracy is {self._shown(one.result)}"
+        if one.reference:
+            figures += f", against {self._shown(one.reference)} for {_COMMONEST_WORDS}"
+        if self.gives_one_label:
+            finding = "has learnt nothing: it gives all test rows of a site the same label"
+        elif self._cannot_be_beaten:
+            finding = "cannot be judged, since each site's test rows have only its commonest label"
+        elif one.gain is None:
+            return f"Whether the classifier beats {_COMMONEST_WORDS} is not known. {figures}."
+        elif one.verdict == "better":
+            finding = "beats the commonest label"
+        elif one.verdict == "not measurable":
+            finding = "has not been shown to have learnt anything: no gain is measurable"
+        elif one.gain.value > 0:
+            finding = "has not been shown to have learnt anything: its gain could be chance"
+        else:
+            finding = "has learnt nothing that beats the commonest label"
+        return f"The classifier {finding}. {figures}."
+
+    def _against_start(self) -> str:
+        one, subject = self.overall, f"Test {self.score}"
+        before, after = self._shown(one.reference), self._shown(one.result)
+        if one.gain is None:
+            return f"{subject} is {after}, and there is no earlier score to compare it with."
+        if one.verdict == "not measurable":
+            return f"The change in test {self.score} is not measurable under the privacy noise."
+        if one.verdict == "unclear":
+            return f"{subject} went from {before} to {after}, which could be chance."
+        moved = "rose" if one.gain.value * direction(self.score) > 0 else "fell"
+        warning = "The result is worse than the starting model. " * (one.verdict == "worse")
+        verdicts = [site.verdict for site in self.sites.values()]
+        return (
+            f"{warning}{subject} {moved} from {before} to {after}. Of "
+            f"{counted(len(verdicts), 'site')}, {verdicts.count('better')} clearly gained and "
+            f"{verdicts.count('worse')} clearly lost."
+        )
+
+    def _shown(self, one: Estimate | None) -> str:
+        if one is None:
+            return "unknown"
+        if not (one.is_noised and one.interval):
+            return f"{one.value:{'.1%' if self.score == 'accuracy' else '.3f'}}"
+        form = ".0%" if self.score == "accuracy" else ".2f"
+        return f"{one.value:{form}} ({one.interval[0]:{form}} to {one.interval[1]:{form}})"
+
+    def _main(self, pairs: Sequence[_Pair]) -> Comparison:
+        return self._compare(pairs, self.score, COMMONEST if self.against_commonest else self.score)
+
+    def _compare(self, pairs: Sequence[_Pair], score: str, reference: str) -> Comparison:
+        """On the same rows both times, if any part was scored both times."""
+        both = [(b, a) for b, a in pairs if b and a and reference in b["means"]]
+        befores, afters = ([part for pair in both or pairs if (part := pair[n])] for n in (0, 1))
+        max_loss = max_loss_of(self._recipe)
+        result = estimate(afters, score, max_loss)
+        is_apart = result is not None and not both
+        earlier = None if is_apart else estimate(befores, reference, max_loss)
+        return Comparison(score, earlier, result, any(part.get("deviations") for part in afters))
+
+    def _pair(self, site: str) -> _Pair:
+        return self._reply("before", site).get("scores"), self._reply("after", site).get("scores")
+
+    def _reply(self, moment: str, site: str) -> Mapping[str, Any]:
+        return self._replies[moment].get(site, {})

@@ -1,0 +1,64 @@
+"""What one Flower run of a job has said, as JSON lines that an operator follows. No torch.
+
+A line is a progress event or one of:
+  {"claimed": true}           the input is sound, and the job's folder is this run's
+  {"saved": true}             a round is safe
+  {"exit": N, "error": "…"}   the end
+  {"resumed_as": RUN_ID}      the end, as the job goes on in another run
+"""
+
+import fcntl
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedloom.storage.files import try_lock
+
+Line = dict[str, Any]
+
+
+def parse_lines(text: bytes) -> list[Line]:
+    """Leaves out a line that a crash or a full disk cut short."""
+    lines = []
+    for line in text.split(b"\n")[:-1]:
+        try:
+            lines.append(json.loads(line))
+        except ValueError:
+            continue
+    return lines
+
+
+def is_end(line: Line) -> bool:
+    return "exit" in line or "resumed_as" in line
+
+
+class RunLog:
+    def __init__(self, folder: Path, run: int) -> None:
+        self.path = folder / f"{run}.jsonl"
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Line], None]]:
+        """Holds a lock that dies with the process, which is how a crash is noticed at once."""
+        draft = self.path.with_suffix(".draft")
+        with draft.open("ab", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            draft.replace(self.path)  # so that it is never seen unlocked before it has begun
+
+            def write(line: Line) -> None:
+                file.write(json.dumps(line).encode() + b"\n")
+
+            yield write
+
+    def is_being_written(self) -> bool:
+        with self.path.open("rb") as file:
+            return not try_lock(file.fileno(), shared=True)
+
+    def lines(self) -> list[Line]:
+        return parse_lines(self.path.read_bytes())
+
+    def append(self, line: Line) -> None:
+        """For a run whose ServerApp is gone."""
+        with self.path.open("ab") as file:
+            file.write(b"\n" + json.dumps(line).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""What the round loop stands on: exchanges, checkpoints, and a job's start and end."""

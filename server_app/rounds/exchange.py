@@ -1,0 +1,171 @@
+"""One exchange with the sites: send, wait until the deadline, validate, and require a quorum."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedloom.errors import JobError
+from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Request
+from fedloom.recipe import FederationSettings, SiteRecipe
+from fedloom.tensors import Tensors, byte_size, packed_digest, to_bytes
+from fedloom.tensors.rounding import Rounder, size_on_the_wire, with_changes
+from server_app.outputs.folder import FORMAT
+from server_app.rounds.checkpoint import Record
+from server_app.rounds.progress import Progress, SiteState
+from server_app.transport.grid import Absence, Transport
+from strategies.base import Order
+from strategies.upload_store import UploadStore
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a job's requests say, by site."""
+
+    job: str
+    recipes: Mapping[str, SiteRecipe]
+    models: Mapping[str, ModelDigests]  # none in simulation, where all share the same files
+    turns: Mapping[str, int]  # none unless a private job samples its sites
+
+    def requests(
+        self,
+        stage: str,
+        number: int,
+        orders: Mapping[str, Order],
+        basis: Mapping[str, str],
+        wire: str,
+    ) -> dict[str, Request]:
+        rounder = Rounder(wire)
+        digests: dict[tuple[tuple[str, int], ...], str] = {}
+
+        def digest_of(tensors: Tensors) -> str:
+            """Most sites are sent the very same tensors, which are hashed once."""
+            identity = tuple((name, id(tensor)) for name, tensor in tensors.items())
+            if identity not in digests:
+                digests[identity] = packed_digest(to_bytes(tensors) if tensors else b"")
+            return digests[identity]
+
+        def request(site: str, order: Order) -> Request:
+            instructions = Instructions(
+                job=self.job,
+                site=site,
+                stage=stage,
+                round=number,
+                action=order.action,
+                options=order.options,
+                recipe=self.recipes[site],
+                model=self.models.get(site),
+                basis=basis.get(site),
+                turns=self.turns.get(site),
+            )
+            tensors = rounder.rounded(order.tensors, order.expected)
+            return Request(instructions, tensors, digest_of(tensors))
+
+        return {site: request(site, order) for site, order in orders.items()}
+
+
+@dataclass
+class Exchange:
+    stage: str
+    number: int
+    title: str
+    members: Sequence[str]  # of whom the quorum is a share; one without an order is paused
+    orders: Mapping[str, Order]
+    requests: Mapping[str, Request]
+    replies: dict[str, Reply] = field(default_factory=dict)  # valid ones, in site order
+    absences: dict[str, Absence] = field(default_factory=dict)
+    _bytes_up: dict[str, int] = field(default_factory=dict)
+
+    def carry_out(
+        self,
+        transport: Transport,
+        federation: FederationSettings,
+        progress: Progress,
+        activity: SiteState,
+        spool_folder: Path,
+    ) -> None:
+        """Each upload goes to disk as it arrives."""
+        members, upload_store = len(self.members), UploadStore(spool_folder)
+        progress.at_once = min(transport.capacity(), members)
+        progress.stage(self.title)
+        for site in self.members:
+            progress.site(site, "waiting" if site in self.orders else "paused")
+
+        # The tolerance keeps 0.7 * 10 from rounding up to 8.
+        needed = max(1, math.ceil(federation.quorum * members - 1e-9))
+        for delivery in transport.exchange(
+            self.requests,
+            federation.deadline_seconds,
+            on_state=lambda site, is_up: progress.site(site, activity if is_up else "offline"),
+            has_quorum=lambda: members - len(self.requests) + len(self.replies) >= needed,
+        ):
+            site, outcome = delivery.site, _vetted(delivery.outcome, self.orders[delivery.site])
+            progress.request_took(delivery.seconds)
+            if isinstance(outcome, Reply):
+                sent = self.requests[site].tensors
+                self._bytes_up[site] = size_on_the_wire(outcome.tensors, sent)
+                self.replies[site] = Reply(outcome.report, upload_store.keep(outcome.tensors))
+                progress.reply(site, outcome.report, self.requests[site].instructions.recipe)
+                continue
+            self.absences[site] = outcome
+            progress.site(site, outcome.state)
+            if members - len(self.absences) < needed:
+                raise _no_quorum(self.title, self.absences, needed, members)
+            progress.warn(f"{self.title}: {site} is left out, as {outcome.told}.")
+        self.replies = dict(sorted(self.replies.items()))
+
+    def record(self, site: str) -> Record:
+        line: Record = {"format": FORMAT, "stage": self.stage, "round": self.number, "site": site}
+        if site not in self.requests:
+            return line | {"state": "paused"}
+        line |= self.orders[site].facts
+        line["bytes_down"] = byte_size(self.requests[site].tensors)
+        if absence := self.absences.get(site):
+            return line | {"state": absence.state, "reason": absence.reason}
+        line["bytes_up"] = self._bytes_up[site]
+        return line | self.replies[site].report.model_dump(exclude_none=True)
+
+    def answered(self) -> dict[str, str]:
+        """The digests of the requests whose replies are used."""
+        return {site: self.requests[site].digest for site in self.replies}
+
+
+def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
+    if isinstance(outcome, Absence):
+        return outcome
+    report = outcome.report
+    if report.state == "failed":
+        failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
+        if failure is Failure.VERSION and report.detail:  # the one detail that a real site gives
+            return Absence("failed", f"{failure} ({report.detail})")
+        return Absence("failed", str(failure), report.detail or "")
+    outcome = Reply(report, with_changes(dict(outcome.tensors), order.tensors))
+    if defect := order.defect_in(outcome):
+        return Absence("rejected", f"its update was rejected: {defect}")
+    return outcome
+
+
+def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> JobError:
+    need = f"{title}: the job needs {needed} of its {members} sites, and has lost too many."
+    remedy, lost = _remedy(list(absences.values()), needed), sorted(absences.items())
+    return JobError(
+        "\n".join([need, *(f"  {site}: {absence.told}" for site, absence in lost), remedy]),
+        storable="\n".join([need, *(f"  {site}: {one.reason}" for site, one in lost), remedy]),
+    )
+
+
+def _remedy(absences: Sequence[Absence], needed: int) -> str:
+    if all(absence.reason.startswith(Failure.DIVERGED) for absence in absences):
+        return "A resumed job would diverge again."
+    if all(absence.reason.startswith(Failure.OVER_CAP) for absence in absences):
+        return (
+            "Nothing resets a ledger. Start a job with a lower privacy.epsilon, or lower "
+            "federation.quorum to go on without such sites."
+        )
+    if all(absence.reason.startswith(Failure.TOO_FEW_ROWS) for absence in absences):
+        return "Start a new job with those settings, or resume once the sites have lowered theirs."
+    fix = "Fix the cause or lower federation.quorum" if needed > 1 else "Fix the cause"
+    remedy = f"Finished rounds are saved. {fix}, and resume."
+    if any(absence.state == "late" for absence in absences):
+        remedy += " For slow sites, raise federation.deadline_seconds."
+    return remedy

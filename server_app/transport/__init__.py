@@ -1,0 +1,1 @@
+"""How a request reaches a site, and its reply comes back."""

@@ -1,0 +1,258 @@
+"""Carries requests to real sites, over links and daemons that may fail at any moment.
+
+A request is safe to send twice, since a site answers a repeat from its store. So whenever one may
+have been lost, it is sent again.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Semaphore, Thread
+
+import httpx
+from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedloom.errors import JobError
+from fedloom.flower.internals import RunNotRunning, online_nodes
+from fedloom.kits.keys import PublicKey, public_text
+from fedloom.messages import Reply, Request, wire
+from fedloom.runtime.background import in_background
+from fedloom.tensors import byte_size
+from server_app.transport.grid import Absence, Delivery, read_reply
+from server_app.transport.receipts import HeldReceipts
+
+_POLL_SECONDS = 0.5
+_MAX_POLL_SECONDS = 3.0
+_FIRST_PROBE_SECONDS = 15.0
+_FETCH_SECONDS = 20.0  # and one more per MB, to fetch a whole reply over loopback
+_MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
+_REPLIES_AT_ONCE = 8  # in memory; the others wait at the SuperLink
+_LOST = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.CLIENT_APP_CRASHED,
+)
+
+
+class RunEndedError(JobError):
+    """Flower has ended the run, as it does when an operator stops it."""
+
+
+@dataclass
+class _Errand:
+    site: str
+    request: Request
+    content: RecordDict
+    due: float
+    room: Semaphore
+    called_off: Event = field(default_factory=Event)
+    offline_since: float | None = None  # only once this errand has found the site offline
+    room_since: float | None = None
+
+    def take_room(self) -> None:
+        """For its reply. Returns without any if the errand is called off."""
+        while self.room_since is None and not self.called_off.is_set():
+            if self.room.acquire(timeout=_POLL_SECONDS):
+                self.room_since = time.monotonic()
+
+    def give_room_back(self, if_held_for: float = 0.0) -> None:
+        if self.room_since is not None and time.monotonic() - self.room_since >= if_held_for:
+            self.room_since = None
+            self.room.release()
+
+
+class SuperLinkTransport:
+    """Each site has a thread, since Flower's calls wait without limit on a slow upload or an
+    absent SuperLink. The caller's thread only watches the clock."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        site_keys: Callable[[], Mapping[str, PublicKey]],
+        rejoin_seconds: float,
+        receipts: HeldReceipts,
+    ) -> None:
+        self._grid = grid
+        self._site_keys = site_keys
+        self._rejoin_seconds = rejoin_seconds
+        self._receipts = receipts
+        self._offline_since: dict[str, float] = {}  # an absence can span several exchanges
+        self._sending = Lock()
+        self._listing = Lock()
+        self._online: tuple[float, dict[str, int]] | None = None  # when, and the nodes by key
+
+    def capacity(self) -> int:
+        return max(1, len(self._site_keys()))
+
+    def exchange(
+        self,
+        requests: Mapping[str, Request],
+        deadline: float,
+        on_state: Callable[[str, bool], None],
+        has_quorum: Callable[[], bool],
+    ) -> Iterator[Delivery]:
+        started = time.monotonic()
+        news: SimpleQueue[tuple[str, bool | Reply | Absence | Exception]] = SimpleQueue()
+        packer, room = wire.RequestPacker(), Semaphore(_REPLIES_AT_ONCE)
+        errands = {
+            site: _Errand(site, request, packer.pack(request), started + deadline, room)
+            for site, request in requests.items()
+        }
+        self._online = None
+
+        def run(errand: _Errand) -> None:
+            try:
+                outcome = self._deliver(errand, lambda is_up: news.put((errand.site, is_up)))
+                news.put((errand.site, outcome))
+            except RunNotRunning:
+                news.put((errand.site, RunEndedError("Flower has ended the job's run.")))
+            except Exception as error:
+                news.put((errand.site, error))
+            errand.called_off.wait()  # until the caller takes the reply
+            errand.give_room_back()
+
+        def settle(site: str, outcome: Reply | Absence) -> Delivery:
+            errands.pop(site).called_off.set()
+            return Delivery(site, outcome, time.monotonic() - started)
+
+        for errand in errands.values():
+            Thread(target=run, args=[errand], daemon=True).start()
+        try:
+            while errands:
+                try:
+                    site, item = news.get(timeout=_POLL_SECONDS)
+                except Empty:
+                    for site in list(errands):
+                        if absence := self._overdue(errands[site], deadline, has_quorum()):
+                            yield settle(site, absence)
+                    continue
+                if site not in errands:
+                    continue
+                if isinstance(item, Exception):
+                    raise item
+                if isinstance(item, bool):
+                    on_state(site, item)
+                else:
+                    yield settle(site, item)
+        finally:
+            for errand in errands.values():
+                errand.called_off.set()
+
+    def _overdue(self, errand: _Errand, deadline: float, has_quorum: bool) -> Absence | None:
+        now, since = time.monotonic(), errand.offline_since
+        if now > errand.due:
+            verb = "answer" if since is None else "connect"
+            return Absence("late", f"it did not {verb} within {deadline:g} s")
+        if since is not None and has_quorum and now - since >= self._rejoin_seconds:
+            return Absence("late", "it is not connected")
+        return None
+
+    def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
+        content, losses = errand.content, 0
+        wire.attach_receipt(content, self._receipts.of(errand.site))
+        while losses < _MAX_LOSSES and not errand.called_off.is_set():
+            errand.give_room_back()
+            key = self._site_keys().get(errand.site)
+            if key is None:
+                return Absence("failed", "it has been revoked")
+            try:
+                node = self._nodes().get(public_text(key))
+                if node is None:
+                    if errand.offline_since is None:
+                        on_state(False)
+                    since = self._offline_since.setdefault(errand.site, time.monotonic())
+                    errand.offline_since = since
+                    errand.called_off.wait(2 * _POLL_SECONDS)
+                    continue
+                self._offline_since.pop(errand.site, None)
+                errand.offline_since = None
+                on_state(True)
+                patience = (_FETCH_SECONDS + byte_size(errand.request.tensors) / 1e6) * 2**losses
+                message = self._round_trip(errand, content, node, patience)
+            except httpx.HTTPError:  # those that Flower does not retry, such as a busy database
+                errand.called_off.wait(2 * _POLL_SECONDS)
+                continue
+            except (KeyError, TypeError, ValueError):  # Flower cannot put the reply together
+                message = None
+            if message is None or (message.has_error() and message.error.code in _LOST):
+                losses += 1
+            elif self._site_keys().get(errand.site) == key:  # else revoked while it worked
+                return self._open(errand.site, message, content, key)
+        return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
+
+    def _nodes(self) -> dict[str, int]:
+        """One listing serves all sites for a moment, since each is as long as the federation."""
+        with self._listing:
+            online = self._online
+            if online is None or time.monotonic() - online[0] > _POLL_SECONDS:
+                nodes = online_nodes(self._grid)
+                online = self._online = time.monotonic(), nodes
+            return online[1]
+
+    def _round_trip(
+        self, errand: _Errand, content: RecordDict, node: int, fetch_seconds: float
+    ) -> Message | None:
+        """None if the request or its reply was lost.
+
+        Flower does not notice that when a node restarts between two polls, and takes minutes
+        over a broken upload. But a node works in order, so once it has answered a probe that was
+        sent after the request, the reply is either whole at the SuperLink or will never be.
+        """
+        asked, sent_at = self._send(errand, content, node), time.monotonic()
+        probes: list[str] = []
+        is_passed = False
+        fetch: Future[Message | None] | None = None
+        while asked:
+            waited = time.monotonic() - sent_at
+            if errand.called_off.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
+                break
+            if not is_passed and waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
+                probes.append(self._send(errand, wire.probe(), node))
+            is_passed = is_passed or self._any_reply(probes) is not None
+            is_last_look = is_passed and fetch is None
+            if fetch is None:
+                errand.take_room()
+                if errand.called_off.is_set():
+                    break
+                fetch = in_background(lambda: self._any_reply([asked]))
+            if wait([fetch], fetch_seconds if is_passed else _MAX_POLL_SECONDS).done:
+                reply, fetch = fetch.result(), None
+                if reply is not None or is_last_look:
+                    return reply
+            elif is_passed:
+                break
+            # An upload that stalls must not keep the others out.
+            errand.give_room_back(if_held_for=fetch_seconds if fetch else 0.0)
+        return None
+
+    def _any_reply(self, message_ids: Sequence[str]) -> Message | None:
+        """Blocks while a reply is being uploaded."""
+        wanted = list(filter(None, message_ids))
+        pulled = self._grid.pull_messages(wanted) if wanted else []
+        return next((m for m in pulled if m.metadata.reply_to_message_id in wanted), None)
+
+    def _send(self, errand: _Errand, content: RecordDict, node: int) -> str:
+        """Empty if Flower refuses it. It expires with the deadline, so no site starts it later."""
+        with self._sending:
+            ttl = errand.due - time.monotonic()
+            if ttl <= 0 or errand.called_off.is_set():
+                errand.called_off.wait()
+                return ""
+            message = Message(content, node, wire.MESSAGE_TYPE, ttl=ttl)
+            return next(iter(self._grid.push_messages([message])), "")
+
+    def _open(
+        self, site: str, message: Message, request: RecordDict, key: PublicKey
+    ) -> Reply | Absence:
+        if message.has_error():
+            # Its text is not ours to keep: a stock SuperNode quotes the exception.
+            return Absence("failed", f"its SuperNode reported Flower's error {message.error.code}")
+        if not wire.is_signed_reply(message.content, request, key):
+            return Absence("rejected", "its reply is not signed with its registered key")
+        self._receipts.keep(site, wire.receipt_in(message.content))
+        return read_reply(message.content)

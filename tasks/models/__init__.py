@@ -1,0 +1,1 @@
+"""Loading models, adapters, devices and fast paths."""
