@@ -19,7 +19,7 @@ import torch
 
 from client_app.methods.sdfed import projector
 from fedloom.recipe import Recipe
-from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
+from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
 from fedloom.storage.files import folder_name
 from fedloom.tensors import Tensors
 from fedloom_api.studies.folder import CellRecord

@@ -10,7 +10,7 @@ from client_app.gate.limits import require_within
 from client_app.gate.site_file import Limits, SiteFile
 from fedloom.messages import Failure, Instructions, Reply
 from fedloom.recipe import Role, TaskSettings
-from fedloom.recipe.catalog import NO_MODEL
+from fedloom.recipe.task_kinds import NO_MODEL
 from fedloom.runtime.extras import extras_at_site, require_extras
 from fedloom.tensors import byte_size
 

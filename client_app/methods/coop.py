@@ -9,8 +9,8 @@ from typing import cast
 from client_app.methods import Action, local
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from fedloom.recipe.catalog import LOCAL
 from fedloom.recipe.seeds import derive_seed
+from fedloom.recipe.task_kinds import LOCAL
 from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
 

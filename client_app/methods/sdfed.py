@@ -18,7 +18,7 @@ from client_app.site import Answer, Site
 from client_app.training.loop import StepRule
 from fedloom.messages import Request
 from fedloom.recipe import PromptSettings
-from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
+from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
 from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
 

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from fedloom.recipe.catalog import ABILITIES, BUILT_IN_LABELS, MERGE_RULES, METHODS, TASKS
+from fedloom.recipe.catalog import MERGE_RULES, METHODS
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
+from fedloom.recipe.evaluation import EvalSettings, check_scores, score_names
 from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.method import (
     DEFAULT_MICRO_BATCH_TOKENS,
@@ -25,7 +26,8 @@ from fedloom.recipe.sites import (
     Role,
     SimulationSettings,
 )
-from fedloom.recipe.task import EvalSettings, Label, PromptSettings, PromptTemplate, TaskSettings
+from fedloom.recipe.task import Label, PromptSettings, PromptTemplate, TaskSettings
+from fedloom.recipe.task_kinds import ABILITIES, BUILT_IN_LABELS, TASKS, check_task
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
@@ -115,14 +117,8 @@ class SiteRecipe(Section):
                 f'method.name = "{self.method.name}" keeps the head at the site, so with task.tune '
                 '= "head" nothing would be shared. Set task.tune = "lora".'
             )
-        if self.lora.site_ranks and "accuracy" in self.task.traits.scores:
-            raise ValueError("lora.site_ranks is for causal language models, not for classifiers.")
-        if self.data.shots and not self.task.traits.labelled:
-            raise ValueError("data.shots counts rows by label, and this task has no labels.")
-        if self.eval.metrics and self.task.kind != "instruction":
-            raise ValueError(
-                "eval.metrics compares generated responses: it needs an instruction task."
-            )
+        check_task(self)
+        check_scores(self)
         return self
 
     @model_validator(mode="after")
@@ -155,8 +151,6 @@ class SiteRecipe(Section):
             return self
         if reason := self.method.traits.why_not_private:
             raise ValueError(f'method.name = "{self.method.name}" cannot be private: {reason}.')
-        if reason := self.task.traits.why_not_private:
-            raise ValueError(f'task.kind = "{self.task.kind}" cannot be private: {reason}.')
         if self.data.max_train_rows or self.data.shots:
             raise ValueError(
                 "data.max_train_rows and data.shots cannot be used with [privacy]: one row could "
@@ -175,10 +169,7 @@ class SiteRecipe(Section):
 
     @property
     def score_names(self) -> list[str]:
-        """The scores besides loss that are means over rows, and so can be released with noise."""
-        if self.method.traits.votes:
-            return ["accuracy"]  # of a classifier that has learnt from the synthetic text
-        return [*self.task.traits.scores, *self.eval.metrics]
+        return score_names(self)
 
     def at_revision(self, revision: str | None) -> Self:
         return self._with_task(revision=revision)

@@ -7,62 +7,23 @@ only its own half.
 from dataclasses import dataclass
 from typing import Literal
 
+from fedloom.recipe.task_kinds import BUILT_IN_LABELS as BUILT_IN_LABELS
+from fedloom.recipe.task_kinds import GLOBAL as GLOBAL
+from fedloom.recipe.task_kinds import LOCAL as LOCAL
+from fedloom.recipe.task_kinds import MIX as MIX
+from fedloom.recipe.task_kinds import NO_MODEL as NO_MODEL
+from fedloom.recipe.task_kinds import TASKS as TASKS
+from fedloom.recipe.task_kinds import UNTRAINED_MODELS as UNTRAINED_MODELS
+from fedloom.recipe.task_kinds import Ability
+from fedloom.recipe.task_kinds import TaskKind as TaskKind
+from fedloom.recipe.task_kinds import task_kind as task_kind
+
 Weighting = Literal["size", "equal", "loss"]
 PredictorRole = Literal["federated", "personalised", "alone", "pooled", "untrained"]
-Ability = Literal["weights", "levels", "head", "codes", "prompts"]
-
-ABILITIES: dict[Ability, str] = {
-    "weights": "weights to train",
-    "levels": "models that can be added up",
-    "head": "a classifier with a last layer of its own",
-    "codes": "text that is generated for a control code",
-    "prompts": "a frozen model that takes soft prompts",
-}
-
-
-@dataclass(frozen=True)
-class TaskKind:
-    source: str  # module:Class
-    offers: tuple[Ability, ...]
-    labelled: bool = False  # needs task.labels
-    scores: tuple[str, ...] = ()  # besides loss, and whatever the recipe says
-    why_not_private: str | None = None
-
-
-def _classifier(source: str) -> TaskKind:
-    return TaskKind(source, ("weights", "levels", "head"), labelled=True, scores=("accuracy",))
-
-
-TASKS = {
-    "instruction": TaskKind("tasks.instruction.task:InstructionTask", ("weights", "levels")),
-    "text-generation": TaskKind(
-        "tasks.synthesis.task:TextGenerationTask", ("weights", "codes"), labelled=True
-    ),
-    "text-classification": _classifier("tasks.classification.text:TextClassification"),
-    "image-classification": _classifier("tasks.classification.images:image_classifier"),
-    "vision-language": TaskKind(
-        "tasks.vision_language.task:VisionLanguageTask",
-        ("weights", "prompts"),
-        labelled=True,
-        scores=("accuracy",),
-        why_not_private="each row's own gradient would take a pass through the text tower",
-    ),
-}
-
-# Models that are built from code, and have no files. A task of one's own may need none at all.
-NO_MODEL = "none"
-UNTRAINED_MODELS = ("cnn", "resnet18", "resnet18-bn", NO_MODEL)
-
-
-def task_kind(kind: str) -> TaskKind:
-    """Any other kind is the import path of a classifier of one's own."""
-    return TASKS.get(kind) or _classifier(kind)
-
 
 # Prefixes on which a method's two halves agree.
 OWN = "own-"  # of the actions in which a site trains alone, after training with the others
 CLUSTER, CONTROL = "cluster/", "control/"  # of tensors that travel beside the global model's
-GLOBAL, LOCAL, MIX = "global", "local", "mix"  # the names of a vision-language task's weights
 
 
 @dataclass(frozen=True)
@@ -207,19 +168,4 @@ MERGE_RULES = {
     "svd": MergeRule(),
     "fedsvd": MergeRule(trains_a=False),
     "shared-a": MergeRule(private_b=True),
-}
-
-# A real site never says which labels it holds, so those of the built-in data are known here.
-BUILT_IN_LABELS = {
-    "builtin:digits": [str(digit) for digit in range(10)],
-    "builtin:icd10": [
-        "blood vessels and heart",
-        "digestion",
-        "eye",
-        "infection",
-        "mind and behaviour",
-        "muscles and bones",
-        "pregnancy",
-        "tumours",
-    ],
 }

@@ -11,7 +11,7 @@ import tomli_w
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import MODEL_KEYS, Recipe
 from fedloom.recipe.built_in import built_in_recipes
-from fedloom.recipe.catalog import UNTRAINED_MODELS
+from fedloom.recipe.task_kinds import UNTRAINED_MODELS
 from fedloom.recipe.toml_file import Key, Table, fields, read_toml, validated
 
 Differences = dict[str, tuple[Any, Any]]  # two recipes' values, by dotted key
