@@ -26,6 +26,7 @@ class Columns:
     content: tuple[str, ...]  # what makes two rows the same row
     labels: tuple[str, ...] = ()  # those that together make a row's label
     images: tuple[str, ...] = ()  # those that hold an image file's bytes, and not text
+    numbers: tuple[str, ...] = ()  # those whose text must be a number
     # The user's own names for some of them. Never the coordinator's, at a real site.
     sources: Mapping[str, str] = field(default_factory=dict, hash=False)
 

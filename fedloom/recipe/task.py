@@ -1,4 +1,4 @@
-"""The recipe's [task], [prompt] and [eval] tables."""
+"""The recipe's [task] and [prompt] tables."""
 
 import re
 from collections import Counter
@@ -15,11 +15,10 @@ from pydantic import (
 )
 
 from fedloom.errors import suggestion
-from fedloom.recipe.catalog import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.recipe.own_code import is_import_path
+from fedloom.recipe.task_kinds import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
-Metric = Literal["rouge1", "rougeL", "bertscore"]
 Label = tuple[str, ...]  # a value for each label column
 
 
@@ -185,27 +184,3 @@ class PromptSettings(Section):
     @property
     def all_lengths(self) -> list[int]:
         return [self.length, *self.local_length, *self.site_lengths.values()]
-
-
-class EvalSettings(Section):
-    """Checks and scores."""
-
-    max_rows: PositiveInt = 64
-    """Validation rows per site and check, the same ones each time."""
-    test_rows: PositiveInt = 512
-    """Test rows per site, the same ones before and after."""
-    subgroup: Text | None = None
-    """A column by whose values [test scores are divided](studies.md#subgroups), besides `lang`."""
-    metrics: Annotated[list[Metric], CommaSeparated] = []
-    """For `instruction`: [scores besides loss](outputs.md#scores)."""
-    max_new_tokens: PositiveInt = 64
-    """The longest response that is generated for `eval.metrics`."""
-    bertscore_model: Text = "FacebookAI/xlm-roberta-base"
-    """The encoder behind `bertscore`."""
-    bertscore_layer: PositiveInt = 9
-    """The layer of that encoder whose vectors are compared."""
-    classifier: Text | None = None
-    """An encoder that [judges synthetic text](synthetic-text.md#judging-the-text). Default: a word
-    classifier."""
-    tagger: Text | None = None
-    """An entity tagger that [judges synthetic text](synthetic-text.md#judging-the-text)."""

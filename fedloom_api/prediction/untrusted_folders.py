@@ -9,7 +9,7 @@ from client_app.gate.policy import Policy
 from client_app.gate.site_file import FILE_NAME, SiteFile
 from fedloom.errors import InputError
 from fedloom.recipe import TaskSettings
-from fedloom.recipe.catalog import NO_MODEL
+from fedloom.recipe.task_kinds import NO_MODEL
 
 
 def require_no_code_from(folder: Path, task: TaskSettings) -> None:

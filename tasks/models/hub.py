@@ -16,7 +16,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from fedloom.errors import InputError, first_line
 from fedloom.kits.hub_token import kit_token, where_the_token_goes
 from fedloom.messages import ModelDigests
-from fedloom.recipe.catalog import UNTRAINED_MODELS
+from fedloom.recipe.task_kinds import UNTRAINED_MODELS
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*/model.safetensors"]
 # A sentence embedder has its pooling in numbered folders. Any others hold copies in other formats.

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe, TaskSettings
-from fedloom.recipe.catalog import GLOBAL, LOCAL, MIX
+from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
 from fedloom.tensors import Tensors, packed_digest, save_tensors, to_bytes
 from tasks.base import Columns, Placement, Row
 from tasks.classification.classifier import WEIGHTS_FILE
