@@ -6,8 +6,12 @@ from collections.abc import Sequence
 _NAMES_SHOWN = 5
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "n/a" if value is None else format(value, form)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,0 +1,171 @@
+"""The kinds of plot that pages are made of. None knows what it shows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from fedloom.report.figure import embedded
+
+Pair = tuple[float, float]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, RED, GREY, PALE = "#0072B2", "#E69F00", "#D55E00", "#8A8F98", "#D9DCE1"
+SERIES = (BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", RED, "#000000", GREY)
+_MARKERS = "os^Dv<>P"
+_STANDINGS = {"better": (BLUE, "o"), "unclear": (GREY, "s"), "worse": (RED, "v")}
+_BLUES = matplotlib.colormaps["Blues"]
+_MAX_LABELS = 30
+
+
+@embedded
+def changes(axes: Axes, pairs: Mapping[str, Pair], measure: str, ends: Sequence[str]) -> None:
+    """A line for each name, between the two `ends`."""
+    rows, (before, after) = range(len(pairs)), zip(*pairs.values(), strict=True)
+    axes.hlines(rows, before, after, color=GREY, zorder=1)
+    first = axes.scatter(before, rows, s=90, facecolor="white", edgecolor=GREY, linewidth=1.5)
+    _legend(axes, {ends[0]: first, ends[1]: axes.scatter(after, rows, color=BLUE)})
+    _name_rows(axes, pairs, measure)
+
+
+@embedded
+def intervals(
+    axes: Axes, found: Sequence[tuple[str, str, float | None, Pair]], measure: str
+) -> None:
+    """A row for each name, with its standing, its value if one may be shown, and its interval."""
+    axes.axvline(0, color="black", linewidth=0.8)
+    marks = {}
+    for standing, (colour, marker) in _STANDINGS.items():
+        if mine := [(row, *one[2:]) for row, one in enumerate(found) if one[1] == standing]:
+            rows, values, ends = zip(*mine, strict=True)
+            axes.hlines(rows, *zip(*ends, strict=True), color=colour, alpha=0.6)
+            marks[standing] = axes.scatter(values, rows, s=22, color=colour, marker=marker)
+    _legend(axes, marks)
+    _name_rows(axes, [name for name, *_ in found], measure)
+
+
+@embedded
+def dots(axes: Axes, values: Mapping[str, Sequence[float]], measure: str) -> None:
+    """A row of dots for each name, and a bar at their mean."""
+    for row, own in enumerate(values.values()):
+        # Steps of the golden ratio spread the dots evenly, and alike in every rebuild.
+        heights = [row + 0.6 * ((0.5 + 0.618 * n) % 1 - 0.5) for n in range(len(own))]
+        axes.scatter(own, heights, s=14, color=_series(row)["color"], alpha=0.6, linewidths=0)
+        axes.vlines(fmean(own), row - 0.4, row + 0.4, color="black")
+    _name_rows(axes, values, measure, inches=0.43)
+
+
+@embedded
+def parts(axes: Axes, counts: Mapping[str, Pair], unit: str, names: Sequence[str]) -> None:
+    """A bar within a bar for each name."""
+    rows, (inner, outer) = range(len(counts)), zip(*counts.values(), strict=True)
+    whole, part = axes.barh(rows, outer, color=PALE), axes.barh(rows, inner, color=BLUE)
+    _legend(axes, {names[0]: part[0], names[1]: whole[0]})
+    _name_rows(axes, counts, unit)
+
+
+@embedded
+def curves(
+    axes: Axes, by_name: Mapping[str, Mapping[int, float]], measure: str, along: str = "round"
+) -> None:
+    """They have no names if there are more of them than colours."""
+    is_named, lines = len(by_name) <= len(SERIES), {}
+    for index, (name, curve) in enumerate(by_name.items()):
+        style = _series(index) if is_named else {"color": BLUE, "marker": ".", "alpha": 0.35}
+        every = max(1, len(curve) // 25)
+        [lines[name]] = axes.plot(list(curve), list(curve.values()), ms=4, markevery=every, **style)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel=f"after {along}", ylabel=measure)
+    axes.grid()
+    _legend(axes, lines if is_named else {}, beside=True)
+
+
+@embedded
+def clouds(axes: Axes, points: Mapping[str, Sequence[Pair]], x: str, y: str, flip: bool) -> None:
+    """Small marks for each name, and a large one at their mean. Lines cross at the first name's."""
+    marks = {}
+    for index, (name, own) in enumerate(points.items()):
+        xs, ys = zip(*own, strict=True)
+        axes.plot(xs, ys, ls="none", ms=4, alpha=0.35, markeredgewidth=0, **_series(index))
+        mean = fmean(xs), fmean(ys)
+        [marks[name]] = axes.plot(*mean, ls="none", ms=11, mec="white", zorder=3, **_series(index))
+        if index == 0:
+            axes.axvline(mean[0], color=GREY, linewidth=0.8, linestyle="--", zorder=0)
+            axes.axhline(mean[1], color=GREY, linewidth=0.8, linestyle="--", zorder=0)
+    axes.set(xlabel=x, ylabel=y)
+    axes.xaxis.set_inverted(flip)
+    axes.yaxis.set_inverted(flip)
+    _legend(axes, marks, beside=True)
+
+
+@embedded
+def grid(
+    axes: Axes,
+    cells: Mapping[str, Sequence[tuple[str, str]]],
+    columns: Sequence[str] | str,
+    key: Mapping[str, str],
+) -> None:
+    """A cell is a name in `key` or a colour, and a text. One word for `columns` numbers them."""
+    colours = [[to_rgb(key.get(kind, kind)) for kind, _ in row] for row in cells.values()]
+    height, width = len(colours), len(colours[0])
+    is_small = height <= _MAX_LABELS and width <= 2 * _MAX_LABELS
+    edges = [x + 0.5 for x in range(width + 1)], [y - 0.5 for y in range(height + 1)]
+    axes.pcolormesh(*edges, colours, ec="white" if is_small else "none", rasterized=not is_small)
+    for y, row in enumerate(cells.values() if is_small and width <= 16 else ()):
+        for x, (_, text) in enumerate(row):
+            ink = "white" if fmean(colours[y][x]) < 0.55 else "black"
+            axes.text(x + 1, y, text, ha="center", va="center", color=ink, size=9)
+    seen = {kind for row in cells.values() for kind, _ in row}
+    _legend(axes, {kind: Patch(color=colour) for kind, colour in key.items() if kind in seen})
+    if isinstance(columns, str):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        _name_rows(axes, cells, columns)
+    else:
+        step, longest = -(-width // (2 * _MAX_LABELS)), max(map(len, _short(columns)))
+        is_upright = width * longest > 80
+        places, names = range(1, width + 1, step), _short(columns)[::step]
+        axes.set_xticks(places, names, rotation=90 * is_upright, size=9)
+        _name_rows(axes, cells, "", margin=1 + 0.07 * longest * is_upright)
+    axes.grid(False)
+
+
+def shares(counts: Mapping[str, Mapping[str, int]]) -> str:
+    """A grid of counts, each shaded by its share of its row."""
+    columns, cells = sorted({column for own in counts.values() for column in own}), {}
+    for name, own in counts.items():
+        row, total = [own.get(column, 0) for column in columns], max(1, sum(own.values()))
+        cells[name] = [(to_hex(_BLUES(count / total)), f"{count:,}") for count in row]
+    return grid(cells, columns, {})
+
+
+def _series(index: int) -> dict[str, Any]:
+    """When the colours run out, they come again with other shapes."""
+    turn, place = divmod(index, len(SERIES))
+    return {"color": SERIES[place], "marker": _MARKERS[(index + turn) % len(_MARKERS)]}
+
+
+def _legend(axes: Axes, marks: Mapping[str, Artist], beside: bool = False) -> None:
+    if marks:
+        place, columns = ("right upper", 1) if beside else ("upper right", len(marks))
+        axes.figure.legend(marks.values(), _short(marks), loc=f"outside {place}", ncols=columns)
+
+
+def _name_rows(
+    axes: Axes, rows: Iterable[str], xlabel: str, inches: float = 0.27, margin: float = 1
+) -> None:
+    names = _short(rows)
+    step = -(-len(names) // _MAX_LABELS)
+    axes.set_yticks(range(0, len(names), step), names[::step])
+    axes.set(xlabel=xlabel, ylim=(len(names) - 0.5, -0.5))
+    axes.grid(axis="x")
+    axes.figure.figure.set_figheight(margin + inches * min(len(names), _MAX_LABELS))
+
+
+def _short(names: Iterable[str]) -> list[str]:
+    return [name if len(name) <= 28 else name[:27] + "…" for name in names]

@@ -1,0 +1,41 @@
+"""A table of text, which a page and a terminal show alike."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import rich.console
+import rich.table
+
+from fedloom.report.wording import printable
+
+_NEVER_WRAP = 100_000  # characters: the text may go to a file, and a row must stay one line
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    footer: Sequence[Sequence[str]] = ()
+    left: int = 1  # so many columns hold words, and the others numbers
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, str]], left: int = 1) -> "Table":
+        """From rows that name their columns. What a row lacks is not available."""
+        header = list(dict.fromkeys(column for row in rows for column in row))
+        return cls(
+            header, [[row.get(column, "n/a") for column in header] for row in rows], (), left
+        )
+
+    def text(self) -> str:
+        grid = rich.table.Table.grid(padding=(0, 2))
+        for column in range(len(self.header)):
+            grid.add_column(justify="left" if column < self.left else "right")
+        for row in (self.header, *self.rows, *self.footer):
+            grid.add_row(*map(printable, row))
+        lines = io.StringIO()
+        console = rich.console.Console(
+            file=lines, width=_NEVER_WRAP, markup=False, emoji=False, force_jupyter=False
+        )
+        console.print(grid)
+        return "\n".join(line.rstrip() for line in lines.getvalue().splitlines())
