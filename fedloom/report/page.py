@@ -1,7 +1,4 @@
-"""The one page of a job, a study or a verdict. It needs no network and no other file.
-
-The template and the style sheet end in .md because Flower's bundles drop .html and .css files.
-"""
+"""The one page of a job, a study or a verdict. It needs no network and no other file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from fedloom.report.table import Table
+from fedloom.report.template import PAGE, STYLE
 from fedloom.storage.files import write_atomically
 
 
@@ -32,9 +30,5 @@ class Page:
     recipe: str = ""
 
     def write(self, path: Path) -> None:
-        templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-        )
-        write_atomically(path, templates.get_template("page.html.md").render(page=self))
+        template = jinja2.Template(PAGE, autoescape=True, undefined=jinja2.StrictUndefined)
+        write_atomically(path, template.render(page=self, style=STYLE))
