@@ -4,55 +4,19 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 from fedloom.recipe import Precision
+from tasks.columns import Columns, Row
 
 if TYPE_CHECKING:  # reading a data file needs no torch
     import torch
 
     from fedloom.tensors import Tensors
 
-Row = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Columns:
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    content: tuple[str, ...]  # what makes two rows the same row
-    labels: tuple[str, ...] = ()  # those that together make a row's label
-    images: tuple[str, ...] = ()  # those that hold an image file's bytes, and not text
-    numbers: tuple[str, ...] = ()  # those whose text must be a number
-    # The user's own names for some of them. Never the coordinator's, at a real site.
-    sources: Mapping[str, str] = field(default_factory=dict, hash=False)
-
-    @classmethod
-    def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
-        images = (content,) if is_image else ()
-        taken = {name.strip().lower() for name in labels}
-        optional = tuple(name for name in ("lang", "group") if name not in taken)
-        return cls((content, *labels), optional, (content,), tuple(labels), images)
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return (*self.required, *self.optional)
-
-    def has_plain(self, name: str) -> bool:
-        """Whether rows have `lang` or `group` in its usual meaning, and not as a label."""
-        return name in self.names and name not in self.labels
-
-    def read_from(self, sources: Mapping[str, str]) -> Self:
-        return replace(self, sources=dict(sources))
-
-    def requiring(self, name: str | None) -> Self:
-        if name is None or name in self.required:
-            return self
-        optional = tuple(other for other in self.optional if other != name)
-        return replace(self, required=(*self.required, name), optional=optional)
+__all__ = ["Columns", "Example", "LargeModel", "Placement", "Reader", "Row", "Task", "is_coarse"]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""The columns that a task reads. It imports no torch, since reading a data file needs none."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from fedloom.errors import InputError
+
+Row = Mapping[str, Any]  # each cell is text, or an image file's bytes
+
+
+@dataclass(frozen=True)
+class Columns:
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    content: tuple[str, ...]  # what makes two rows the same row
+    labels: tuple[str, ...] = ()  # those that together make a row's label
+    images: tuple[str, ...] = ()  # those that hold an image file's bytes, and not text
+    numbers: tuple[str, ...] = ()  # those whose text must be a number
+    targets: tuple[str, ...] = ()  # what is to be predicted, if that is no label
+    # The user's own names for some of them. Never the coordinator's, at a real site.
+    sources: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[str],
+        targets: Sequence[str] = (),
+        *,
+        labels: Sequence[str] = (),
+        numbers: Sequence[str] = (),
+        images: Sequence[str] = (),
+    ) -> Self:
+        """A prediction is made from `inputs`. Rows may also have `lang` and `group`."""
+        required = (*inputs, *targets, *labels)
+        taken = Counter(name.strip().lower() for name in required)
+        if twice := [name for name, count in taken.items() if count > 1]:
+            raise InputError(f"The task names the column {twice[0]!r} twice. Give it one use.")
+        optional = tuple(name for name in ("lang", "group") if name not in taken)
+        kinds = tuple(labels), tuple(images), tuple(numbers), tuple(targets)
+        return cls(required, optional, (*inputs, *targets), *kinds)
+
+    @classmethod
+    def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
+        return cls.of([content], labels=labels, images=[content] if is_image else [])
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (*self.required, *self.optional)
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.required if name not in (*self.labels, *self.targets))
+
+    def has_plain(self, name: str) -> bool:
+        """Whether rows have `lang` or `group` in its usual meaning, and not as a value to learn."""
+        return name in self.names and name not in (*self.labels, *self.numbers, *self.targets)
+
+    def read_from(self, sources: Mapping[str, str]) -> Self:
+        return replace(self, sources=dict(sources))
+
+    def requiring(self, name: str | None) -> Self:
+        if name is None or name in self.required:
+            return self
+        optional = tuple(other for other in self.optional if other != name)
+        return replace(self, required=(*self.required, name), optional=optional)
