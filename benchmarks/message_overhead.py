@@ -24,7 +24,7 @@ import psutil
 import tomli_w
 
 from fedloom.runtime.environment import NO_OUTSIDE_CONNECTIONS
-from tasks.data.cldr import cldr_rows
+from tasks.data.built_in.cldr import cldr_rows
 
 FEDLOOM = [sys.executable, "-m", "fedloom_cli"]
 JOB = (

@@ -24,7 +24,7 @@ from fedloom.storage.files import folder_name
 from fedloom.tensors import Tensors
 from fedloom_api.studies.folder import CellRecord
 from tasks.base import Placement
-from tasks.data.dealing import deal
+from tasks.data.splitting.federated import partition_data
 from tasks.predictor import load_predictor
 from tasks.registry import build_task, columns_of
 from tasks.vision_language.task import VisionLanguageTask
@@ -48,7 +48,7 @@ def predictors(cell: Path, site: str) -> Iterator[tuple[str, Tensors]]:
 
 
 def score(cell: Path, record: CellRecord) -> Recipe:
-    dealt = deal(record.recipe, columns_of(record.recipe))
+    dealt = partition_data(record.recipe, columns_of(record.recipe))
     recipe = record.recipe.with_labels(dealt.label_set())
     task = open_task(recipe)
     tests = {

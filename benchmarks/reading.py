@@ -21,8 +21,8 @@ from pyarrow import parquet
 
 from fedloom.recipe import Recipe
 from tasks.base import Columns
-from tasks.data.dealing import deal
 from tasks.data.reading import read_rows
+from tasks.data.splitting.federated import partition_data
 
 COLUMNS = Columns.labelled("text", ["label"])
 
@@ -62,7 +62,7 @@ def measure(path: Path, count: int, deals: bool) -> None:
     tables = {"data": {"path": str(path)}, "partition": {"kind": "dirichlet", "sites": 20}}
     before, started = megabytes("VmRSS"), time.process_time()
     if deals:
-        deal(Recipe.model_validate({"task": task, **tables}), COLUMNS)
+        partition_data(Recipe.model_validate({"task": task, **tables}), COLUMNS)
     else:
         assert len(read_rows(str(path), COLUMNS)) == count
     seconds, memory = time.process_time() - started, megabytes("VmHWM") - before

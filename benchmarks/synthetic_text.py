@@ -32,8 +32,8 @@ from server_app.outputs.folder import OutputFolder
 from server_app.rounds.progress import print_event
 from strategies import voting
 from tasks.base import Placement
-from tasks.data.dealing import deal
 from tasks.data.reading import read_rows
+from tasks.data.splitting.federated import partition_data
 from tasks.models.hub import find_model
 from tasks.registry import columns_of
 from tasks.synthesis.embedder import Embedder
@@ -65,7 +65,7 @@ class Election:
     def __init__(self, output: OutputFolder) -> None:
         self.recipe = recipe = load_recipe(output.recipe)
         self.facts = output.read_summary()["synthetic"]
-        reader, dealt = TextReader(recipe.task), deal(recipe, columns_of(recipe))
+        reader, dealt = TextReader(recipe.task), partition_data(recipe, columns_of(recipe))
         rows = dealt.pooled()
         self.judge = Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
         self.real = reader.encode(rows["train"])

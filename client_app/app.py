@@ -16,7 +16,7 @@ from client_app.local import SimulatedLocalData
 from fedloom.messages import Failure
 from fedloom.runtime.code_identity import SOURCE_ROOT, code_digest
 from fedloom.storage.site_folder import SiteFolder
-from tasks.data.allotment import Allotment
+from tasks.data.splitting.site_rows import SiteRows
 
 app = ClientApp()
 
@@ -41,5 +41,5 @@ def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDi
             f"the worker imported other code, from {SOURCE_ROOT}. Under `flwr run`, stop the "
             "local SuperLink that an earlier run left, and run again.",
         )
-    local = SimulatedLocalData(SiteFolder(Path(str(route["folder"]))), Allotment.from_record(route))
+    local = SimulatedLocalData(SiteFolder(Path(str(route["folder"]))), SiteRows.from_record(route))
     return Gate(local, Policy(simulated=True)).answer(content)

@@ -126,7 +126,7 @@ def _is_blank(cell: Any) -> bool:
 
 def _text(number: int, cell: Any, name: str, is_label: bool) -> str:
     """As the same cell of a data file is read."""
-    from tasks.data.cells import as_name, as_text
+    from tasks.data.rows.cells import as_name, as_text
 
     try:
         return as_name(cell, name) if is_label else as_text(cell, name)

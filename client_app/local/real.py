@@ -18,12 +18,19 @@ from fedloom.recipe import Role, SiteRecipe
 from fedloom.storage.files import write_atomically
 from fedloom.storage.site_folder import SiteFolder
 from tasks.base import Placement, Reader, Task
-from tasks.data.given import read_splits
 from tasks.data.labels import name_key
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import row_labels
-from tasks.data.small_sites import split_one_site
-from tasks.data.splits import SplitRows, at_most, fingerprint, group_unit, split_rows, split_units
+from tasks.data.sources import read_splits
+from tasks.data.splitting.small_sites import split_one_site
+from tasks.data.splitting.splits import (
+    SplitRows,
+    at_most,
+    fingerprint,
+    group_unit,
+    split_rows,
+    split_units,
+)
 from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model, find_own_model
 from tasks.registry import columns_of

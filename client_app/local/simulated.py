@@ -16,7 +16,7 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import Hardware, Role, SiteRecipe
 from fedloom.storage.site_folder import SPLITS, SiteFolder
 from tasks.base import Placement, Reader, Row, Task
-from tasks.data.allotment import Allotment, Source, table_digest
+from tasks.data.splitting.site_rows import SiteRows, Source, table_digest
 from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model
 
@@ -24,10 +24,10 @@ from tasks.models.hub import ModelFiles, find_model
 @dataclass(frozen=True)
 class SimulatedLocalData:
     folder: SiteFolder
-    allotment: Allotment
+    site_rows: SiteRows
 
     def placement(self, asked: Instructions) -> Placement:
-        path, features = self.folder.hardware(asked.job), self.allotment.feature_cache
+        path, features = self.folder.hardware(asked.job), self.site_rows.feature_cache
         hardware = Hardware.model_validate_json(path.read_bytes() if path.exists() else "{}")
         return replace(place(hardware), feature_cache=Path(features) if features else None)
 
@@ -69,7 +69,7 @@ class SimulatedLocalData:
         return tag
 
     def _rows(self, split: str) -> list[Row]:
-        rows: list[Row] = _read(self.allotment.source).select(self.allotment.rows(split)).to_list()
+        rows: list[Row] = _read(self.site_rows.source).select(self.site_rows.rows(split)).to_list()
         return rows
 
 

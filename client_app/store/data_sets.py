@@ -20,9 +20,9 @@ from fedloom.recipe import SiteRecipe
 from fedloom.recipe.catalog import TASKS
 from fedloom.recipe.toml_file import validated
 from tasks.base import Columns
-from tasks.data.given import count_missing, read_splits
 from tasks.data.labels import name_key
-from tasks.data.splits import contents
+from tasks.data.sources import count_missing, read_splits
+from tasks.data.splitting.splits import contents
 from tasks.registry import columns_of
 
 _log = logging.getLogger(__name__)

@@ -187,8 +187,8 @@ def _extras(site: SiteFile) -> Iterator[Finding]:
 
 def _data(name: str, files: DataSet, site: SiteFile) -> Iterator[Finding]:
     from client_app.store.data_sets import likely_columns
-    from tasks.data.given import read_splits
     from tasks.data.reading import row_labels, row_languages
+    from tasks.data.sources import read_splits
 
     notes: list[str] = []
     try:

@@ -28,7 +28,7 @@ from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.checks.forecast import forecast
 
 if TYPE_CHECKING:
-    from tasks.data.dealing import Deal
+    from tasks.data.splitting.federated import FederatedData
 
 
 def dry_run_simulation(recipe: Recipe) -> str:
@@ -73,7 +73,7 @@ def dry_run_submission(recipe: Recipe) -> str:
     )
 
 
-def _dealt(recipe: Recipe) -> "Deal | None":
+def _dealt(recipe: Recipe) -> "FederatedData | None":
     """The rows are only counted. A plan can be had without them, unless it has a vote."""
     path = recipe.data.path or ""
     is_here = path.startswith(BUILT_IN_DATA) or (Path(path).is_absolute() and Path(path).exists())
@@ -113,7 +113,7 @@ def _roles(recipe: Recipe) -> list[Role]:
     return ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
 
 
-def _votes_in_simulation(recipe: Recipe, dealt: "Deal") -> Iterator[str]:
+def _votes_in_simulation(recipe: Recipe, dealt: "FederatedData") -> Iterator[str]:
     if not recipe.method.traits.votes:
         return
     from server_app.federation.simulated_sites import weak_sites

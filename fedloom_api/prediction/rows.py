@@ -16,8 +16,8 @@ from tasks.classification.classifier import Classifier
 from tasks.data.inputs import InputRow, read_inputs
 from tasks.data.labels import Labels
 from tasks.data.languages import normalise_language
-from tasks.data.layout import Layout, column_key
 from tasks.data.reading import with_mapping
+from tasks.data.rows.schema import Schema, column_key
 from tasks.models.devices import place
 from tasks.predictor import Predictor
 from tasks.registry import build_task
@@ -50,7 +50,7 @@ class LoadedPredictor:
         if base:
             weights = weights | {n: torch.zeros_like(b) for n, b in weights.items() if is_b(n)}
         self._weights = weights
-        known = set(map(column_key, Layout(self.columns).names))
+        known = set(map(column_key, Schema(self.columns).names))
         self.job_names = {n: own for n, own in job_names.items() if column_key(n) in known}
 
     @property

@@ -24,7 +24,7 @@ class DirectTransport:
     def __init__(self, federation: SimulatedFederation) -> None:
         self._gates = {
             site: Gate(
-                SimulatedLocalData(folder, federation.allotments[site]), Policy(simulated=True)
+                SimulatedLocalData(folder, federation.site_rows[site]), Policy(simulated=True)
             )
             for site, folder in federation.folders.items()
         }

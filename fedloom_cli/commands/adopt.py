@@ -16,10 +16,10 @@ from fedloom.tensors import Tensors
 from fedloom_api.prediction.untrusted_folders import require_allowed, require_no_code_from
 from server_app.outputs.folder import OutputFolder
 from tasks.base import Example, Placement, Task
-from tasks.data.given import read_splits
 from tasks.data.reading import with_mapping
-from tasks.data.small_sites import split_one_site
-from tasks.data.splits import SplitRows
+from tasks.data.sources import read_splits
+from tasks.data.splitting.small_sites import split_one_site
+from tasks.data.splitting.splits import SplitRows
 from tasks.models.devices import place
 from tasks.models.shared_levels import load_shared_levels
 from tasks.predictor import save_predictor

@@ -13,9 +13,9 @@ from fedloom.recipe.data import DataSettings
 from fedloom.recipe.loading import anchored
 from fedloom.recipe.toml_file import validated
 from fedloom.report.wording import counted, printable
-from tasks.data.findings import SKIP_THEM
 from tasks.data.reading import row_labels, with_mapping
-from tasks.data.survey import Survey, count_tokens, survey
+from tasks.data.rows.problems import SKIP_THEM
+from tasks.data.summary import DataSummary, count_tokens, summarise
 from tasks.registry import build_task, columns_of
 
 _NAMES_SHOWN = 20
@@ -25,7 +25,7 @@ _CHARACTERS_SHOWN = 70
 def run(arguments: Namespace) -> None:
     recipe = _recipe(arguments)
     columns = with_mapping(columns_of(recipe), dict(arguments.column), "--column")
-    found, rows = survey(_files(arguments), columns)
+    found, rows = summarise(_files(arguments), columns)
     if arguments.model and found.rows and not columns.images:
         labels = sorted(set(row_labels(rows, columns)))
         count_tokens(found, rows, build_task(recipe.with_labels(labels)))
@@ -48,7 +48,7 @@ def _files(arguments: Namespace) -> DataSettings:
     return validated(DataSettings, given, "An option")
 
 
-def _problems(found: Survey) -> str:
+def _problems(found: DataSummary) -> str:
     lines = list(found.problems)
     if more := found.problem_count - len(lines):
         lines.append(f"And {counted(more, 'other problem')}.")
@@ -70,7 +70,7 @@ def _recipe(arguments: Namespace) -> SiteRecipe:
     return validated(SiteRecipe, {"task": task}, "The task")
 
 
-def _lines(found: Survey, has_text: bool) -> Iterator[tuple[str, str]]:
+def _lines(found: DataSummary, has_text: bool) -> Iterator[tuple[str, str]]:
     yield "rows", f"{found.rows:,}" + (f" usable, {found.bad_rows:,} not" if found.bad_rows else "")
     read = [h if h == name else f"{h!r} as {name}" for h, name in found.columns.items() if name]
     yield "columns", _listed(read) or "none that the task reads"

@@ -9,13 +9,13 @@ from fedloom.storage.files import folder_name
 from fedloom.storage.site_folder import SPLITS
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.resume import Identity
-from tasks.data.allotment import read_copies
-from tasks.data.dealing import Deal
-from tasks.data.splits import Numbers, SplitRows
+from tasks.data.splitting.federated import FederatedData
+from tasks.data.splitting.site_rows import read_copies
+from tasks.data.splitting.splits import Numbers, SplitRows
 from tasks.registry import columns_of
 
 
-def deal_as_copied(recipe: Recipe, saved: Identity, root: Path, out: Path) -> Deal | None:
+def deal_as_copied(recipe: Recipe, saved: Identity, root: Path, out: Path) -> FederatedData | None:
     """None if the copies are gone."""
     folders = {
         site: root / folder_name(site) / "jobs" / saved.name / "rows" for site in saved.sites
@@ -34,4 +34,6 @@ def deal_as_copied(recipe: Recipe, saved: Identity, root: Path, out: Path) -> De
     divided = SplitRows(read_copies(copies), {}, {}, [], [])
     labels = load_recipe(OutputFolder(out).recipe).task.label_set  # its outputs are in this order
     columns, terms = columns_of(recipe), simulated_terms(recipe)
-    return Deal(divided, columns, terms, [True] * count, False, labels, [], sites, copies=copies)
+    return FederatedData(
+        divided, columns, terms, [True] * count, False, labels, [], sites, copies=copies
+    )

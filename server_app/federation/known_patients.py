@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.seeds import derive_seed
-from tasks.data.dealing import Deal
-from tasks.data.splits import contents
+from tasks.data.splitting.federated import FederatedData
+from tasks.data.splitting.splits import contents
 
 Hashes = NDArray[np.int64]
 
@@ -19,7 +19,7 @@ Hashes = NDArray[np.int64]
 class KnownPatients:
     """Hashes of each data set's source, rows and ids. They belong in no output folder."""
 
-    def __init__(self, recipe: Recipe, deal: Deal, root: Path) -> None:
+    def __init__(self, recipe: Recipe, deal: FederatedData, root: Path) -> None:
         self._data = recipe.data
         self._deal = deal
         self._folder = root / ".patients"

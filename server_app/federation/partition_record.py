@@ -15,13 +15,15 @@ from fedloom.recipe import Recipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.files import write_atomically
 from server_app.federation.known_patients import KnownPatients
-from tasks.data.dealing import Deal
+from tasks.data.splitting.federated import FederatedData
 
 FORMAT = 1
 
 
 class PartitionRecord:
-    def __init__(self, recipe: Recipe, deal: Deal, patients: KnownPatients | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, deal: FederatedData, patients: KnownPatients | None = None
+    ) -> None:
         self._name = recipe.data.name
         self._patients = patients
         self._facts = _describe(recipe, deal)
@@ -71,7 +73,7 @@ def ledgers_terms(recipe: Recipe) -> Terms | None:
     return None
 
 
-def _describe(recipe: Recipe, deal: Deal) -> dict[str, Any]:
+def _describe(recipe: Recipe, deal: FederatedData) -> dict[str, Any]:
     """All that decides which site holds a unit, and whether the unit is public."""
     facts = {f"partition.{key}": value for key, value in recipe.partition.model_dump().items()}
     facts["data.path is a folder of sites"] = deal.is_by_file

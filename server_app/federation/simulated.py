@@ -26,7 +26,7 @@ from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
 from server_app.transport.grid import SimulatedTransport
 from tasks.base import Row, Task
-from tasks.data.dealing import Deal
+from tasks.data.splitting.federated import FederatedData
 from tasks.models.hub import ModelFiles
 
 
@@ -66,7 +66,7 @@ class SimulatedFederation:
         # In a private job's outputs they would tell of the rows.
         found = check_sites(recipe, self._dealt)
         self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
-        self.allotments = allot_rows(recipe, self._dealt)
+        self.site_rows = allot_rows(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.hardware = recipe.simulation.hardware
         if recipe.simulation.ray_address != "local" and self.hardware.device == "cuda":
@@ -128,7 +128,7 @@ class SimulatedFederation:
 
     def transport(self, grid: Grid) -> SimulatedTransport:
         folders = {site: folder.root for site, folder in self.folders.items()}
-        return SimulatedTransport(grid, folders, self.allotments)
+        return SimulatedTransport(grid, folders, self.site_rows)
 
     def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
         # These weights never travel. A simulation has every site's folder, so it can copy them.
@@ -137,10 +137,10 @@ class SimulatedFederation:
                 kept = self.folders[site]
                 shutil.copytree(kept.predictor(job, target.name), folder / kept.root.name)
 
-    def _deal(self, out: Path, saved: Identity | None) -> tuple[Deal, str]:
+    def _deal(self, out: Path, saved: Identity | None) -> tuple[FederatedData, str]:
         """The rows, and the fingerprint by which a resumed job is known to have the same."""
 
-        def as_copied() -> tuple[Deal, str] | None:
+        def as_copied() -> tuple[FederatedData, str] | None:
             copied = saved and deal_as_copied(self._recipe, saved, self.root, out)
             return (copied, saved.data) if saved and copied else None
 

@@ -15,18 +15,18 @@ from fedloom.report.wording import counted, listed
 from fedloom.storage.files import folder_name, write_atomically
 from fedloom.storage.site_folder import POOL, SiteFolder
 from server_app.federation.partition_record import ledgers_terms
-from tasks.data.allotment import Allotment, Source, table_digest
-from tasks.data.dealing import Deal, deal
 from tasks.data.reading import row_labels
-from tasks.data.splits import Numbers
+from tasks.data.splitting.federated import FederatedData, partition_data
+from tasks.data.splitting.site_rows import SiteRows, Source, table_digest
+from tasks.data.splitting.splits import Numbers
 from tasks.registry import columns_of
 
 
-def deal_rows(recipe: Recipe, first_rules: bool = False) -> Deal:
+def deal_rows(recipe: Recipe, first_rules: bool = False) -> FederatedData:
     """By the unit of the ledgers in `simulation.site_root`, if it has any."""
     columns, terms = columns_of(recipe), ledgers_terms(recipe)
     try:
-        dealt = deal(recipe, columns, terms, first_rules)
+        dealt = partition_data(recipe, columns, terms, first_rules)
         _require_listed_labels(dealt)
     except InputError as error:
         unquoted = "The rows could not be read or dealt. The cause was shown on the terminal."
@@ -34,7 +34,7 @@ def deal_rows(recipe: Recipe, first_rules: bool = False) -> Deal:
     return dealt
 
 
-def check_sites(recipe: Recipe, deal: Deal) -> list[str]:
+def check_sites(recipe: Recipe, deal: FederatedData) -> list[str]:
     """Refuses a partition that cannot be trained on, and returns warnings that quote no row."""
 
     def without(split: str) -> list[str]:
@@ -84,7 +84,7 @@ def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:
     return set(sorted(sites, key=lambda site: derive_seed(recipe.seed, "strong", site))[strong:])
 
 
-def allot_rows(recipe: Recipe, deal: Deal) -> dict[str, Allotment]:
+def allot_rows(recipe: Recipe, deal: FederatedData) -> dict[str, SiteRows]:
     rows_by_site: dict[str, Numbers] = dict(deal.sites)
     if recipe.method.traits.pools_rows:
         rows_by_site[POOL] = {
@@ -100,10 +100,12 @@ def allot_rows(recipe: Recipe, deal: Deal) -> dict[str, Allotment]:
         copies=deal.copies,
     )
     described, features = source.model_dump_json(), _feature_cache(recipe)
-    return {site: Allotment.of(described, rows, features) for site, rows in rows_by_site.items()}
+    return {site: SiteRows.of(described, rows, features) for site, rows in rows_by_site.items()}
 
 
-def set_up_sites(recipe: Recipe, deal: Deal, root: Path, job: str) -> dict[str, SiteFolder]:
+def set_up_sites(
+    recipe: Recipe, deal: FederatedData, root: Path, job: str
+) -> dict[str, SiteFolder]:
     sites = [*deal.sites, *[POOL] * recipe.method.traits.pools_rows]
     folders = {site: SiteFolder(root / folder_name(site)) for site in sites}
     terms = deal.terms.model_dump_json(exclude_unset=True)
@@ -139,7 +141,7 @@ def _write_hardware(recipe: Recipe, path: Path) -> None:
         write_atomically(path, hardware.model_dump_json())
 
 
-def _require_listed_labels(deal: Deal) -> None:
+def _require_listed_labels(deal: FederatedData) -> None:
     if not any(deal.usable):
         held = sorted(set(row_labels(deal.rows, deal.columns)))
         others = listed([repr(", ".join(label)) for label in held])

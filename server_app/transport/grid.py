@@ -15,7 +15,7 @@ from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply, Request
 from fedloom.messages.wire import MESSAGE_TYPE, RequestPacker, unpack_reply
 from fedloom.runtime.code_identity import code_digest
-from tasks.data.allotment import Allotment
+from tasks.data.splitting.site_rows import SiteRows
 
 _POLL_SECONDS = 0.02
 _NODE_WAIT_SECONDS = 120
@@ -74,11 +74,11 @@ class SimulatedTransport:
     """
 
     def __init__(
-        self, grid: Grid, site_folders: Mapping[str, Path], allotments: Mapping[str, Allotment]
+        self, grid: Grid, site_folders: Mapping[str, Path], site_rows: Mapping[str, SiteRows]
     ) -> None:
         self._grid = grid
         self._folders = site_folders
-        self._allotments = allotments
+        self._site_rows = site_rows
         # Late requests. Each keeps its node busy until its reply arrives, and is then dropped.
         self._given_up: dict[str, _UnderWay] = {}
 
@@ -140,7 +140,7 @@ class SimulatedTransport:
 
     def _send(self, site: str, content: RecordDict, node: int, deadline: float) -> str:
         route = {"folder": str(self._folders[site]), "code": code_digest()}
-        content["simulation"] = ConfigRecord({**route, **self._allotments[site].as_record()})
+        content["simulation"] = ConfigRecord({**route, **self._site_rows[site].as_record()})
         message = Message(content, node, MESSAGE_TYPE, ttl=deadline + _TTL_MARGIN_SECONDS)
         for message_id in self._grid.push_messages([message]):
             if message_id:

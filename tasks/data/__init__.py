@@ -1,1 +1,1 @@
-"""Reading rows, splitting them, and dealing them to simulated sites."""
+"""Reading rows, splitting them, and assigning them to simulated sites."""

@@ -9,11 +9,11 @@ from typing import Any
 
 from fedloom.errors import InputError
 from tasks.base import Columns
-from tasks.data.cells import Number, Unusable, is_filled
-from tasks.data.findings import BlankError
-from tasks.data.folders import Part
-from tasks.data.layout import Layout
-from tasks.data.records import checked_row, records_of
+from tasks.data.folders.parts import Part
+from tasks.data.rows.cells import Number, Unusable, is_filled
+from tasks.data.rows.problems import BlankError
+from tasks.data.rows.records import checked_row, records_of
+from tasks.data.rows.schema import Schema
 
 _log = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ def read_inputs(
     encoding: str | None = None,
     warn: Callable[[str], None] | None = None,
 ) -> list[InputRow]:
-    layout, folder = Layout(columns, encoding, keeps_blank_rows=True), Path(source).parent
+    schema, folder = Schema(columns, encoding, keeps_blank_rows=True), Path(source).parent
     notes: list[str] = []
     inputs, headers = [], dict[str, Any]()
-    for place, record in records_of(Part(source), layout, notes):
+    for place, record in records_of(Part(source), schema, notes):
         try:
-            row = checked_row(record, layout, folder, [])
+            row = checked_row(record, schema, folder, [])
         except BlankError:
             row = None
         except ValueError as error:
@@ -45,8 +45,8 @@ def read_inputs(
         inputs.append(InputRow(cells, row))
     if not inputs:
         raise InputError(f"{source} has no rows.")
-    if layout.lacking(headers) or layout.unfound(headers):
-        raise InputError(f"{source}: {layout.missing(headers)}")
+    if schema.lacking(headers) or schema.unfound(headers):
+        raise InputError(f"{source}: {schema.missing(headers)}")
     for note in notes:
         (warn or _log.warning)(f"{source}: {note}")
     return inputs

@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from fedloom.errors import InputError, first_line
-from tasks.data.conversations import Turn
+from tasks.data.rows.conversations import Turn
 
 # Saved adapters were trained on prompts with this date, so it must never change.
 DATE = datetime(2026, 1, 15, 12, tzinfo=UTC)

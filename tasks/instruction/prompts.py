@@ -12,8 +12,8 @@ from fedloom.errors import InputError
 from fedloom.recipe import PromptTemplate
 from tasks.base import Row
 from tasks.causal.loss import Prompted
-from tasks.data.conversations import Turn, earlier_turns, is_learnt
 from tasks.data.languages import normalise_language
+from tasks.data.rows.conversations import Turn, earlier_turns, is_learnt
 from tasks.instruction.chat_format import ChatFormat
 from tasks.instruction.responses import Span, after_cut, find_responses, in_tokens, with_reasoning
 from tasks.instruction.templates import BUILT_IN_TEMPLATES

@@ -24,7 +24,7 @@ class OneSite:
     def __init__(self, simulation):
         self.simulation = simulation
         self.folder = simulation.federation.folders["site-0"]
-        self.local = SimulatedLocalData(self.folder, simulation.federation.allotments["site-0"])
+        self.local = SimulatedLocalData(self.folder, simulation.federation.site_rows["site-0"])
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
@@ -160,6 +160,6 @@ def test_only_a_simulated_node_with_our_code_serves_a_named_folder(
 ):
     content = pack_request(site.request())
     route = {"folder": str(site.folder.root), "code": code}
-    content["simulation"] = ConfigRecord(route | site.local.allotment.as_record())
+    content["simulation"] = ConfigRecord(route | site.local.site_rows.as_record())
     answer = serve(Message(content, 2, MESSAGE_TYPE), node_config)
     assert unpack_reply(answer.content).report.failure == failure

@@ -6,8 +6,8 @@ from pyarrow import parquet
 
 from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import from_bytes
-from tasks.data.digits import digit_rows
-from tasks.data.icd10 import icd10_rows
+from tasks.data.built_in.digits import digit_rows
+from tasks.data.built_in.icd10 import icd10_rows
 from tasks.models.hub import find_model
 from tests.support import labelled, tiny
 from tests.support.federation import MARKS, Federation

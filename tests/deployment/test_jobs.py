@@ -6,7 +6,7 @@ import pytest
 
 from fedloom.flower.internals import TOKEN_VARIABLE
 from fedloom.recipe.loading import load_recipe
-from tasks.data.cldr import cldr_rows
+from tasks.data.built_in.cldr import cldr_rows
 from tasks.models.hub import find_model
 from tests.support.federation import MARKS, Federation
 from tests.support.hosts import COORDINATOR

@@ -7,7 +7,7 @@ import torch
 
 from fedloom.errors import InputError
 from fedloom.recipe.loading import load_recipe
-from tasks.data.cldr import cldr_rows
+from tasks.data.built_in.cldr import cldr_rows
 from tasks.models.hub import find_model
 from tests.support import reference
 from tests.support.in_process import Outputs

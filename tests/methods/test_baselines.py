@@ -11,7 +11,7 @@ from fedloom.recipe import MethodSettings
 from fedloom.recipe.seeds import derive_seed
 from strategies.flowers_own import FlowersOwn
 from strategies.merger import Merger
-from tasks.data.dealing import deal
+from tasks.data.splitting.federated import partition_data
 from tasks.registry import build_task, columns_of
 from tests.support import labelled
 from tests.support.in_process import run_job
@@ -51,7 +51,7 @@ class Paper:
         self._recipes, self._folder = recipes, folder
         recipe = recipes.on_points(ROWS).with_labels([(name,) for name in labelled.TOPICS])
         self.start = build_task(recipe).initial_weights(derive_seed(0, "start"))
-        dealt = deal(recipe, columns_of(recipe))
+        dealt = partition_data(recipe, columns_of(recipe))
         held = [dealt.rows.select(splits["train"]).to_list() for splits in dealt.sites.values()]
         self.sites = [
             (

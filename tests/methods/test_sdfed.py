@@ -19,8 +19,8 @@ from fedloom.messages import wire
 from fedloom.recipe import PromptSettings
 from fedloom.recipe.seeds import derive_seed
 from fedloom_cli.main import main
-from tasks.data.dealing import deal
 from tasks.data.images import open_image
+from tasks.data.splitting.federated import partition_data
 from tasks.registry import build_task, columns_of
 from tasks.vision_language import towers
 from tasks.vision_language.towers import Towers
@@ -150,7 +150,7 @@ def test_token_numbers_that_siglip_never_uses_bring_no_warning(sdfed, tmp_path, 
 def test_a_round_follows_the_papers_loss(sdfed, tmp_path):
     whole = "train={steps=2, optimiser='sgd', learning_rate=0.5, batch_size=999, clip_norm=1e9}"
     recipe = sdfed(whole, "method.rounds=1", "partition.sites=1", "prompt={stretch=50, dominant=2}")
-    task, dealt = build_task(recipe), deal(recipe, columns_of(recipe))
+    task, dealt = build_task(recipe), partition_data(recipe, columns_of(recipe))
     rows = dealt.rows.select(dealt.sites["site-0"]["train"]).to_list()
     images = torch.stack([task._towers.image_features(row["image"]) for row in rows])
     labels = torch.tensor([list(labelled.TOPICS).index(row["label"]) for row in rows])

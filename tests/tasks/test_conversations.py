@@ -10,9 +10,9 @@ from transformers import ByT5Tokenizer
 
 from fedloom.errors import InputError
 from tasks.base import Columns
-from tasks.data.dealing import deal
 from tasks.data.reading import read_rows, with_mapping
-from tasks.data.splits import unit_keys
+from tasks.data.splitting.federated import partition_data
+from tasks.data.splitting.splits import unit_keys
 from tasks.instruction.prompts import Prompter
 from tasks.instruction.task import InstructionTask
 from tests.support import tiny
@@ -324,7 +324,7 @@ def test_a_conversation_is_one_unit_and_changes_no_other(read):
 def test_sites_may_keep_different_shapes(recipe, tmp_path):
     tiny.save_rows(tmp_path / "north.jsonl", tiny.rows(2))
     tiny.save_rows(tmp_path / "south.jsonl", [{"messages": chat(*TALK)}])
-    rows = deal(recipe(f"data.path={tmp_path}"), COLUMNS).rows.to_list()
+    rows = partition_data(recipe(f"data.path={tmp_path}"), COLUMNS).rows.to_list()
     assert [halves(row)[0].count("<turn>") for row in rows] == [2] * 6 + [5]
 
 

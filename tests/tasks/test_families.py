@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from client_app.privacy.gradient_check import check_gradients
 from fedloom_cli.main import main
-from tasks.data.conversations import EARLIER_TURNS
+from tasks.data.rows.conversations import EARLIER_TURNS
 from tasks.instruction.prompts import Prompter
 from tasks.predictor import save_predictor
 from tasks.registry import build_task

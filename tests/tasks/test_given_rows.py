@@ -11,8 +11,8 @@ from PIL import Image
 from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
 from tasks.base import Columns
-from tasks.data.given import SITE_COLUMN, is_by_site, read_splits
 from tasks.data.reading import with_mapping
+from tasks.data.sources import SITE_COLUMN, is_by_site, read_splits
 
 TEXTS = Columns.labelled("text", ["label"])
 IMAGES = Columns.labelled("image", ["label"], is_image=True)

@@ -13,9 +13,9 @@ from pyarrow import parquet
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from tasks.base import Columns
-from tasks.data.dealing import deal
 from tasks.data.images import image_size, open_image
 from tasks.data.reading import read_rows
+from tasks.data.splitting.federated import partition_data
 
 COLUMNS = Columns.labelled("image", ["label"], is_image=True)
 UNLABELLED = Columns(("image",), ("file",), ("image",), images=("image",))
@@ -169,7 +169,7 @@ def test_image_folders_are_split_by_their_bytes_and_reach_the_sites_unchanged(tm
     write(tmp_path / "train", copies | {"classes.json": b'{"0": "even"}'})
     write(tmp_path / "test", {"0/other-name.png": grey(0)})
     recipe = job(path=str(tmp_path / "train"), test_path=str(tmp_path / "test"))
-    dealt = deal(recipe, COLUMNS)
+    dealt = partition_data(recipe, COLUMNS)
     assert dealt.notes[1].startswith("2 rows of data.path")
     held = {split: [row["image"] for row in rows] for split, rows in dealt.pooled().items()}
     assert held["test"] == [grey(0)]
@@ -178,14 +178,14 @@ def test_image_folders_are_split_by_their_bytes_and_reach_the_sites_unchanged(tm
     assert not set(held["train"]) & set(held["validation"])
 
     write(tmp_path / "test", {"0/other-name.png": saved(Image.new("L", (4, 4)), compress_level=0)})
-    assert deal(recipe, COLUMNS).fingerprint() != dealt.fingerprint()
+    assert partition_data(recipe, COLUMNS).fingerprint() != dealt.fingerprint()
 
 
 def test_per_site_files_may_have_their_images_beside_them(tmp_path):
     for shade, site in enumerate(["north", "south"]):
         row = json.dumps({"image": f"scans/{site}.png", "label": site}).encode()
         write(tmp_path, {f"scans/{site}.png": grey(shade), f"{site}.jsonl": row})
-    dealt = deal(job(path=str(tmp_path), validation_share=0.0, test_share=0.0), COLUMNS)
+    dealt = partition_data(job(path=str(tmp_path), validation_share=0.0, test_share=0.0), COLUMNS)
     assert dealt.composition() == {"north": {"north": 1}, "south": {"south": 1}}
 
 

@@ -22,7 +22,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
 from fedloom.recipe.loading import anchored
 from tasks.base import Columns
-from tasks.data import formats, json_files, workbooks
+from tasks.data.formats import files, json_files, workbooks
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from tasks.data.reading import read_rows
 from tasks.instruction.task import InstructionTask
@@ -234,7 +234,7 @@ def test_bad_rows_are_left_out_and_counted_only_on_request(tmp_path):
 
 @pytest.mark.thorough
 def test_reading_a_file_imports_no_torch():
-    code = "import sys, tasks.data.given, tasks.data.inputs; sys.exit('torch' in sys.modules)"
+    code = "import sys, tasks.data.sources, tasks.data.inputs; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -324,7 +324,7 @@ def test_a_link_is_read_by_its_own_ending(tmp_path):
 
 
 def test_no_data_file_is_looked_for_on_the_hub(tmp_path):
-    for ending in formats._READERS:
+    for ending in files._READERS:
         assert anchored(("data", "path"), f"a{ending}", tmp_path) == str(tmp_path / f"a{ending}")
 
 
@@ -350,7 +350,7 @@ def test_class_numbers_become_their_names(tmp_path, monkeypatch):
     features = Features(text=Value("string"), label=ClassLabel(names=["no", "yes"]))
     stored = Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features)
     stored.to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr(formats, "load_dataset", lambda name, split: stored)
+    monkeypatch.setattr(files, "load_dataset", lambda name, split: stored)
     for source in (tmp_path / "a.parquet", "org/rows"):
         assert [row["label"] for row in read(source, LABELLED)] == ["yes", "no"]
 
@@ -396,7 +396,7 @@ def test_parquet_and_hub_data_sets(tmp_path, monkeypatch):
     Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
     assert read(tmp_path / "rows.parquet") == ROWS
     hub = {("org/rows", "train"): Dataset.from_list(ROWS)}
-    monkeypatch.setattr(formats, "load_dataset", lambda name, split: hub[name, split])
+    monkeypatch.setattr(files, "load_dataset", lambda name, split: hub[name, split])
     assert read("org/rows") == ROWS
     with pytest.raises(InputError, match="'org/other' is no file or folder here"):
         read("org/other")

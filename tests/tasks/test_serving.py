@@ -24,8 +24,8 @@ from fedloom.tensors.levels import stacked
 from fedloom.tensors.lora import at_rank
 from fedloom_cli.main import main
 from tasks.classification.mixture import second_expert
-from tasks.data.conversations import EARLIER_TURNS
 from tasks.data.images import open_image
+from tasks.data.rows.conversations import EARLIER_TURNS
 from tasks.instruction.chat_template import chat_template
 from tasks.instruction.prompts import Prompter
 from tasks.predictor import save_predictor

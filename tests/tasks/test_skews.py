@@ -12,8 +12,8 @@ from fedloom.recipe import Recipe
 from fedloom.recipe.data import PartitionSettings
 from server_app.federation.partition_record import PartitionRecord
 from tasks.base import Columns
-from tasks.data.dealing import deal
-from tasks.data.skews import draw_skew, planted_groups, whole_rows
+from tasks.data.splitting.federated import partition_data
+from tasks.data.splitting.skews import draw_skew, planted_groups, whole_rows
 from tasks.instruction.task import InstructionTask
 from tests.support import tiny
 
@@ -39,7 +39,7 @@ def job(tmp_path):
             "partition": {"kind": kind, "sites": 5} | dict(partition),
         }
         recipe = Recipe.model_validate(table | tables)
-        return recipe, deal(recipe, Columns.labelled("text", recipe.task.label_columns))
+        return recipe, partition_data(recipe, Columns.labelled("text", recipe.task.label_columns))
 
     return build
 
@@ -115,7 +115,7 @@ def test_the_papers_tree_for_a_hundred_labels():
     ],
 )
 def test_a_partition_that_cannot_be_drawn(monkeypatch, labels, settings, message):
-    monkeypatch.setattr("tasks.data.skews._MAX_DRAWS", 50)
+    monkeypatch.setattr("tasks.data.splitting.skews._MAX_DRAWS", 50)
     with pytest.raises(InputError, match=message):
         drawn(labels, **settings)
 
@@ -194,8 +194,8 @@ def test_the_label_can_name_the_site_under_the_users_own_header(job):
 
 def test_without_labels_the_language_stands_in(recipe, tmp_path):
     shards = ("partition.kind=shards", "partition.shards_per_site=1")
-    held = deal(recipe(*shards), InstructionTask.columns).composition()
+    held = partition_data(recipe(*shards), InstructionTask.columns).composition()
     assert sorted(map(list, held.values())) == [["de"], ["en"], ["es"]]
     path = tiny.save_rows(tmp_path / "rows.jsonl", [row | {"lang": ""} for row in tiny.rows()])
     with pytest.raises(InputError, match="180 of 180 rows have no lang"):
-        deal(recipe(*shards, f"data.path={path}"), InstructionTask.columns)
+        partition_data(recipe(*shards, f"data.path={path}"), InstructionTask.columns)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from client_app.privacy.noisy_sums import BoundedMeans, clipped_sum
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import encode_units, unit_losses
-from tasks.data.dealing import deal
+from tasks.data.splitting.federated import partition_data
 from tasks.registry import build_task, columns_of
 from tests.support import tiny
 from tests.support.privacy import flat, moved_weights
@@ -54,7 +54,7 @@ def sums(recipe, tmp_path_factory):
             overrides.append(f"data.test_path={tiny.save_rows(folder / 'test.jsonl', test_rows)}")
         overrides += ["privacy.unit=patient"] * (unit == "patient")
         job = recipe("privacy.epsilon=1", f"partition.kind={kind}", "partition.sites=2", *overrides)
-        dealt, found = deal(job, columns_of(job)), {}
+        dealt, found = partition_data(job, columns_of(job)), {}
         for site, splits in dealt.sites.items():
             for split, numbers in splits.items():
                 units = encode_units(task, [dealt.rows[number] for number in numbers], unit)
@@ -103,7 +103,7 @@ def test_a_patient_stays_whole_whatever_its_groups_and_the_seed(recipe, tmp_path
         job = recipe(f"data.path={path}", "privacy.epsilon=1", "privacy.unit=patient", *overrides)
         return {
             (number % 40, site, split)
-            for site, splits in deal(job, columns_of(job)).sites.items()
+            for site, splits in partition_data(job, columns_of(job)).sites.items()
             for split, numbers in splits.items()
             for number in numbers
         }
@@ -117,7 +117,7 @@ def test_a_patient_stays_whole_whatever_its_groups_and_the_seed(recipe, tmp_path
 def test_dealing_by_hash_keeps_the_shares_on_average(recipe, tmp_path, kind, at_home):
     path = tiny.save_rows(tmp_path / "rows.jsonl", by_row(tiny.rows(600)))
     job = recipe(f"data.path={path}", "privacy.epsilon=1", f"partition.kind={kind}")
-    held = deal(job, columns_of(job)).languages()
+    held = partition_data(job, columns_of(job)).languages()
     for site, language in zip(held, tiny.WORDS, strict=True):
         total = sum(counts[language] for counts in held.values())
         assert held[site][language] / total == pytest.approx(at_home, abs=0.07)
@@ -127,7 +127,7 @@ def test_a_copy_in_another_language_moves_no_other_row(recipe, tmp_path):
     def sites_of(rows):
         path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
         job = recipe("privacy.epsilon=2", f"data.path={path}", "partition.own_share=1")
-        dealt = deal(job, columns_of(job)).sites
+        dealt = partition_data(job, columns_of(job)).sites
         return {row: site for site in dealt for rows in dealt[site].values() for row in rows}
 
     rows = by_row(tiny.rows(20))

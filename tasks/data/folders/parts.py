@@ -6,12 +6,9 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.report.wording import listed
-from tasks.data.formats import is_saved_data_set
-from tasks.data.image_folders import split_folders
-from tasks.data.image_tables import METADATA, image_tables, is_image_id
-from tasks.data.labels import name_key
-from tasks.data.layout import Layout, column_key
-from tasks.data.listing import (
+from tasks.data.folders.image_folders import split_folders
+from tasks.data.folders.image_tables import METADATA, image_tables, is_image_id
+from tasks.data.folders.listing import (
     files_below,
     first_record,
     is_data_file,
@@ -19,7 +16,16 @@ from tasks.data.listing import (
     is_paper,
     plain_stem,
 )
-from tasks.data.split_names import is_bare_split, is_shard, singular, splits_in, without_split
+from tasks.data.folders.split_names import (
+    is_bare_split,
+    is_shard,
+    singular,
+    splits_in,
+    without_split,
+)
+from tasks.data.formats.files import is_saved_data_set
+from tasks.data.labels import name_key
+from tasks.data.rows.schema import Schema, column_key
 
 # Documents, code and settings. A file of any other kind may be a site's rows.
 _NO_ROWS = {
@@ -41,16 +47,16 @@ class Part:
         return f"{self.source}/{self.within}" if self.within else self.source
 
 
-def parts_of(source: str, layout: Layout, sites: set[str] | None = None) -> list[Part]:
+def parts_of(source: str, schema: Schema, sites: set[str] | None = None) -> list[Part]:
     """Either all of them name a site, or none does. `sites` are known if these are test rows."""
     folder = Path(source)
     if not (folder.is_absolute() and folder.is_dir()) or is_saved_data_set(folder):
         return [Part(source)]
     files = list(files_below(folder))
-    if layout.columns.images and _is_image_folder(folder, files, layout):
+    if schema.columns.images and _is_image_folder(folder, files, schema):
         splits = split_folders(folder, files)
         return [Part(source, splits[name], within=name) for name in splits] or [Part(source)]
-    return _named_parts(folder, _data_files(folder, files, layout), sites)
+    return _named_parts(folder, _data_files(folder, files, schema), sites)
 
 
 def require_trained_sites(parts: list[Part]) -> None:
@@ -64,21 +70,21 @@ def require_trained_sites(parts: list[Part]) -> None:
             )
 
 
-def _is_image_folder(folder: Path, files: list[Path], layout: Layout) -> bool:
+def _is_image_folder(folder: Path, files: list[Path], schema: Schema) -> bool:
     """Sites' or splits' files may have their images beside them, and an image folder a table."""
     if not any(map(is_image_file, files)):
-        return not any(is_data_file(path, layout) for path in files)
-    tables = [path for path in image_tables(files, layout) if path.parent == folder]
+        return not any(is_data_file(path, schema) for path in files)
+    tables = [path for path in image_tables(files, schema) if path.parent == folder]
     if len(tables) != 1:
         return not tables
-    image, record = layout.columns.images[0], first_record(tables[0], layout)
+    image, record = schema.columns.images[0], first_record(tables[0], schema)
     cells = {column_key(header): cell for header, cell in record.items()}
-    header = column_key(layout.mapped.get(image, image))
+    header = column_key(schema.mapped.get(image, image))
     is_a_sites = header in cells and not is_image_id(cells[header])
     return plain_stem(tables[0]).lower() == METADATA or not is_a_sites
 
 
-def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
+def _data_files(folder: Path, files: list[Path], schema: Schema) -> list[Path]:
     """Those directly in the folder or in a split's subfolder. If there are none, all below it."""
 
     def is_near(path: Path) -> bool:
@@ -86,8 +92,8 @@ def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
         return not inner or is_bare_split(outer)
 
     files = [path for path in files if not is_image_file(path)]
-    if not (chosen := [path for path in filter(is_near, files) if is_data_file(path, layout)]):
-        chosen = [path for path in files if is_data_file(path, layout)]
+    if not (chosen := [path for path in filter(is_near, files) if is_data_file(path, schema)]):
+        chosen = [path for path in files if is_data_file(path, schema)]
     if not chosen:
         raise InputError(f"The folder {folder} holds no data file. It needs one for each site.")
     stems: dict[Path, Path] = {}
@@ -103,7 +109,7 @@ def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
                     f"Cannot read {path}. Save it as .xlsx or .csv, or move it out of the folder "
                     "if it holds no rows."
                 )
-        elif path.parent.parent == folder and _has_rows(path, layout):
+        elif path.parent.parent == folder and _has_rows(path, schema):
             raise InputError(
                 f"{folder} holds data files, and so does its subfolder {path.parent.name}. Put "
                 "them side by side, or move the subfolder away."
@@ -111,8 +117,8 @@ def _data_files(folder: Path, files: list[Path], layout: Layout) -> list[Path]:
     return chosen
 
 
-def _has_rows(path: Path, layout: Layout) -> bool:
-    return is_data_file(path, layout) and layout.fits(first_record(path, layout))
+def _has_rows(path: Path, schema: Schema) -> bool:
+    return is_data_file(path, schema) and schema.fits(first_record(path, schema))
 
 
 def _named_parts(folder: Path, files: list[Path], sites: set[str] | None) -> list[Part]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedloom.errors import InputError
-from tasks.data.cells import Number
-from tasks.data.layout import Layout, Records
+from tasks.data.formats.text_files import open_text
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.text_files import open_text
+from tasks.data.rows.cells import Number
+from tasks.data.rows.schema import Records, Schema
 
 _CHUNK = 2**20
 _LOOK_AHEAD = 1000
@@ -29,19 +29,19 @@ _FIXES = {  # by what stands where the parser stopped
 }
 
 
-def json_records(path: Path, layout: Layout, notes: list[str]) -> Records:
-    with open_text(path, layout.encoding) as file:
-        records = _Scanner(file, path, layout).records()
+def json_records(path: Path, schema: Schema, notes: list[str]) -> Records:
+    with open_text(path, schema.encoding) as file:
+        records = _Scanner(file, path, schema).records()
         first = list(islice(records, 2))
-        if len(first) == 1 and (key := _wrapped_list(first[0][1], layout)):
+        if len(first) == 1 and (key := _wrapped_list(first[0][1], schema)):
             yield from ((f"row {n} of {key!r}", row) for n, row in enumerate(first[0][1][key], 1))
         else:
             yield from chain(first, records)
 
 
-def _wrapped_list(only: Any, layout: Layout) -> str | None:
+def _wrapped_list(only: Any, schema: Schema) -> str | None:
     """The key of the rows in a file such as {"version": 2, "data": [...]}."""
-    if not isinstance(only, dict) or layout.fits(only):
+    if not isinstance(only, dict) or schema.fits(only):
         return None
     lists = [key for key, v in only.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else None
@@ -61,8 +61,8 @@ class _TooLongError(ValueError):
 
 
 class _Scanner:
-    def __init__(self, file: IO[str], path: Path, layout: Layout) -> None:
-        self._file, self._path, self._layout = file, path, layout
+    def __init__(self, file: IO[str], path: Path, schema: Schema) -> None:
+        self._file, self._path, self._schema = file, path, schema
         self._text, self._position, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(
             parse_int=Number, parse_float=Number, object_pairs_hook=_without_repeats
@@ -106,7 +106,7 @@ class _Scanner:
             self._position += 1
             if not self._starts_list_of_objects():
                 self._value()
-            elif has_rows or self._layout.sources([key]):  # two lists, or one long conversation
+            elif has_rows or self._schema.sources([key]):  # two lists, or one long conversation
                 raise _TooLongError
             else:
                 has_rows = True

@@ -14,10 +14,10 @@ from datasets import ClassLabel, Dataset, Features, disable_progress_bars, load_
 from pyarrow import parquet
 
 from fedloom.errors import InputError, first_line
-from tasks.data.csv_files import delimited_records
-from tasks.data.json_files import json_records
-from tasks.data.layout import Layout, Records
-from tasks.data.workbooks import workbook_records
+from tasks.data.formats.csv_files import delimited_records
+from tasks.data.formats.json_files import json_records
+from tasks.data.formats.workbooks import workbook_records
+from tasks.data.rows.schema import Records, Schema
 
 _BATCH_ROWS = 1000
 
@@ -36,7 +36,7 @@ def is_saved_data_set(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
-def file_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+def file_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     """Adds to `notes` what it found out about the file as a whole."""
     if is_saved_data_set(path):
         return _saved_records(path)
@@ -50,7 +50,7 @@ def file_records(path: Path, layout: Layout, notes: list[str]) -> Records:
             f"Cannot tell the format of {path}. Save it as .jsonl, .json, .csv or .tsv (plain or "
             ".gz), .xlsx or .parquet."
         )
-    return _READERS[ending](path, layout, notes)
+    return _READERS[ending](path, schema, notes)
 
 
 def hub_records(name: str, split: str) -> Records:
@@ -72,12 +72,12 @@ def _saved_records(path: Path) -> Records:
     return _stored_values(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
 
 
-def _parquet_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+def _parquet_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     try:
         with parquet.ParquetFile(path) as file:
-            schema = file.schema_arrow
-            is_described = b"huggingface" in (schema.metadata or {})
-            features = Features.from_arrow_schema(schema) if is_described else {}
+            arrow_schema = file.schema_arrow
+            is_described = b"huggingface" in (arrow_schema.metadata or {})
+            features = Features.from_arrow_schema(arrow_schema) if is_described else {}
             yield from _stored_values(file.iter_batches(_BATCH_ROWS), features)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise _not_parquet(path, error) from error
@@ -100,7 +100,7 @@ def _stored_values(batches: Iterable[Any], features: dict[str, Any]) -> Records:
         yield f"row {number}", record | named
 
 
-_READERS: dict[str, Callable[[Path, Layout, list[str]], Records]] = {
+_READERS: dict[str, Callable[[Path, Schema, list[str]], Records]] = {
     ".jsonl": json_records,
     ".ndjson": json_records,
     ".json": json_records,

@@ -11,13 +11,13 @@ from datasets import Dataset
 
 from fedloom.errors import InputError
 from tasks.base import Columns, Task
-from tasks.data.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
-from tasks.data.findings import Findings
-from tasks.data.given import SITE_COLUMN, Files, Tables, read_parts
 from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import as_dataset, row_labels, row_languages
-from tasks.data.splits import contents
+from tasks.data.rows.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
+from tasks.data.rows.problems import ReadLog
+from tasks.data.sources import SITE_COLUMN, Files, Tables, read_parts
+from tasks.data.splitting.splits import contents
 
 _SAMPLE_ROWS = 5
 _PROBLEMS_KEPT = 20
@@ -25,7 +25,7 @@ _MEASURED_ROWS = 5000  # by the tokenizer, spread evenly over the file
 
 
 @dataclass
-class Survey:
+class DataSummary:
     rows: int = 0  # the usable ones
     splits: dict[str, int] = field(default_factory=dict)  # if the names of files give any
     sites: dict[str, int] = field(default_factory=dict)  # likewise
@@ -47,11 +47,11 @@ class Survey:
             self.problems.append(problem)
 
 
-def survey(files: Files, columns: Columns) -> tuple[Survey, Dataset]:
+def summarise(files: Files, columns: Columns) -> tuple[DataSummary, Dataset]:
     """Raises an `InputError` only for a fault of a whole file."""
-    findings = Findings(goes_on=True)
+    findings = ReadLog(goes_on=True)
     tables = read_parts(files, columns, findings, labels=[])
-    found = Survey(columns=findings.headers)
+    found = DataSummary(columns=findings.headers)
     found.notes = [note.removeprefix(f"{files.path}: ") for note in findings.notes]
     for part, table in tables.items():
         if not len(table) and not findings.problems_of(part.name):
@@ -77,7 +77,7 @@ def _own_columns(tables: Tables) -> list[str]:
     return [name for name in next(iter(tables.values())).column_names if name != SITE_COLUMN]
 
 
-def count_tokens(found: Survey, rows: Dataset, task: Task) -> None:
+def count_tokens(found: DataSummary, rows: Dataset, task: Task) -> None:
     stride = -(-len(rows) // _MEASURED_ROWS)
     try:
         examples = task.encode(rows.select(range(0, len(rows), stride)).to_list())
@@ -89,7 +89,7 @@ def count_tokens(found: Survey, rows: Dataset, task: Task) -> None:
         found.truncated = sum(example.truncated for example in examples) / len(examples)
 
 
-def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
+def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
     labels, keys = row_labels(rows, columns), contents(rows, columns)
     found.rows, found.duplicates = len(rows), len(rows) - len(set(keys))
     found.labels = dict(sorted(Counter(map(", ".join, labels)).items()))
@@ -118,7 +118,7 @@ def _describe(found: Survey, rows: Dataset, columns: Columns) -> None:
         _describe_conversations(found, rows)
 
 
-def _describe_conversations(found: Survey, rows: Dataset) -> None:
+def _describe_conversations(found: DataSummary, rows: Dataset) -> None:
     turns = [earlier_turns(row) for row in rows]
     found.lengths[EARLIER_TURNS] = _spread([sum(len(t["content"]) for t in own) for own in turns])
     if learnt := sum(is_learnt(turn) for own in turns for turn in own):

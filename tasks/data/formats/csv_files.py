@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedloom.errors import InputError
-from tasks.data.cells import Absent, Unquoted
-from tasks.data.layout import Layout, Records
+from tasks.data.formats.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
+from tasks.data.formats.text_files import open_text
 from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
-from tasks.data.text_files import open_text
+from tasks.data.rows.cells import Absent, Unquoted
+from tasks.data.rows.schema import Records, Schema
 
 _DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
@@ -22,39 +22,39 @@ _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|^\s|\s$|^$')
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's own first line
 
 
-def delimited_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+def delimited_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path, layout.encoding, newline="") as file:
+    with open_text(path, schema.encoding, newline="") as file:
         lines = _bounded_lines(file, path)
         first = list(islice(lines, HEADER_SEARCH_LINES))
         delimiters = _DELIMITERS if ".csv" in path.name.lower() else "\t" + _DELIMITERS
         if first and (declared := _DECLARED.fullmatch(first[0])):
             delimiters, first[0] = declared[1], "\n"
-        delimiter, place = _find_delimiter(first, delimiters, layout)
+        delimiter, place = _find_delimiter(first, delimiters, schema)
         heading = first[place] if first else ""
         # Then a space follows the delimiter in the rows too.
         spaced = f"{delimiter} " in _QUOTED.sub("", heading)
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        if delimiter == "\t" and _has_bare_quotes(path, layout, place):
+        if delimiter == "\t" and _has_bare_quotes(path, schema, place):
             notes.append("Each line is a row, and double quotes are read as part of the text.")
             dialect["quoting"] = csv.QUOTE_NONE
         cells = _cells(chain(first, lines), path, dialect, heading)
-        yield from table_records(cells, path, layout, notes, delimiter)
+        yield from table_records(cells, path, schema, notes, delimiter)
 
 
-def has_header(path: Path, layout: Layout) -> bool:
+def has_header(path: Path, schema: Schema) -> bool:
     """Whether a text file is a table of the task's rows."""
-    with open_text(path, layout.encoding) as file:
+    with open_text(path, schema.encoding) as file:
         first = list(islice(_bounded_lines(file, path), HEADER_SEARCH_LINES))
-    return any(layout.fits(_split(line, delimiter)) for line in first for delimiter in _DELIMITERS)
+    return any(schema.fits(_split(line, delimiter)) for line in first for delimiter in _DELIMITERS)
 
 
-def _has_bare_quotes(path: Path, layout: Layout, header_place: int) -> bool:
+def _has_bare_quotes(path: Path, schema: Schema, header_place: int) -> bool:
     """Databases and scripts write tabs without any quoting, and spreadsheets with it.
 
     Read as quoted, one text that opens a quote would swallow the rows up to the next quote.
     """
-    with open_text(path, layout.encoding, newline="") as file:
+    with open_text(path, schema.encoding, newline="") as file:
         lines = islice(_bounded_lines(file, path), header_place, None)
         tabs, is_bare = next(lines, "").count("\t"), False
         for line in filter(str.strip, lines):
@@ -66,12 +66,12 @@ def _has_bare_quotes(path: Path, layout: Layout, header_place: int) -> bool:
         return is_bare
 
 
-def _find_delimiter(first: list[str], delimiters: str, layout: Layout) -> tuple[str, int]:
+def _find_delimiter(first: list[str], delimiters: str, schema: Schema) -> tuple[str, int]:
     """The one that gives the best header, and that header's place."""
 
     def rank(choice: tuple[str, int]) -> tuple[int, ...]:
         delimiter, index = choice
-        return header_rank((index, _split(first[index], delimiter)), layout)
+        return header_rank((index, _split(first[index], delimiter)), schema)
 
     if not first:
         return delimiters[0], 0

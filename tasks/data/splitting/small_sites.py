@@ -11,16 +11,16 @@ from datasets import Dataset
 
 from fedloom.recipe import SiteRecipe, TaskSettings
 from tasks.base import Columns
-from tasks.data.given import GivenRows
 from tasks.data.labels import Labels
 from tasks.data.reading import row_labels
-from tasks.data.splits import Numbers, SplitKey, SplitRows, position_of, split_rows
+from tasks.data.sources import SourceRows
+from tasks.data.splitting.splits import Numbers, SplitKey, SplitRows, position_of, split_rows
 
 _NEAREST = {"validation": 0.0, "train": 0.5, "test": 1.0}
 
 
 def split_one_site(
-    given: GivenRows, columns: Columns, recipe: SiteRecipe, unit: str | None = None, least: int = 1
+    given: SourceRows, columns: Columns, recipe: SiteRecipe, unit: str | None = None, least: int = 1
 ) -> SplitRows:
     """For a job without privacy, at a site that knows no other's rows.
 

@@ -13,12 +13,12 @@ from fedloom.errors import InputError
 from fedloom.recipe import Label
 from fedloom.report.wording import listed
 from tasks.base import Columns
-from tasks.data.findings import Findings
-from tasks.data.folders import Part, parts_of, require_trained_sites
+from tasks.data.folders.parts import Part, parts_of, require_trained_sites
 from tasks.data.labels import name_key
-from tasks.data.layout import Layout
 from tasks.data.reading import as_dataset, read_part, require_rows
-from tasks.data.records import records_of
+from tasks.data.rows.problems import ReadLog
+from tasks.data.rows.records import records_of
+from tasks.data.rows.schema import Schema
 from tasks.data.spellings import (
     NO_LABEL,
     id_spellings,
@@ -57,7 +57,7 @@ class Files(Protocol):
 
 
 @dataclass(frozen=True)
-class GivenRows:
+class SourceRows:
     train: Dataset  # all that is left for Fedloom to split
     validation: Dataset | None = None
     test: Dataset | None = None
@@ -66,7 +66,7 @@ class GivenRows:
 
 def is_by_site(files: Files, columns: Columns) -> bool:
     """Whether the rows will have `SITE_COLUMN`."""
-    return parts_of(str(files.path), _layout(files, columns))[0].site is not None
+    return parts_of(str(files.path), _schema(files, columns))[0].site is not None
 
 
 def read_splits(
@@ -75,13 +75,13 @@ def read_splits(
     warn: Callable[[str], None] | None = None,
     labels: Sequence[Label] | None = None,
     private: bool = False,
-) -> GivenRows:
+) -> SourceRows:
     """Each label and id gets one spelling in all rows.
 
     `labels` are a simulation's, and empty if the rows are to decide. A real site gives none, or
     its rows' fingerprint would tell a coordinator which labels it holds.
     """
-    findings = Findings(goes_on=files.skip_bad_rows)
+    findings = ReadLog(goes_on=files.skip_bad_rows)
     tables = read_parts(files, columns, findings, labels, private)
     for part, table in tables.items():
         require_rows(part.name, table, findings)
@@ -95,22 +95,22 @@ def read_splits(
     if (train := joined("train")) is None:
         raise InputError(f"{files.path} has no rows to train on: its names give only other splits.")
     named = frozenset(filter(None, findings.headers.values()))
-    return GivenRows(train, joined("validation"), joined("test"), named)
+    return SourceRows(train, joined("validation"), joined("test"), named)
 
 
 def read_parts(
     files: Files,
     columns: Columns,
-    findings: Findings,
+    findings: ReadLog,
     labels: Sequence[Label] | None = None,
     private: bool = False,
 ) -> Tables:
-    layout, tables = _layout(files, columns), {}
-    parts = _parts(files, layout)
+    schema, tables = _schema(files, columns), {}
+    parts = _parts(files, schema)
     require_trained_sites(parts)
     # Training rows first, since an id keeps its first spelling.
     for part in sorted(parts, key=lambda part: part.split != "train"):
-        table = read_part(part, layout, findings)
+        table = read_part(part, schema, findings)
         if part.site is not None:
             table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))
         tables[part] = table
@@ -119,7 +119,7 @@ def read_parts(
         tables = _with_one_spelling(tables, column, own or [], findings)
         tables = _without_missing_labels(tables, column, own, findings)
     # A unit's rows may respell each other. In a private job, no other row may.
-    ids = layout.naming.difference(columns.labels, ["lang"], columns.optional if private else ())
+    ids = schema.naming.difference(columns.labels, ["lang"], columns.optional if private else ())
     for column in sorted(ids) + [SITE_COLUMN] * any(part.site for part in tables):
         if changes := id_spellings(spelling_groups(tables.values(), column)):
             tables = {part: respelled(table, column, changes) for part, table in tables.items()}
@@ -132,28 +132,28 @@ def read_parts(
 
 def count_missing(files: Files, columns: Columns) -> int:
     """How many of the columns that a task needs the first row lacks."""
-    layout = _layout(files, columns)
+    schema = _schema(files, columns)
     try:
-        _, record = next(records_of(parts_of(str(files.path), layout)[0], layout, []))
+        _, record = next(records_of(parts_of(str(files.path), schema)[0], schema, []))
     except (InputError, StopIteration):
         record = None
     if not isinstance(record, dict):
         # If a folder has a fault, it is a task with images that can name it.
         return len(columns.required) + (bool(columns.images) != Path(str(files.path)).is_dir())
-    return len(layout.lacking(record))
+    return len(schema.lacking(record))
 
 
-def _layout(files: Files, columns: Columns) -> Layout:
-    return Layout(columns.read_from(files.columns), files.encoding)
+def _schema(files: Files, columns: Columns) -> Schema:
+    return Schema(columns.read_from(files.columns), files.encoding)
 
 
-def _parts(files: Files, layout: Layout) -> list[Part]:
+def _parts(files: Files, schema: Schema) -> list[Part]:
     if files.path is None:
         raise InputError("data.path: a simulation needs this key. It says where the rows are.")
-    parts = parts_of(str(files.path), layout)
+    parts = parts_of(str(files.path), schema)
     if not files.test_path:
         return parts
-    tests = parts_of(str(files.test_path), layout, {part.site for part in parts if part.site})
+    tests = parts_of(str(files.test_path), schema, {part.site for part in parts if part.site})
     for split in ("test", "validation", "train"):  # a folder may hold the other splits too
         if own := [replace(part, split="test") for part in tests if part.split == split]:
             break
@@ -171,7 +171,7 @@ def _parts(files: Files, layout: Layout) -> list[Part]:
 
 
 def _with_one_spelling(
-    tables: Tables, column: str, given: Sequence[str], findings: Findings
+    tables: Tables, column: str, given: Sequence[str], findings: ReadLog
 ) -> Tables:
     if changes := label_spellings(spelling_groups(tables.values(), column), given):
         merged = listed([f"{other[:40]!r} as {one[:40]!r}" for other, one in changes.items()])
@@ -180,7 +180,7 @@ def _with_one_spelling(
 
 
 def _without_missing_labels(
-    tables: Tables, column: str, given: Sequence[str] | None, findings: Findings
+    tables: Tables, column: str, given: Sequence[str] | None, findings: ReadLog
 ) -> Tables:
     """Where the job lists its labels, that list says what -1 is, and sites leave others out."""
     held = {part: set(spelling_groups([table], column)) for part, table in tables.items()}

@@ -8,9 +8,9 @@ from itertools import chain, pairwise
 from typing import Any
 
 from tasks.base import Columns
-from tasks.data.cells import is_filled
-from tasks.data.findings import AmbiguityError, how_to_name
-from tasks.data.marks import LEARNT_IF
+from tasks.data.rows.cells import is_filled
+from tasks.data.rows.marks import LEARNT_IF
+from tasks.data.rows.problems import AmbiguityError, how_to_name
 
 Records = Iterator[tuple[str, Any]]  # each with the place that it came from
 
@@ -34,7 +34,7 @@ def column_key(name: str) -> str:
     return _SPACING.sub(" ", unicodedata.normalize("NFC", name)).strip().lower()
 
 
-class Layout:
+class Schema:
     """What a reader knows of a file beforehand."""
 
     def __init__(

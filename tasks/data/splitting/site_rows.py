@@ -17,8 +17,8 @@ from fedloom.recipe import Label
 from fedloom.recipe.data import DataSettings
 from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns
-from tasks.data.given import read_splits
-from tasks.data.splits import joined
+from tasks.data.sources import read_splits
+from tasks.data.splitting.splits import joined
 
 _NUMBER = "<u4"
 
@@ -42,7 +42,7 @@ class Source(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Allotment:
+class SiteRows:
     """It goes with each message, since on disk it would tell a private site's size."""
 
     source: str  # as JSON

@@ -7,14 +7,14 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tasks.data.cells import as_text, is_filled
-from tasks.data.findings import AmbiguityError, BlankError, how_to_ignore, how_to_name
-from tasks.data.layout import Layout, column_key
 from tasks.data.limits import MAX_TURNS
-from tasks.data.marks import says_to_learn
-from tasks.data.turns import REASONING as REASONING
-from tasks.data.turns import Turn as Turn
-from tasks.data.turns import as_turn, as_turns, parsed
+from tasks.data.rows.cells import as_text, is_filled
+from tasks.data.rows.marks import says_to_learn
+from tasks.data.rows.problems import AmbiguityError, BlankError, how_to_ignore, how_to_name
+from tasks.data.rows.schema import Schema, column_key
+from tasks.data.rows.turns import REASONING as REASONING
+from tasks.data.rows.turns import Turn as Turn
+from tasks.data.rows.turns import as_turn, as_turns, parsed
 
 EARLIER_TURNS = "earlier_turns"  # JSON text; only files with such turns have the column
 
@@ -45,9 +45,9 @@ def beginnings(rows: Iterable[Mapping[str, Any]]) -> list[int]:
     return [next((wholes[s] for s in own if s in wholes), n) for n, own in enumerate(stages)]
 
 
-def require_good_response(record: dict[str, Any], layout: Layout) -> None:
+def require_good_response(record: dict[str, Any], schema: Schema) -> None:
     """An error and not a row less, since a `label` of false may as well be the right answer."""
-    for header, cell in layout.marks(record).items():
+    for header, cell in schema.marks(record).items():
         key, value = column_key(header).replace(" ", "_"), str(cell).strip().lower()
         # Beside other shapes than that of preference data, a label of 0 or "no" is a class.
         is_class = key == "label" and "completion" not in map(column_key, record)
@@ -62,7 +62,7 @@ def require_good_response(record: dict[str, Any], layout: Layout) -> None:
 
 
 def with_conversation(
-    cells: dict[str, Any], layout: Layout, passed_over: list[str]
+    cells: dict[str, Any], schema: Schema, passed_over: list[str]
 ) -> dict[str, Any]:
     """Fills in `instruction`, `output` and the earlier turns, from whichever shape a row has."""
     ask, answer, messages = cells.get("instruction"), cells.get("output"), cells.get("messages")
@@ -78,10 +78,10 @@ def with_conversation(
     elif "system" not in cells and "history" not in cells:
         return cells
     else:
-        return cells | _packed(_plain_system(cells, layout) + _history(cells.get("history")))
+        return cells | _packed(_plain_system(cells, schema) + _history(cells.get("history")))
 
     turns = _with_beginning(turns, cells)
-    if layout.learns_responses:
+    if schema.learns_responses:
         turns = _through_last_response(turns, passed_over)
     response = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
     if not turns and not response:
@@ -90,7 +90,7 @@ def with_conversation(
         raise ValueError("a conversation must end with a user's turn and the response to it.")
     *earlier, last = turns
     exchange = {"instruction": last["content"], "output": response.get("content")}
-    if REASONING in response and layout.learns_responses:
+    if REASONING in response and schema.learns_responses:
         exchange[REASONING] = response[REASONING]
     return cells | exchange | _packed(earlier)
 
@@ -151,11 +151,11 @@ def _system(cells: dict[str, Any]) -> list[Turn]:
     return [as_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
 
 
-def _plain_system(cells: dict[str, Any], layout: Layout) -> list[Turn]:
+def _plain_system(cells: dict[str, Any], schema: Schema) -> list[Turn]:
     """Beside plain rows, a column called "system" may as well name an organ system."""
-    if "system" in layout.mapped:
+    if "system" in schema.mapped:
         return _system(cells)
-    if layout.has_other_system or not as_text(cells.get("system"), "system").strip():
+    if schema.has_other_system or not as_text(cells.get("system"), "system").strip():
         return []
     raise AmbiguityError(
         "cannot tell whether the column 'system' is a system prompt. If it is, name it in "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedloom.recipe.seeds import derive_seed, unit_interval
-from tasks.data.skews import Counts, Shares
+from tasks.data.splitting.skews import Counts, Shares
 
 Partition = dict[str, list[int]]
 

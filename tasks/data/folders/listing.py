@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from tasks.data.csv_files import has_header
-from tasks.data.formats import file_format, file_records, is_saved_data_set
-from tasks.data.layout import Layout
-from tasks.data.text_files import open_text
+from tasks.data.formats.csv_files import has_header
+from tasks.data.formats.files import file_format, file_records, is_saved_data_set
+from tasks.data.formats.text_files import open_text
+from tasks.data.rows.schema import Schema
 
 _STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "lost+found", "__pycache__", "_SUCCESS")
 _OF_THE_HUB = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
@@ -48,20 +48,20 @@ def is_paper(path: Path) -> bool:
     return path.name.lower().startswith(_PAPERS)
 
 
-def is_data_file(path: Path, layout: Layout) -> bool:
+def is_data_file(path: Path, schema: Schema) -> bool:
     if file_format(path) != ".txt":
         return file_format(path) is not None or path.is_dir()
     try:
-        with open_text(path, layout.encoding) as file:  # a table, or notes on the other files
-            return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, layout)
+        with open_text(path, schema.encoding) as file:  # a table, or notes on the other files
+            return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, schema)
     except InputError:
         return not is_paper(path)  # reading it will name the cause
 
 
-def first_record(path: Path, layout: Layout) -> dict[str, Any]:
+def first_record(path: Path, schema: Schema) -> dict[str, Any]:
     """Empty if there is none to be read."""
     try:
-        _, record = next(file_records(path, layout, []))
+        _, record = next(file_records(path, schema, []))
     except (InputError, StopIteration):
         return {}
     return record if isinstance(record, dict) else {}

@@ -14,10 +14,10 @@ from openpyxl import load_workbook
 from openpyxl.utils import column_index_from_string
 
 from fedloom.errors import InputError, first_line
-from tasks.data.cells import Number, Unusable
-from tasks.data.layout import Layout, Records
+from tasks.data.formats.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
 from tasks.data.limits import MAX_WORKBOOK_BYTES
-from tasks.data.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
+from tasks.data.rows.cells import Number, Unusable
+from tasks.data.rows.schema import Records, Schema
 
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000, 0.00 or 0%
@@ -29,7 +29,7 @@ _NEVER_CALCULATED = Unusable(
 )
 
 
-def workbook_records(path: Path, layout: Layout, notes: list[str]) -> Records:
+def workbook_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     # openpyxl warns of each feature that it would lose by saving, which we never do.
     warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")
     try:
@@ -39,9 +39,9 @@ def workbook_records(path: Path, layout: Layout, notes: list[str]) -> Records:
                     f"{path} unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV."
                 )
         with closing(load_workbook(path, read_only=True)) as book:
-            sheet = _sheet_with_rows(book, path, layout, notes)
+            sheet = _sheet_with_rows(book, path, schema, notes)
             lines = _with_merged_cells(_lines(sheet, path), sheet)
-            yield from table_records(lines, path, layout, notes, delimiter=None)
+            yield from table_records(lines, path, schema, notes, delimiter=None)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # those of zipfile, of the XML parser and of openpyxl
@@ -51,10 +51,10 @@ def workbook_records(path: Path, layout: Layout, notes: list[str]) -> Records:
         ) from error
 
 
-def _sheet_with_rows(book: Any, path: Path, layout: Layout, notes: list[str]) -> Any:
+def _sheet_with_rows(book: Any, path: Path, schema: Schema, notes: list[str]) -> Any:
     def rank(sheet: Any) -> tuple[int, ...]:
         first = islice(_lines(sheet, path), HEADER_SEARCH_LINES)
-        return max((header_rank(line, layout) for line in first), default=(0,))
+        return max((header_rank(line, schema) for line in first), default=(0,))
 
     ranks = {sheet: rank(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
     fitting = [repr(sheet.title) for sheet, rank in ranks.items() if rank[0]]

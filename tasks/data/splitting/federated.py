@@ -15,13 +15,13 @@ from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns, Row
-from tasks.data import partitions
-from tasks.data.given import SITE_COLUMN, GivenRows, is_by_site, read_splits
-from tasks.data.partitions import Partition
 from tasks.data.reading import row_labels, row_languages, with_mapping
-from tasks.data.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
-from tasks.data.small_sites import fill_splits, usable_rows
-from tasks.data.splits import (
+from tasks.data.sources import SITE_COLUMN, SourceRows, is_by_site, read_splits
+from tasks.data.splitting import partitions
+from tasks.data.splitting.partitions import Partition
+from tasks.data.splitting.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
+from tasks.data.splitting.small_sites import fill_splits, usable_rows
+from tasks.data.splitting.splits import (
     Numbers,
     SplitKey,
     SplitRows,
@@ -38,7 +38,7 @@ _ASSUMED_LABEL_SIZE = 10**6  # in a private job, whose partition may not follow 
 
 
 @dataclass
-class Deal:
+class FederatedData:
     divided: SplitRows  # before the rows were dealt
     columns: Columns
     terms: Terms  # every site's
@@ -99,10 +99,12 @@ class Deal:
             for split, rows in splits.items()
             for row in rows
         )
-        schema = pa.schema(
+        arrow_schema = pa.schema(
             {"row": pa.int64(), "site": pa.string(), "split": pa.string()}, {"format": "1"}
         )
-        return pa.table([[place[n] for place in places] for n in range(len(schema))], schema=schema)
+        return pa.table(
+            [[place[n] for place in places] for n in range(len(arrow_schema))], schema=arrow_schema
+        )
 
     def fingerprint(self) -> str:
         return fingerprint(self.rows, self.sites)
@@ -116,9 +118,9 @@ class Deal:
         }
 
 
-def deal(
+def partition_data(
     recipe: Recipe, columns: Columns, terms: Terms | None = None, first_rules: bool = False
-) -> Deal:
+) -> FederatedData:
     """Splits first and partitions second, so every split of a site is mixed alike.
 
     Given `terms` settle the unit. A job that began under the `first_rules` keeps them: the hash
@@ -149,7 +151,9 @@ def deal(
         )
     usable = usable_rows(divided.rows, columns, recipe.task)
     listed = recipe.task.label_set if columns.labels else []
-    result = Deal(divided, columns, terms, usable, site_column == SITE_COLUMN, listed, notes)
+    result = FederatedData(
+        divided, columns, terms, usable, site_column == SITE_COLUMN, listed, notes
+    )
     result.sites = _partition(recipe, result, site_column)
     if not (recipe.privacy or first_rules):
         fill_splits(
@@ -169,20 +173,22 @@ def _site_column(recipe: Recipe, columns: Columns, first_rules: bool) -> str | N
     return named
 
 
-def _read(recipe: Recipe, columns: Columns) -> tuple[GivenRows, list[str]]:
+def _read(recipe: Recipe, columns: Columns) -> tuple[SourceRows, list[str]]:
     notes: list[str] = []
     labels, is_private = recipe.task.label_set, recipe.privacy is not None
     return read_splits(recipe.data, columns, notes.append, labels, is_private), notes
 
 
-def _implied_unit(recipe: Recipe, given: GivenRows, columns: Columns) -> str | None:
+def _implied_unit(recipe: Recipe, given: SourceRows, columns: Columns) -> str | None:
     """The groups of a built-in data set are no people: they only keep like rows in one split."""
     if not recipe.privacy or recipe.privacy.unit or str(recipe.data.path).startswith(BUILT_IN_DATA):
         return None
     return group_unit(given, columns)
 
 
-def _partition(recipe: Recipe, result: Deal, site_column: str | None) -> dict[str, Numbers]:
+def _partition(
+    recipe: Recipe, result: FederatedData, site_column: str | None
+) -> dict[str, Numbers]:
     by_split, sites = result.divided.numbers, partitions.numbered_sites(recipe.partition.sites)
     if site_column:
         values = [value.strip() for value in result.rows[site_column][:]]
@@ -212,7 +218,9 @@ def _named_sites(names: list[str], held_out_names: list[str]) -> list[str]:
     return sites
 
 
-def _deal_unskewed(recipe: Recipe, result: Deal, sites: list[str], split: str) -> Partition:
+def _deal_unskewed(
+    recipe: Recipe, result: FederatedData, sites: list[str], split: str
+) -> Partition:
     rows, columns, chosen = result.rows, result.columns, result.divided.numbers[split]
     seed = derive_seed(recipe.seed, "deal", split)
     by_language, own_share = recipe.partition.kind == "language", recipe.partition.own_share
@@ -229,7 +237,7 @@ def _deal_unskewed(recipe: Recipe, result: Deal, sites: list[str], split: str) -
 
 
 def _deal_skewed(
-    recipe: Recipe, result: Deal, by_split: Numbers, sites: list[str]
+    recipe: Recipe, result: FederatedData, by_split: Numbers, sites: list[str]
 ) -> dict[str, Partition]:
     """Deals by a drawn table of shares, and notes the table and its groups in `result`."""
     labels, known = _skewed_labels(recipe, result)
@@ -266,7 +274,7 @@ def _deal_skewed(
     return dealt
 
 
-def _skewed_labels(recipe: Recipe, result: Deal) -> tuple[list[Label], list[Label]]:
+def _skewed_labels(recipe: Recipe, result: FederatedData) -> tuple[list[Label], list[Label]]:
     """What the partition takes for each row's label, and for the set of labels."""
     rows, columns = result.rows, result.columns
     if recipe.partition.kind == "quantity":

@@ -6,20 +6,20 @@ from typing import Any
 
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe.loading import BUILT_IN_DATA
-from tasks.data.cells import Unquoted, Unusable, as_image, as_name, as_text
-from tasks.data.cldr import cldr_rows
-from tasks.data.conversations import EARLIER_TURNS, require_good_response, with_conversation
-from tasks.data.digits import digit_rows
-from tasks.data.findings import BlankError, NoColumnError
-from tasks.data.folders import Part
-from tasks.data.formats import file_records, hub_records, is_saved_data_set
-from tasks.data.icd10 import icd10_rows
-from tasks.data.image_folders import image_records
+from tasks.data.built_in.cldr import cldr_rows
+from tasks.data.built_in.digits import digit_rows
+from tasks.data.built_in.icd10 import icd10_rows
+from tasks.data.folders.image_folders import image_records
+from tasks.data.folders.listing import is_image_file
+from tasks.data.folders.parts import Part
+from tasks.data.formats.files import file_records, hub_records, is_saved_data_set
 from tasks.data.languages import normalise_language
-from tasks.data.layout import Layout, Records
 from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.listing import is_image_file
-from tasks.data.turns import REASONING
+from tasks.data.rows.cells import Unquoted, Unusable, as_image, as_name, as_text
+from tasks.data.rows.conversations import EARLIER_TURNS, require_good_response, with_conversation
+from tasks.data.rows.problems import BlankError, NoColumnError
+from tasks.data.rows.schema import Records, Schema
+from tasks.data.rows.turns import REASONING
 
 _BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {
     f"{BUILT_IN_DATA}cldr": cldr_rows,
@@ -28,7 +28,7 @@ _BUILT_IN: dict[str, Callable[[], Iterator[Mapping[str, Any]]]] = {
 }
 
 
-def records_of(part: Part, layout: Layout, notes: list[str]) -> Records:
+def records_of(part: Part, schema: Schema, notes: list[str]) -> Records:
     source, path = part.source, Path(part.source)
     if source.startswith(BUILT_IN_DATA):
         if source not in _BUILT_IN:
@@ -37,13 +37,13 @@ def records_of(part: Part, layout: Layout, notes: list[str]) -> Records:
     if not path.is_absolute():
         return hub_records(source, part.split)
     is_folder = path.is_dir() and not is_saved_data_set(path)
-    if layout.columns.images and (is_folder or is_image_file(path)):
-        return image_records(path, part.within, layout, notes)
-    return file_records(path, layout, notes)
+    if schema.columns.images and (is_folder or is_image_file(path)):
+        return image_records(path, part.within, schema, notes)
+    return file_records(path, schema, notes)
 
 
 def checked_row(
-    record: Any, layout: Layout, folder: Path, passed_over: list[str]
+    record: Any, schema: Schema, folder: Path, passed_over: list[str]
 ) -> dict[str, Any]:
     """Raises a `ValueError` that says why the record cannot be used. No other record has a say."""
     if not isinstance(record, dict):
@@ -51,13 +51,13 @@ def checked_row(
         raise ValueError(
             record.reason if is_known else "a row must be an object with named columns."
         )
-    columns, cells = layout.columns, layout.cells(record)
-    if layout.takes_conversations:
-        cells = with_conversation(cells, layout, passed_over)
+    columns, cells = schema.columns, schema.cells(record)
+    if schema.takes_conversations:
+        cells = with_conversation(cells, schema, passed_over)
     if not all(map(cells.__contains__, columns.required)):
-        if layout.fits(record):
+        if schema.fits(record):
             raise BlankError("the conversation is empty.")
-        raise NoColumnError(layout.missing(record))
+        raise NoColumnError(schema.missing(record))
     row: dict[str, Any] = {}
     characters = 0
     for name in columns.names:
@@ -67,7 +67,7 @@ def checked_row(
         elif value is None:
             row[name] = ""
         else:
-            row[name] = as_name(value, name) if name in layout.naming else as_text(value, name)
+            row[name] = as_name(value, name) if name in schema.naming else as_text(value, name)
             characters += len(row[name])
         if name in columns.required and not row[name].strip():
             raise BlankError(_why_blank(name, value))
@@ -75,8 +75,8 @@ def checked_row(
         row["file"] = as_text(cells[columns.images[0]], "file")
     if row.get("lang") and columns.has_plain("lang"):
         row["lang"] = normalise_language(row["lang"])
-    if layout.takes_conversations:
-        require_good_response(record, layout)
+    if schema.takes_conversations:
+        require_good_response(record, schema)
         for name in (EARLIER_TURNS, REASONING):
             if name in cells and name not in row and (text := as_text(cells[name], name)).strip():
                 row[name] = text

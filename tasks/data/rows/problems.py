@@ -57,7 +57,7 @@ class Problem:
 
 
 @dataclass
-class Findings:
+class ReadLog:
     goes_on: bool = False  # after a row that cannot be used
     notes: list[str] = field(default_factory=list)
     headers: dict[str, str | None] = field(default_factory=dict)  # each with what it was read as

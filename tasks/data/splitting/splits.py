@@ -20,8 +20,8 @@ from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.recipe.seeds import derive_seed, unit_interval
 from fedloom.storage.site_folder import SPLITS
 from tasks.base import Columns, Row
-from tasks.data.conversations import EARLIER_TURNS, beginnings
-from tasks.data.given import GivenRows
+from tasks.data.rows.conversations import EARLIER_TURNS, beginnings
+from tasks.data.sources import SourceRows
 
 SplitKey = tuple[str, ...]
 Numbers = dict[str, list[int]]  # of rows, by split
@@ -46,7 +46,7 @@ class SplitRows:
 
 
 def split_rows(
-    given: GivenRows,
+    given: SourceRows,
     columns: Columns,
     data: SiteData,
     seed: int,
@@ -65,7 +65,7 @@ def split_rows(
     return _assign(rows, parts, keys, reserved, seed, (data.validation_share, data.test_share))
 
 
-def split_units(given: GivenRows, columns: Columns, recipe: SiteRecipe, terms: Terms) -> SplitRows:
+def split_units(given: SourceRows, columns: Columns, recipe: SiteRecipe, terms: Terms) -> SplitRows:
     """For a private job: by the site's own key, and no unit has any effect on another.
 
     So a given test row keeps only its own unit out of training, and not others with its text.
@@ -79,7 +79,7 @@ def split_units(given: GivenRows, columns: Columns, recipe: SiteRecipe, terms: T
     return _assign(rows, parts, keys, reserved, terms.split_key, terms.shares_for(recipe))
 
 
-def joined(given: GivenRows) -> tuple[Dataset, dict[str, range]]:
+def joined(given: SourceRows) -> tuple[Dataset, dict[str, range]]:
     """All rows in one table, and where each split's are."""
     named = zip(SPLITS, (given.train, given.validation, given.test), strict=True)
     tables = {split: rows for split, rows in named if rows is not None}
@@ -90,7 +90,7 @@ def joined(given: GivenRows) -> tuple[Dataset, dict[str, range]]:
     return (concatenate_datasets([*tables.values()]) if len(tables) > 1 else given.train), parts
 
 
-def group_unit(given: GivenRows, columns: Columns) -> str | None:
+def group_unit(given: SourceRows, columns: Columns) -> str | None:
     """The unit of a private job that names none. It follows from the header and from no value."""
     return "group" if columns.has_plain("group") and "group" in given.named else None
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from tasks.data.cells import Unusable
-from tasks.data.layout import Layout, Records, column_key
+from tasks.data.rows.cells import Unusable
+from tasks.data.rows.schema import Records, Schema, column_key
 
 Line = tuple[int, Sequence[Any]]  # its number in the file, and its cells
 
@@ -15,24 +15,24 @@ HEADER_SEARCH_LINES = 50
 _LONGEST_NAME = 500
 
 
-def header_rank(line: Line, layout: Layout) -> tuple[int, ...]:
+def header_rank(line: Line, schema: Schema) -> tuple[int, ...]:
     """The first line with the needed columns wins. Else the likeliest does, for the message."""
     number, cells = line
     names = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
-    if layout.fits(names):
+    if schema.fits(names):
         return 1, -number, len(names)
-    return 0, len(layout.sources(names)), len(names), -number
+    return 0, len(schema.sources(names)), len(names), -number
 
 
 def table_records(
-    lines: Iterable[Line], path: Path, layout: Layout, notes: list[str], delimiter: str | None
+    lines: Iterable[Line], path: Path, schema: Schema, notes: list[str], delimiter: str | None
 ) -> Records:
     lines = iter(lines)
     first = _through_filled(lines, HEADER_SEARCH_LINES)
     if not any(map(_is_filled, first)):
         return
-    top = max(filter(_is_filled, first), key=lambda line: header_rank(line, layout))
-    place, header = first.index(top), _Header(top, path, layout, delimiter)
+    top = max(filter(_is_filled, first), key=lambda line: header_rank(line, schema))
+    place, header = first.index(top), _Header(top, path, schema, delimiter)
     for number, _ in header.rows_above(first[:place]):
         reason = f"this stands above the header of {header.place}. Move it below, or remove it."
         yield f"{header.unit} {number}", Unusable(reason)
@@ -44,7 +44,7 @@ def table_records(
         number, cells = line
         if not _is_filled(line):
             is_row = bool(cells) or not delimiter or len(header.names) == 1
-            blank += [number] * (is_row and layout.keeps_blank_rows)
+            blank += [number] * (is_row and schema.keeps_blank_rows)
         elif (row := header.row(line)) is not None:
             while blank:
                 yield f"{header.unit} {blank.pop()}", dict.fromkeys(header.named, "")
@@ -52,13 +52,13 @@ def table_records(
 
 
 class _Header:
-    def __init__(self, line: Line, path: Path, layout: Layout, delimiter: str | None) -> None:
+    def __init__(self, line: Line, path: Path, schema: Schema, delimiter: str | None) -> None:
         self._number, self._path, self._delimiter = line[0], path, delimiter
         self.unit = "line" if delimiter else "row"
         self.place = f"{self.unit} {self._number}"
         self.names = [str(cell) for cell in line[1]]
         keys = [column_key(name) for name in self.names]
-        sources = layout.sources(self.names)
+        sources = schema.sources(self.names)
         read = [claim for claims in sources.values() for claim in claims]
         for name in read:
             if keys.count(column_key(name)) > 1:
@@ -68,7 +68,7 @@ class _Header:
             if keys[index]:
                 self.named[f"{name} (column {index + 1})" if name in self.named else name] = index
         self._indexes, self._keys = set(self.named.values()), set(filter(None, keys))
-        self._fits = layout.fits(self.names)
+        self._fits = schema.fits(self.names)
         self._telling = read if len(read) > 1 else list(self.named)  # of a repeated header
 
     def rows_above(self, lines: list[Line]) -> list[Line]:

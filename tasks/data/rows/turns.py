@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from tasks.data.cells import as_text, is_filled
-from tasks.data.marks import LEARNT_IF, says_to_learn
+from tasks.data.rows.cells import as_text, is_filled
+from tasks.data.rows.marks import LEARNT_IF, says_to_learn
 
 REASONING = "reasoning"  # a key of a turn, and the column for that of a row's last response
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.report.wording import listed
-from tasks.data.image_tables import METADATA, image_tables, listed_images
-from tasks.data.layout import Layout, Records
-from tasks.data.listing import files_below, is_image_file, is_paper, plain_stem
-from tasks.data.split_names import splits_in, without_split
+from tasks.data.folders.image_tables import METADATA, image_tables, listed_images
+from tasks.data.folders.listing import files_below, is_image_file, is_paper, plain_stem
+from tasks.data.folders.split_names import splits_in, without_split
+from tasks.data.rows.schema import Records, Schema
 
 _ENDINGS_SHOWN = 10
 
@@ -37,7 +37,7 @@ def split_folders(source: Path, files: list[Path]) -> dict[str, str]:
     return {}
 
 
-def image_records(source: Path, within: str, layout: Layout, notes: list[str]) -> Records:
+def image_records(source: Path, within: str, schema: Schema, notes: list[str]) -> Records:
     """Those of the subfolder `within`, if one is named. Without labels, one image will do too."""
     root = source / within if source.is_dir() else source.parent
     found = list(files_below(source)) if source.is_dir() else [source]
@@ -46,12 +46,12 @@ def image_records(source: Path, within: str, layout: Layout, notes: list[str]) -
     if not images:
         raise InputError(f"The folder {source / within} holds no image.")
     image, *labels = (
-        layout.mapped.get(name) or name
-        for name in (layout.columns.images[0], *layout.columns.labels)
+        schema.mapped.get(name) or name
+        for name in (schema.columns.images[0], *schema.columns.labels)
     )
     if labels and not within and (splits := split_folders(source, found)):
         raise InputError(f"{source}: its folders ({', '.join(splits)}) name splits. Give one.")
-    tables = image_tables(found, layout) if labels else []
+    tables = image_tables(found, schema) if labels else []
     others = set(own) - {*images, *tables}
     if endings := [path.suffix.lower()[:10] or "none" for path in others if not is_paper(path)]:
         shown = ", ".join(sorted(set(endings))[:_ENDINGS_SHOWN])
@@ -63,7 +63,7 @@ def image_records(source: Path, within: str, layout: Layout, notes: list[str]) -
             "them to the top of the folder, and give each image's path from there."
         )
     if tables:
-        yield from listed_images(source, root, tables, found, layout)
+        yield from listed_images(source, root, tables, found, schema)
         return
     above = root
     if labels:

@@ -1,0 +1,1 @@
+"""From a record, as a file holds it, to the row that a task takes."""
