@@ -15,6 +15,11 @@ from fedloom.runtime.extras import extras_at_site, require_extras
 from fedloom.tensors import byte_size
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_REFUSALS = {
+    "methods": Failure.METHOD_REFUSED,
+    "tasks": Failure.TASK_REFUSED,
+    "scores": Failure.POLICY,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Policy:
     methods: frozenset[str] | None = None  # those of the user's own are code to import
     models: frozenset[str] | None = None
     tasks: frozenset[str] | None = None  # of the user's own, which are code to import
+    scores: frozenset[str] | None = None  # likewise
     data_sets: Mapping[str, frozenset[str]] | None = None  # each with its columns of labels
     subgroups: Mapping[str, frozenset[str]] | None = None  # columns, by data set
     max_reply_bytes: int | None = None
@@ -39,6 +45,7 @@ class Policy:
             methods=frozenset(site.allow.methods),
             models=frozenset(site.allow.models),
             tasks=frozenset(site.allow.tasks),
+            scores=frozenset(site.allow.scores),
             data_sets={name: frozenset(files.label_columns) for name, files in site.data.items()},
             subgroups={name: frozenset(files.subgroups) for name, files in site.data.items()},
             max_reply_bytes=int(site.allow.max_reply_mb * 1e6),
@@ -49,16 +56,18 @@ class Policy:
         recipe = asked.recipe
         if self.name not in (None, asked.site):
             raise SiteError(Failure.OTHER_NAME, f"the coordinator knows this key as {asked.site!r}")
+        _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
+        for kind, name in recipe.own_code():
+            _require(name, getattr(self, kind), _REFUSALS[kind])
+        recipe.load_own_code()  # only now, when every name has been found in the site's lists
         if recipe.method.traits.pools_rows and not self.simulated:
             raise SiteError(Failure.METHOD_REFUSED, recipe.method.name)
-        _require(recipe.method.name, self.methods, Failure.METHOD_REFUSED)
         _require(recipe.data.name, self.data_sets, Failure.NO_DATA_SET)
         if self.data_sets is not None and recipe.task.traits.labelled:
             for column in recipe.task.label_columns:  # or a job could count any column's values
                 _require(column, self.data_sets[recipe.data.name], Failure.COLUMN_REFUSED)
         if self.subgroups is not None and (subgroup := recipe.eval.subgroup):
             _require(subgroup, self.subgroups[recipe.data.name], Failure.SUBGROUP_REFUSED)
-        self.require_task(recipe.task)
         if role == "weak" and not recipe.method.traits.votes:
             raise SiteError(Failure.WEAK_SITE)
         if recipe.method.traits.votes and recipe.synthesis.votes_as(role):

@@ -49,6 +49,7 @@ class Allowed(Limits):
     methods: list[Annotated[str, AfterValidator(_is_method)]]
     models: list[Text]
     tasks: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
+    scores: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
     max_reply_mb: PositiveFloat = 1000.0
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
+from fedloom.errors import InputError
 from fedloom.recipe.catalog import MERGE_RULES, METHODS
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.evaluation import EvalSettings, check_scores, score_names
@@ -17,7 +18,7 @@ from fedloom.recipe.method import (
     SynthesisSettings,
     TrainSettings,
 )
-from fedloom.recipe.own_code import as_installed
+from fedloom.recipe.own_code import OWN_CODE_KEYS, as_installed, import_own, is_import_path
 from fedloom.recipe.sites import (
     Delta,
     FederationSettings,
@@ -104,7 +105,32 @@ class SiteRecipe(Section):
         return None if table is False else table
 
     @model_validator(mode="after")
-    def _task_suits_method(self) -> Self:
+    def _is_consistent(self) -> Self:
+        if not self.own_code():
+            self._check()
+        return self
+
+    def own_code(self) -> list[tuple[str, str]]:
+        """Each import path, after its kind in `OWN_CODE_KEYS`."""
+        found = []
+        for kind, (table, key) in OWN_CODE_KEYS.items():
+            value = getattr(getattr(self, table), key)
+            names = [value] if isinstance(value, str) else value
+            found += [(kind, name) for name in names if is_import_path(name)]
+        return found
+
+    def load_own_code(self) -> Self:
+        """The second phase of validation, for a process that will run the recipe and trusts it."""
+        for kind, name in self.own_code():
+            import_own(".".join(OWN_CODE_KEYS[kind]), name)
+        try:
+            self._check()
+        except ValueError as error:
+            raise InputError(f"The recipe is not valid:\n  {error}") from None
+        return self
+
+    def _check(self) -> None:
+        """All that depends on what the task, the scores and the method declare."""
         needed = self.method.traits.needs
         if needed not in self.task.traits.offers:
             suited = [kind for kind, traits in TASKS.items() if needed in traits.offers]
@@ -119,7 +145,6 @@ class SiteRecipe(Section):
             )
         check_task(self)
         check_scores(self)
-        return self
 
     @model_validator(mode="after")
     def _rule_suits_method(self) -> Self:
@@ -250,9 +275,11 @@ class Recipe(SiteRecipe):
     def without_simulation(self) -> "Recipe":
         """For a real federation, where the sites hold the rows."""
         told = self.for_sites()
-        method = told.method.model_copy(update={"name": as_installed(told.method.name)})
-        told = told.model_copy(update={"method": method})
-        told = told._with_task(kind=as_installed(told.task.kind))
         if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
             told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
-        return Recipe(**told.model_dump(), federation=self.federation)
+        tables = told.model_dump()
+        for table, key in OWN_CODE_KEYS.values():
+            value = tables[table][key]
+            is_one = isinstance(value, str)
+            tables[table][key] = as_installed(value) if is_one else list(map(as_installed, value))
+        return Recipe(**tables, federation=self.federation)

@@ -11,15 +11,16 @@ import tomli_w
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import MODEL_KEYS, Recipe
 from fedloom.recipe.built_in import built_in_recipes
+from fedloom.recipe.own_code import OWN_CODE_KEYS
 from fedloom.recipe.task_kinds import UNTRAINED_MODELS
 from fedloom.recipe.toml_file import Key, Table, fields, read_toml, validated
+from fedloom.recipe.values import as_list
 
 Differences = dict[str, tuple[Any, Any]]  # two recipes' values, by dotted key
 
 DATA_ENDINGS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt", ".xlsm", ".xlsx")
 BUILT_IN_DATA = "builtin:"
 
-_OWN_CODE = {("task", "kind"), ("method", "name")}
 _PATHS = {("simulation", "site_root"), ("simulation", "feature_cache")}
 _PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), *MODEL_KEYS}
 
@@ -109,10 +110,9 @@ def _assign(table: Table, key: Key, value: Any) -> None:
 
 def anchored(key: Key, value: Any, base: Path) -> Any:
     """Makes a path absolute, since workers run in another folder. Hub names stay as they are."""
-    if key in _OWN_CODE and isinstance(value, str) and ":" in value:
-        source, _, name = value.rpartition(":")
-        file = base / f"{source.removesuffix('.py')}.py"
-        return f"{file.resolve()}:{name}" if file.is_file() or source.endswith(".py") else value
+    if key in OWN_CODE_KEYS.values():
+        is_list = key == OWN_CODE_KEYS["scores"] and isinstance(value, str)
+        return _anchored_code(as_list(value) if is_list else value, base)
     if key[:2] == ("task", "site_models"):
         key = ("task", "model")
     if key not in _PATHS | _PATHS_OR_HUB_NAMES or not isinstance(value, str) or not value:
@@ -124,6 +124,16 @@ def anchored(key: Key, value: Any, base: Path) -> Any:
         # A link's target may have no ending to tell its format, as in the hub's cache.
         return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
     return value
+
+
+def _anchored_code(value: Any, base: Path) -> Any:
+    if isinstance(value, list):
+        return [_anchored_code(part, base) for part in value]
+    if not isinstance(value, str) or ":" not in value:
+        return value
+    source, _, name = value.rpartition(":")
+    file = base / f"{source.removesuffix('.py')}.py"
+    return f"{file.resolve()}:{name}" if file.is_file() or source.endswith(".py") else value
 
 
 def _could_be_hub_name(value: str) -> bool:

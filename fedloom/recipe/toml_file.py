@@ -3,10 +3,11 @@
 import tomllib
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from fedloom.errors import InputError
@@ -35,6 +36,18 @@ def validated(
     except ValidationError as error:
         problems = "\n".join(f"  {_explain(schema, problem)}" for problem in error.errors())
         raise InputError(f"{subject} is not valid:\n{problems}") from None
+
+
+def validated_table(schema: type[Settings], name: str, table: Table) -> Settings:
+    """One table of a recipe, with the table's name before each key in an error."""
+    found: Settings = getattr(validated(_holding(schema, name), {name: table}, "The recipe"), name)
+    return found
+
+
+@cache
+def _holding(schema: type[BaseModel], name: str) -> type[BaseModel]:
+    table: dict[str, Any] = {name: schema}
+    return create_model("Recipe", **table)
 
 
 def fields(schema: type[BaseModel], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Lets `--set key=a,b` stand for a list, which would otherwise need shell quoting."""
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-CommaSeparated = BeforeValidator(_as_list)
+CommaSeparated = BeforeValidator(as_list)
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -130,6 +130,7 @@ def open_job(
     """
     output, progress = OutputFolder(out), Progress(watcher)
     output.require_usable(resume)
+    given.load_own_code()
     require_extras("This job's coordinator", *extras_at_coordinator(given))
     find_script(given.method)  # one of the user's own may fail to import
     with ExitStack() as held:

@@ -37,7 +37,7 @@ SiteState = Literal[
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["note", "warning", "stage", "site"]
+    kind: Literal["note", "warning", "stage", "site", "status"]  # the last is a study's
     text: str  # for a site, its `SiteState`
     site: str | None = None
     loss: float | None = None
@@ -129,6 +129,8 @@ def time_left(seconds: float | None) -> str:
 
 def plain_line(event: Event) -> str | None:
     """The event for a log or a pipe, or None if it is worth showing only on a live display."""
+    if event.kind == "status":
+        return None
     if event.kind == "site":
         if event.text in ("waiting", "training", "scoring"):
             return None
