@@ -102,7 +102,7 @@ def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
         if name in columns.images:
             widths, heights = zip(*map(image_size, rows[name][:]), strict=True)
             found.lengths |= {"width": _spread(widths), "height": _spread(heights)}
-        else:
+        elif name not in columns.numbers:
             found.lengths[name] = _spread([len(text) for text in rows[name][:]])
 
     if single := [repr(name[:40]) for name, count in found.labels.items() if count == 1]:

@@ -346,6 +346,18 @@ def test_labels_agree_whatever_wrote_them(tmp_path):
     assert [row["label"] for row in read(tmp_path / "a.csv", LABELLED)] == ["250.0", "007", "café"]
 
 
+def test_a_number_has_one_text_and_anything_else_is_a_bad_row(tmp_path):
+    columns = Columns(("age",), ("bmi",), ("age",), numbers=("age", "bmi"))
+    (tmp_path / "a.csv").write_text("age;bmi\n5;-0.0\n5.0;NA\n 05;2.50\n5e0;\n")
+    rows = [(row["age"], row["bmi"]) for row in read(tmp_path / "a.csv", columns)]
+    assert rows == [("5", "0"), ("5", ""), ("5", "2.5"), ("5", "")]
+    faults = {"high": "not 'high'", "2,5": "decimal point", "1e39": "within", '"nan"': "within"}
+    for cell, message in faults.items():
+        (tmp_path / "a.csv").write_text(f"age;bmi\n5;{cell}\n")
+        with pytest.raises(InputError, match=f"line 2: 'bmi' must be a number.*{message}"):
+            read(tmp_path / "a.csv", columns)
+
+
 def test_class_numbers_become_their_names(tmp_path, monkeypatch):
     features = Features(text=Value("string"), label=ClassLabel(names=["no", "yes"]))
     stored = Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features)

@@ -13,6 +13,7 @@ from tasks.data.images import check_image
 from tasks.data.limits import MAX_IMAGE_BYTES
 
 _ZERO_FRACTION = re.compile(r"\.0+$")
+_LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\xa0 "  # what pasting from a page brings along
 _IF_AN_ID = "An id without an ending is looked up only in a folder of images with one table."
 _IF_WHOLE_COLUMN = ' If it is a whole column, save one object per row (pandas: orient="records").'
@@ -71,6 +72,20 @@ def as_name(value: Any, name: str) -> str:
     if isinstance(value, float | Decimal | Number):  # one gap turns a whole column into floats
         return _ZERO_FRACTION.sub("", text)
     return unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE))
+
+
+def as_number(value: Any, name: str) -> str:
+    """One text for 5, 5.0 and " 5", which `float` reads. A missing value is empty."""
+    if not (text := as_name(value, name)):
+        return ""
+    try:
+        number = float(text)
+    except ValueError:
+        fix = " Write a decimal point, and nothing between thousands." if "," in text else ""
+        raise ValueError(f"{name!r} must be a number, not {text[:40]!r}.{fix}") from None
+    if not abs(number) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name!r} must be a number within ±3.4e38, not {text[:40]!r}.")
+    return repr(number or 0.0).removesuffix(".0")  # -0 is 0
 
 
 def as_image(value: Any, name: str, folder: Path) -> bytes:

@@ -15,7 +15,7 @@ from tasks.data.folders.parts import Part
 from tasks.data.formats.files import file_records, hub_records, is_saved_data_set
 from tasks.data.languages import normalise_language
 from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.rows.cells import Unquoted, Unusable, as_image, as_name, as_text
+from tasks.data.rows.cells import Unquoted, Unusable, as_image, as_name, as_number, as_text
 from tasks.data.rows.conversations import EARLIER_TURNS, require_good_response, with_conversation
 from tasks.data.rows.problems import BlankError, NoColumnError
 from tasks.data.rows.schema import Records, Schema
@@ -66,6 +66,8 @@ def checked_row(
             row[name] = as_image(value, name, folder)
         elif value is None:
             row[name] = ""
+        elif name in columns.numbers:
+            row[name] = as_number(value, name)
         else:
             row[name] = as_name(value, name) if name in schema.naming else as_text(value, name)
             characters += len(row[name])

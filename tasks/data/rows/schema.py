@@ -62,7 +62,7 @@ class Schema:
         self._marks = lru_cache(maxsize=256)(self._find_marks)
         # Labels and ids, as opposed to text that must stay exactly as it is.
         ids = set(columns.names) - {*columns.content, "file"} if columns.content else set()
-        self.naming = {*columns.labels, *ids}
+        self.naming = {*columns.labels, *ids.difference(columns.numbers)}
         self._sources = lru_cache(maxsize=256)(self._find_sources)
 
     @property

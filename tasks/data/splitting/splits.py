@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from datasets import Dataset, concatenate_datasets
 from scipy.cluster.hierarchy import DisjointSet
 
+from fedloom.errors import InputError
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.recipe.seeds import derive_seed, unit_interval
@@ -74,6 +75,12 @@ def split_units(given: SourceRows, columns: Columns, recipe: SiteRecipe, terms: 
     if unit := terms.unit_for(recipe):
         keys = unit_keys(rows, columns, unit)
         reserved = {split: {keys[row] for row in part} for split, part in _held_out(parts)}
+    elif recipe.task.model_extra and set(terms.public_splits) - set(parts):
+        # Its settings may choose the columns that are hashed.
+        raise InputError(
+            "A task with settings of its own needs privacy.unit or a file of its own for a public "
+            "split, or a recipe could move rows into that split."
+        )
     else:
         keys, reserved = _group_keys(rows, columns, contents(rows, columns)), {}
     return _assign(rows, parts, keys, reserved, terms.split_key, terms.shares_for(recipe))
