@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.folders.parts import Part
 from tasks.data.rows.cells import Number, Unusable, is_filled
 from tasks.data.rows.problems import BlankError

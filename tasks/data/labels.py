@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fedloom.errors import InputError
 from fedloom.recipe import Label, TaskSettings
-from tasks.base import Row
+from tasks.columns import Row
 
 _IDLE_ENDING = re.compile(r"^([+-]?\d+)\.0*$|(?<=\w)\.$")  # as in "1.0" and "yes.", not "E11.0"
 

@@ -14,7 +14,7 @@ from datasets import Dataset
 
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Label
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.folders.parts import Part
 from tasks.data.folders.split_names import splits_in
 from tasks.data.rows.conversations import EARLIER_TURNS

@@ -12,7 +12,7 @@ from datasets import Dataset
 from fedloom.errors import InputError
 from fedloom.recipe import Label
 from fedloom.report.wording import listed
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.folders.parts import Part, parts_of, require_trained_sites
 from tasks.data.labels import name_key
 from tasks.data.reading import as_dataset, read_part, require_rows

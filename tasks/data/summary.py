@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from datasets import Dataset
 
 from fedloom.errors import InputError
-from tasks.base import Columns, Task
+from tasks.columns import Columns
 from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import as_dataset, row_labels, row_languages
@@ -18,6 +18,9 @@ from tasks.data.rows.conversations import EARLIER_TURNS, beginnings, earlier_tur
 from tasks.data.rows.problems import ReadLog
 from tasks.data.sources import SITE_COLUMN, Files, Tables, read_parts
 from tasks.data.splitting.splits import contents
+
+if TYPE_CHECKING:  # reading a data file needs no torch
+    from tasks.base import Task
 
 _SAMPLE_ROWS = 5
 _PROBLEMS_KEPT = 20
@@ -77,7 +80,7 @@ def _own_columns(tables: Tables) -> list[str]:
     return [name for name in next(iter(tables.values())).column_names if name != SITE_COLUMN]
 
 
-def count_tokens(found: DataSummary, rows: Dataset, task: Task) -> None:
+def count_tokens(found: DataSummary, rows: Dataset, task: "Task") -> None:
     stride = -(-len(rows) // _MEASURED_ROWS)
     try:
         examples = task.encode(rows.select(range(0, len(rows), stride)).to_list())

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.reading import with_mapping
 from tasks.data.sources import SITE_COLUMN, is_by_site, read_splits
 

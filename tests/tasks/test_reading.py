@@ -21,7 +21,7 @@ from pyarrow import parquet
 from fedloom.errors import InputError
 from fedloom.recipe import DataSettings
 from fedloom.recipe.loading import anchored
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.formats import files, json_files, workbooks
 from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from tasks.data.reading import read_rows

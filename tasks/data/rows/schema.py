@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any
 
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.rows.cells import is_filled
 from tasks.data.rows.marks import LEARNT_IF
 from tasks.data.rows.problems import AmbiguityError, how_to_name

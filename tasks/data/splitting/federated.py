@@ -14,7 +14,7 @@ from fedloom.recipe import Label, Recipe
 from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.site_folder import SPLITS
-from tasks.base import Columns, Row
+from tasks.columns import Columns, Row
 from tasks.data.reading import row_labels, row_languages, with_mapping
 from tasks.data.sources import SITE_COLUMN, SourceRows, is_by_site, read_splits
 from tasks.data.splitting import partitions

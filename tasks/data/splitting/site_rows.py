@@ -16,7 +16,7 @@ from fedloom.errors import InputError, first_line
 from fedloom.recipe import Label
 from fedloom.recipe.data import DataSettings
 from fedloom.storage.site_folder import SPLITS
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.sources import read_splits
 from tasks.data.splitting.splits import joined
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from datasets import Dataset
 
 from fedloom.recipe import SiteRecipe, TaskSettings
-from tasks.base import Columns
+from tasks.columns import Columns
 from tasks.data.labels import Labels
 from tasks.data.reading import row_labels
 from tasks.data.sources import SourceRows

@@ -20,7 +20,7 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import Label, SiteData, SiteRecipe
 from fedloom.recipe.seeds import derive_seed, unit_interval
 from fedloom.storage.site_folder import SPLITS
-from tasks.base import Columns, Row
+from tasks.columns import Columns, Row
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings
 from tasks.data.sources import SourceRows
 
