@@ -13,10 +13,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedloom import __version__, is_compatible
 from fedloom.errors import FedloomError, InputError, first_line
-from fedloom.kits.settings import require_name
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.recipe.toml_file import validated
+from fedloom.recipe.values import require_name
 from fedloom.report.wording import printable
 from server_app.federation.coordinator_kit import (
     KIT_VARIABLE,

@@ -7,12 +7,13 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from fedloom.errors import InputError, suggestion
-from fedloom.kits.settings import Address, KitPath, Name, beside, load_kit_file
+from fedloom.kits.settings import Address, KitPath, beside, load_kit_file
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Hardware, Role, Section, Text
 from fedloom.recipe.catalog import METHODS
 from fedloom.recipe.data import Encoding
 from fedloom.recipe.own_code import INSTALLED_NAME
+from fedloom.recipe.values import Name
 from fedloom.storage.site_folder import SiteFolder
 
 FILE_NAME = "site.toml"

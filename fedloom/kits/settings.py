@@ -10,18 +10,7 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
 from fedloom.errors import InputError
 from fedloom.recipe.toml_file import Settings, read_toml, validated
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _ADDRESS = re.compile(r"([A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")
-
-
-def require_name(name: str) -> str:
-    """Names become folders, URLs and lines of nginx's configuration, so they stay plain."""
-    if not _NAME.fullmatch(name):
-        raise ValueError(
-            f"{name[:70]!r} cannot be a name. Start with a letter or digit, and use at most 63 "
-            "ASCII letters, digits, dots, hyphens and underscores."
-        )
-    return name
 
 
 def _require_address(address: str) -> str:
@@ -38,7 +27,6 @@ def _beside_the_file(value: Any, info: ValidationInfo) -> Path:
     return folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises for an unknown user)
 
 
-Name = Annotated[str, AfterValidator(require_name)]
 Address = Annotated[str, AfterValidator(_require_address)]
 Port = Annotated[int, Field(gt=0, lt=2**16)]
 KitPath = Annotated[Path, PlainValidator(_beside_the_file)]

@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
 from fedloom import __version__
-from fedloom.kits.settings import Name
 from fedloom.recipe import Role, SiteRecipe
+from fedloom.recipe.values import Name
 from fedloom.recipe.wire_form import digested_text
 from fedloom.tensors import Tensors, TensorView, packed_digest, to_bytes
 

@@ -11,8 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedloom.kits.settings import Name
-from fedloom.recipe.values import Section, Share, Text
+from fedloom.recipe.values import Name, Section, Share, Text
 
 
 def known_encoding(name: str) -> str:

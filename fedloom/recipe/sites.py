@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fedloom.kits.settings import Name
 from fedloom.recipe.hardware import Hardware, Precision
-from fedloom.recipe.values import CommaSeparated, Section, Share, Text
+from fedloom.recipe.values import CommaSeparated, Name, Section, Share, Text
 
 Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
 PublicSplits = Annotated[list[Literal["validation", "test"]], CommaSeparated]

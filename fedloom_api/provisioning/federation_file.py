@@ -7,8 +7,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedloom.kits.settings import KitPath, Name
+from fedloom.kits.settings import KitPath
 from fedloom.recipe import Hardware, Section, Text
+from fedloom.recipe.values import Name
 from server_app.federation.coordinator_kit import Listening
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"

@@ -8,9 +8,9 @@ from pathlib import Path
 from client_app.gate.site_file import load_site_file
 from client_app.local import RealLocalData
 from fedloom.errors import InputError
-from fedloom.kits.settings import require_name
 from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe.loading import load_recipe
+from fedloom.recipe.values import require_name
 from fedloom.report.wording import counted, printable
 from fedloom_api.prediction.untrusted_folders import require_allowed
 from server_app.federation.simulated_sites import deal_rows

@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from fedloom.errors import InputError
-from fedloom.kits.settings import require_name
 from fedloom.recipe.loading import load_recipe
+from fedloom.recipe.values import require_name
 from fedloom.report.wording import printable
 from fedloom_api.checks.dry_run import dry_run_submission
 from fedloom_api.remote.bundle import job_config, start_run

@@ -12,9 +12,10 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedloom.errors import InputError
 from fedloom.kits.keys import PublicKey, parse_public_key
-from fedloom.kits.settings import KitPath, Name, Port, beside, load_kit_file
+from fedloom.kits.settings import KitPath, Port, beside, load_kit_file
 from fedloom.recipe import Hardware, Section
 from fedloom.recipe.toml_file import validated
+from fedloom.recipe.values import Name
 
 FILE_NAME = "coordinator.toml"
 ROSTER_NAME = "roster.json"

@@ -126,7 +126,7 @@ def test_a_node_that_goes_away_is_an_error_and_no_hang(node):
 
 def test_flowers_internals_are_used_in_two_modules():
     private = re.compile(r"flwr\.(cli|proto|supercore|superlink|supernode|common\.serde)\b")
-    packages = ("client_app", "fedloom", "fedloom_cli", "server_app", "strategies", "tasks")
-    sources = [path for package in packages for path in (ROOT / package).rglob("*.py")]
+    packages = ("*_app", "fedloom*", "strategies", "tasks")
+    sources = [path for package in packages for path in ROOT.glob(f"{package}/**/*.py")]
     users = [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))]
-    assert sorted(users) == ["flower_daemons.py", "flower_internals.py"]
+    assert sorted(users) == ["daemons.py", "internals.py"]
