@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check-install install docs pins
+.PHONY: demo test lint check-install same-results install docs pins
 
 demo: install
 	$(BIN)/fedloom simulate multilingual
@@ -19,6 +19,10 @@ lint: install
 # Without --quick it installs both kinds in full, which takes several minutes.
 check-install: install
 	$(BIN)/python .ci/check-install --kind wheel --quick
+
+# make same-results BASE=COMMIT [CASES='femam fedavg*private']
+same-results: install
+	set -f; $(BIN)/python tests/same_results $(or $(BASE),HEAD) $(CASES)
 
 docs: install
 	$(BIN)/python -m fedloom_cli.recipe_reference docs/recipes.md
