@@ -25,11 +25,13 @@ packages = Path(sysconfig.get_path("purelib"))
 assert Path(wire.__file__).resolve().is_relative_to(packages.resolve()), wire.__file__
 assert not [module for modules in EXTRAS.values() for module in modules if find_spec(module)]
 
-commands = "site doctor keygen audit ledger health export adopt predict check submit fetch status"
 for module in (
     *(f"client_app.methods.{m.site_half}" for m in METHODS.values() if not m.votes),
     *(task.source.partition(":")[0] for task in TASKS.values()),
-    *(f"fedloom_cli.commands.{name}" for name in (*commands.split(), "stop", "verdict", "track")),
+    *(f"fedloom_api.{name}" for name in ("daemons.site", "ledgers", "checks.data_file")),
+    *(f"fedloom_api.prediction.{name}" for name in ("adoption", "export", "files", "rows")),
+    *(f"fedloom_api.{name}" for name in ("remote.jobs", "studies.gate", "studies.tracking")),
+    *("fedloom_api.provisioning.site_kit", "fedloom_cli.display", "fedloom_cli.main"),
     *(
         "client_app.worker",
         "server_app.methods.stages",

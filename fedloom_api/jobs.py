@@ -1,16 +1,16 @@
 """Runs a recipe, and reads a job's output folder."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from fedloom.recipe.loading import as_overrides, load_recipe, recipe_from
+from fedloom.recipe.loading import load_recipe
+from fedloom.runtime.extras import require_extras
 from fedloom_api.launcher import supervisor
 from fedloom_api.predictors import Place, Predictor, absolute, load_predictor
+from fedloom_api.settings import Overrides, RecipeSource, read_recipe
 from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.rounds.progress import Watcher, print_event
 
@@ -53,12 +53,13 @@ def load_result(folder: Place) -> Result:
 
 
 def simulate(
-    recipe: Place | Mapping[str, Any],
+    recipe: RecipeSource,
     out: Place | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides = None,
     *,
     resume: bool = False,
     watch: Watcher | None = print_event,
+    debug: bool = False,
 ) -> Result:
     """Does what `fedloom simulate` does, in a child process. Returns once the job is complete.
 
@@ -67,42 +68,23 @@ def simulate(
     """
     if resume and out is None:
         raise InputError("resume needs out, the folder of the job to continue.")
-    if isinstance(out, Mapping):
-        raise InputError("out is the output folder. Pass a dict of settings as overrides.")
-    changes = _as_overrides(overrides or {}, "overrides")
-    if isinstance(recipe, Mapping):
-        name, settings = "job", recipe_from([*_as_overrides(recipe, "recipe"), *changes])
-    elif isinstance(recipe, str | os.PathLike):
-        name, settings = os.fspath(recipe), load_recipe(os.fspath(recipe), changes)
-    else:
-        raise InputError(
-            f"recipe must be a built-in name, a file or a dict, not {type(recipe).__name__}."
-        )
+    name, settings = read_recipe(recipe, out, overrides)
     path = fresh_output_path(name) if out is None else absolute(out)
     OutputFolder(path).require_usable(resume)
-    supervisor.simulate(settings, path, resume, watch or (lambda event: None), debug=False)
+    supervisor.simulate(settings, path, resume, watch or (lambda event: None), debug)
     return Result(path)
 
 
-def _as_overrides(table: Mapping[str, Any], argument: str) -> list[str]:
-    if not isinstance(table, Mapping):
-        raise InputError(f"{argument} must be a dict, not {type(table).__name__}.")
-    try:
-        return as_overrides(_plain(table), Path.cwd())
-    except InputError as error:
-        raise InputError(f"{argument}: {error}") from None
+def write_report(folder: Place) -> Path:
+    """Rebuilds the report.html of a job or a study."""
+    require_extras("The report", "report")
+    from fedloom_api.studies.folder import StudyFolder
+    from fedloom_api.studies.report.page import write_study_report
+    from server_app.report.page import write_report as write_job_report
 
-
-def _plain(value: Any, key: str = "") -> Any:
-    """As a TOML file would hold it."""
-    if isinstance(value, Mapping):
-        return {str(name): _plain(v, f"{key}.{name}".lstrip(".")) for name, v in value.items()}
-    if isinstance(value, os.PathLike):
-        return str(absolute(value))
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as from a sweep
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain(item, key) for item in value]
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{key} cannot be {value!r}, which a recipe cannot hold.")
-    return value
+    output, study = OutputFolder(absolute(folder)), StudyFolder(absolute(folder))
+    if study.holds_study():
+        write_study_report(study)
+    else:
+        write_job_report(output)
+    return output.report

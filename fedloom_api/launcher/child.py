@@ -18,8 +18,9 @@ from typing import Any
 
 from fedloom.errors import FedloomError, storable, unexpected
 from fedloom_api.launcher.processes import end_session
+from server_app.outputs.run_log import Line, end_line
 
-Send = Callable[[dict[str, Any]], None]
+Send = Callable[[Line], None]
 
 
 def obey(run: Callable[[dict[str, Any], Send], None]) -> None:
@@ -30,8 +31,8 @@ def obey(run: Callable[[dict[str, Any], Send], None]) -> None:
     watchdog = threading.Thread(target=_end_with_supervisor, args=[Path.cwd()])
     watchdog.start()
 
-    def send(message: dict[str, Any]) -> None:
-        events.write(json.dumps(message) + "\n")
+    def send(line: Line) -> None:
+        events.write(json.dumps(line) + "\n")
 
     with reporting_errors(send):
         run(order, send)
@@ -43,10 +44,8 @@ def reporting_errors(send: Send) -> Iterator[None]:
         yield
     except BaseException as error:
         traceback.print_exc()
-        status, text = 1, unexpected(error)
-        if isinstance(error, FedloomError):
-            status, text = error.exit_status, str(error)
-        send({"exit": status, "error": text, "storable": storable(error)})
+        advice = {} if isinstance(error, FedloomError) else {"error": unexpected(error)}
+        send(end_line(error) | advice | {"storable": storable(error)})
 
 
 def _end_with_supervisor(scratch: Path) -> None:

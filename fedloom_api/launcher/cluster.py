@@ -14,7 +14,6 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedloom.errors import InputError, JobError, first_line
-from fedloom.recipe import Recipe
 from fedloom_api.launcher.pool import Gpus, Machine, Pool
 
 _CONNECT_SECONDS = 10
@@ -86,11 +85,6 @@ class Cluster:
                     "simulation.site_root, the data and a model folder must be on a file system "
                     "that every node has at the same path."
                 )
-
-
-def read_by_workers(recipe: Recipe) -> list[Path]:
-    named = filter(None, (recipe.data.path, recipe.data.test_path, recipe.task.model))
-    return [path for path in map(Path, named) if path.is_absolute()]
 
 
 def _machine(resources: dict[str, float]) -> Machine:

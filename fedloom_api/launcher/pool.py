@@ -54,7 +54,9 @@ class Machine:
 class Pool:
     workers: int
     threads: int  # per worker
+    share: int = 1  # the cores that Ray reserves for each
     gpus: int = field(default=0, kw_only=True)  # that the workers share
+    place: str = field(default="", kw_only=True, compare=False)  # a sentence about a cluster
 
     @property
     def gpu_share(self) -> float:
@@ -72,12 +74,7 @@ class Pool:
 
     def describe(self) -> str:
         gpus = f" GPUs each: {self.gpu_share:.2g}." if self.gpus else ""
-        return f"Workers: {self.workers}. Threads each: {self.threads}.{gpus}"
-
-
-@dataclass(frozen=True)
-class ClusterPool(Pool):
-    share: int  # the cores that each worker reserves
+        return f"{self.place}Workers: {self.workers}. Threads each: {self.threads}.{gpus}"
 
 
 def worker_bytes(parameters: int) -> int:
@@ -110,7 +107,7 @@ def size_pool(machine: Machine, sites: int, parameters: int, wish: SimulationSet
 
 def size_cluster_pool(
     nodes: Sequence[Machine], sites: int, parameters: int, wish: SimulationSettings
-) -> ClusterPool:
+) -> Pool:
     """Gives each worker the widest share of cores that still leaves room for all of them.
 
     Flower starts a worker for every share that fits on a node, and cannot be told where to send
@@ -137,19 +134,17 @@ def size_cluster_pool(
     automatic = room(next(filter(is_enough, shares), shares[-1]))
     workers = min(wish.workers or automatic, sites, room(1))
     share = max(share for share in shares if room(share) >= workers)
-    return ClusterPool(workers, wish.threads or share, share)
+    return Pool(workers, wish.threads or share, share)
 
 
-def _on_a_clusters_gpus(
-    nodes: Sequence[Machine], sites: int, wish: SimulationSettings
-) -> ClusterPool:
+def _on_a_clusters_gpus(nodes: Sequence[Machine], sites: int, wish: SimulationSettings) -> Pool:
     """One worker for each GPU unless more are asked for, since Ray does not tell their memory."""
     gpus = sum(node.gpus.count for node in nodes)
     wanted = min(wish.workers or gpus, sites)
     on_each = math.ceil(wanted / gpus)
     share = max(1, min(node.cores // (on_each * node.gpus.count) for node in nodes))
     room = sum(min(node.cores // share, on_each * node.gpus.count) for node in nodes)
-    return ClusterPool(min(wanted, room), wish.threads or share, share, gpus=gpus)
+    return Pool(min(wanted, room), wish.threads or share, share, gpus=gpus)
 
 
 def _workers_fitting(machine: Machine, bytes_each: int) -> int:

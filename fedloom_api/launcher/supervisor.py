@@ -2,26 +2,27 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from fedloom.errors import FedloomError, InputError, JobError, storable
+from fedloom.errors import FedloomError, JobError, storable
 from fedloom.recipe import Recipe
 from fedloom.runtime.code_identity import SOURCE_ROOT
 from fedloom.runtime.environment import isolated_environment
 from fedloom.runtime.extras import extras_in_simulation, require_extras
 from fedloom_api.launcher.processes import end_session
 from server_app.outputs.folder import OutputFolder
-from server_app.rounds.progress import Event, Watcher
+from server_app.outputs.run_log import Line, follow
+from server_app.rounds.progress import Watcher
 
+_ENGINE = "fedloom_api.launcher.engine"
 _LOG_LINES_SHOWN = 15
 _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds about 100 bytes
 
@@ -31,60 +32,36 @@ def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: b
     require_extras("Simulating this recipe", *extras_in_simulation(recipe))
     order = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
     claimed = False
-
-    def hear(message: dict[str, Any]) -> None:
-        nonlocal claimed
-        if "claimed" in message:
-            claimed = True
-        else:
-            watcher(Event(**message))
-
     try:
-        supervise("fedloom_api.launcher.engine", order, hear, debug, "continue with --resume")
+        with supervise(_ENGINE, order, debug, "continue with --resume") as log:
+            for line in follow(log, watcher):
+                claimed |= "claimed" in line
     except BaseException as error:
         if claimed:
             _record_end(OutputFolder(out), error)
         raise
 
 
-def supervise(
-    module: str,
-    order: Mapping[str, object],
-    hear: Callable[[dict[str, Any]], None],
-    debug: bool,
-    how_to_resume: str,
-) -> None:
-    """Runs the engine in `module` until it says that it is done, and raises at any other end."""
-    with _scratch_folder() as scratch, _engine(module, scratch, order, debug) as events:
-        for line in events:
-            if not line.endswith("\n"):
-                break
-            match json.loads(line):
-                case {"exit": 0}:
-                    return
-                case {"exit": status, "error": text, "storable": unquoted}:
-                    kind = InputError if status == InputError.exit_status else JobError
-                    raise kind(text, unquoted)
-                case message:
-                    hear(message)
-        raise _sudden_end(scratch / "engine.log", how_to_resume)
-
-
 @contextmanager
-def _scratch_folder() -> Iterator[Path]:
+def supervise(
+    module: str, order: Mapping[str, object], debug: bool, how_to_resume: str
+) -> Iterator[Iterator[Line]]:
+    """Runs the engine in `module` for as long as the block lasts, and yields its run log."""
     parent = tempfile.gettempdir()
-    path = tempfile.mkdtemp(prefix="fl-", dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
-    try:
-        yield Path(path)
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
+    parent = parent if len(parent) <= _MAX_TEMP_PATH else "/tmp"
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="fl-", dir=parent, ignore_cleanup_errors=True
+        ) as scratch,
+        _engine(module, Path(scratch), order, debug) as pipe,
+    ):
+        yield _lines(pipe, Path(scratch, "engine.log"), how_to_resume)
 
 
 @contextmanager
 def _engine(
     module: str, scratch: Path, order: Mapping[str, object], debug: bool
 ) -> Iterator[IO[str]]:
-    """Yields the engine's events, one JSON object a line."""
     environment = isolated_environment(scratch)
     inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     search_path = [SOURCE_ROOT, *(Path(entry).absolute() for entry in inherited)]
@@ -143,10 +120,12 @@ def _record_end(output: OutputFolder, error: BaseException) -> None:
             output.note_end("failed", storable(error))
 
 
-def _sudden_end(log: Path, how_to_resume: str) -> JobError:
-    last = log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
+def _lines(pipe: IO[str], output: Path, how_to_resume: str) -> Iterator[Line]:
+    """An engine says how it has ended, so the pipe's end means that it was killed."""
+    yield from (json.loads(line) for line in pipe if line.endswith("\n"))
+    last = output.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
     text = (
         "The simulation engine ended suddenly, perhaps for lack of memory. Finished rounds are "
         f"saved; {how_to_resume}."
     )
-    return JobError(text + ("\nIts last words:\n  " + "\n  ".join(last) if last else ""), text)
+    raise JobError(text + ("\nIts last words:\n  " + "\n  ".join(last) if last else ""), text)

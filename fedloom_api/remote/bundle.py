@@ -1,6 +1,7 @@
 """The Flower bundle of a submitted job. It holds no code: it names the installed apps."""
 
 import json
+from collections.abc import Mapping
 
 import tomli_w
 
@@ -16,19 +17,17 @@ def job_config(name: str, recipe: Recipe, resume: bool) -> RunConfig:
     return {"job": name, "recipe": text, "resume": resume, "version": __version__, "attempt": 0}
 
 
+def flower_project(name: str, settings: Mapping[str, object]) -> bytes:
+    """A pyproject.toml that names the installed apps."""
+    components = {"serverapp": "server_app.app:app", "clientapp": "client_app.app:app"}
+    app = {"publisher": "fedloom", "components": components, **settings}
+    project = {"name": name, "version": __version__, "description": "A Fedloom job"}
+    return tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}}).encode()
+
+
 def bundle_files(config: RunConfig) -> dict[str, bytes]:
-    app = {
-        "publisher": "fedloom",
-        "components": {"serverapp": "server_app.app:app", "clientapp": "client_app.app:app"},
-        # Flower overrides only keys that the bundle declares.
-        "config": {key: type(value)() for key, value in config.items()},
-    }
-    project = {"name": "fedloom", "version": __version__, "description": "A Fedloom job"}
-    return {
-        "pyproject.toml": tomli_w.dumps(
-            {"project": project, "tool": {"flwr": {"app": app}}}
-        ).encode()
-    }
+    declared = {key: type(value)() for key, value in config.items()}  # Flower overrides only those
+    return {"pyproject.toml": flower_project("fedloom", {"config": declared})}
 
 
 def start_run(control: Control, config: RunConfig) -> int:

@@ -1,89 +1,63 @@
 """Follows a submitted job through its runs' logs, and brings its outputs home."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 
 from fedloom.errors import InputError, JobError
-from fedloom_api.launcher.display import open_display
 from fedloom_api.remote.operator import Operator
+from server_app.outputs import run_log
 from server_app.outputs.folder import OutputFolder
-from server_app.outputs.run_log import Line, parse_lines
-from server_app.rounds.progress import Event, Watcher
+from server_app.rounds.progress import Watcher, print_event
 
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 300  # for a coordinator that is away, or a run that does not begin
 
 
-def follow(operator: Operator, run: int, until_claimed: bool = False) -> None:
+def follow(
+    operator: Operator, run: int, watcher: Watcher = print_event, until_claimed: bool = False
+) -> None:
     """Returns when the job has completed or, if asked, when its input has passed all checks."""
-    with open_display() as watcher:
-        reader = _LogReader(operator, run)
-        while True:
-            for line in reader.new_lines(watcher):
-                match line:
-                    case {"exit": 0}:
-                        return
-                    case {"claimed": True} if until_claimed:
-                        return
-                    case {"exit": status, "error": text}:
-                        raise (InputError if status == InputError.exit_status else JobError)(text)
-                    case {"resumed_as": successor}:
-                        watcher(Event("warning", "The job was cut off, and is being resumed."))
-                        reader = _LogReader(operator, successor)
-                    case {"kind": _}:
-                        watcher(Event(**line))
-            time.sleep(_POLL_SECONDS)
+    for line in run_log.follow(_lines(operator, run), watcher):
+        if until_claimed and "claimed" in line:
+            return
 
 
-class _LogReader:
-    def __init__(self, operator: Operator, run: int) -> None:
-        self._operator = operator
-        self._run = run
-        self._offset = 0
-        self._last_seen = time.monotonic()
-        self._is_away = False
-        self._looks_after_its_end = 0
-
-    def new_lines(self, watcher: Watcher) -> list[Line]:
+def _lines(operator: Operator, run: int) -> Iterator[run_log.Line]:
+    """Those of the run, and of each that resumes it."""
+    offset, last_seen, is_away, looks_after_its_end = 0, time.monotonic(), False, 0
+    while True:
+        is_overdue = time.monotonic() - last_seen > _PATIENCE_SECONDS
         try:
-            text = self._read()
+            text = operator.run_log(run, offset)
+            record = operator.control.run(run) if text is None else None
         except httpx.HTTPError as error:
             is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
-            if is_refusal or time.monotonic() - self._last_seen > _PATIENCE_SECONDS:
+            if is_refusal or is_overdue:
                 raise
-            if not self._is_away:
-                watcher(Event("warning", "The coordinator does not answer. Trying again."))
-            self._is_away = True
-            return []
-        self._is_away = False
-        self._offset += text.rfind(b"\n") + 1
-        return parse_lines(text)
-
-    def _read(self) -> bytes:
-        headers = {"Range": f"bytes={self._offset}-"}
-        response = self._operator.files.get(f"runs/{self._run}.jsonl", headers=headers)
-        if response.status_code == httpx.codes.NOT_FOUND:
-            self._require_starting()
-            return b""
-        self._last_seen = time.monotonic()
-        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return b""
-        whole = response.raise_for_status().status_code != httpx.codes.PARTIAL_CONTENT
-        return response.content[self._offset :] if whole else response.content
-
-    def _require_starting(self) -> None:
-        run = self._operator.control.run(self._run)
-        self._looks_after_its_end += run.finished
-        if self._looks_after_its_end > 10:  # time for the coordinator to resume it
-            reason = "an operator stopped it" if run.stopped else run.details
-            raise JobError(f"The job ended before it began: {reason}")
-        if time.monotonic() - self._last_seen > _PATIENCE_SECONDS:
-            raise JobError(
-                f"The job has not begun within {_PATIENCE_SECONDS} s. See the coordinator's log."
-            )
+            if not is_away:
+                yield {"kind": "warning", "text": "The coordinator does not answer. Trying again."}
+            text, record, is_away = None, None, True
+        if record:
+            looks_after_its_end += record.finished
+            if looks_after_its_end > 10:  # time for the coordinator to resume it
+                reason = "an operator stopped it" if record.stopped else record.details
+                raise JobError(f"The job ended before it began: {reason}")
+            if is_overdue:
+                raise JobError(
+                    f"The job has not begun in {_PATIENCE_SECONDS} s. See the coordinator's log."
+                )
+        if text is not None:
+            offset, last_seen, is_away = offset + text.rfind(b"\n") + 1, time.monotonic(), False
+            for line in run_log.parse_lines(text):
+                if "resumed_as" in line:
+                    yield {"kind": "warning", "text": "The job was cut off, and is being resumed."}
+                    yield from _lines(operator, line["resumed_as"])
+                yield line
+        time.sleep(_POLL_SECONDS)
 
 
 def require_own_folder(operator: Operator, job: str, out: Path) -> None:

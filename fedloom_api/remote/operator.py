@@ -51,17 +51,21 @@ class Operator:
         summary: dict[str, Any] = response.raise_for_status().json()
         return summary
 
+    def run_log(self, run: int, offset: int = 0) -> bytes | None:
+        """None until the run has begun."""
+        response = self.files.get(f"runs/{run}.jsonl", headers={"Range": f"bytes={offset}-"})
+        if response.status_code == httpx.codes.NOT_FOUND:
+            return None
+        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return b""
+        is_part = response.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT
+        return response.content if is_part else response.content[offset:]
+
     def live_runs(self, job: str | None = None) -> list[RunRecord]:
         runs = [run for run in self.control.recent_runs() if "job" in run.config]
         live = [run for run in runs if not run.finished and job in (None, run.config["job"])]
-        return [run for run in live if not self._has_logged_its_end(run.id)]
-
-    def _has_logged_its_end(self, run: int) -> bool:
-        """Flower calls a run finished only seconds later, once its process has gone."""
-        response = self.files.get(f"runs/{run}.jsonl")
-        if response.status_code == httpx.codes.NOT_FOUND:
-            return False
-        return any(map(is_end, parse_lines(response.raise_for_status().content)))
+        # Flower calls a run finished only seconds after its log's end, once its process has gone.
+        return [r for r in live if not any(map(is_end, parse_lines(self.run_log(r.id) or b"")))]
 
     def require_job(self, job: str) -> None:
         known = {*self.jobs(), *(run.config["job"] for run in self.live_runs())}
@@ -71,7 +75,7 @@ class Operator:
 
 
 @contextmanager
-def connect(kit_folder: Path | None) -> Iterator[Operator]:
+def connect(kit_folder: str | os.PathLike[str] | None) -> Iterator[Operator]:
     """Turns every connection error in its block into an explanation."""
     folder = kit_folder or os.environ.get(KIT_VARIABLE)
     if not folder:

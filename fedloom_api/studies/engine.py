@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import FedloomError, InputError, JobError, first_line, storable
-from fedloom.recipe import SimulationSettings
 from fedloom_api.launcher.child import Send, obey
-from fedloom_api.launcher.local_ray import start_ray
-from fedloom_api.launcher.pool import Machine, Pool, size_cluster_pool, size_pool
+from fedloom_api.launcher.pool import Pool
+from fedloom_api.launcher.workers import start_workers
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Cell
+from server_app.outputs.run_log import end_line
 
 _TICK_SECONDS = 2
 
@@ -32,10 +32,11 @@ def _run(order: dict[str, Any], send: Send) -> None:
     waiting = deque(number for number, cell in enumerate(cells) if not folder.is_finished(cell))
     parameters = _open_first(folder, cells, waiting, send)
     if waiting:
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
         # By all cells and not by those that are left, so that resuming keeps the thread count.
-        pool, cores = _open_pool(folder, len(cells), parameters, cells[0].recipe.simulation)
-        send({"workers": pool.workers, "threads": pool.threads})
-        _work_through(folder, cells, waiting, pool, cores, send)
+        pool = start_workers(cells[0].recipe.simulation, len(cells), parameters, [folder.path])
+        send({"workers": pool.workers, "text": pool.describe()})
+        _work_through(folder, cells, waiting, pool, send)
     send({"exit": 0})
 
 
@@ -56,31 +57,8 @@ def _open_first(folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int],
     return 0
 
 
-def _open_pool(
-    folder: StudyFolder, cells: int, parameters: int, wish: SimulationSettings
-) -> tuple[Pool, int]:
-    """Returns the pool, and the cores that Ray must reserve for each cell."""
-    from fedloom_api.launcher.cluster import Cluster
-
-    if wish.ray_address != "local":
-        cluster = Cluster.find(wish.ray_address)
-        spread = size_cluster_pool([n.machine for n in cluster.nodes], cells, parameters, wish)
-        cluster.join(spread)
-        cluster.require_shared([folder.path])
-        return spread, spread.share
-    pool = size_pool(Machine.detect().with_its_gpus(), cells, parameters, wish)
-    os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
-    start_ray(pool)
-    return pool, 1
-
-
 def _work_through(
-    folder: StudyFolder,
-    cells: Sequence[Cell],
-    waiting: deque[int],
-    pool: Pool,
-    cores: int,
-    send: Send,
+    folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int], pool: Pool, send: Send
 ) -> None:
     import ray
     from ray.exceptions import RayError
@@ -90,7 +68,7 @@ def _work_through(
 
     # Tasks and not actors: Ray keeps their processes too, and replaces one that dies.
     # Ray ends one that has held a GPU, though, so that the next cell finds that memory free.
-    task = ray.remote(num_cpus=cores, num_gpus=pool.gpu_share, max_retries=0)(attempt)
+    task = ray.remote(num_cpus=pool.share, num_gpus=pool.gpu_share, max_retries=0)(attempt)
     running: dict[Any, int] = {}
     while waiting or running:
         while waiting and len(running) < pool.workers:
@@ -125,9 +103,7 @@ def attempt(out: str, cell: dict[str, Any]) -> Outcome:
 
 
 def _told(error: Exception) -> Outcome:
-    is_known = isinstance(error, FedloomError)
-    text = str(error) if is_known else f"{type(error).__name__}: {first_line(error)}"
-    return {"error": text, "storable": storable(error)}
+    return {"error": end_line(error)["error"], "storable": storable(error)}
 
 
 @cache

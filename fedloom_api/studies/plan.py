@@ -87,7 +87,7 @@ class Study:
 
 
 def load_study(path: Path, overrides: Sequence[str] = (), replicates: int | None = None) -> Study:
-    given = read_toml(path) | ({"replicates": replicates} if replicates else {})
+    given = read_toml(path) | ({} if replicates is None else {"replicates": replicates})
     file = validated(StudyFile, given, f"The study {path}")
     partitions = file.partitions or {"default": {}}
     base = {
@@ -120,6 +120,7 @@ def _recipe_for(
     source = file.recipe if is_built_in else folder / Path(file.recipe).expanduser()
     try:
         recipe = load_recipe(source, [*for_all, *as_overrides(own, folder), *tuned, *overrides])
+        recipe.load_own_code()
     except InputError as error:
         raise InputError(f"{method} on {partition}: {error}") from None
     if recipe.simulation.site_root:

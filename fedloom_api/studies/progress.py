@@ -2,25 +2,22 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean, median
 
-from rich.console import Console
-from rich.text import Text
-
 from fedloom.errors import InputError
-from fedloom.report.wording import printable
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Cell
+from server_app.outputs.run_log import Line
 from server_app.rounds.progress import time_left
-
-_QUIET_SECONDS = 120  # how long a log may go without a line
 
 
 class Tracker:
     def __init__(self, folder: StudyFolder, cells: Sequence[Cell]) -> None:
-        self.workers = 1
+        self.errors: dict[int, str] = {}  # as the folder may hold them
+        self._shown: set[str] = set()
+        self._workers = 1
         self._folder = folder
         self._cells = cells
         self._left = {n for n, cell in enumerate(cells) if not folder.is_finished(cell)}
@@ -33,10 +30,23 @@ class Tracker:
     def ended(self) -> int:
         return len(self._cells) - len(self._left)
 
-    def start(self, number: int) -> None:
-        self._running[number] = time.monotonic(), self._rounds(self._cells[number])
+    def hear(self, line: Line) -> str | None:
+        """Returns what the engine's line is worth saying."""
+        match line:
+            case {"workers": workers, "text": text}:
+                self._workers = workers
+                return str(text)
+            case {"started": number}:
+                self._running[number] = time.monotonic(), self._rounds(self._cells[number])
+            case {"ended": number, "error": error, "storable": unquoted}:
+                is_repeat = error in self._shown
+                if error:
+                    self.errors[number] = unquoted
+                    self._shown.add(error)
+                return self._end(number, "For a reason given above." if is_repeat else error)
+        return None
 
-    def end(self, number: int, error: str | None) -> str:
+    def _end(self, number: int, error: str | None) -> str:
         cell, now = self._cells[number], time.monotonic()
         self._left.remove(number)
         self._note_duration(cell)
@@ -66,7 +76,7 @@ class Tracker:
             return ""
         usual = fmean(known.values())
         work = [remaining.get(n, 1) * known.get(self._cells[n].method, usual) for n in self._left]
-        return time_left(max(sum(work) / self.workers, *work))
+        return time_left(max(sum(work) / self._workers, *work))
 
     def _rounds(self, cell: Cell) -> int:
         with suppress(InputError):  # it has not begun
@@ -76,32 +86,3 @@ class Tracker:
     def _note_duration(self, cell: Cell) -> None:
         if (record := self._folder.record(cell)) and record.seconds:
             self._durations[cell.method].append(record.seconds)
-
-
-class Screen:
-    """Lines that stay, and the current state: live on a terminal, now and then anywhere else."""
-
-    def __init__(self, console: Console, show_live: Callable[[Text], None] | None) -> None:
-        self._console = console
-        self._show_live = show_live
-        self._last_line_at = time.monotonic()
-
-    def say(self, line: str) -> None:
-        self._console.print(Text(printable(line)), soft_wrap=True)
-        self._last_line_at = time.monotonic()
-
-    def show(self, state: Callable[[], str]) -> None:
-        if self._show_live:
-            self._show_live(Text(printable(state())))
-        elif time.monotonic() - self._last_line_at > _QUIET_SECONDS:
-            self.say(state())
-
-
-@contextmanager
-def open_screen(live: bool) -> Iterator[Screen]:
-    console = Console()
-    if not (live and console.is_terminal) or console.is_dumb_terminal:
-        yield Screen(console, None)
-        return
-    with console.status("Reading the data and the model", refresh_per_second=4) as status:
-        yield Screen(console, status.update)

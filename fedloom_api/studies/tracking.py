@@ -9,20 +9,69 @@ import re
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Protocol
 
 from fedloom.errors import InputError, first_line
 from fedloom.recipe.loading import leaves
+from fedloom.runtime.extras import require_extras
 from fedloom.storage.files import folder_name
+from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.site_scores import ScoredJob
 from fedloom_api.studies.tails import describe
 from server_app.outputs.curves import by_round, mean_curve, validation_curves
+from server_app.outputs.folder import OutputFolder
 from server_app.outputs.outcome import given_scores
 
 Points = dict[tuple[str, int], float]  # by tag and round
 
+_POLL_SECONDS = 5
 _JOB_TAG = "fedloom.job"
 _MLFLOW_STATUS = {"completed": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+
+
+def track(
+    folder: Path, tensorboard: Path | None, mlflow: Path | None, follow: bool = False
+) -> dict[str, Points]:
+    """Replaces whatever was copied of these jobs before. Returns what is now there, by job."""
+    if not (tensorboard or mlflow):
+        raise InputError("Say where to copy to: --tensorboard LOGDIR, --mlflow FILE, or both.")
+    require_extras(
+        "fedloom track", *["tensorboard"] * bool(tensorboard), *["mlflow"] * bool(mlflow)
+    )
+    status = OutputFolder(folder).read_summary()["status"]
+    dashboards: list[TensorBoard | MLflow] = [TensorBoard(tensorboard)] if tensorboard else []
+    if mlflow:
+        experiment = folder.name if StudyFolder(folder).holds_study() else "fedloom"
+        dashboards.append(MLflow(mlflow, experiment))
+
+    copied: dict[str, Points] = defaultdict(dict)
+    statuses: dict[str, str] = {}
+    while True:
+        for name, job in _jobs(folder).items():
+            if statuses.get(name) == "completed":
+                continue
+            now = job.summary["status"]  # read first: the records are then at least as new
+            new = {key: value for key, value in points_of(job).items() if key not in copied[name]}
+            if new or now != statuses.get(name):
+                for dashboard in dashboards:
+                    dashboard.add(name, job, new)
+            copied[name] |= new
+            statuses[name] = now
+        if not (follow and status == "running"):
+            return copied
+        time.sleep(_POLL_SECONDS)
+        status = OutputFolder(folder).read_summary()["status"]
+
+
+def _jobs(folder: Path) -> dict[str, ScoredJob]:
+    study = StudyFolder(folder)
+    if not study.holds_study():
+        return {folder.name: ScoredJob(OutputFolder(folder))}
+    jobs = {}
+    for cell in study.read_summary()["cells"]:
+        place = cell["partition"], cell["method"], cell["replicate"]
+        if (study.job(*place).path / "summary.json").exists():
+            jobs["/".join(map(str, place))] = ScoredJob(study.job(*place))
+    return jobs
 
 
 def points_of(job: ScoredJob) -> Points:
@@ -46,11 +95,6 @@ def points_of(job: ScoredJob) -> Points:
                 if value is not None:
                     points[f"test_{score}/{statistic}", step] = value
     return points
-
-
-class Dashboard(Protocol):
-    def add(self, name: str, job: ScoredJob, points: Points) -> None:
-        """The first call for a job replaces whatever an earlier command wrote about it."""
 
 
 class TensorBoard:

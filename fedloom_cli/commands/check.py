@@ -1,54 +1,64 @@
-"""fedloom check FILE --task KIND"""
+"""The command that looks at a data file."""
 
-import json
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
+from typing import TYPE_CHECKING
+
+from click import argument, command, option
 
 from fedloom.errors import InputError
-from fedloom.recipe import SiteRecipe
-from fedloom.recipe.data import DataSettings
-from fedloom.recipe.loading import anchored
-from fedloom.recipe.toml_file import validated
-from fedloom.report.wording import counted, printable
-from tasks.data.reading import row_labels, with_mapping
-from tasks.data.rows.problems import SKIP_THEM
-from tasks.data.summary import DataSummary, count_tokens, summarise
-from tasks.registry import build_task, columns_of
+from fedloom.report.wording import counted
+from fedloom_cli.options import (
+    POSITIVE,
+    columns_option,
+    encoding_option,
+    json_option,
+    say,
+    say_json,
+)
+
+if TYPE_CHECKING:
+    from tasks.data.summary import DataSummary
 
 _NAMES_SHOWN = 20
 _CHARACTERS_SHOWN = 70
 
 
-def run(arguments: Namespace) -> None:
-    recipe = _recipe(arguments)
-    columns = with_mapping(columns_of(recipe), dict(arguments.column), "--column")
-    found, rows = summarise(_files(arguments), columns)
-    if arguments.model and found.rows and not columns.images:
-        labels = sorted(set(row_labels(rows, columns)))
-        count_tokens(found, rows, build_task(recipe.with_labels(labels)))
-    if arguments.json:
-        print(json.dumps(asdict(found), indent=2))
+@command()
+@argument("file", help="anything that data.path can be")
+@option("--task", "kind", default="instruction", metavar="KIND", help="as task.kind")
+@json_option
+@columns_option
+@encoding_option
+@option("--skip-bad-rows", is_flag=True, help="as data.skip_bad_rows")
+@option("--label-columns", metavar="A,B", help="as task.label_columns")
+@option("--model", metavar="MODEL", help="count tokens and truncated rows with its tokenizer")
+@option("--max-tokens", type=POSITIVE, metavar="N", help="as task.max_tokens")
+def check(
+    file: str,
+    as_json: bool,
+    columns: dict[str, str],
+    encoding: str | None,
+    skip_bad_rows: bool,
+    **task: object,
+) -> None:
+    """Show how a data file is read, and its problems."""
+    from fedloom_api.checks.data_file import check_data
+
+    data = {"path": file, "columns": columns, "encoding": encoding, "skip_bad_rows": skip_bad_rows}
+    found, has_text = check_data(data, task)
+    if as_json:
+        say_json(asdict(found))
     else:
-        for heading, text in _lines(found, has_text=not columns.images):
-            print(printable(f"{heading:<15}{text}"))
+        say(*(f"{heading:<15}{text}" for heading, text in _lines(found, has_text)))
     if found.problem_count:
         raise InputError(_problems(found))
 
 
-def _files(arguments: Namespace) -> DataSettings:
-    given = {
-        "path": anchored(("data", "path"), arguments.file, Path.cwd()),
-        "columns": dict(arguments.column),
-        "encoding": arguments.encoding,
-        "skip_bad_rows": arguments.skip_bad_rows,
-    }
-    return validated(DataSettings, given, "An option")
+def _problems(found: "DataSummary") -> str:
+    from tasks.data.rows.problems import SKIP_THEM
 
-
-def _problems(found: DataSummary) -> str:
     lines = list(found.problems)
     if more := found.problem_count - len(lines):
         lines.append(f"And {counted(more, 'other problem')}.")
@@ -57,20 +67,7 @@ def _problems(found: DataSummary) -> str:
     return "\n".join(lines)
 
 
-def _recipe(arguments: Namespace) -> SiteRecipe:
-    given = {
-        "kind": arguments.task,
-        "model": arguments.model or "any-model",  # the columns do not depend on it
-        "max_tokens": arguments.max_tokens,
-        "label_columns": arguments.label_columns,
-    }
-    task = {
-        key: anchored(("task", key), value, Path.cwd()) for key, value in given.items() if value
-    }
-    return validated(SiteRecipe, {"task": task}, "The task")
-
-
-def _lines(found: DataSummary, has_text: bool) -> Iterator[tuple[str, str]]:
+def _lines(found: "DataSummary", has_text: bool) -> Iterator[tuple[str, str]]:
     yield "rows", f"{found.rows:,}" + (f" usable, {found.bad_rows:,} not" if found.bad_rows else "")
     read = [h if h == name else f"{h!r} as {name}" for h, name in found.columns.items() if name]
     yield "columns", _listed(read) or "none that the task reads"

@@ -1,6 +1,6 @@
-"""What one Flower run of a job has said, as JSON lines that an operator follows. No torch.
+"""What a run says, as JSON lines: down a pipe on this machine, or into a coordinator's file.
 
-A line is a progress event or one of:
+A line is a progress event, a study's news of a cell, or one of:
   {"claimed": true}           the input is sound, and the job's folder is this run's
   {"saved": true}             a round is safe
   {"exit": N, "error": "…"}   the end
@@ -9,14 +9,37 @@ A line is a progress event or one of:
 
 import fcntl
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedloom.errors import FedloomError, InputError, JobError, first_line
 from fedloom.storage.files import try_lock
+from server_app.rounds.progress import Event, Watcher
 
 Line = dict[str, Any]
+
+
+def follow(lines: Iterable[Line], watcher: Watcher) -> Iterator[Line]:
+    """Shows the events and yields the other lines, until the run completes. Raises its error."""
+    for line in lines:
+        match line:
+            case {"exit": 0}:
+                return
+            case {"exit": status, "error": text}:
+                kind = InputError if status == InputError.exit_status else JobError
+                raise kind(text, line.get("storable"))
+            case {"kind": _}:
+                watcher(Event(**line))
+            case _:
+                yield line
+
+
+def end_line(error: BaseException) -> Line:
+    if isinstance(error, FedloomError):
+        return {"exit": error.exit_status, "error": str(error)}
+    return {"exit": 1, "error": f"{type(error).__name__}: {first_line(error)}"}
 
 
 def parse_lines(text: bytes) -> list[Line]:

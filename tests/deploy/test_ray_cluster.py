@@ -8,7 +8,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import SimulationSettings
 from fedloom.runtime.environment import isolated_environment
 from fedloom_api.launcher.cluster import Cluster
-from fedloom_api.launcher.pool import ClusterPool, Machine, size_cluster_pool
+from fedloom_api.launcher.pool import Machine, Pool, size_cluster_pool
 
 GB = 10**9
 LARGE = Machine(16, 256 * GB)
@@ -17,16 +17,16 @@ LARGE = Machine(16, 256 * GB)
 @pytest.mark.parametrize(
     ("nodes", "sites", "parameters", "wish", "expected"),
     [
-        ([LARGE] * 2, 100, 135e6, {}, ClusterPool(32, 1, 1)),
-        ([LARGE] * 2, 8, 135e6, {}, ClusterPool(8, 4, 4)),  # four on each node, not eight on one
-        ([LARGE] * 2, 100, 7e9, {}, ClusterPool(6, 5, 5)),  # three models fit in a node
-        ([LARGE, Machine(16, 80 * GB)], 8, 7e9, {}, ClusterPool(2, 16, 16)),
-        ([LARGE, Machine(4, 64 * GB)], 5, 135e6, {}, ClusterPool(5, 4, 4)),
-        ([Machine(2, GB)] * 2, 8, 7e9, {}, ClusterPool(2, 2, 2)),  # too small: try one per node
-        ([LARGE] * 2, 8, 135e6, {"workers": 2}, ClusterPool(2, 16, 16)),
-        ([LARGE] * 2, 8, 135e6, {"threads": 8}, ClusterPool(4, 8, 8)),
-        ([LARGE] * 2, 8, 135e6, {"threads": 1}, ClusterPool(8, 1, 4)),
-        ([Machine(1, 8 * GB)] * 2, 8, 135e6, {"workers": 8}, ClusterPool(2, 1, 1)),
+        ([LARGE] * 2, 100, 135e6, {}, Pool(32, 1, 1)),
+        ([LARGE] * 2, 8, 135e6, {}, Pool(8, 4, 4)),  # four on each node, not eight on one
+        ([LARGE] * 2, 100, 7e9, {}, Pool(6, 5, 5)),  # three models fit in a node
+        ([LARGE, Machine(16, 80 * GB)], 8, 7e9, {}, Pool(2, 16, 16)),
+        ([LARGE, Machine(4, 64 * GB)], 5, 135e6, {}, Pool(5, 4, 4)),
+        ([Machine(2, GB)] * 2, 8, 7e9, {}, Pool(2, 2, 2)),  # too small: try one per node
+        ([LARGE] * 2, 8, 135e6, {"workers": 2}, Pool(2, 16, 16)),
+        ([LARGE] * 2, 8, 135e6, {"threads": 8}, Pool(4, 8, 8)),
+        ([LARGE] * 2, 8, 135e6, {"threads": 1}, Pool(8, 1, 4)),
+        ([Machine(1, 8 * GB)] * 2, 8, 135e6, {"workers": 8}, Pool(2, 1, 1)),
     ],
 )
 def test_the_pool_is_spread_over_the_nodes(nodes, sites, parameters, wish, expected):

@@ -3,8 +3,8 @@ import pytest
 from fedloom.errors import JobError
 from fedloom.recipe import SimulationSettings
 from fedloom_api.launcher import pool
-from fedloom_api.launcher.local_ray import start_ray
 from fedloom_api.launcher.pool import Machine, Pool, size_pool
+from fedloom_api.launcher.workers import start_ray
 
 GB = 10**9
 

@@ -60,7 +60,7 @@ def fedloom(*arguments, status=0):
         run_job(recipe, out, resume=resume)
 
     with (
-        mock.patch("fedloom_cli.commands.simulate.simulate", simulate),
+        mock.patch("fedloom_api.launcher.supervisor.simulate", simulate),
         redirect_stdout(io.StringIO()) as text,
     ):
         assert main([*map(str, arguments), "--debug"]) == status

@@ -2,8 +2,9 @@
 
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
-from fedloom_cli import arguments as command_line
+from fedloom_cli.main import fedloom
 from tests.support.tools import require_tool
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +19,7 @@ def run(tool, *arguments, status=0, **options):
 
 
 def parse(command):
-    """Reads a manifest's command line with the real parser, which exits if it is wrong."""
+    """Reads a manifest's command line with the real parser, which raises if it is wrong."""
     assert Path(command[0]).name == "fedloom"
-    return command_line.parse(command[1:])
+    name, *rest = command[1:]
+    return SimpleNamespace(command=name, **fedloom.commands[name].make_context(name, rest).params)

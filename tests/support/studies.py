@@ -1,6 +1,7 @@
 """Runs `fedloom study` without Ray: the real command and worker, one cell after another."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -21,17 +22,21 @@ def run_study(path, out, *options, report=False):
     """Returns the exit status, and the cells that were run. Plots take longer than tiny cells."""
     ran = []
 
-    def supervise(module, order, hear, debug, how_to_resume):
+    @contextmanager
+    def supervise(module, order, debug, how_to_resume):
+        yield run_log(order)
+
+    def run_log(order):
         for number, values in enumerate(order["cells"]):
             cell = Cell.model_validate(values)
             if not StudyFolder(Path(order["out"])).is_finished(cell):
                 ran.append((cell.method, cell.replicate))
-                hear({"started": number})
-                hear({"ended": number, **engine.attempt(order["out"], values)})
+                yield {"started": number}
+                yield {"ended": number, **engine.attempt(order["out"], values)}
 
     with (
         mock.patch("fedloom_api.studies.runner.supervise", supervise),
-        mock.patch("fedloom_cli.commands.study.write_study_report") as skipped,
+        mock.patch("fedloom_api.studies.runner.write_report") as skipped,
     ):
         status = main(["study", str(path), f"--out={out}", *options])
     if report:

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from fedloom.scores import COMMONEST, UNITS
+from fedloom_api.studies import tracking
 from fedloom_api.studies.folder import StudyFolder
-from fedloom_cli.commands import track
 from fedloom_cli.main import main
 from server_app.outputs.folder import FORMAT, OutputFolder
 from server_app.outputs.summary import summarise
@@ -264,7 +264,7 @@ def test_following_copies_what_is_new_until_the_job_ends(job, tmp_path, monkeypa
         output.write_metrics(records)
         output.note_end("completed")
 
-    with mock.patch.object(track, "TensorBoard") as board, mock.patch("time.sleep", finish):
+    with mock.patch.object(tracking, "TensorBoard") as board, mock.patch("time.sleep", finish):
         assert main(["track", str(output.path), "--tensorboard=logs", "--follow"]) == 0
     first, second = (call.args[2] for call in board.return_value.add.call_args_list)
     assert (first["test_accuracy/mean", 0], second["test_accuracy/mean", 1]) == (0.1, 0.5)

@@ -1,4 +1,4 @@
-from fedloom_api.launcher.display import open_display
+from fedloom_cli.display import open_display
 from server_app.rounds.progress import Event
 
 

@@ -1,9 +1,9 @@
-"""fedloom evaluate DIR"""
+"""Compares a job's synthetic text with the real rows, where those are."""
 
-import json
-from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from client_app.gate.site_file import load_site_file
 from client_app.local import RealLocalData
@@ -11,11 +11,9 @@ from fedloom.errors import InputError
 from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe.loading import load_recipe
 from fedloom.recipe.values import require_name
-from fedloom.report.wording import counted, printable
 from fedloom_api.prediction.untrusted_folders import require_allowed
 from server_app.federation.simulated_sites import deal_rows
 from server_app.outputs.folder import OutputFolder
-from server_app.report.text import aligned, comparison
 from server_app.rounds.checkpoint import Checkpoint
 from server_app.rounds.resume import Identity
 from tasks.data.reading import read_rows
@@ -24,34 +22,24 @@ from tasks.registry import columns_of
 from tasks.synthesis.evaluation import Judge
 from tasks.synthesis.word_classifier import TextReader
 
-_COPIES_SHOWN = 20
 
-
-def run(arguments: Namespace) -> None:
-    output = OutputFolder(arguments.folder)
+def evaluate(folder: Path, kit: Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The figures are exact, and so not private. A real site gives its `kit`."""
+    output = OutputFolder(folder)
     if "synthetic" not in output.read_summary():
         raise InputError(f"{output.path} holds no finished job that made synthetic text.")
-    recipe = load_recipe(output.recipe, arguments.set)
+    recipe = load_recipe(output.recipe, overrides)
     if not recipe.method.traits.votes:
         raise InputError(f"{output.recipe} is not that of a job that makes synthetic text.")
-    overridden = {override.partition("=")[0].strip() for override in arguments.set}
-    judge = _judge(recipe, output, arguments.kit, overridden)
+    overridden = {override.partition("=")[0].strip() for override in overrides}
+    judge = _judge(recipe, output, kit, overridden)
     columns = columns_of(recipe).read_from(recipe.data.columns)
     reader = TextReader(recipe.task)
     synthetic, pool = (
         reader.encode(read_rows(str(path), columns).to_list())
         for path in (output.synthetic, output.pool)
     )
-    evaluation, copies = judge.compare(synthetic, pool), judge.copied_texts(synthetic)
-    if arguments.json:
-        print(json.dumps(evaluation | {"copied_texts": copies}, indent=2, ensure_ascii=False))
-        return
-    lines = [*aligned(comparison(evaluation)), "", "These figures are exact, and so not private."]
-    if copies:
-        lines.append(f"{counted(len(copies), 'synthetic text')} with the words of a training row:")
-        lines += [f"  {text}" for text in copies[:_COPIES_SHOWN]]
-        lines += ["  (--json lists them all)"] * (len(copies) > _COPIES_SHOWN)
-    print(printable("\n".join(lines)))
+    return judge.compare(synthetic, pool) | {"copied_texts": judge.copied_texts(synthetic)}
 
 
 def _judge(recipe: Recipe, output: OutputFolder, kit: Path | None, overridden: set[str]) -> Judge:
@@ -66,8 +54,8 @@ def _judge(recipe: Recipe, output: OutputFolder, kit: Path | None, overridden: s
         "eval.classifier": recipe.eval.classifier,
         "eval.tagger": recipe.eval.tagger,
     }
-    foreign = [public_name(name) for key, name in models.items() if name and key not in overridden]
-    require_allowed(site, recipe.task, foreign)
+    from_job = [public_name(name) for key, name in models.items() if name and key not in overridden]
+    require_allowed(site, recipe.task, from_job)
     job = require_name(output.read_summary()["job"])  # it names a folder here
     folders, split = site.model_folders, RealLocalData(site).split(recipe, job)
     own = {models[key] for key in overridden & models.keys()}

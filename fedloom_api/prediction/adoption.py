@@ -1,7 +1,7 @@
-"""fedloom adopt DIR --out DIR"""
+"""Picks a femam job's levels for a site that took no part in it."""
 
-from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import fmean
 
 from client_app.gate.site_file import load_site_file
@@ -12,10 +12,9 @@ from fedloom.errors import InputError
 from fedloom.recipe import Hardware, Recipe, SiteRecipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.storage.files import replacing_folder, require_empty
-from fedloom.tensors import Tensors
 from fedloom_api.prediction.untrusted_folders import require_allowed, require_no_code_from
 from server_app.outputs.folder import OutputFolder
-from tasks.base import Example, Placement, Task
+from tasks.base import Placement
 from tasks.data.reading import with_mapping
 from tasks.data.sources import read_splits
 from tasks.data.splitting.small_sites import split_one_site
@@ -26,17 +25,29 @@ from tasks.predictor import save_predictor
 from tasks.registry import build_task, columns_of
 
 
-def run(arguments: Namespace) -> None:
-    output = OutputFolder(arguments.folder)
+def adopt(
+    folder: Path,
+    out: Path,
+    overrides: Sequence[str] = (),
+    *,
+    file: Path | None = None,
+    kit: Path | None = None,
+    train: bool = True,
+    say: Callable[[str], None] = print,
+) -> None:
+    """Writes the site's predictor to `out`. Its rows are in `file`, or its `kit` names them."""
+    if (file is None) == (kit is None):
+        raise InputError("Give either --rows or --kit.")
+    output = OutputFolder(folder)
     if output.read_summary()["status"] != "completed" or not output.levels.is_dir():
         raise InputError(f"{output.path} holds no finished femam job, and so no levels to pick.")
-    require_empty(arguments.out)
-    for override in arguments.set:
+    require_empty(out)
+    for override in overrides:
         if not override.strip().startswith(("data.", "method.", "train.", "eval.", "seed")):
             raise InputError(f"--set {override}: the levels fit only the job's own task and model.")
     # Nothing leaves this machine, so the rows are split as for a job without privacy.
-    plain = load_recipe(output.recipe, arguments.set).model_copy(update={"privacy": None})
-    recipe, placement, split = _own(plain, arguments)
+    plain = load_recipe(output.recipe, overrides).model_copy(update={"privacy": None})
+    recipe, placement, split = _own(plain, folder, file, kit)
     task = build_task(recipe, placement)
     rows = {name: task.encode(split.of(name)) for name in split.numbers}
     if not rows["validation"]:
@@ -46,38 +57,36 @@ def run(arguments: Namespace) -> None:
         )
 
     site = LateSite(task, recipe, rows["validation"])
-    print(f"Judging by {len(rows['validation']):,} validation rows.")
+    say(f"Judging by {len(rows['validation']):,} validation rows.")
     for level, models in load_shared_levels(output.levels).items():
         choice = site.offer(models)
-        _say(f"Level {level}" + (f", cluster {choice.number}" if level > 1 else ""), choice)
-    if rows["train"] and recipe.method.levels > 1 and not arguments.no_training:
-        _say("Personal level", site.offer([site.train_own_level(rows["train"])]))
-    with replacing_folder(arguments.out) as folder:
-        save_predictor(task, recipe, site.predictor, folder)
-    if rows["test"]:
-        print(_test_scores(task, recipe, site.predictor, rows["test"][: recipe.eval.test_rows]))
-    print(f"Wrote {arguments.out}. Use it with `fedloom predict`.")
+        cluster = f", cluster {choice.number}" if level > 1 else ""
+        say(f"Level {level}{cluster}: {_outcome(choice)}")
+    if rows["train"] and recipe.method.levels > 1 and train:
+        say(f"Personal level: {_outcome(site.offer([site.train_own_level(rows['train'])]))}")
+    with replacing_folder(out) as draft:
+        save_predictor(task, recipe, site.predictor, draft)
+    if test := rows["test"][: recipe.eval.test_rows]:
+        losses = measure_losses(task, site.predictor, test, recipe.train.micro_batch_tokens)
+        scores = {"loss": losses} | task.extra_scores(test)
+        shown = ", ".join(f"{name} {fmean(values):.3f}" for name, values in scores.items())
+        say(f"On {len(test):,} test rows: {shown}.")
 
 
-def _own(recipe: Recipe, arguments: Namespace) -> tuple[SiteRecipe, Placement, SplitRows]:
-    if arguments.kit:
-        local = RealLocalData(load_site_file(arguments.kit))
+def _own(
+    recipe: Recipe, folder: Path, file: Path | None, kit: Path | None
+) -> tuple[SiteRecipe, Placement, SplitRows]:
+    if kit:
+        local = RealLocalData(load_site_file(kit))
         told = recipe.without_simulation().as_told_to_real_sites()
         require_allowed(local.site, told.task, [told.task.model])
         return local.at_home(told), place(local.site), local.split(told, job=None)
-    require_no_code_from(arguments.folder, recipe.task)
+    require_no_code_from(folder, recipe.task)
     columns = with_mapping(columns_of(recipe), recipe.data.columns, "data.columns")
-    files = recipe.data.model_copy(update={"path": str(arguments.rows), "test_path": None})
+    files = recipe.data.model_copy(update={"path": str(file), "test_path": None})
     split = split_one_site(read_splits(files, columns), columns, recipe)
     return recipe, place(Hardware()), split
 
 
-def _say(level: str, choice: Choice) -> None:
-    print(f"{level}: loss {choice.loss:.3f}, {'kept' if choice.kept else 'not kept'}.", flush=True)
-
-
-def _test_scores(task: Task, recipe: SiteRecipe, weights: Tensors, rows: Sequence[Example]) -> str:
-    losses = measure_losses(task, weights, rows, recipe.train.micro_batch_tokens)
-    scores = {"loss": losses} | task.extra_scores(rows)
-    shown = ", ".join(f"{name} {fmean(values):.3f}" for name, values in scores.items())
-    return f"On {len(rows):,} test rows: {shown}."
+def _outcome(choice: Choice) -> str:
+    return f"loss {choice.loss:.3f}, {'kept' if choice.kept else 'not kept'}."

@@ -1,5 +1,6 @@
 """Live progress: a table of sites on a terminal, plain lines anywhere else."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from fedloom.report.wording import printable
 from server_app.rounds.progress import Event, Watcher, plain_line, print_event, time_left
 
 _MAX_ROWS = 16
+_QUIET_SECONDS = 120  # how long a study's log may go without a line
 _STYLES = {
     "late": "bold red",
     "failed": "bold red",
@@ -32,12 +34,26 @@ _STYLES = {
 def open_display(live: bool = True) -> Iterator[Watcher]:
     console = Console()
     if not (live and console.is_terminal) or console.is_dumb_terminal:
-        yield print_event
+        yield _Log().show
         return
     with Live(console=console, refresh_per_second=4, transient=True) as screen:
         board = _Board(screen)
         yield board.show
         board.close_stage()
+
+
+class _Log:
+    def __init__(self) -> None:
+        self._last_line_at = time.monotonic()
+
+    def show(self, event: Event) -> None:
+        if event.kind != "status":
+            print_event(event)
+        elif time.monotonic() - self._last_line_at > _QUIET_SECONDS:
+            print(printable(event.text), flush=True)
+        else:
+            return
+        self._last_line_at = time.monotonic()
 
 
 class _Board:
@@ -61,7 +77,10 @@ class _Board:
     def show(self, event: Event) -> None:
         if event.kind in ("note", "warning"):
             style = "yellow" if event.kind == "warning" else ""
-            self._screen.console.print(Text(plain_line(event) or "", style))
+            self._screen.console.print(Text(plain_line(event) or "", style), soft_wrap=True)
+            return
+        if event.kind == "status":
+            self._spinner.update(text=Text(printable(event.text)))
             return
         if event.site is None:
             self.close_stage()

@@ -1,0 +1,29 @@
+"""How a task would read a data file, and the file's problems."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom.recipe import SiteRecipe
+from fedloom.recipe.data import DataSettings
+from fedloom.recipe.loading import anchored
+from fedloom.recipe.toml_file import validated
+from tasks.data.reading import row_labels, with_mapping
+from tasks.data.summary import DataSummary, count_tokens, summarise
+from tasks.registry import build_task, columns_of
+
+
+def check_data(data: Mapping[str, Any], task: Mapping[str, Any]) -> tuple[DataSummary, bool]:
+    """Takes the keys of a recipe's two tables. Also returns whether the rows are of text."""
+    table = {"model": "any-model", **_anchored("task", task)}  # the columns do not depend on it
+    recipe = validated(SiteRecipe, {"task": table}, "The task")
+    columns = with_mapping(columns_of(recipe), data.get("columns", {}), "--column")
+    found, rows = summarise(validated(DataSettings, _anchored("data", data), "An option"), columns)
+    if task.get("model") and found.rows and not columns.images:
+        labels = sorted(set(row_labels(rows, columns)))
+        count_tokens(found, rows, build_task(recipe.with_labels(labels)))
+    return found, not columns.images
+
+
+def _anchored(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: anchored((name, k), v, Path.cwd()) for k, v in table.items() if v is not None}

@@ -1,0 +1,123 @@
+"""A site's privacy spend: reading it, and the two corrections that its owner may make."""
+
+import math
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from client_app.gate import audit
+from client_app.gate.site_file import FILE_NAME, SiteFile, load_site_file
+from client_app.store.ledger import Event, reading, spent
+from client_app.store.receipts import Receipts
+from client_app.store.same_people import Register
+from fedloom.errors import InputError, suggestion
+from fedloom.privacy.terms import Terms
+from fedloom.storage.site_folder import SiteFolder
+from fedloom_api.predictors import Place, absolute
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What the people of one data set have spent."""
+
+    data: str
+    epsilon: float  # infinite after any use without differential privacy
+    delta: float
+    events: list[Event]
+    shared_with: list[str]  # data sets of the same people, whose events are counted
+    terms: Terms
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "data": self.data,
+            "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
+            "delta": self.delta,
+            "private": math.isfinite(self.epsilon),
+            "events": [event.model_dump() | {"private": event.private} for event in self.events],
+        } | ({"shared_with": self.shared_with} if self.shared_with else {})
+
+
+def read_ledger(
+    folder: Place,
+    data: str | None = None,
+    *,
+    state: Place | None = None,
+    delta: float | None = None,
+) -> dict[str, Ledger]:
+    """By data set. `folder` is a site's kit, its state folder, or a simulated site's folder."""
+    if delta is not None and not 1e-30 <= delta < 1:
+        raise InputError("--delta must lie between 1e-30 and 1, as 1e-5 does.")
+    site, receipts = _open(folder, state)
+    terms = {name: files.privacy for name, files in site.data.items()} if site else {}
+    if not receipts.folder.store.is_file() and not receipts.read().totals:
+        raise _no_store(absolute(folder), receipts.folder)
+    found = {}
+    with reading(receipts.folder.store, missing_ok=True) as ledger:
+        receipts.require_whole(ledger.totals())
+        known = list(dict.fromkeys([*terms, *ledger.data_sets()])) or ["default"]
+        register = Register(ledger.query)  # it also knows those of a job that was refused
+        if data and data not in {*known, *register.stamps()}:
+            raise InputError(f"The site has no data set {data!r}. {suggestion(data, known)}")
+        for name in [data] if data else known:
+            shared = register.sharing(name, terms)
+            found[name] = shared, [event for one in (name, *shared) for event in ledger.events(one)]
+    ledgers = {}
+    for name, (shared, events) in found.items():  # slow, so the store is let go first
+        own = terms.get(name, Terms())
+        at = delta or (events[-1].delta if events and not own.has_delta else own.delta)
+        ledgers[name] = Ledger(name, spent(events, at), at, events, shared, own)
+    return ledgers
+
+
+def recover_spend(folder: Place, state: Place | None = None) -> Path | None:
+    """Charges again what the store has lost, and logs that. Returns the store, if it had."""
+    from client_app.store.data_sets import register_at_stake  # these import torch, unlike reading
+    from client_app.store.site_store import SiteStore
+
+    site, receipts = _open(folder, state)
+    if not receipts.read().totals:
+        return None
+    receipts.folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with closing(SiteStore(receipts.folder.store)) as store:
+        with store.transaction():
+            lost = receipts.recover(store.ledger)
+        if site:
+            register_at_stake(site, store)
+    return receipts.folder.store if lost else None
+
+
+def separate_data(folder: Place, one: str | None, other: str, state: Place | None = None) -> None:
+    """Records, and logs, that two data sets hold different people."""
+    from client_app.store.site_store import SiteStore
+
+    for name in filter(None, (one, other)):
+        read_ledger(folder, name, state=state)  # both must be known, and the store whole
+    if not one or one == other:
+        raise InputError(f"Name the data set whose people differ from {other}'s, with --data.")
+    files = _open(folder, state)[1].folder
+    with closing(SiteStore(files.store)) as store, store.transaction():
+        audit.append(files.audit_log, "separated", data=[one, other])
+        store.register.separate(one, other)
+
+
+def _open(folder: Place, state: Place | None) -> tuple[SiteFile | None, Receipts]:
+    path = absolute(folder)
+    if state or path.is_file() or (path / FILE_NAME).is_file():
+        site = load_site_file(path, absolute(state) if state else None)
+        return site, Receipts.of_site(site)
+    with suppress(InputError):  # the kit has a receipt too
+        if (site := load_site_file(path.parent)).state.resolve() == path.resolve():
+            return site, Receipts.of_site(site)
+    return None, Receipts.of_simulated(SiteFolder(path))
+
+
+def _no_store(path: Path, folder: SiteFolder) -> InputError:
+    """Never "nothing spent": the site may keep its state somewhere else."""
+    inside = sorted(path.glob(f"*/{folder.store.name}")) or sorted(path.glob("sites/*/"))
+    example = inside[0].parent if inside and inside[0].is_file() else next(iter(inside), None)
+    return InputError(
+        f"There is no site store in {folder.root}. Name the state folder of a site that has "
+        f"answered a request{f', such as {example}' if example else ''}."
+    )

@@ -1,0 +1,121 @@
+"""Who is better off under each method, and the gate that closes if anyone loses too much."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import InputError, JobError
+from fedloom.runtime.extras import require_extras
+from fedloom_api.predictors import Place, absolute
+from fedloom_api.studies.compared_jobs import Question, judge_jobs, judge_study
+from fedloom_api.studies.folder import StudyFolder
+from fedloom_api.studies.site_verdicts import SiteVerdicts
+from fedloom_api.studies.text import amount, baseline_words, verdicts_text
+from server_app.outputs.estimates import is_within_noise
+from server_app.outputs.folder import FORMAT
+
+
+@dataclass(frozen=True)
+class Verdict:
+    partitions: list[SiteVerdicts]  # just one, unless a study has several
+    margin: float | None
+    breaches: list[str]  # the gate is open if there are none
+
+    def __str__(self) -> str:
+        return "\n".join(map(verdicts_text, self.partitions))
+
+    def as_dict(self) -> dict[str, Any]:
+        gate = None if self.margin is None else {"margin": self.margin, "breaches": self.breaches}
+        return {"format": FORMAT, "verdicts": list(map(_as_json, self.partitions)), "gate": gate}
+
+
+def judge(
+    *folders: Place,
+    baseline: str | None = None,
+    candidates: Sequence[str] = (),
+    score: str | None = None,
+    margin: float | None = None,
+    strict: bool = False,
+    report: Place | None = None,
+) -> Verdict:
+    """Does what `fedloom verdict` does, for a study or for jobs of the same sites."""
+    if not folders:
+        raise InputError("Name the folder of a study, or those of jobs.")
+    if margin is not None and not 0 <= margin < math.inf:
+        raise InputError("--gate takes a margin of 0 or more, such as 0.02 for two points.")
+    if strict and margin is None:
+        raise InputError("--strict needs --gate, with the margin.")
+    if report:
+        require_extras("The verdict's report", "report")
+    candidates = [candidates] if isinstance(candidates, str) else candidates
+    if len(folders) == 1 and (study := StudyFolder(absolute(folders[0]))).holds_study():
+        question = Question(baseline, candidates, score)
+        if not (verdicts := judge_study(study, question)):
+            raise JobError(f"The study in {study.path} has no finished runs to compare yet.")
+        if margin is not None:
+            _require_all_scores(study, question)
+    else:
+        # A shell completes a folder's path, so that stands for its name too.
+        names = [Path(name).name for name in candidates]
+        question = Question(baseline and Path(baseline).name, names, score)
+        verdicts = [judge_jobs(list(map(absolute, folders)), question)]
+    breaches = [] if margin is None else _breaches(verdicts, margin, strict)
+    if report:
+        from fedloom_api.studies.report.page import write_verdict_report
+
+        write_verdict_report(absolute(report), verdicts, breaches)
+    return Verdict(verdicts, margin, breaches)
+
+
+def _require_all_scores(study: StudyFolder, question: Question) -> None:
+    """Unless both sides are named, a failed run could change what is compared without a word."""
+    are_named = question.baseline and question.candidates
+    for cell in study.read_summary()["cells"]:
+        if are_named and cell["method"] not in (question.baseline, *question.candidates):
+            continue
+        closed = f"The gate is closed: a run of {cell['method']} on {cell['partition']} has no"
+        if not cell.get("scores"):
+            raise JobError(
+                f"{closed} scores. Finish the study, or leave it out with --baseline and --judge."
+            )
+        if missing := cell["sites_missing"]:  # its other replicates would stand in for it
+            raise JobError(
+                f"{closed} score for {missing[0]}. Delete {study.path / cell['folder']}, and run "
+                "the study again."
+            )
+
+
+def _breaches(verdicts: Sequence[SiteVerdicts], margin: float, strict: bool) -> list[str]:
+    lines = []
+    for one in verdicts:
+        place = "" if one.partition is None else f" on {one.partition}"
+        gains = {finding.subject: finding.gains for finding in (*one.findings, one.overall)}
+        for candidate, subject, loss in one.breaches(margin, strict):
+            what = f"has no {one.score} {'with an interval ' * strict}to compare"
+            if loss is not None:
+                is_sure = not strict and not is_within_noise(gains[subject][candidate])
+                what = (
+                    f"{'is' if is_sure else 'may be'} worse off than {baseline_words(one)}, by "
+                    f"{amount(loss, one.score)} of {one.score}"
+                )
+            lines.append(f"{candidate}{place}: {subject} {what}.")
+        if strict and one.subgroup_column:
+            unknown = f"withholds scores by {one.subgroup_column}."
+            lines += [f"{site}{place} {unknown}" for site in one.withholding]
+    return lines
+
+
+def _as_json(verdicts: SiteVerdicts) -> dict[str, Any]:
+    *findings, overall = [
+        asdict(finding)
+        | {"subject": finding.subject._asdict()}
+        | {"verdicts": {name: finding.standing(name) for name in verdicts.candidates}}
+        for finding in (*verdicts.findings, verdicts.overall)
+    ]
+    return asdict(verdicts) | {
+        "score": str(verdicts.score),
+        "findings": findings,
+        "overall": overall,
+    }

@@ -1,0 +1,100 @@
+"""An operator's commands, for a real federation."""
+
+from pathlib import Path
+from typing import Any
+
+from click import argument, command, option
+
+import fedloom_api as api
+from fedloom.report.wording import counted
+from fedloom_cli.options import PATH, if_interrupted, job_options, json_option, say, say_json
+
+_kit_option = option(
+    "--kit", type=PATH, metavar="DIR", help="an operator's (default: $FEDLOOM_KIT)"
+)
+
+
+@command()
+@argument("federation", type=PATH, metavar="FEDERATION.toml")
+@option("--out", type=PATH, metavar="DIR", required=True, help="the kits")
+@option("--renew", is_flag=True, help="sign the certificates afresh")
+def provision(federation: Path, out: Path, renew: bool) -> None:
+    """Write or update a federation's CA and kits."""
+    if changes := api.provision(federation, out, renew=renew):
+        say(*changes, f"The kits are in {out}. Copy the coordinator's to it, even while it runs.")
+    else:
+        say("No key or certificate had to change.")
+
+
+@command()
+@job_options
+@_kit_option
+@option("--name", help="the job's name at the coordinator (default: that of DIR)")
+@option("--detach", is_flag=True, help="return once the job has started")
+def submit(dry_run: bool, detach: bool, **given: Any) -> None:
+    """Run a recipe on a real federation."""
+    from fedloom_cli.display import open_display
+
+    if dry_run:
+        from fedloom.recipe.loading import load_recipe
+        from fedloom_api.checks.dry_run import dry_run_submission
+
+        say(dry_run_submission(load_recipe(given["recipe"], given["overrides"])))
+        return
+    job = api.submit(**given)
+    advice = f"Follow it with `fedloom fetch {job.name}`, or end it with `fedloom stop {job.name}`."
+    with if_interrupted(f"The job goes on at the coordinator. {advice}"), open_display() as watch:
+        job.follow(watch, until_started=detach)
+    say(advice if detach else _closing_text(job.fetch()))
+
+
+@command()
+@argument("job")
+@_kit_option
+@option("--out", type=PATH, metavar="DIR", help="where (default: runs/JOB)")
+def fetch(job: str, kit: Path | None, out: Path | None) -> None:
+    """Wait for a submitted job, and download its outputs."""
+    from fedloom_cli.display import open_display
+
+    with open_display() as watch:
+        result = api.find_job(job, out, kit=kit).fetch(watch)
+    say(_closing_text(result))
+
+
+def _closing_text(result: "api.Result") -> str:
+    from server_app.outputs.folder import OutputFolder
+    from server_app.report.text import closing_text
+
+    if (state := result.summary["status"]) != "completed":
+        raise api.JobError(f"The job's status is: {state}. What it has so far is in {result.path}.")
+    return closing_text(OutputFolder(result.path))
+
+
+@command()
+@argument("job", required=False, help="only this job, with its warnings")
+@_kit_option
+@json_option
+def status(job: str | None, kit: Path | None, as_json: bool) -> None:
+    """Show a federation's sites and jobs."""
+    found = api.status(job, kit=kit)
+    if as_json:
+        say_json(found)
+        return
+    width = max(map(len, ["Sites", *found["sites"], *found["jobs"]])) + 2
+    say("Sites", *(f"  {name:<{width}}{state}" for name, state in found["sites"].items()))
+    say("Jobs" if found["jobs"] else "No jobs yet.")
+    for name, one in found["jobs"].items():
+        work = [one["method"], f"{counted(one['rounds'], 'round')} done"] if "method" in one else []
+        details = filter(None, [one.get("error"), *one.get("warnings", [])] if job else [])
+        say(f"  {name:<{width}}{', '.join([one['status'], *work])}", *details)
+
+
+@command()
+@argument("job")
+@_kit_option
+def stop(job: str, kit: Path | None) -> None:
+    """Stop a submitted job, keeping its rounds."""
+    if (state := api.find_job(job, kit=kit).stop()) == "completed":
+        say(f"The job {job} has completed, so there is nothing to stop.")
+    else:
+        say(f"The job {job} has stopped ({state}). To continue it, submit it with --resume.")

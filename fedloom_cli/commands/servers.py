@@ -1,0 +1,99 @@
+"""Commands for the machine of a coordinator or a site."""
+
+from pathlib import Path
+
+from click import argument, command, option
+
+from fedloom.errors import JobError
+from fedloom.runtime.extras import require_extras
+from fedloom_cli.options import PATH, say
+
+_kit_argument = argument("kit", type=PATH, default=".", help="its kit")
+_state_option = option("--state", type=PATH, metavar="DIR", help="(default: KIT/state)")
+
+
+@command()
+@_kit_argument
+@_state_option
+def coordinator(kit: Path, state: Path | None) -> None:
+    """Run a federation's coordinator."""
+    require_extras("fedloom coordinator", "coordinator")
+    from fedloom_api.daemons.coordinator import run_coordinator
+
+    run_coordinator(kit, state)
+
+
+@command()
+@_kit_argument
+@_state_option
+def site(kit: Path, state: Path | None) -> None:
+    """Run a site, joined to its coordinator."""
+    from fedloom_api.daemons.site import run_site
+
+    run_site(kit, state)
+
+
+@command()
+@_kit_argument
+@_state_option
+def doctor(kit: Path, state: Path | None) -> None:
+    """Check a site before it joins."""
+    from client_app.gate.site_file import FILE_NAME, load_site_file
+    from fedloom.kits.hub_token import offer_kit_token
+    from fedloom.kits.settings import kit_file
+    from fedloom_api.checks.doctor import examine
+
+    failed = []
+    offer_kit_token(kit_file(kit, FILE_NAME).parent)
+    for finding in examine(load_site_file(kit, state)):
+        say(f"{finding.verdict:<8}{finding.check:<8}{finding.text}")
+        if finding.verdict == "failed":
+            failed.append(finding.check)
+    say(
+        "\nJoin with `fedloom site`. A stock flower-supernode would run the coordinator's code, "
+        "and then nothing in site.toml binds."
+    )
+    if failed:
+        raise JobError(f"This site is not ready: {', '.join(dict.fromkeys(failed))}.")
+
+
+@command()
+@argument("folder", type=PATH, metavar="DIR", help="the site's kit, or a new folder")
+def keygen(folder: Path) -> None:
+    """Make a site's own key pair."""
+    from fedloom_api.provisioning.site_kit import KEY_NAME, PUBLIC_KEY_NAME, make_key
+
+    make_key(folder)
+    say(f"Keep {folder / KEY_NAME} here. Send {folder / PUBLIC_KEY_NAME} to the operators.")
+
+
+@command()
+@argument("state", type=PATH, help="the site's state folder")
+@option("--head", metavar="HASH", help="an earlier head that the log must hold")
+def audit(state: Path, head: str | None) -> None:
+    """Verify a site's audit log."""
+    from client_app.gate.audit import verify
+    from fedloom.storage.site_folder import SiteFolder
+
+    chain = verify(state if state.is_file() else SiteFolder(state).audit_log, head)
+    say(f"The chain of {chain.entries:,} entries is whole. Its head is {chain.head}")
+    if chain.unfinished_bytes:
+        say(f"Not verified: {chain.unfinished_bytes:,} bytes of an unfinished line after it.")
+
+
+@command()
+@argument("state", type=PATH, help="its state folder")
+@option("--ready", is_flag=True, help="all its processes must be up too")
+def health(state: Path, ready: bool) -> None:
+    """Tell whether a coordinator or site is running."""
+    from fedloom_api.daemons.service import Service
+
+    service = Service(state)
+    if not service.is_alive():
+        raise JobError(f"No coordinator or site is running on {state}.")
+    if ready and not service.is_ready():
+        raise JobError(
+            "It is running, but one of its processes is down, or the SuperLink has not answered "
+            "it for a minute. See its log."
+        )
+    say("Ready." if service.is_ready() else "Running, but not ready.")
