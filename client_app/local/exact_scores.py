@@ -1,35 +1,49 @@
-"""Means over rows, with standard errors that count a patient's rows as one draw."""
+"""Scores without noise, with standard errors that count a patient's rows as one draw."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from fedloom.messages import Scores
-from fedloom.scores import UNITS
+from fedloom.scores import UNITS, Ratio
+from fedloom.scores.histogram import Histogram
+from fedloom.scores.job import JobScores
+
+Values = Mapping[str, Sequence[Any]]  # a column for each score
 
 
-def mean_scores(
-    values: Mapping[str, Sequence[float]], units: Sequence[Hashable], **others: float
+def exact_scores(
+    scores: JobScores, values: Values, units: Sequence[Hashable], **others: float
 ) -> Scores:
-    """`values` has a column for each score, and `units` has each row's unit."""
-    means = {name: fmean(column) for name, column in values.items()}
+    """`units` has each row's unit."""
+    means, sums = {}, {}
     errors: dict[str, float] = {UNITS: len(set(units))}
-    if errors[UNITS] > 1:
-        errors |= {name: _standard_error(column, units) for name, column in values.items()}
-    return Scores(rows=len(units), means=means | others, errors=errors)
+    for name, column in values.items():
+        if isinstance(score := scores[name], Ratio | Histogram):
+            sums[name] = score.sums(column)
+            if isinstance(score, Ratio):
+                sums[name] += _products(score, column, units)
+            if (figure := score.figure(sums[name])) is not None:
+                means[name] = figure
+        else:
+            means[name] = fmean(column)
+            if errors[UNITS] > 1:
+                errors[name] = _standard_error(column, units)
+    return Scores(rows=len(units), means=means | others, errors=errors, sums=sums or None)
 
 
 def part_scores(
-    values: Mapping[str, Sequence[float]], units: Sequence[Hashable], names: Sequence[str]
+    scores: JobScores, values: Values, units: Sequence[Hashable], names: Sequence[str]
 ) -> dict[str, Scores]:
     """`names` has each row's part, or "" for none."""
-    scores = {}
+    found = {}
     for name in sorted(set(names) - {""}):
         rows = [row for row, own in enumerate(names) if own == name]
         columns = {score: [column[row] for row in rows] for score, column in values.items()}
-        scores[name] = mean_scores(columns, [units[row] for row in rows])
-    return scores
+        found[name] = exact_scores(scores, columns, [units[row] for row in rows])
+    return found
 
 
 def _standard_error(column: Sequence[float], units: Sequence[Hashable]) -> float:
@@ -39,3 +53,12 @@ def _standard_error(column: Sequence[float], units: Sequence[Hashable]) -> float
         residuals[unit] += value - mean
     count = len(residuals)
     return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(column)
+
+
+def _products(score: Ratio, column: Sequence[Any], units: Sequence[Hashable]) -> list[float]:
+    """Of each unit's numerator and denominator. They give the error of a ratio over any sites."""
+    rows = defaultdict(list)
+    for value, unit in zip(column, units, strict=True):
+        rows[unit].append(value)
+    totals = list(map(score.sums, rows.values()))
+    return [math.fsum(one[a] * one[b] for one in totals) for a, b in ((0, 0), (0, 1), (1, 1))]

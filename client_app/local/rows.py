@@ -14,15 +14,16 @@ import torch
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import named_if_large, spread, units_by
 from client_app.local import LocalData
-from client_app.local.exact_scores import mean_scores, part_scores
-from client_app.privacy.noisy_sums import BoundedMeans, commonest_label, noisy_sum, noisy_tally
+from client_app.local.exact_scores import exact_scores, part_scores
+from client_app.privacy.noisy_sums import BoundedScores, commonest_label, noisy_sum, noisy_tally
 from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
 from client_app.store.account import Account
 from client_app.training.loop import measure_losses
 from fedloom.messages import Failure, Instructions, Scores, SplitCount
 from fedloom.privacy.budget import CHECK, SCORE, SIZE
 from fedloom.recipe.seeds import derive_seed
-from fedloom.scores import COMMONEST, classifies
+from fedloom.scores import COMMONEST, LOSS, Score
+from fedloom.scores.job import guess_of, row_values, scores_of
 from fedloom.storage.site_folder import SPLITS
 from fedloom.tensors import Tensors
 from tasks.base import Example, Reader, is_coarse
@@ -43,6 +44,7 @@ class LocalRows:
         self._asked = asked
         self._recipe = asked.recipe
         self._privacy = asked.recipe.privacy
+        self._scores = scores_of(asked.recipe)
         self._account = account
         self._measured = measured
         self._min_rows = min_rows
@@ -67,7 +69,7 @@ class LocalRows:
             if examples:
                 loss = fmean(self._losses(weights, examples))
         elif CHECK in self._account.budget.releases:
-            loss = self._noisy_scores(CHECK, "validation", weights, metrics=[]).means["loss"]
+            loss = self._noisy_scores(CHECK, "validation", weights, []).means[LOSS.name]
         self._measured["validation_loss"] = loss
         return loss
 
@@ -78,8 +80,8 @@ class LocalRows:
         self._measured["splits"] = counts or None
         label = self._commonest()
         if not self._is_exact("test"):
-            metrics = self._recipe.score_names
-            self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, metrics, label)
+            others = self._scores.summed[1:]
+            self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, others, label)
             return
         self._measured |= self._exact_scores(weights, label)
 
@@ -134,8 +136,9 @@ class LocalRows:
             choices[[place for place, name in enumerate(kinds) if not name]] = -1
         return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
 
-    def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, list[float]]:
-        return {"loss": self._losses(weights, examples)} | self._reader.extra_scores(examples)
+    def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, Any]:
+        losses = {LOSS.name: self._losses(weights, examples)}
+        return losses | row_values(self._reader, self._scores.listed, examples)
 
     def _exact_scores(self, weights: Tensors, commonest: int | None) -> dict[str, Any]:
         column, limit = self._recipe.eval.subgroup, self._recipe.eval.test_rows
@@ -150,11 +153,11 @@ class LocalRows:
         pooled = self._reader.pooled_scores(examples)
         tags = [self._local.language_label(e.language) if e.language else "" for e in examples]
         tags = named_if_large(tags, units, self._min_rows)
-        found: dict[str, Any] = {"scores": mean_scores(with_hits, units, **pooled)}
+        found: dict[str, Any] = {"scores": exact_scores(self._scores, with_hits, units, **pooled)}
         if cut:
             own = {id(row): name for name, part in cut.items() for unit in part for row in unit}
             names = named_if_large([own[id(row)] for row in examples], units, self._min_rows)
-            found["subgroups"] = part_scores(with_hits, units, names)
+            found["subgroups"] = part_scores(self._scores, with_hits, units, names)
             cells = units_by([repr(pair) for pair in zip(tags, names, strict=True)], units)
             if min(map(len, cells.values())) < self._min_rows:  # a language less a subgroup
                 tags = [""] * len(tags)
@@ -164,18 +167,19 @@ class LocalRows:
                 for name, part in subgroups.items()
                 if part
             }
-        return found | {"languages": part_scores(values, units, tags)}
+        return found | {"languages": part_scores(self._scores, values, units, tags)}
 
     def _own_sample_scores(
         self, weights: Tensors, part: Sequence[Unit], commonest: int | None
     ) -> Scores:
         """So that a rare subgroup is not judged by a handful of rows."""
         examples, units = self._sample("test", self._recipe.eval.test_rows, part)
-        return mean_scores(self._row_scores(weights, examples) | _hits(examples, commonest), units)
+        values = self._row_scores(weights, examples) | _hits(examples, commonest)
+        return exact_scores(self._scores, values, units)
 
     def _commonest(self) -> int | None:
         """The label that a classifier is compared with always giving. It is scored once a job."""
-        if self._asked.stage != "before" or not classifies(self._recipe):
+        if self._asked.stage != "before" or not guess_of(self._scores, self._recipe):
             return None
         labels, train = len(self._recipe.task.label_set), self._splits["train"]
         if not self._is_exact("test"):
@@ -193,27 +197,26 @@ class LocalRows:
         purpose: str,
         split: str,
         weights: Tensors,
-        metrics: Sequence[str],
+        others: Sequence[Score],
         commonest: int | None = None,
     ) -> Scores:
         """Over every unit of the split: under a limit, one unit could displace another."""
-        assert self._privacy is not None
-        reader, names = self._reader, ["loss", *metrics, *_hits([], commonest)]
-        means = BoundedMeans([self._privacy.max_loss] + [1.0] * (len(names) - 1))
+        reader = self._reader
+        bounded = BoundedScores(
+            [self._scores.loss, *others, *[COMMONEST] * (commonest is not None)]
+        )
         reader.load(weights, training=False)
-        if metrics:
-            reader.extra_scores(reader.dummy_examples())  # fails alike for any rows
+        if others:
+            row_values(reader, others, reader.dummy_examples())  # fails alike for any rows
         tokens = self._recipe.train.micro_batch_tokens if self.shares_passes else 1
 
         def vectors(units: Sequence[Unit]) -> Iterable[torch.Tensor]:
             for unit, loss in zip(units, unit_losses(reader, units, tokens), strict=True):
-                extra = or_none(reader.extra_scores, unit) if metrics else None
-                found = [extra[name] if extra else [torch.nan] * len(unit) for name in metrics]
-                columns = [loss, *map(torch.tensor, [*found, *_hits(unit, commonest).values()])]
-                yield means.vector(torch.stack(columns, dim=1))
+                values = row_values(reader, others, unit, or_none) if others else {}
+                yield bounded.vector(values | _hits(unit, commonest) | {LOSS.name: loss}, len(unit))
 
-        total = self.noisy_sum(purpose, split, vectors, means.size, means.bound)
-        return means.scores(names, total, self._account.budget.releases[purpose].noise_multiplier)
+        total = self.noisy_sum(purpose, split, vectors, bounded.size, bounded.bound)
+        return bounded.scores(total, self._account.budget.releases[purpose].noise_multiplier)
 
     def _is_exact(self, split: str) -> bool:
         return not self._privacy or split in self._account.terms.public_splits
@@ -243,4 +246,4 @@ def _count(examples: Sequence[Example]) -> SplitCount:
 
 
 def _hits(examples: Sequence[Any], label: int | None) -> dict[str, list[float]]:
-    return {} if label is None else {COMMONEST: [float(e.label == label) for e in examples]}
+    return {} if label is None else {COMMONEST.name: [float(e.label == label) for e in examples]}

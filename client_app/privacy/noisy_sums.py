@@ -1,8 +1,7 @@
-"""The Gaussian mechanism over units, and the means that are built from it."""
+"""The Gaussian mechanism over units, and the scores that are built from it."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ import torch
 from client_app.privacy.randomness import with_noise
 from fedloom.messages import Scores
 from fedloom.privacy.budget import COUNT_WEIGHT, mean_bound
-from fedloom.scores import SUM, UNITS
+from fedloom.scores import SUM, UNITS, Mean, Ratio, Score
+from fedloom.scores.histogram import Histogram
 
 
 def clipped_sum(vectors: Iterable[torch.Tensor], size: int, bound: float) -> torch.Tensor:
@@ -65,48 +65,51 @@ def commonest_label(units: Sequence[Sequence[Any]], labels: int, noise_multiplie
     return int(noisy_tally(chosen[:, None], sizes, labels, 1, noise_multiplier).argmax())
 
 
-@dataclass(frozen=True)
-class BoundedMeans:
-    """Means over units of values between 0 and their `ceilings`, through one noisy sum.
+class BoundedScores:
+    """All of a job's scores through one noisy sum, in which each unit counts once.
 
-    A unit's vector is a constant, which counts the units, and its values mapped to [-1, 1].
+    A unit's vector has a constant, which counts the units, then each mean mapped to [-1, 1], and
+    then the cells of each ratio and histogram. All are averaged over the unit's rows, so its norm
+    does not grow with their number.
     """
 
-    ceilings: Sequence[float]
+    def __init__(self, scores: Sequence[Score]) -> None:
+        self._means = [score for score in scores if isinstance(score, Mean)]
+        self._others = [score for score in scores if isinstance(score, Ratio | Histogram)]
+        self._ceilings = torch.tensor([score.ceiling for score in self._means])
+        self._sizes = [1, len(self._means), *(score.size for score in self._others)]
+        self.size = sum(self._sizes)
+        self.bound = mean_bound(sum(score.squared_norm for score in scores))
 
-    @property
-    def size(self) -> int:
-        return 1 + len(self.ceilings)
+    def vector(self, values: Mapping[str, Any], rows: int) -> torch.Tensor:
+        """From one unit's column of each score. A mean that is missing counts as the worst."""
+        columns = [values.get(score.name) for score in self._means]
+        table = [torch.as_tensor([torch.nan] * rows if c is None else c) for c in columns]
+        shares = torch.stack(table, dim=1).double() / self._ceilings
+        worst = torch.tensor([float(score.sign < 0) for score in self._means])
+        shares = shares.where(~shares.isnan(), worst).clamp(0, 1)
+        parts = [torch.tensor([COUNT_WEIGHT]), 2 * shares.mean(dim=0) - 1]
+        for score in self._others:
+            cells = score.bounded(c) if (c := values.get(score.name)) else [0.0] * score.size
+            parts.append(torch.tensor(cells, dtype=torch.float64) / rows)
+        return torch.cat(parts)
 
-    @property
-    def bound(self) -> float:
-        return mean_bound(len(self.ceilings))
-
-    def vector(self, rows: torch.Tensor) -> torch.Tensor:
-        """From one unit's values, of shape (rows, values). NaN counts as the ceiling."""
-        shares = (rows.double() / torch.tensor(self.ceilings)).nan_to_num(1.0).clamp(0, 1)
-        return torch.cat([torch.tensor([COUNT_WEIGHT]), 2 * shares.mean(dim=0) - 1])
-
-    def read(self, total: torch.Tensor) -> tuple[int, list[float]]:
-        """The estimated number of units, at least 1, and the estimated means."""
-        units = max(total[0].item() / COUNT_WEIGHT, 1.0)
-        shares = ((total[1:] / units + 1) / 2).clamp(0, 1)
-        return round(units), (shares * torch.tensor(self.ceilings)).tolist()
-
-    def deviations(self, total: torch.Tensor, noise_multiplier: float) -> list[float]:
-        """Of the noise in each mean that `read` gives, to first order."""
-        units = max(total[0].item() / COUNT_WEIGHT, 1.0)
-        from_count = (total[1:] / units).clamp(-1, 1) / COUNT_WEIGHT
-        spread = noise_multiplier * self.bound / units * (1 + from_count.square()).sqrt()
-        return (spread * torch.tensor(self.ceilings) / 2).tolist()
-
-    def scores(self, names: Sequence[str], total: torch.Tensor, noise_multiplier: float) -> Scores:
+    def scores(self, total: torch.Tensor, noise_multiplier: float) -> Scores:
         """All of it follows from the noisy `total`."""
-        count, values = self.read(total)
-        sums = {SUM + name: cell for name, cell in zip(names, total[1:].tolist(), strict=True)}
-        sums[SUM + UNITS] = total[0].item() / COUNT_WEIGHT
-        return Scores(
-            rows=count,
-            means=dict(zip(names, values, strict=True)) | sums,
-            deviations=dict(zip(names, self.deviations(total, noise_multiplier), strict=True)),
-        )
+        count, centred, *cells = total.split(self._sizes)
+        noise, counted = noise_multiplier * self.bound, count.item() / COUNT_WEIGHT
+        units = max(counted, 1.0)
+
+        def named(values: torch.Tensor, prefix: str = "") -> dict[str, float]:
+            return {prefix + s.name: v for s, v in zip(self._means, values.tolist(), strict=True)}
+
+        means = named(((centred / units + 1) / 2).clamp(0, 1) * self._ceilings)
+        means |= named(centred, SUM) | {SUM + UNITS: counted}
+        from_count = (centred / units).clamp(-1, 1) / COUNT_WEIGHT  # its noise, to first order
+        deviations = named(noise / units * (1 + from_count.square()).sqrt() * self._ceilings / 2)
+        sums = {}
+        for score, own in zip(self._others, cells, strict=True):
+            sums[score.name], deviations[SUM + score.name] = own.tolist(), noise
+            if (figure := score.figure(sums[score.name])) is not None:
+                means[score.name] = min(figure, 1.0) if score.percent else figure
+        return Scores(rows=round(units), means=means, deviations=deviations, sums=sums or None)

@@ -89,6 +89,7 @@ class Failure(StrEnum):
     OTHER_TOKENIZER = "its copy of the tokenizer differs from the coordinator's"
     OTHER_EMBEDDER = "its copy of synthesis.embedder differs from the coordinator's"
     TASK_REFUSED = "its policy does not allow the task"
+    SCORE_REFUSED = "its allow.scores does not include a score in eval.metrics"
     COLUMN_REFUSED = "its data set's label_columns do not include all of task.label_columns"
     SUBGROUP_REFUSED = "its data set's subgroups do not include eval.subgroup"
     WEAK_SITE = "it has declared itself weak, and trains no model"
@@ -114,13 +115,15 @@ class Failure(StrEnum):
 
 
 class Scores(Header):
-    """Means over `rows` test rows."""
+    """Of `rows` test rows."""
 
     rows: Count
     means: dict[str, float]
     errors: dict[str, NonNegativeFloat] | None = None  # standard errors, of exact means only
     # Of the noise in each mean. If there is any, `rows` is a noisy count of privacy units.
     deviations: dict[str, float] | None = None
+    # The cells of each ratio and histogram. Its figure is in `means` too, if it has one here.
+    sums: dict[str, list[float]] | None = None
 
 
 class Spend(Header):

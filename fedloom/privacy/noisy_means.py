@@ -1,4 +1,4 @@
-"""What a noisy sum over a noisy count tells of the exact mean. Needs no row to do so."""
+"""What a noisy sum over a noisy count or another noisy sum tells of the exact figure."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from fedloom.privacy.budget import COUNT_WEIGHT
 
 _Z = 1.959963984540054  # for 95%
 # A count this many deviations above zero comes from no units at all once in 30,000 times.
-_CLEAR_OF_NOISE = 4
+CLEAR_OF_NOISE = 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class NoisyMean:
 
 def units_needed(noise: float) -> float:
     """With a smaller count, a mean could be that of no unit at all."""
-    return max(_CLEAR_OF_NOISE * noise / COUNT_WEIGHT, 2.0)
+    return max(CLEAR_OF_NOISE * noise / COUNT_WEIGHT, 2.0)
 
 
 def share_interval(share: float, count: float, noise: float = 0.0) -> tuple[float, float]:
@@ -61,3 +61,20 @@ def share_interval(share: float, count: float, noise: float = 0.0) -> tuple[floa
 
     centred = min(max(2 * share - 1, -1.0), 1.0)
     return (1 + lowest(centred)) / 2, (1 - lowest(-centred)) / 2
+
+
+def ratio_interval(
+    top: float, bottom: float, noise: float, is_share: bool
+) -> tuple[float, float] | None:
+    """Fieller's, for sums of values in [0, 1] that each carry `noise`. None if that drowns them.
+
+    It holds the r with (top - r bottom)^2 <= Z^2 (noise^2 (1 + r^2) + bottom r (1 -+ r)), where the
+    last term is the largest variance that the units can have, for a share or for any ratio.
+    """
+    a = bottom**2 - _Z**2 * (noise**2 + (-bottom if is_share else bottom))
+    if bottom < CLEAR_OF_NOISE * noise or a <= 0:
+        return None
+    top = min(max(top, 0.0), bottom if is_share else math.inf)
+    middle = (top + _Z**2 / 2) * bottom / a
+    arm = math.sqrt(max(middle**2 - (top**2 - (_Z * noise) ** 2) / a, 0.0))
+    return max(middle - arm, 0.0), min(middle + arm, 1.0 if is_share else math.inf)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import PositiveInt
 
 from fedloom.recipe.values import CommaSeparated, Section, Text
+from fedloom.scores import ACCURACY, BUILT_IN, Score
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
@@ -46,4 +47,12 @@ def score_names(recipe: "SiteRecipe") -> list[str]:
     """The scores besides loss that are means over rows, and so can be released with noise."""
     if recipe.method.traits.votes:
         return ["accuracy"]  # of a classifier that has learnt from the synthetic text
-    return [*recipe.task.traits.scores, *recipe.eval.metrics]
+    return [*map(str, recipe.task.traits.scores), *recipe.eval.metrics]
+
+
+def asked_scores(recipe: "SiteRecipe") -> tuple[list[Score], list[Score]]:
+    """Besides the loss: those of the task, and those that eval.metrics adds."""
+    if recipe.method.traits.votes:
+        return [ACCURACY], []  # of a classifier that has learnt from the synthetic text
+    own = [BUILT_IN[one] if isinstance(one, str) else one for one in recipe.task.traits.scores]
+    return own, [BUILT_IN[name] for name in recipe.eval.metrics]

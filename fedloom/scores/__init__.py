@@ -1,28 +1,138 @@
-"""The figures that travel in `Scores` beside a task's own scores, and help to judge those."""
+"""A score as a value: which direction is better, how it pools, its bound, and how it is shown.
 
-from collections.abc import Mapping
+A site turns its rows into sums, and only sums travel. So one mechanism pools and noises every
+score, and whoever reads a job's folder needs the definition but not the code in `of`.
+"""
 
-from fedloom.recipe import SiteRecipe
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
 
-# Keys of `means`, and never by language. A site of an earlier release sends none of them.
-COMMONEST = "commonest_accuracy"  # of always giving the site's commonest training label
-TOP_SHARE = "top_share"  # of the test rows, those that get the label which is given most
-# Before a noised score's name, the noisy sum that it was read from; before UNITS, the noisy count.
+# A key of a reply's `means`: of the test rows, the share that gets the label which is given most.
+TOP_SHARE = "top_share"
+# Before a noised mean's name, the noisy sum that it was read from; before UNITS, the noisy count.
 # Unlike the means, these are not held to a range, so those of many sites add up without bias.
+# In `deviations`, before the name of a score in `sums`: the noise in each of those.
 SUM = "sum/"
-
 # A key of `errors`: how many independent units they rest on. Absent: as many as there are rows.
 UNITS = "units"
 
 
-def classifies(recipe: SiteRecipe) -> bool:
-    return "accuracy" in recipe.task.traits.scores and not recipe.method.traits.votes
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Score:
+    name: str
+    better: Literal["higher", "lower"]
+    # From one row's prediction and target, and nothing else. None: the task works it out itself.
+    of: Callable[[Any, Any], Any] | None = field(default=None, compare=False, repr=False)
+    bound: float | None = None  # under privacy, a row's values are held between 0 and this
+    percent: bool = False  # a share between 0 and 1, which is shown as a percentage
+    title: str = ""
+    meaning: str = ""
+
+    # The greatest squared norm of what one unit adds to a private job's noisy sum.
+    squared_norm: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        if self.better not in ("higher", "lower"):
+            raise ValueError(f'better must be "higher" or "lower", not {self.better!r}')
+        if self.bound is not None and not 0 < self.bound < math.inf:
+            raise ValueError(f"bound must be a positive number, not {self.bound!r}")
+        object.__setattr__(self, "title", self.title or self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return other == self.name
+        return type(other) is type(self) and vars(self) | {"of": 0} == vars(other) | {"of": 0}
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.better == "higher" else -1
+
+    @property
+    def ceiling(self) -> float:
+        return self.bound or 1.0
+
+    @property
+    def description(self) -> str:
+        return f"{self.meaning} {self.better.capitalize()} is better.".lstrip()
+
+    def is_like(self, other: "Score") -> bool:
+        """Whether their figures can be compared, as far as definitions without code can tell."""
+        return replace(other, bound=self.bound, title=self.title, meaning=self.meaning) == self
+
+    def shown(self, value: float, rough: bool = False) -> str:
+        return f"{value:.{1 - rough}%}" if self.percent else f"{value:.{3 - rough}f}"
+
+    def amount(self, difference: float) -> str:
+        """The size of a difference, as people say it."""
+        size = abs(difference)
+        return f"{100 * size:.1f} points" if self.percent else f"{size:.3f}"
+
+    def checked(self, given: Any) -> Any:
+        """What `of` has given for a row, as plain numbers. Raises if it has another shape."""
+        if not math.isfinite(number := float(given)):
+            raise ValueError(f"{number} is not a finite number")
+        return number
 
 
-def own_scores(figures: Mapping[str, float]) -> dict[str, float]:
-    """Without the figures that only help to judge them."""
-    return {
-        name: value
-        for name, value in figures.items()
-        if name not in (COMMONEST, TOP_SHARE) and not name.startswith(SUM)
-    }
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Mean(Score):
+    """`of` gives a number for each row."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Ratio(Score):
+    """`of` gives a row's numerator and denominator, and the score is the ratio of their sums."""
+
+    size: ClassVar[int] = 2
+    squared_norm: ClassVar[int] = 2
+
+    def checked(self, given: Any) -> tuple[float, float]:
+        top, bottom = map(super().checked, given)
+        if min(top, bottom) < 0:
+            raise ValueError("the parts of a ratio cannot be negative")
+        return top, bottom
+
+    def sums(self, values: Sequence[tuple[float, float]]) -> list[float]:
+        return [math.fsum(column) for column in zip(*values, strict=True)]
+
+    def bounded(self, values: Sequence[tuple[float, float]]) -> list[float]:
+        """One unit's rows, each between 0 and 1. A row that is too large keeps its own ratio."""
+        return self.sums([(a / (most := max(a, b, self.ceiling)), b / most) for a, b in values])
+
+    def figure(self, sums: Sequence[float]) -> float | None:
+        return max(sums[0], 0) / sums[1] if sums[1] > 0 else None
+
+
+def _built_in(name: str, title: str, meaning: str, percent: bool = False) -> Mean:
+    return Mean(name=name, better="higher", bound=1, percent=percent, title=title, meaning=meaning)
+
+
+# Its bound is the recipe's privacy.max_loss.
+LOSS = Mean(
+    name="loss",
+    better="lower",
+    title="Test loss",
+    meaning="The loss that training lowers, averaged over rows.",
+)
+ACCURACY = _built_in("accuracy", "Accuracy", "The share of rows that got their own label.", True)
+# Sent once a job, and never by language. A site of an earlier release does not send it.
+COMMONEST = _built_in(
+    "commonest_accuracy", "Commonest label", "Of always giving a site's commonest label.", True
+)
+# Each site's own figure, over the labels that it holds. It is not released under privacy.
+MACRO_F1 = _built_in("macro_f1", "Macro-F1", "The mean of each label's F1.", True)
+# Those that eval.metrics can name.
+OF_RESPONSES = (
+    _built_in("rouge1", "ROUGE-1", "Words shared with the reference, as F1."),
+    _built_in("rougeL", "ROUGE-L", "The longest common word sequence, as F1."),
+    _built_in("bertscore", "BERTScore", "Likeness in meaning to the reference, as F1."),
+)
+BUILT_IN = {score.name: score for score in (LOSS, ACCURACY, COMMONEST, MACRO_F1, *OF_RESPONSES)}

@@ -8,7 +8,8 @@ from fedloom.privacy.noisy_means import NoisyMean, units_needed
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.report.wording import counted
-from fedloom.scores import classifies
+from fedloom.scores import Mean
+from fedloom.scores.job import guess_of, scores_of
 from server_app.report.text import aligned
 
 _SOME_SIZES = (20, 100, 1000, 10_000)
@@ -19,21 +20,24 @@ def forecast(recipe: Recipe, terms: Terms, test_units: Mapping[str, int] | None)
     """For the sites' own `test_units` if those are known, and else for a few sizes."""
     if recipe.privacy is None or not (release := plan_statistics(recipe, terms).get(SCORE)):
         return
-    is_accuracy = "accuracy" in recipe.score_names
-    ceiling, share = (1.0, 0.5) if is_accuracy else (recipe.privacy.max_loss, 0.25)
-    values = 1 + len(recipe.score_names)
+    scores = scores_of(recipe)
+    # The noise in a ratio or a histogram depends on how the rows fall, which is not known yet.
+    score = scores.main if isinstance(scores.main, Mean) else scores.loss
+    share = 0.5 if score.percent else 0.25
+    values = sum(one.squared_norm for one in scores.listed)
     # A classifier's first scores come with that of the commonest label.
-    noises = [release.noise_multiplier * mean_bound(values + n) for n in (classifies(recipe), 0)]
+    first = values + bool(guess_of(scores, recipe))
+    noises = [release.noise_multiplier * mean_bound(count) for count in (first, values)]
 
     def shown(size: float) -> str:
-        return f"{100 * size:.1f} points" if is_accuracy else f"{size:.2f}"
+        return score.amount(size) if score.percent else f"{size:.2f}"
 
     def row(name: str, units: int, sites: int = 1) -> list[str]:
         means = [NoisyMean(units, (2 * share - 1) * units, n * math.sqrt(sites)) for n in noises]
         if any(mean.is_all_noise for mean in means):
             return [name, f"{units:,}", "all noise: no score", "not measurable"]
-        ends = [mean.interval(is_sample=is_accuracy) for mean in means]
-        before, after = (ceiling * (high - low) / 2 for low, high in ends)
+        ends = [mean.interval(is_sample=score.percent) for mean in means]
+        before, after = (score.ceiling * (high - low) / 2 for low, high in ends)
         return [name, f"{units:,}", f"± {shown(after)}", shown(math.hypot(before, after))]
 
     if test_units is None:
@@ -44,8 +48,8 @@ def forecast(recipe: Recipe, terms: Terms, test_units: Mapping[str, int] | None)
             by_size = [by_size[0], by_size[len(by_size) // 2], by_size[-1]]
         rows = [row(*site) for site in by_size]
         rows.append(row("all sites", sum(test_units.values()), len(test_units)))
-    score = "accuracy, near 50%" if is_accuracy else f"loss, near {share * ceiling:g}"
-    yield f"\nWhat can be measured of the test {score}:"
+    near = f"{share:.0%}" if score.percent else f"{share * score.ceiling:g}"
+    yield f"\nWhat can be measured of the test {score}, near {near}:"
     header = ["", "Test units", "95% interval", "Least measurable change"]
     yield from (f"  {line}" for line in aligned([header, *rows]))
     needed = counted(math.ceil(units_needed(noises[0])), "test unit")

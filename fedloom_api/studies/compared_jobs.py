@@ -7,12 +7,11 @@ from itertools import combinations
 from pathlib import Path
 
 from fedloom.errors import InputError, JobError, suggestion
-from fedloom.scores import COMMONEST, own_scores
+from fedloom.scores.job import guess_for, names_in
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.privacy_cost import with_privacy_cost
 from fedloom_api.studies.site_scores import ScoredJob
 from fedloom_api.studies.site_verdicts import GUESS, START, Jobs, SiteVerdicts, judge_sites
-from fedloom_api.studies.tails import leading_first
 from server_app.outputs.folder import OutputFolder
 
 
@@ -89,17 +88,20 @@ def _judge(jobs: Jobs, question: Question, partition: str | None = None) -> Site
         raise InputError(f"{baseline} is the baseline, and cannot be compared with itself.")
 
     job = firsts[candidates[0]]
-    offered = leading_first(
-        name for r in job.replies("after").values() for name in own_scores(r["scores"]["means"])
-    )
+    replies = job.replies("after").values()
+    offered = job.scores.in_order(name for reply in replies for name in names_in(reply["scores"]))
     if not offered:
         raise InputError(f"{candidates[0]} has no test scores. Give its sites test rows.")
-    score = question.score or offered[0]
-    if score not in offered:
-        raise InputError(f"There is no score {score!r}. {suggestion(score, offered)}")
-    can_guess = score == "accuracy" and any(
-        COMMONEST in reply["scores"]["means"] for reply in job.replies("before").values()
-    )
+    if question.score not in (None, *offered):
+        raise InputError(
+            f"There is no score {question.score!r}. {suggestion(str(question.score), offered)}"
+        )
+    score = job.scores[question.score or offered[0]]
+    for name in (baseline, *candidates):
+        theirs = firsts[name].scores.listed if name in jobs else ()
+        if any(one.name == score.name and not one.is_like(score) for one in theirs):
+            raise InputError(f"{candidates[0]} and {name} define {score} in different ways.")
+    can_guess = (guess := guess_for(score)) and job.sites_with("before", guess)
     if baseline == GUESS and not can_guess:
         raise InputError(f"The sites of {candidates[0]} gave no {score} of their commonest label.")
     if baseline == START != question.baseline and can_guess and job.outcome.against_commonest:

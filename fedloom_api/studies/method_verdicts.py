@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from fedloom.report.wording import counted
+from fedloom.scores import Score
 from fedloom_api.studies.paired import ALPHA, compare, holm, replicates_needed
-from server_app.outputs.estimates import direction
 
 Record = dict[str, Any]
 Outcome = Literal["helps", "fails", "unclear", "too few replicates"]
@@ -15,7 +15,7 @@ Outcome = Literal["helps", "fails", "unclear", "too few replicates"]
 TAIL = "worst_tenth"
 
 
-def comparisons(cells: Sequence[Record], baseline: str, scores: Sequence[str]) -> list[Record]:
+def comparisons(cells: Sequence[Record], baseline: str, scores: Sequence[Score]) -> list[Record]:
     """One for each partition and other method. Its verdict goes by the first score."""
     runs: dict[str, dict[str, dict[int, Record]]] = defaultdict(lambda: defaultdict(dict))
     for cell in cells:
@@ -31,10 +31,11 @@ def comparisons(cells: Sequence[Record], baseline: str, scores: Sequence[str]) -
             for method, mine in by_method.items()
         }
         tests = {method: _tests(paired, scores) for method, paired in pairs.items() if paired}
+        tests = {method: found for method, found in tests.items() if scores[0].name in found}
         _correct(tests)
         for method, by_score in tests.items():
             replicates, needed = len(pairs[method]), replicates_needed(len(tests))
-            outcome, text = _verdict(by_score[scores[0]], replicates, needed)
+            outcome, text = _verdict(by_score[scores[0].name], replicates, needed)
             found.append(
                 {
                     "partition": partition,
@@ -51,18 +52,20 @@ def comparisons(cells: Sequence[Record], baseline: str, scores: Sequence[str]) -
     return found
 
 
-def _tests(pairs: Sequence[tuple[Record, Record]], scores: Sequence[str]) -> dict[str, Record]:
+def _tests(pairs: Sequence[tuple[Record, Record]], scores: Sequence[Score]) -> dict[str, Record]:
     by_score = {}
     for score in scores:
-        if not all(score in run for pair in pairs for run in pair):
+        if not all(score.name in run for pair in pairs for run in pair):
             continue
         gains = {}
-        for statistic in pairs[0][0][score]:
-            sign = {"spread": -1, "jain": 1}.get(statistic, direction(score))
-            values = [(mine[score][statistic], base[score][statistic]) for mine, base in pairs]
+        for statistic in pairs[0][0][score.name]:
+            sign = {"spread": -1, "jain": 1}.get(statistic, score.sign)
+            values = [
+                (mine[score.name][statistic], base[score.name][statistic]) for mine, base in pairs
+            ]
             if not any(None in pair for pair in values):
                 gains[statistic] = [sign * (mine - base) for mine, base in values]
-        by_score[score] = {name: asdict(paired) for name, paired in compare(gains).items()}
+        by_score[score.name] = {name: asdict(paired) for name, paired in compare(gains).items()}
     return by_score
 
 

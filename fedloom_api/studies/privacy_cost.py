@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from fedloom.recipe.loading import differences
 from fedloom.report.wording import listed
+from fedloom.scores import Score
 from fedloom_api.studies.site_scores import ScoredJob
 from fedloom_api.studies.site_verdicts import SiteVerdicts
-from fedloom_api.studies.text import amount
 from server_app.outputs.estimates import Estimate, standing
 
 _NO_PART_IN_A_SCORE = ("privacy", "simulation", "versions")
@@ -45,22 +45,24 @@ def _cost(verdicts: SiteVerdicts, jobs: Mapping[str, ScoredJob], name: str) -> I
     subject = f"Privacy at epsilon {privacy.epsilon:g} ({name} against {verdicts.baseline})"
     sign = 1 if recipes[0].privacy else -1
     yield f"{subject} {_in_words(verdicts.overall.gains[name], sign, verdicts.score)}."
-    if verdicts.score == "loss":
-        yield f"A noised loss counts no row above privacy.max_loss, which is {privacy.max_loss:g}."
+    scores = jobs[name if recipes[0].privacy else verdicts.baseline].scores
+    if (score := scores[verdicts.score.name]).ceiling != 1:
+        bound = "privacy.max_loss" if score == scores.loss else "its bound"
+        yield f"A noised {score} counts no row above {bound}, which is {score.ceiling:g}."
     keys = [key for key in differences(*recipes) if not key.startswith(_NO_PART_IN_A_SCORE)]
     if keys:
         yield f"That is not privacy alone: the two also differ in {listed(keys)}."
 
 
-def _in_words(gained: Estimate | None, sign: int, score: str) -> str:
+def _in_words(gained: Estimate | None, sign: int, score: Score) -> str:
     if gained is None or gained.interval is None:
         return "has a cost that is not measurable: one of the two has too few test units"
     least, most = sorted(-sign * end for end in gained.interval)
     if standing(gained) == "unclear":
         return (
-            f"has no measurable cost in {score}: it may have cost up to {amount(most, score)}, or "
-            f"gained up to {amount(least, score)} (95% interval)"
+            f"has no measurable cost in {score}: it may have cost up to {score.amount(most)}, or "
+            f"gained up to {score.amount(least)} (95% interval)"
         )
-    low, high = (amount(end, score) for end in sorted(map(abs, (least, most))))
+    low, high = (score.amount(end) for end in sorted(map(abs, (least, most))))
     verb = "cost" if least > 0 else "gained"
-    return f"{verb} {amount(gained.value, score)} of {score} (95% interval: {low} to {high})"
+    return f"{verb} {score.amount(gained.value)} of {score} (95% interval: {low} to {high})"

@@ -6,12 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from fedloom.report.spreadsheets import as_csv
+from fedloom.scores.job import JobScores, record_of, recorded_scores
 from fedloom.storage.files import write_atomically
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.heterogeneity import heterogeneity
 from fedloom_api.studies.method_verdicts import comparisons
 from fedloom_api.studies.plan import Cell, Study
-from fedloom_api.studies.tails import describe, leading_first
+from fedloom_api.studies.tails import describe
 from server_app.outputs.folder import FORMAT
 
 Record = dict[str, Any]
@@ -23,21 +24,26 @@ _AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
 def write_results(
     study: Study, folder: StudyFolder, errors: Mapping[int, str], status: str
 ) -> None:
-    cells, rows = [], []
+    cells, rows, defined = [], [], {}
     for number, cell in enumerate(study.cells):
         job = folder.job_of(cell).read_summary() if folder.is_finished(cell) else None
-        cells.append(_cell(folder, cell, job, errors.get(number)))
+        own = recorded_scores(job, cell.recipe) if job else JobScores(())
+        defined |= {score.name: score for score in own.listed if score.name not in defined}
+        cells.append(_cell(folder, cell, job, own, errors.get(number)))
         rows += [_row(cell, *site) for site in job["sites"].items()] if job else []
-    scores = leading_first(score for cell in cells for score in cell.get("scores", ()))
+    known = JobScores(list(defined.values()))
+    names = known.in_order(name for cell in cells for name in cell.get("scores", ()))
+    scores = [known[name] for name in names]
     baseline = study.cells[0].method
-    write_atomically(folder.results, as_csv([*_KEYS, *scores], rows))
+    write_atomically(folder.results, as_csv([*_KEYS, *names], rows))
     folder.write_summary(
         {
             "format": FORMAT,
             "study": study.name,
             "status": status,
             "baseline": baseline,
-            "scores": scores,
+            "scores": names,
+            **record_of(known),
             "methods": _over_replicates(cells),
             "partitions": _partitions(cells),
             # Not while it runs: they take seconds, and stopping at a pleasing p would void them.
@@ -67,7 +73,9 @@ def _row(cell: Cell, site: str, facts: Record) -> Record:
     }
 
 
-def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None) -> Record:
+def _cell(
+    folder: StudyFolder, cell: Cell, job: Record | None, scores: JobScores, error: str | None
+) -> Record:
     facts: Record = {
         **cell.model_dump(exclude={"recipe"}),
         "seed": cell.recipe.seed,
@@ -93,7 +101,7 @@ def _cell(folder: StudyFolder, cell: Cell, job: Record | None, error: str | None
         "seconds": None if cell.recipe.privacy else record.seconds,
         "cost": job["cost"],
         "models": mean_of([site.get("models") for site in job["sites"].values()]),
-        "scores": {score: describe(values, score) for score, values in by_score.items()},
+        "scores": {score: describe(values, scores[score]) for score, values in by_score.items()},
         "sites_missing": [
             name
             for name, site in job["sites"].items()

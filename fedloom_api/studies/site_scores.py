@@ -1,15 +1,11 @@
 """Reads what each site and subgroup scored in a job, simulated or downloaded from a real one."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from fedloom.recipe import Recipe
-from fedloom.recipe.loading import load_recipe
-from server_app.outputs.estimates import Estimate, Scores, estimate, max_loss_of
-from server_app.outputs.folder import OutputFolder
-from server_app.outputs.outcome import Outcome
+from fedloom.scores import Score
+from server_app.outputs.estimates import Estimate, Scores, estimate, has
+from server_app.outputs.stored import StoredJob
 
 # Within one site, a smaller subgroup counts only towards that subgroup over all sites.
 MIN_ROWS_WITHIN_SITE = 30
@@ -31,26 +27,7 @@ class Subject(NamedTuple):
 EVERYONE = Subject(None)
 
 
-@dataclass(frozen=True)
-class ScoredJob:
-    output: OutputFolder
-
-    @cached_property
-    def recipe(self) -> Recipe:
-        return load_recipe(self.output.recipe)
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        return self.output.read_summary()
-
-    @cached_property
-    def records(self) -> list[dict[str, Any]]:
-        return self.output.read_metrics()
-
-    @cached_property
-    def outcome(self) -> Outcome:
-        return Outcome(self.recipe, list(self.summary["sites"]), self.records)
-
+class ScoredJob(StoredJob):
     @property
     def role(self) -> str:
         has_own_factor = self.recipe.task.uses_lora and self.recipe.lora.rule.private_b
@@ -60,11 +37,11 @@ class ScoredJob:
     def replies(self, moment: str) -> dict[str, dict[str, Any]]:
         return {r["site"]: r for r in self.records if r["stage"] == moment and "scores" in r}
 
-    def sites_with(self, moment: str, score: str) -> set[str]:
-        return {site for site, r in self.replies(moment).items() if score in r["scores"]["means"]}
+    def sites_with(self, moment: str, score: Score) -> set[str]:
+        return {site for site, r in self.replies(moment).items() if has(r["scores"], score)}
 
     def estimates(
-        self, moment: str, score: str, pooled: set[str]
+        self, moment: str, score: Score, pooled: set[str]
     ) -> dict[Subject, Estimate | None]:
         """Every site is listed, with None if it gave no such score.
 
@@ -87,7 +64,7 @@ class ScoredJob:
                         within[Subject(site, f"{column} {value}")] = [scores]
         found |= {Subject(None, name): parts[name] for name in sorted(parts)}
         return {
-            subject: estimate(scores, score, max_loss_of(self.recipe), cautious=True)
+            subject: estimate(scores, self.scores[score.name], cautious=True)
             for subject, scores in (found | within).items()
         }
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedloom.report.wording import listed
-from fedloom.scores import COMMONEST
+from fedloom.scores import Score
+from fedloom.scores.job import guess_for
 from fedloom_api.studies.site_scores import EVERYONE, ScoredJob, Subject
 from server_app.outputs.estimates import (
     Estimate,
     Standing,
-    direction,
     gain,
     over_replicates,
     standing,
@@ -45,7 +45,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class SiteVerdicts:
-    score: str
+    score: Score
     baseline: str
     roles: dict[str, str]  # of every predictor, in the order in which they are shown
     candidates: list[str]
@@ -88,7 +88,7 @@ def tally(findings: Iterable[Finding], candidate: str) -> Counter[Standing]:
 
 def judge_sites(
     jobs: Jobs,
-    score: str,
+    score: Score,
     baseline: str,
     candidates: Sequence[str],
     sites_are_redrawn: bool = False,
@@ -98,15 +98,16 @@ def judge_sites(
 
     first = jobs.get(baseline) or jobs[candidates[0]]
     sides = [(jobs[name], "after", score) for name in (baseline, *candidates) if name in jobs]
+    guess = guess_for(score)
     if baseline not in jobs:
-        sides.append((first, "before", COMMONEST if baseline == GUESS else score))
+        sides.append((first, "before", guess if guess and baseline == GUESS else score))
 
     def on_all_sides(replicate: int) -> set[str]:
         """Only these are pooled, or a site that one side lacks would pass for a gain or a loss."""
         found = [runs[replicate].sites_with(*what) for runs, *what in sides if replicate in runs]
         return set.intersection(*found) if found else set()
 
-    def collect(runs: Mapping[int, ScoredJob], moment: str, score: str = score) -> _ByReplicate:
+    def collect(runs: Mapping[int, ScoredJob], moment: str, score: Score = score) -> _ByReplicate:
         found: _ByReplicate = defaultdict(dict)
         for replicate, job in runs.items():
             for subject, estimate in job.estimates(moment, score, on_all_sides(replicate)).items():
@@ -117,10 +118,9 @@ def judge_sites(
         return found
 
     table, roles = {START: collect(first, "before")}, {START: "starting model"}
-    guess = collect(first, "before", COMMONEST)
-    is_guessed = any(found for runs in guess.values() for found in runs.values())
-    if baseline == GUESS or (is_guessed and score == "accuracy"):
-        table[GUESS], roles[GUESS] = guess, "commonest label"
+    guessed = collect(first, "before", guess) if guess else {}
+    if baseline == GUESS or any(found for runs in guessed.values() for found in runs.values()):
+        table[GUESS], roles[GUESS] = guessed, "commonest label"
     table |= {name: collect(runs, "after") for name, runs in jobs.items()}
     roles |= {name: _any(runs).role for name, runs in jobs.items()}
     subjects = dict.fromkeys(s for name in (baseline, *candidates) for s in table[name])
@@ -131,7 +131,7 @@ def judge_sites(
             subject,
             {name: _mean(list(table[name][subject].values())) for name in table},
             {
-                name: _gain(table[name][subject], table[baseline][subject], direction(score))
+                name: _gain(table[name][subject], table[baseline][subject], score.sign)
                 for name in candidates
             },
         )

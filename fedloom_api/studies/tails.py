@@ -1,20 +1,16 @@
 """How one run's score is spread over its sites, and above all how the worst-served ones fare."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median, pstdev
 
 import numpy as np
 
+from fedloom.scores import Score
 from server_app.outputs.estimates import direction
 
 
-def leading_first(scores: Iterable[str]) -> list[str]:
-    """Each name once. The first is the one that verdicts go by."""
-    return sorted(dict.fromkeys(scores), key=lambda name: (name != "accuracy", name != "loss"))
-
-
-def describe(values: Sequence[float], score: str) -> dict[str, float | None]:
+def describe(values: Sequence[float], score: Score) -> dict[str, float | None]:
     """`p10` is the value that a tenth of the sites are worse than: for a loss, the 90th percentile.
 
     Jain's index is 1 when all sites are equal, however bad they are, and has no value at all zeros.

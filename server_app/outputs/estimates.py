@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+import numpy as np
+
 from fedloom.privacy.budget import CHECK, COUNT_WEIGHT, mean_bound, plan_statistics
-from fedloom.privacy.noisy_means import NoisyMean, share_interval
+from fedloom.privacy.noisy_means import CLEAR_OF_NOISE, NoisyMean, ratio_interval, share_interval
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
-from fedloom.scores import COMMONEST, SUM, UNITS
+from fedloom.scores import SUM, UNITS, Ratio, Score
+from fedloom.scores.histogram import Histogram
+from fedloom.scores.job import JobScores
 
 Scores = dict[str, Any]  # `fedloom.messages.Scores`, as metrics.jsonl holds it
 Standing = Literal["better", "unclear", "worse", "no score"]
+
+_DRAWS = 1000
 
 
 @dataclass(frozen=True)
@@ -29,39 +35,43 @@ class Estimate:
         return self.value - self.interval[0], self.interval[1] - self.value
 
 
-def direction(score: str) -> int:
-    """1 if more of the score is better, and -1 if less is."""
-    return -1 if score.endswith("loss") else 1
+def direction(score: object) -> int:
+    return score.sign if isinstance(score, Score) else JobScores(())[str(score)].sign
 
 
 def max_loss_of(recipe: SiteRecipe) -> float | None:
     return recipe.privacy.max_loss if recipe.privacy else None
 
 
+def has(part: Scores, score: Score) -> bool:
+    """Whether it adds to the score. A site without positives does, though it has no figure."""
+    if isinstance(score, Ratio | Histogram):
+        return len(part.get("sums", {}).get(score.name, ())) >= score.size
+    return score.name in part["means"]
+
+
 def estimate(
-    parts: Sequence[Scores], name: str, max_loss: float | None = None, cautious: bool = False
+    parts: Sequence[Scores], score: Score, max_loss: float | None = None, cautious: bool = False
 ) -> Estimate | None:
     """Over the rows of all parts, which share no unit. None if there are none, or only noise.
 
-    `max_loss` is the bound on a private job's losses. A private site tells no variance, and the
-    largest that this bound allows would hide every change. So a noised loss's interval is for the
-    very units that were scored, unless it is `cautious`. All others are for units like those.
+    A private site tells no variance, and the largest that a loss's bound allows would hide every
+    change. So the interval of a noised mean that is no share is for the very units that were
+    scored, unless it is `cautious`. All others are for units like those.
     """
-    parts = [part for part in parts if name in part["means"] and part["rows"]]
+    if isinstance(score, str):
+        score = replace(JobScores(())[score], bound=max_loss if score == "loss" else 1)
+    parts = [part for part in parts if has(part, score) and part["rows"]]
     if not parts:
         return None
+    if isinstance(score, Ratio | Histogram):
+        return _of_sums(parts, score)
     if any(part.get("deviations") for part in parts):
-        ceiling = max_loss if name == "loss" and max_loss else 1.0
-        mean = NoisyMean.of_all([_noisy_mean(part, name, ceiling) for part in parts])
-        return _noised(mean, ceiling, is_sample=cautious or name != "loss")
-    rows, units = sum(part["rows"] for part in parts), sum(map(_units, parts))
-    value = fmean([part["means"][name] for part in parts], [part["rows"] for part in parts])
-    error = _standard_error(parts, name, value)
-    if name in ("accuracy", COMMONEST):
-        return Estimate(value, share_interval(value, _worth(value, error, rows, units)))
-    if error is None:
-        return Estimate(value)
-    return Estimate(value, (value - _t(units) * error, value + _t(units) * error))
+        mean = NoisyMean.of_all([_noisy_mean(part, score) for part in parts])
+        return _noised(mean, score.ceiling, is_sample=cautious or score.percent)
+    rows, units = [part["rows"] for part in parts], sum(map(_units, parts))
+    value = fmean([part["means"][score.name] for part in parts], rows)
+    return _exact(score, value, _standard_error(parts, score.name, value), sum(rows), units)
 
 
 def noised_check(recipe: SiteRecipe, loss: float, train_units: int) -> Estimate | None:
@@ -111,6 +121,61 @@ def over_replicates(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(value, interval, is_noised)
 
 
+def _exact(score: Score, value: float, error: float | None, rows: float, units: float) -> Estimate:
+    if score.percent and 0 <= value <= 1:
+        return Estimate(value, share_interval(value, _worth(value, error, rows, units)))
+    if error is None or units < 2:
+        return Estimate(value)
+    return Estimate(value, (value - _t(units) * error, value + _t(units) * error))
+
+
+def _of_sums(parts: Sequence[Scores], score: Ratio | Histogram) -> Estimate | None:
+    noise = math.hypot(*(part.get("deviations", {}).get(SUM + score.name, 0) for part in parts))
+    rows, units = sum(part["rows"] for part in parts), sum(map(_units, parts))
+    cells = [np.array(part["sums"][score.name]) for part in parts]
+    if noise:  # then a site with public rows must count as the others do: each unit once, bounded
+        scale = score.ceiling if isinstance(score, Ratio) else 1
+        cells = [
+            own[: score.size]
+            * (1 if part.get("deviations") else _units(part) / part["rows"] / scale)
+            for own, part in zip(cells, parts, strict=True)
+        ]
+    sums = [math.fsum(column) for column in zip(*cells, strict=False)]
+    if (value := score.figure(sums[: score.size])) is None:
+        return None
+    if isinstance(score, Histogram):
+        return _resampled(score, value, sums, noise, 1 if noise else rows / units)
+    top, bottom, *products = sums
+    if noise:
+        interval = ratio_interval(top, bottom, noise, score.percent)
+        return Estimate(min(value, interval[1]), interval, is_noised=True) if interval else None
+    error = None
+    if units > 1 and len(products) == 3:  # cluster-robust, by the delta method
+        squares = products[0] - 2 * value * products[1] + value**2 * products[2]
+        error = math.sqrt(max(squares, 0) * units / (units - 1)) / bottom
+    if score.percent:  # only the rows in its denominator tell of a share
+        return _exact(score, value, error, bottom, min(units, bottom * units / rows))
+    return _exact(score, value, error, rows, units)
+
+
+def _resampled(
+    score: Histogram, value: float, sums: Sequence[float], noise: float, rows_per_unit: float
+) -> Estimate | None:
+    """A Bayesian bootstrap of the bins, with fresh noise, as if each unit's rows were alike.
+
+    One made-up unit is spread over the bins, or a few rows in perfect order would leave no doubt.
+    """
+    counts = np.array(sums[: score.size]).reshape(-1, score.bins) / rows_per_unit
+    if counts.sum(axis=1).min() < CLEAR_OF_NOISE * noise * math.sqrt(score.bins):
+        return None
+    chance, held, shape = np.random.default_rng(0), counts.clip(0), (_DRAWS, *counts.shape)
+    draws = chance.gamma(held + 1 / score.bins, size=shape) + chance.normal(
+        counts - held, noise, shape
+    )
+    low, high = np.percentile(score.figures(draws), [2.5, 97.5]).tolist()
+    return Estimate(value, (min(low, value), max(high, value)), is_noised=noise > 0)
+
+
 def _noised(mean: NoisyMean, ceiling: float, is_sample: bool) -> Estimate | None:
     if mean.is_all_noise:
         return None
@@ -118,9 +183,9 @@ def _noised(mean: NoisyMean, ceiling: float, is_sample: bool) -> Estimate | None
     return Estimate(ceiling * mean.share, (ceiling * low, ceiling * high), is_noised=True)
 
 
-def _noisy_mean(scores: Scores, name: str, ceiling: float) -> NoisyMean:
-    """Undoes `BoundedMeans.scores`. Without its sums, the means and rows stand in for them."""
-    means = scores["means"]
+def _noisy_mean(scores: Scores, score: Score) -> NoisyMean:
+    """Undoes `BoundedScores.scores`. Without its sums, the means and rows stand in for them."""
+    means, name, ceiling = scores["means"], score.name, score.ceiling
     centred = 2 * min(means[name] / ceiling, 1) - 1
     units = means.get(SUM + UNITS, _units(scores))
     deviation = 2 * scores.get("deviations", {}).get(name, 0) / ceiling
@@ -144,7 +209,7 @@ def _standard_error(parts: Sequence[Scores], name: str, mean: float) -> float | 
     return math.sqrt(squares * all_units / (all_units - 1)) / sum(part["rows"] for part in parts)
 
 
-def _worth(share: float, error: float | None, rows: int, units: int) -> float:
+def _worth(share: float, error: float | None, rows: float, units: float) -> float:
     """How many independent rows would tell as much about a share (Korn and Graubard, 1998)."""
     if not error or rows < 2 or units < 2:
         return units
@@ -153,7 +218,7 @@ def _worth(share: float, error: float | None, rows: int, units: int) -> float:
 
 
 @cache
-def _t(count: int) -> float:
+def _t(count: float) -> float:
     from scipy.special import stdtrit  # slow to import, and the API's start needs none of this
 
     return float(stdtrit(count - 1, 0.975))

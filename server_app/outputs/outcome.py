@@ -8,15 +8,15 @@ from typing import Any
 
 from fedloom.recipe import SiteRecipe
 from fedloom.report.wording import counted
-from fedloom.scores import COMMONEST, TOP_SHARE, classifies, own_scores
+from fedloom.scores import TOP_SHARE, Score
+from fedloom.scores.job import JobScores, guess_of, names_in, scores_of
 from server_app.outputs.estimates import (
     Estimate,
     Scores,
-    direction,
     estimate,
     gain,
+    has,
     is_within_noise,
-    max_loss_of,
     standing,
 )
 
@@ -30,20 +30,22 @@ _COMMONEST_WORDS = "always giving each site's commonest label"
 _TELLING_ROWS = 5  # fewer may well get one label from a good classifier
 
 
-def given_scores(recipe: SiteRecipe, scores: Scores | None) -> Record:
-    """With None for a score that is all noise."""
-    if scores is None:
-        return {"loss": None}
-    is_exact = not scores.get("deviations")
+def given_scores(scores: JobScores, reply: Scores | None) -> Record:
+    """With None for a score that is all noise, or that these rows do not give."""
+    if not isinstance(scores, JobScores):
+        scores = scores_of(scores)
+    if reply is None:
+        return {scores.loss.name: None}
+    is_exact = not reply.get("deviations")
     return {
-        name: value if is_exact or estimate([scores], name, max_loss_of(recipe)) else None
-        for name, value in own_scores(scores["means"]).items()
+        name: reply["means"].get(name) if is_exact or estimate([reply], scores[name]) else None
+        for name in names_in(reply)
     }
 
 
 @dataclass(frozen=True)
 class Comparison:
-    score: str
+    score: Score
     reference: Estimate | None
     result: Estimate | None
     is_noised: bool
@@ -52,7 +54,7 @@ class Comparison:
     def gain(self) -> Estimate | None:
         if self.reference is None or self.result is None:
             return None
-        return gain(self.result, self.reference, direction(self.score))
+        return gain(self.result, self.reference, self.score.sign)
 
     @property
     def verdict(self) -> str:
@@ -75,43 +77,57 @@ class Comparison:
 class Outcome:
     """Read from the records alone, so that a folder of any release gets the same judgement."""
 
-    def __init__(self, recipe: SiteRecipe, sites: Sequence[str], records: Sequence[Record]) -> None:
-        self.score = "accuracy" if "accuracy" in recipe.score_names else "loss"
-        self._recipe = recipe
+    def __init__(
+        self,
+        recipe: SiteRecipe,
+        sites: Sequence[str],
+        records: Sequence[Record],
+        scores: JobScores | None = None,
+    ) -> None:
+        self.scores = scores = scores or scores_of(recipe)
+        self.score = scores.main
+        self._guess = guess_of(scores, recipe)
+        self._starts_able = not recipe.task.is_own and "prompts" in recipe.task.traits.offers
         self._replies = {m: {r["site"]: r for r in records if r["stage"] == m} for m in MOMENTS}
         self._pairs = {site: self._pair(site) for site in sites}
 
     @cached_property
     def against_commonest(self) -> bool:
         """A new head is no fair reference. A model that classifies as it comes is one."""
-        if not classifies(self._recipe):
-            return False
-        if "prompts" not in self._recipe.task.traits.offers:
-            return True
-        beside = self._compare(list(self._pairs.values()), self.score, COMMONEST)
+        if not (self._guess and self._starts_able):
+            return self._guess is not None
+        beside = _compare(list(self._pairs.values()), self.score, self._guess)
         return beside.verdict not in ("better", "no score")
 
     @cached_property
     def sites(self) -> dict[str, Comparison]:
-        return {site: self._main([pair]) for site, pair in self._pairs.items()}
+        return self.by_site(self.score)
 
     @cached_property
     def overall(self) -> Comparison:
         """Each test row counts once, so that a site with a handful does not decide it."""
-        return self._main(list(self._pairs.values()))
+        return self.over_all_sites(self.score)
 
-    def languages(self, score: str) -> dict[str, Comparison]:
+    def by_site(self, score: Score) -> dict[str, Comparison]:
+        reference = self._reference(score)
+        return {site: _compare([pair], score, reference) for site, pair in self._pairs.items()}
+
+    def over_all_sites(self, score: Score) -> Comparison:
+        return _compare(list(self._pairs.values()), score, self._reference(score))
+
+    def languages(self, score: Score) -> dict[str, Comparison]:
+        score = self.scores[str(score)]
         pairs: dict[str, list[_Pair]] = defaultdict(list)
         for site in self._pairs:
             before, after = (self._reply(m, site).get("languages", {}) for m in MOMENTS)
             for language, scores in before.items():
                 pairs[language].append((scores, after.get(language)))
-        return {name: self._compare(pairs[name], score, score) for name in sorted(pairs)}
+        return {name: _compare(pairs[name], score, score) for name in sorted(pairs)}
 
     @cached_property
     def gives_one_label(self) -> bool:
         scored = [after for _, after in self._pairs.values() if after]
-        erring = [scores for scores in scored if scores["means"].get("accuracy") != 1]
+        erring = [scores for scores in scored if scores["means"].get(self.score.name) != 1]
         return any(scores["rows"] >= _TELLING_ROWS for scores in erring) and all(
             scores["means"].get(TOP_SHARE) == 1 for scores in scored
         )
@@ -141,10 +157,9 @@ class Outcome:
                 return "there are no test rows"
             if "scores" not in reply:
                 return "there are too few test rows to release a score (allow.min_rows)"
-        is_unknown = self.against_commonest and COMMONEST not in before["scores"]["means"]
-        if is_unknown and self.sites[site].result:
-            return "the commonest label's accuracy was not reported, as by an earlier Fedloom"
-        return ALL_NOISE
+        if self.sites[site].result and not has(before["scores"], self._reference(self.score)):
+            return f"the commonest label's {self.score} was not reported, as by an earlier Fedloom"
+        return ALL_NOISE if self.sites[site].is_noised else f"the test rows give no {self.score}"
 
     def unjudged(self) -> dict[str, list[str]]:
         """The sites, by reason."""
@@ -157,7 +172,7 @@ class Outcome:
     def headline(self) -> str:
         if self.overall.result is None or not (self.overall.reference or self.against_commonest):
             if self.overall.is_noised:
-                what = "the classifier has learnt" if classifies(self._recipe) else "the job gained"
+                what = "the classifier has learnt" if self._guess else "the job gained"
                 return (
                     f"Whether {what} anything is not measurable: its test scores are all privacy "
                     "noise."
@@ -169,7 +184,7 @@ class Outcome:
     def as_json(self) -> Record:
         return {
             "text": self.headline(),
-            "score": self.score,
+            "score": self.score.name,
             "against": "commonest" if self.against_commonest else "start",
             "has_learnt": self.has_learnt,
             **self.overall.as_json(),
@@ -177,7 +192,7 @@ class Outcome:
 
     def _against_commonest(self) -> str:
         one = self.overall
-        figures = f"Its test accuracy is {self._shown(one.result)}"
+        figures = f"Its test {self.score} is {self._shown(one.result)}"
         if one.reference:
             figures += f", against {self._shown(one.reference)} for {_COMMONEST_WORDS}"
         if self.gives_one_label:
@@ -205,7 +220,7 @@ class Outcome:
             return f"The change in test {self.score} is not measurable under the privacy noise."
         if one.verdict == "unclear":
             return f"{subject} went from {before} to {after}, which could be chance."
-        moved = "rose" if one.gain.value * direction(self.score) > 0 else "fell"
+        moved = "rose" if one.gain.value * self.score.sign > 0 else "fell"
         warning = "The result is worse than the starting model. " * (one.verdict == "worse")
         verdicts = [site.verdict for site in self.sites.values()]
         return (
@@ -218,25 +233,26 @@ class Outcome:
         if one is None:
             return "unknown"
         if not (one.is_noised and one.interval):
-            return f"{one.value:{'.1%' if self.score == 'accuracy' else '.3f'}}"
-        form = ".0%" if self.score == "accuracy" else ".2f"
-        return f"{one.value:{form}} ({one.interval[0]:{form}} to {one.interval[1]:{form}})"
+            return self.score.shown(one.value)
+        figures = (self.score.shown(value, rough=True) for value in (one.value, *one.interval))
+        return "{} ({} to {})".format(*figures)
 
-    def _main(self, pairs: Sequence[_Pair]) -> Comparison:
-        return self._compare(pairs, self.score, COMMONEST if self.against_commonest else self.score)
-
-    def _compare(self, pairs: Sequence[_Pair], score: str, reference: str) -> Comparison:
-        """On the same rows both times, if any part was scored both times."""
-        both = [(b, a) for b, a in pairs if b and a and reference in b["means"]]
-        befores, afters = ([part for pair in both or pairs if (part := pair[n])] for n in (0, 1))
-        max_loss = max_loss_of(self._recipe)
-        result = estimate(afters, score, max_loss)
-        is_apart = result is not None and not both
-        earlier = None if is_apart else estimate(befores, reference, max_loss)
-        return Comparison(score, earlier, result, any(part.get("deviations") for part in afters))
+    def _reference(self, score: Score) -> Score:
+        return (
+            self._guess if self._guess and self.against_commonest and score == self.score else score
+        )
 
     def _pair(self, site: str) -> _Pair:
         return self._reply("before", site).get("scores"), self._reply("after", site).get("scores")
 
     def _reply(self, moment: str, site: str) -> Mapping[str, Any]:
         return self._replies[moment].get(site, {})
+
+
+def _compare(pairs: Sequence[_Pair], score: Score, reference: Score) -> Comparison:
+    """On the same rows both times, if any part was scored both times."""
+    both = [(b, a) for b, a in pairs if b and a and has(b, reference)]
+    befores, afters = ([part for pair in both or pairs if (part := pair[n])] for n in (0, 1))
+    result = estimate(afters, score)
+    earlier = None if result and not both else estimate(befores, reference)
+    return Comparison(score, earlier, result, any(part.get("deviations") for part in afters))

@@ -8,8 +8,10 @@ from typing import Any
 from fedloom.messages import Failure, Spend
 from fedloom.recipe import Recipe
 from fedloom.report.wording import listed
+from fedloom.scores.job import JobScores, names_in, record_of, scores_of
 from fedloom.storage.site_folder import SPLITS
 from server_app.outputs.curves import RISING_LOSS, checks, has_risen
+from server_app.outputs.estimates import estimate
 from server_app.outputs.folder import FORMAT
 from server_app.outputs.outcome import ALL_NOISE, MOMENTS, Outcome, given_scores
 
@@ -35,10 +37,11 @@ def summarise(
     steps: dict[str, int] = defaultdict(int)
     for record in records:
         steps[record["site"]] += record.get("steps", 0)
-    languages = _by_language(scored)
+    scores = scores_of(recipe)
+    languages = _by_language(scores, scored)
     spends = {record["site"]: record["privacy"] for record in records if "privacy" in record}
-    outcome = Outcome(recipe, sites, records)
-    by_site: Record = {s: _site(recipe, s, scored) | {"steps": steps[s]} for s in sites}
+    outcome = Outcome(recipe, sites, records, scores)
+    by_site: Record = {s: _site(scores, s, scored) | {"steps": steps[s]} for s in sites}
     for site, facts in by_site.items():
         facts["outcome"] = outcome.sites[site].as_json() | {"reason": outcome.why_unjudged(site)}
     for record in records:
@@ -54,6 +57,7 @@ def summarise(
         "method": recipe.method.name,
         "rounds": len({(record["stage"], record["round"]) for record in counted}),
         "outcome": outcome.as_json() if is_judged else None,
+        **record_of(scores, recipe),
         "cost": cost,
         "sites": by_site,
         "languages": languages,
@@ -122,10 +126,10 @@ def _rising_losses(recipe: Recipe, records: Sequence[Record]) -> list[str]:
     ] * bool(risen)
 
 
-def _site(recipe: Recipe, site: str, scored: dict[str, dict[str, Record]]) -> Record:
+def _site(scores: JobScores, site: str, scored: dict[str, dict[str, Record]]) -> Record:
     mine = {moment: scored[moment].get(site, {}) for moment in MOMENTS}
     splits = mine["before"].get("splits") or mine["after"].get("splits", {})
-    given = {moment: given_scores(recipe, record.get("scores")) for moment, record in mine.items()}
+    given = {moment: given_scores(scores, record.get("scores")) for moment, record in mine.items()}
     return {
         **given,
         "noise": {m: _noise(given[m], record.get("scores", {})) for m, record in mine.items()},
@@ -175,7 +179,7 @@ def _unheard_spends(records: Sequence[Record]) -> list[str]:
     ]
 
 
-def _by_language(scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
+def _by_language(scores: JobScores, scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
     """Pools the sites' test rows by language, on the same rows before and after."""
     moments = [moment for moment in MOMENTS if scored[moment]]
     parts: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
@@ -187,17 +191,16 @@ def _by_language(scored: dict[str, dict[str, Record]]) -> dict[str, Any]:
                     parts[language][moment].append(own[moment][language])
     return {
         language: {
-            "rows": sum(scores["rows"] for scores in parts[language]["before"]),
-            **{moment: _pooled(parts[language][moment]) for moment in MOMENTS},
+            "rows": sum(part["rows"] for part in parts[language]["before"]),
+            **{moment: _pooled(scores, parts[language][moment]) for moment in MOMENTS},
         }
         for language in sorted(parts)
     }
 
 
-def _pooled(parts: Sequence[Record]) -> dict[str, float]:
-    rows = [part["rows"] for part in parts]
-    metrics = parts[0]["means"] if parts else ()
-    return {metric: fmean([part["means"][metric] for part in parts], rows) for metric in metrics}
+def _pooled(scores: JobScores, parts: Sequence[Record]) -> dict[str, float]:
+    names = names_in(parts[0]) if parts else ()
+    return {name: found.value for name in names if (found := estimate(parts, scores[name]))}
 
 
 def _across(languages: dict[str, Any], moment: str) -> dict[str, dict[str, float]]:
