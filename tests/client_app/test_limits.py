@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from client_app import site as site_module
 from client_app.gate.min_rows import large_parts, spread, spread_batches
-from client_app.local.exact_scores import mean_scores
+from client_app.local.exact_scores import exact_scores
 from client_app.local.rows import LocalRows
 from client_app.methods import fedavg
 from client_app.site import Answer
 from fedloom.recipe.catalog import CONTROL
+from fedloom.scores.job import JobScores
 from fedloom.tensors import prefixed
 from tests.support.hospital import Hospital
 from tests.support.tiny import byte_tokenizer
@@ -203,11 +204,11 @@ def test_neither_a_part_nor_the_rest_is_ever_small(parts):
 def test_copies_of_a_patients_row_do_not_shrink_the_standard_error():
     values = [1.0, 2.0, 4.0, 9.0]
     by_row = np.std(values, ddof=1) / 2
-    assert mean_scores({"x": values}, "abcd").errors["x"] == pytest.approx(by_row)
-    assert mean_scores({"x": values * 25}, "abcd" * 25).errors == pytest.approx(
+    assert exact_scores(JobScores(()), {"x": values}, "abcd").errors["x"] == pytest.approx(by_row)
+    assert exact_scores(JobScores(()), {"x": values * 25}, "abcd" * 25).errors == pytest.approx(
         {"x": by_row, "units": 4}
     )
-    assert mean_scores({"x": values}, "aaaa").errors == {"units": 1}
+    assert exact_scores(JobScores(()), {"x": values}, "aaaa").errors == {"units": 1}
 
 
 def test_the_standard_error_matches_a_bootstrap_over_patients():
@@ -217,5 +218,5 @@ def test_the_standard_error_matches_a_bootstrap_over_patients():
     values = generator.normal(size=200)[units] + 0.3 * generator.normal(size=len(units))
     draws = generator.integers(0, 200, (4000, 200))
     means = np.bincount(units, values)[draws].sum(axis=1) / sizes[draws].sum(axis=1)
-    found = mean_scores({"x": values.tolist()}, units.tolist()).errors["x"]
+    found = exact_scores(JobScores(()), {"x": values.tolist()}, units.tolist()).errors["x"]
     assert found == pytest.approx(means.std(), rel=0.05)

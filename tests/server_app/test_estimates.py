@@ -1,18 +1,23 @@
 """The intervals hold the truth as often as they say, from what a site's own code reports."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from client_app.local.exact_scores import mean_scores
-from client_app.privacy.noisy_sums import BoundedMeans
+from client_app.local.exact_scores import exact_scores
+from client_app.privacy.noisy_sums import BoundedScores
 from fedloom.privacy.budget import COUNT_WEIGHT
 from fedloom.privacy.noisy_means import share_interval
-from fedloom.scores import own_scores
+from fedloom.scores import ACCURACY, BUILT_IN, LOSS
+from fedloom.scores.job import JobScores, names_in
 from server_app.outputs.estimates import estimate, gain, standing
 
-MEANS, NOISE, DRAWS = BoundedMeans([10.0, 1.0]), 2.4, 400  # the scores' noise at epsilon 8
+BOUNDED_LOSS = replace(LOSS, bound=10)
+MEANS = BoundedScores([BOUNDED_LOSS, ACCURACY])
+NOISE, DRAWS = 2.4, 400  # the scores' noise at epsilon 8
 TOO_MANY_MISSES = stats.binom.ppf(0.999, DRAWS, 0.05)
 
 
@@ -25,13 +30,13 @@ def noised(chance, units, share, noise=NOISE):
     """A reply whose units have this mean accuracy, and ten times that as their loss."""
     total = units * np.array([COUNT_WEIGHT, 2 * share - 1, 2 * share - 1])
     total += chance.normal(0, noise * MEANS.bound, 3)
-    return MEANS.scores(["loss", "accuracy"], torch.tensor(total), noise).model_dump(
-        exclude_none=True
-    )
+    return MEANS.scores(torch.tensor(total), noise).model_dump(exclude_none=True)
 
 
 def exact(values, units, name="loss"):
-    return mean_scores({name: list(values)}, list(units)).model_dump(exclude_none=True)
+    return exact_scores(JobScores(()), {name: list(values)}, list(units)).model_dump(
+        exclude_none=True
+    )
 
 
 def misses(estimates, truth):
@@ -41,7 +46,7 @@ def misses(estimates, truth):
 @pytest.mark.parametrize("share", [0, 0.03, 0.5, 1])
 @pytest.mark.parametrize("units", [2, 20, 35, 100, 5000])
 def test_a_noised_loss_is_in_its_interval(chance, units, share):
-    found = [estimate([noised(chance, units, share)], "loss", 10) for _ in range(DRAWS)]
+    found = [estimate([noised(chance, units, share)], BOUNDED_LOSS) for _ in range(DRAWS)]
     assert misses(found, 10 * share) <= TOO_MANY_MISSES
     if units >= 100:
         assert all(found)
@@ -51,7 +56,7 @@ def test_a_noised_loss_is_in_its_interval(chance, units, share):
 @pytest.mark.parametrize("noise", [0.1, NOISE, 50])
 @pytest.mark.parametrize("units", [0, 1])
 def test_a_site_with_next_to_no_test_unit_gets_no_score(chance, units, noise):
-    given = sum(bool(estimate([noised(chance, units, 1, noise)], "accuracy")) for _ in range(DRAWS))
+    given = sum(bool(estimate([noised(chance, units, 1, noise)], ACCURACY)) for _ in range(DRAWS))
     assert given <= 2 * units
 
 
@@ -59,7 +64,7 @@ def test_a_site_with_next_to_no_test_unit_gets_no_score(chance, units, noise):
 @pytest.mark.parametrize(("units", "noise"), [(20, 0.1), (50, NOISE), (5000, NOISE)])
 def test_a_noised_accuracy_allows_for_the_sample_too(chance, units, noise, truth):
     shares = chance.binomial(units, truth, DRAWS) / units
-    found = [estimate([noised(chance, units, share, noise)], "accuracy") for share in shares]
+    found = [estimate([noised(chance, units, share, noise)], ACCURACY) for share in shares]
     assert sum(map(bool, found)) > 0.95 * DRAWS
     assert misses(found, truth) <= TOO_MANY_MISSES
 
@@ -69,7 +74,7 @@ def test_sites_that_are_all_noise_alone_give_a_score_together(chance, share):
     def sites():
         return [noised(chance, units, share) for units in [0, 10, 15] * 12]
 
-    found = [estimate(sites(), "loss", 10) for _ in range(60)]
+    found = [estimate(sites(), BOUNDED_LOSS) for _ in range(60)]
     assert sum(map(bool, found)) > 55
     assert misses(found, 10 * share) <= stats.binom.ppf(0.999, 60, 0.05)
 
@@ -77,7 +82,7 @@ def test_sites_that_are_all_noise_alone_give_a_score_together(chance, share):
 @pytest.mark.parametrize(("units", "old", "new"), [(40, 0.3, 0.3), (400, 0.9, 0.1), (400, 0, 0)])
 def test_a_noised_change_is_in_its_interval(chance, units, old, new):
     def change():
-        pair = [estimate([noised(chance, units, share)], "loss", 10) for share in (new, old)]
+        pair = [estimate([noised(chance, units, share)], BOUNDED_LOSS) for share in (new, old)]
         return gain(*pair, direction=-1) if all(pair) else None
 
     assert misses([change() for _ in range(DRAWS)], 10 * (old - new)) <= TOO_MANY_MISSES
@@ -85,10 +90,10 @@ def test_a_noised_change_is_in_its_interval(chance, units, old, new):
 
 def test_a_reply_without_its_sums_gives_the_same_interval(chance):
     reply = noised(chance, 200, 0.2)
-    earlier = reply | {"means": own_scores(reply["means"])}
+    earlier = reply | {"means": {name: reply["means"][name] for name in names_in(reply)}}
     assert earlier["means"].keys() == {"loss", "accuracy"}
-    expected = estimate([reply], "loss", 10).interval
-    assert estimate([earlier], "loss", 10).interval == pytest.approx(expected, abs=0.01)
+    expected = estimate([reply], BOUNDED_LOSS).interval
+    assert estimate([earlier], BOUNDED_LOSS).interval == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.97, 1])
@@ -106,18 +111,18 @@ def test_copies_of_a_patients_row_do_not_narrow_an_interval(chance, name):
         parts = [
             exact(np.repeat(own, copies), np.repeat(range(len(own)), copies), name) for own in sites
         ]
-        return sum(estimate(parts, name).arms())
+        return sum(estimate(parts, BUILT_IN[name]).arms())
 
     sites = [chance.integers(0, 2, patients).astype(float) for patients in (1, 12, 30)]
     assert width(20) == pytest.approx(width(1), rel=1e-6)
 
 
 def test_a_perfect_accuracy_rests_on_the_patients_and_not_their_rows():
-    found = estimate([exact([1.0] * 300, np.repeat(range(3), 100), "accuracy")], "accuracy")
+    found = estimate([exact([1.0] * 300, np.repeat(range(3), 100), "accuracy")], ACCURACY)
     assert found.interval == pytest.approx(
         tuple(stats.binomtest(3, 3).proportion_ci(method="wilson"))
     )
-    assert estimate([exact([1.0, 2.0], [0, 0])], "loss").interval is None
+    assert estimate([exact([1.0, 2.0], [0, 0])], LOSS).interval is None
 
 
 @pytest.mark.parametrize(("name", "patients"), [("loss", 4), ("loss", 25), ("accuracy", 15)])
@@ -127,7 +132,7 @@ def test_rows_that_go_by_patient_are_covered_and_no_gain_is_made_of_them(chance,
         leaning = chance.normal(0, 1, patients)[units] + chance.normal(0, 0.5, len(units))
         return exact(leaning + 0.5 if name == "loss" else (leaning > 0) * 1.0, units, name)
 
-    found = [estimate([site(), site()], name) for _ in range(DRAWS)]
+    found = [estimate([site(), site()], BUILT_IN[name]) for _ in range(DRAWS)]
     assert misses(found, 0.5) <= TOO_MANY_MISSES
     gains = [standing(gain(new, old, 1)) for new, old in zip(found, np.roll(found, 1), strict=True)]
     assert DRAWS - gains.count("unclear") <= TOO_MANY_MISSES

@@ -7,8 +7,9 @@ import pytest
 import torch
 from scipy import stats
 
-from client_app.privacy.noisy_sums import BoundedMeans, clipped_sum, noisy_sum
+from client_app.privacy.noisy_sums import BoundedScores, clipped_sum, noisy_sum
 from client_app.privacy.randomness import poisson_sample, with_noise
+from fedloom.scores import ACCURACY, Mean
 
 
 def test_noise_is_gaussian_independent_and_of_the_stated_deviation():
@@ -51,10 +52,15 @@ def test_every_cell_of_a_sum_over_no_units_gets_noise_in_proportion_to_the_bound
 
 
 def test_means_are_over_units_and_of_values_held_to_their_range():
-    means = BoundedMeans([10, 1])
-    units = [[[2, 0.5], [4, 0.5]], [[25, -1]], [[torch.nan, 1]], [[1, 0.5]]]
-    vectors = [means.vector(torch.tensor(rows)) for rows in units]
+    means = BoundedScores([Mean(name="x", better="lower", bound=10), ACCURACY])
+    units = [([2, 4], [0.5, 0.5]), ([25], [-1]), ([torch.nan], [1]), ([1], [0.5]), ([6], None)]
+    vectors = [means.vector({"x": x, "accuracy": hits}, len(x)) for x, hits in units]
     assert max(vector.norm() for vector in vectors) == pytest.approx(means.bound)
-    count, values = means.read(clipped_sum(vectors, means.size, means.bound))
-    assert (count, values) == (4, pytest.approx([(3 + 10 + 10 + 1) / 4, 0.5]))
-    assert means.read(torch.tensor([-3.0, 50, -50])) == (1, [10, 0])
+
+    def read(total):
+        found = means.scores(total, 1.0)
+        return found.rows, [found.means["x"], found.means["accuracy"]]
+
+    total = clipped_sum(vectors, means.size, means.bound)
+    assert read(total) == (5, pytest.approx([(3 + 10 + 10 + 1 + 6) / 5, 0.4]))
+    assert read(torch.tensor([-3.0, 50, -50])) == (1, [10, 0])

@@ -5,16 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from client_app.privacy.noisy_sums import BoundedMeans, clipped_sum
+from client_app.privacy.noisy_sums import BoundedScores, clipped_sum
 from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import encode_units, unit_losses
+from fedloom.scores import Mean
 from tasks.data.splitting.federated import partition_data
 from tasks.registry import build_task, columns_of
 from tests.support import tiny
 from tests.support.privacy import flat, moved_weights
 
 CLIP_NORM = 0.01  # below every gradient's norm, so that any further effect would show
-MEANS = BoundedMeans([20.0])
+MEANS = BoundedScores([Mean(name="loss", better="lower", bound=20)])
 
 
 def rows_of(patients):
@@ -62,7 +63,9 @@ def sums(recipe, tmp_path_factory):
                     gradient = UnitGradients(task, trained, 320).clipped_sum(units, CLIP_NORM)
                     found[site, split] = flat(gradient) / CLIP_NORM
                 else:
-                    vectors = [MEANS.vector(x[:, None]) for x in unit_losses(task, units, 320)]
+                    vectors = [
+                        MEANS.vector({"loss": x}, len(x)) for x in unit_losses(task, units, 320)
+                    ]
                     found[site, split] = clipped_sum(vectors, 2, MEANS.bound) / MEANS.bound
         return found
 

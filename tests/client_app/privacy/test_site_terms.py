@@ -18,6 +18,7 @@ from client_app.store.site_store import SiteStore
 from fedloom.errors import InputError
 from fedloom.messages import Request
 from fedloom.privacy.budget import SCORE
+from fedloom.scores import Mean
 from fedloom.storage.database import Database
 from fedloom_api.provisioning.site_kit import site_file_text
 from fedloom_cli.main import main
@@ -217,7 +218,8 @@ def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site
 
     monkeypatch.setattr(local_rows, "noisy_sum", many_times)
     scores = site.ask(*held_out, action="score").scores
-    losses = torch.tensor([local_rows.BoundedMeans([10]).read(draw)[1][0] for draw in draws])
+    loss = local_rows.BoundedScores([Mean(name="loss", better="lower", bound=10)])
+    losses = torch.tensor([loss.scores(draw, 1.0).means["loss"] for draw in draws])
     assert scores.rows == pytest.approx(exact.rows, abs=6)
     assert scores.means["loss"] == pytest.approx(exact.means["loss"], abs=0.25)
     assert losses.std() == pytest.approx(scores.deviations["loss"], rel=0.25)

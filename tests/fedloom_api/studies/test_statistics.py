@@ -9,6 +9,7 @@ from pytest import approx  # noqa: PT013
 from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
+from fedloom.scores import ACCURACY, BUILT_IN, LOSS
 from fedloom_api.studies.heterogeneity import heterogeneity
 from fedloom_api.studies.method_verdicts import comparisons
 from fedloom_api.studies.paired import compare, holm, replicates_needed
@@ -17,19 +18,19 @@ from server_app.outputs.estimates import Estimate, estimate, gain, over_replicat
 
 
 def test_the_worked_example():
-    found = describe([0.9, 0.8, 0.7, 0.2], "accuracy")
+    found = describe([0.9, 0.8, 0.7, 0.2], ACCURACY)
     expected = {"mean": 0.65, "median": 0.75, "p10": 0.35, "worst_tenth": 0.2, "worst": 0.2}
     assert found == approx(expected | {"spread": 0.2693, "jain": 0.8535}, abs=1e-4)
 
 
 def test_a_losss_tail_is_its_high_end_and_a_tenth_is_rounded_up():
-    found = describe([float(n) for n in range(11)], "loss")
+    found = describe([float(n) for n in range(11)], LOSS)
     assert (found["worst"], found["worst_tenth"], found["p10"]) == (10, 9.5, 9)
 
 
 def test_jains_index_ignores_scale_and_has_no_value_at_zero():
-    assert describe([0.1] * 5, "accuracy")["jain"] == approx(1)
-    assert describe([0.0] * 5, "accuracy")["jain"] is None
+    assert describe([0.1] * 5, ACCURACY)["jain"] == approx(1)
+    assert describe([0.0] * 5, ACCURACY)["jain"] is None
 
 
 def test_two_sites_with_one_class_each():
@@ -83,12 +84,12 @@ def planted(score="accuracy", replicates=10, **methods):
     noise = np.random.default_rng(0)
     cells = [
         {"partition": "p", "method": method, "replicate": r, "status": "completed"}
-        | {"scores": {score: describe(list(sites + noise.normal(0, 0.002, 10)), score)}}
+        | {"scores": {score: describe(list(sites + noise.normal(0, 0.002, 10)), BUILT_IN[score])}}
         | {"sites_missing": []}
         for r in range(replicates)
         for method, sites in ({"base": BASE} | methods).items()
     ]
-    return {one["method"]: one for one in comparisons(cells, "base", [score])}
+    return {one["method"]: one for one in comparisons(cells, "base", [BUILT_IN[score]])}
 
 
 def test_planted_cases_get_their_verdicts():
@@ -125,7 +126,7 @@ def test_too_few_replicates_conclude_nothing(replicates):
 
 
 def accuracy(right, rows):
-    return estimate([{"rows": rows, "means": {"accuracy": right / rows}}], "accuracy")
+    return estimate([{"rows": rows, "means": {"accuracy": right / rows}}], ACCURACY)
 
 
 def losses(values):
@@ -152,13 +153,13 @@ def test_the_interval_of_a_difference_covers_the_truth():
 def test_pooling_sites_equals_pooling_their_rows(parts):
     rows = [value for part in parts for value in part]
     reach = stats.t.ppf(0.975, len(rows) - 1) * stats.sem(rows)
-    found = estimate([losses(part) for part in parts], "loss")
+    found = estimate([losses(part) for part in parts], LOSS)
     assert found.interval == approx((np.mean(rows) - reach, np.mean(rows) + reach), abs=1e-6)
 
 
 def test_privacy_noise_and_replicates_only_widen_an_interval():
     exact = accuracy(500, 1000)
     scores = {"rows": 1000, "means": {"accuracy": 0.5}, "deviations": {"accuracy": 0.02}}
-    assert estimate([scores], "accuracy").arms()[0] == approx(math.hypot(0.0392, 0.031), abs=1e-3)
+    assert estimate([scores], ACCURACY).arms()[0] == approx(math.hypot(0.0392, 0.031), abs=1e-3)
     assert over_replicates([exact] * 10).interval == approx(exact.interval)
     assert over_replicates([accuracy(400, 1000), accuracy(600, 1000)]).arms()[0] > 0.1
