@@ -1,16 +1,34 @@
 """The recipe's [eval] table."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+import re
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt
 
+from fedloom.errors import suggestion
+from fedloom.recipe.own_code import imported, is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
-from fedloom.scores import ACCURACY, BUILT_IN, Score
+from fedloom.scores import ACCURACY, BUILT_IN, OF_RESPONSES, TOP_SHARE, UNITS, Score
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
 
-Metric = Literal["rouge1", "rougeL", "bertscore"]
+# A score's name is a key in a reply, and a column in a study's results.csv beside these.
+_TAKEN = rf"{UNITS}|{TOP_SHARE}|method|partition|replicate|site|steps|models|epsilon|before_.*"
+_FREE_NAME = re.compile(rf"(?!({_TAKEN}|.*_rows)$)[A-Za-z]\w{{0,39}}", re.ASCII)
+
+
+def _known_or_own(name: str) -> str:
+    known = [score.name for score in OF_RESPONSES]
+    if name not in known and not is_import_path(name):
+        raise ValueError(
+            f"there is no score {name!r}. {suggestion(name, known)} A score of your own is named "
+            "module:Name or file.py:Name"
+        )
+    return name
+
+
+Metric = Annotated[str, AfterValidator(_known_or_own)]
 
 
 class EvalSettings(Section):
@@ -23,7 +41,8 @@ class EvalSettings(Section):
     subgroup: Text | None = None
     """A column by whose values [test scores are divided](studies.md#subgroups), besides `lang`."""
     metrics: Annotated[list[Metric], CommaSeparated] = []
-    """For `instruction`: [scores besides loss](outputs.md#scores)."""
+    """More [scores](outputs.md#scores): [your own](own-score.md), and for `instruction` also
+    `rouge1`, `rougeL` and `bertscore`."""
     max_new_tokens: PositiveInt = 64
     """The longest response that is generated for `eval.metrics`."""
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"
@@ -38,9 +57,31 @@ class EvalSettings(Section):
 
 
 def check_scores(recipe: "SiteRecipe") -> None:
-    """Raises ValueError if the recipe asks for scores that its task cannot give."""
-    if recipe.eval.metrics and recipe.task.kind != "instruction":
+    """Raises ValueError if the recipe asks for scores that the job cannot give."""
+    if BUILT_IN.keys() & recipe.eval.metrics and recipe.task.kind != "instruction":
         raise ValueError("eval.metrics compares generated responses: it needs an instruction task.")
+    of_task, added = asked_scores(recipe)
+    for source, score in zip(recipe.eval.metrics, added, strict=True):
+        if is_import_path(source) and not (isinstance(score, Score) and score.of):
+            raise ValueError(
+                f"eval.metrics: {source} must be a Mean, Ratio or Histogram with a function `of`."
+            )
+    names = [*map(str, of_task + added)]
+    for score in of_task + added:
+        if score is BUILT_IN.get(name := str(score)):
+            continue
+        if not isinstance(score, Score) or type(score) is Score:
+            raise ValueError(f"The score {name} must be a Mean, Ratio or Histogram.")
+        if name in BUILT_IN or names.count(name) > 1 or not _FREE_NAME.fullmatch(name):
+            raise ValueError(
+                f"A score cannot be named {name!r}. Choose a name that is not taken, of at most 40 "
+                "letters, digits and underscores."
+            )
+        if recipe.privacy and not (score.bound or score.percent):
+            raise ValueError(
+                f"The score {name} needs a bound to be used with [privacy]: the most that one row "
+                "can count for."
+            )
 
 
 def score_names(recipe: "SiteRecipe") -> list[str]:
@@ -52,7 +93,8 @@ def score_names(recipe: "SiteRecipe") -> list[str]:
 
 def asked_scores(recipe: "SiteRecipe") -> tuple[list[Score], list[Score]]:
     """Besides the loss: those of the task, and those that eval.metrics adds."""
+    added = [BUILT_IN.get(name) or imported(name) for name in recipe.eval.metrics]
     if recipe.method.traits.votes:
-        return [ACCURACY], []  # of a classifier that has learnt from the synthetic text
+        return [ACCURACY], added  # of a classifier that has learnt from the synthetic text
     own = [BUILT_IN[one] if isinstance(one, str) else one for one in recipe.task.traits.scores]
-    return own, [BUILT_IN[name] for name in recipe.eval.metrics]
+    return own, added

@@ -211,7 +211,7 @@ def test_an_untrained_head_is_never_the_reference(planted, recipes, commonest, w
     def reply(**means):
         return {"scores": {"rows": 100, "means": {"loss": 1} | means}}
 
-    before = reply(accuracy=0.175, **({COMMONEST: commonest} if commonest else {}))
+    before = reply(accuracy=0.175, **({COMMONEST.name: commonest} if commonest else {}))
     _, text = planted(recipes("text-classification"), {"a": (before, reply(accuracy=0.6))})
     assert text.startswith(words)
     assert "175" not in text

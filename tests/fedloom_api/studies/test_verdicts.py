@@ -33,7 +33,7 @@ def job(recipe, recipes, tmp_path):
         for site, value in sites.items():
             line = {"format": FORMAT, "site": site, "state": "done"}
             before = scores(0.1, **spread)
-            before["means"] |= {COMMONEST: commonest} if commonest else {}
+            before["means"] |= {COMMONEST.name: commonest} if commonest else {}
             records.append(line | {"stage": "before", "round": 0, "scores": before})
             trained = {"counted": True, "train_loss": 0.5, "validation_loss": len(site)}
             records.append(line | {"stage": "train", "round": 1} | trained)
@@ -137,7 +137,7 @@ def test_all_sites_together_are_the_same_sites_on_both_sides(job, verdict):
 
     output = OutputFolder(Path(alone))  # as if only one site were new enough to report it
     records = output.read_metrics()
-    next(r for r in records if r["site"] == "hard")["scores"]["means"][COMMONEST] = 0.3
+    next(r for r in records if r["site"] == "hard")["scores"]["means"][COMMONEST.name] = 0.3
     output.write_metrics(records)
     [found] = verdict(alone, "--baseline=commonest")[1]["verdicts"]
     assert found["overall"]["gains"]["alone"]["value"] == 0
