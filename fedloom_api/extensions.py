@@ -3,6 +3,8 @@
 from client_app.methods import Action, steps
 from client_app.site import Answer, Site
 from fedloom.messages import Reply, Request
+from fedloom.scores import ACCURACY, Mean, Ratio
+from fedloom.scores.histogram import Histogram
 from fedloom.tensors import Snapshot, Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages
@@ -13,12 +15,16 @@ from tasks.base import Row
 from tasks.classification.classifier import Classifier
 
 __all__ = [
+    "ACCURACY",
     "Action",
     "Answer",
     "Classifier",
+    "Histogram",
     "Job",
     "LoraFedAvg",
+    "Mean",
     "Merger",
+    "Ratio",
     "Reply",
     "Request",
     "Result",

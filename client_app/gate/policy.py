@@ -18,7 +18,7 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _REFUSALS = {
     "methods": Failure.METHOD_REFUSED,
     "tasks": Failure.TASK_REFUSED,
-    "scores": Failure.POLICY,
+    "scores": Failure.SCORE_REFUSED,
 }
 
 

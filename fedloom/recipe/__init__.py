@@ -9,7 +9,7 @@ from pydantic import field_validator, model_validator
 from fedloom.errors import InputError
 from fedloom.recipe.catalog import MERGE_RULES, METHODS
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
-from fedloom.recipe.evaluation import EvalSettings, check_scores, score_names
+from fedloom.recipe.evaluation import EvalSettings, check_scores
 from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.method import (
     DEFAULT_MICRO_BATCH_TOKENS,
@@ -191,10 +191,6 @@ class SiteRecipe(Section):
         if self.lora.dropout:
             raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
-
-    @property
-    def score_names(self) -> list[str]:
-        return score_names(self)
 
     def at_revision(self, revision: str | None) -> Self:
         return self._with_task(revision=revision)

@@ -1,7 +1,7 @@
 """The recipe's [eval] table."""
 
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, PositiveInt
 
@@ -84,14 +84,7 @@ def check_scores(recipe: "SiteRecipe") -> None:
             )
 
 
-def score_names(recipe: "SiteRecipe") -> list[str]:
-    """The scores besides loss that are means over rows, and so can be released with noise."""
-    if recipe.method.traits.votes:
-        return ["accuracy"]  # of a classifier that has learnt from the synthetic text
-    return [*map(str, recipe.task.traits.scores), *recipe.eval.metrics]
-
-
-def asked_scores(recipe: "SiteRecipe") -> tuple[list[Score], list[Score]]:
+def asked_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
     """Besides the loss: those of the task, and those that eval.metrics adds."""
     added = [BUILT_IN.get(name) or imported(name) for name in recipe.eval.metrics]
     if recipe.method.traits.votes:

@@ -24,6 +24,7 @@ from fedloom.privacy.votes import hearing
 from fedloom.recipe import Recipe, Role
 from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.report.wording import counted
+from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.checks.forecast import forecast
 
@@ -149,7 +150,7 @@ def _votes_at_real_sites(recipe: Recipe) -> Iterator[str]:
 def _effect(recipe: Recipe, budget: Budget, purpose: str) -> str:
     assert recipe.privacy is not None
     noise = budget.releases[purpose].noise_multiplier
-    scores = 1 + len(recipe.score_names) * (purpose == SCORE)
+    scores = sum(one.squared_norm for one in scores_of(recipe).listed) if purpose == SCORE else 1
     on_loss = noise * mean_bound(scores) * recipe.privacy.max_loss / 2
     effects = {
         TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",

@@ -12,7 +12,7 @@ from fedloom_api.predictors import Place, absolute
 from fedloom_api.studies.compared_jobs import Question, judge_jobs, judge_study
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.site_verdicts import SiteVerdicts
-from fedloom_api.studies.text import amount, baseline_words, verdicts_text
+from fedloom_api.studies.text import baseline_words, verdicts_text
 from server_app.outputs.estimates import is_within_noise
 from server_app.outputs.folder import FORMAT
 
@@ -98,7 +98,7 @@ def _breaches(verdicts: Sequence[SiteVerdicts], margin: float, strict: bool) -> 
                 is_sure = not strict and not is_within_noise(gains[subject][candidate])
                 what = (
                     f"{'is' if is_sure else 'may be'} worse off than {baseline_words(one)}, by "
-                    f"{amount(loss, one.score)} of {one.score}"
+                    f"{one.score.amount(loss)} of {one.score}"
                 )
             lines.append(f"{candidate}{place}: {subject} {what}.")
         if strict and one.subgroup_column:
@@ -115,7 +115,7 @@ def _as_json(verdicts: SiteVerdicts) -> dict[str, Any]:
         for finding in (*verdicts.findings, verdicts.overall)
     ]
     return asdict(verdicts) | {
-        "score": str(verdicts.score),
+        "score": verdicts.score.name,
         "findings": findings,
         "overall": overall,
     }

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from fedloom.report.spreadsheets import as_csv
+from fedloom.scores import Score
 from fedloom.scores.job import JobScores, record_of, recorded_scores
 from fedloom.storage.files import write_atomically
 from fedloom_api.studies.folder import StudyFolder
@@ -24,7 +25,8 @@ _AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
 def write_results(
     study: Study, folder: StudyFolder, errors: Mapping[int, str], status: str
 ) -> None:
-    cells, rows, defined = [], [], {}
+    cells, rows = [], []
+    defined: dict[str, Score] = {}
     for number, cell in enumerate(study.cells):
         job = folder.job_of(cell).read_summary() if folder.is_finished(cell) else None
         own = recorded_scores(job, cell.recipe) if job else JobScores(())

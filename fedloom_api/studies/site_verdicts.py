@@ -104,7 +104,7 @@ def judge_sites(
 
     def on_all_sides(replicate: int) -> set[str]:
         """Only these are pooled, or a site that one side lacks would pass for a gain or a loss."""
-        found = [runs[replicate].sites_with(*what) for runs, *what in sides if replicate in runs]
+        found = [runs[replicate].sites_with(m, s) for runs, m, s in sides if replicate in runs]
         return set.intersection(*found) if found else set()
 
     def collect(runs: Mapping[int, ScoredJob], moment: str, score: Score = score) -> _ByReplicate:

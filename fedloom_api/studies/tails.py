@@ -7,7 +7,6 @@ from statistics import fmean, median, pstdev
 import numpy as np
 
 from fedloom.scores import Score
-from server_app.outputs.estimates import direction
 
 
 def describe(values: Sequence[float], score: Score) -> dict[str, float | None]:
@@ -15,7 +14,7 @@ def describe(values: Sequence[float], score: Score) -> dict[str, float | None]:
 
     Jain's index is 1 when all sites are equal, however bad they are, and has no value at all zeros.
     """
-    is_loss = direction(score) < 0
+    is_loss = score.sign < 0
     worst_first = sorted(values, reverse=is_loss)
     squares = math.fsum(value**2 for value in values)
     return {

@@ -86,12 +86,12 @@ def points_of(job: ScoredJob) -> Points:
     for moment, step in (("before", 0), ("after", job.summary["rounds"])):
         by_score: dict[str, list[float]] = defaultdict(list)
         for site, reply in job.replies(moment).items():
-            for score, value in given_scores(job.recipe, reply["scores"]).items():
+            for score, value in given_scores(job.scores, reply["scores"]).items():
                 if value is not None:
                     points[f"test_{score}_by_site/{site}", step] = value
                     by_score[score].append(value)
         for score, values in by_score.items():
-            for statistic, value in describe(values, score).items():
+            for statistic, value in describe(values, job.scores[score]).items():
                 if value is not None:
                     points[f"test_{score}/{statistic}", step] = value
     return points

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean, stdev
 from typing import Any, Literal
@@ -39,10 +39,6 @@ def direction(score: object) -> int:
     return score.sign if isinstance(score, Score) else JobScores(())[str(score)].sign
 
 
-def max_loss_of(recipe: SiteRecipe) -> float | None:
-    return recipe.privacy.max_loss if recipe.privacy else None
-
-
 def has(part: Scores, score: Score) -> bool:
     """Whether it adds to the score. A site without positives does, though it has no figure."""
     if isinstance(score, Ratio | Histogram):
@@ -50,17 +46,13 @@ def has(part: Scores, score: Score) -> bool:
     return score.name in part["means"]
 
 
-def estimate(
-    parts: Sequence[Scores], score: Score, max_loss: float | None = None, cautious: bool = False
-) -> Estimate | None:
+def estimate(parts: Sequence[Scores], score: Score, cautious: bool = False) -> Estimate | None:
     """Over the rows of all parts, which share no unit. None if there are none, or only noise.
 
     A private site tells no variance, and the largest that a loss's bound allows would hide every
     change. So the interval of a noised mean that is no share is for the very units that were
     scored, unless it is `cautious`. All others are for units like those.
     """
-    if isinstance(score, str):
-        score = replace(JobScores(())[score], bound=max_loss if score == "loss" else 1)
     parts = [part for part in parts if has(part, score) and part["rows"]]
     if not parts:
         return None

@@ -32,8 +32,6 @@ _TELLING_ROWS = 5  # fewer may well get one label from a good classifier
 
 def given_scores(scores: JobScores, reply: Scores | None) -> Record:
     """With None for a score that is all noise, or that these rows do not give."""
-    if not isinstance(scores, JobScores):
-        scores = scores_of(scores)
     if reply is None:
         return {scores.loss.name: None}
     is_exact = not reply.get("deviations")

@@ -94,7 +94,7 @@ def site_scores(summary: Json, outcome: Outcome) -> Iterator[Section]:
     yield Section(
         "Sites",
         " ".join([text, *score_notes(outcome)]),
-        _gains(outcome.sites, _METRICS[outcome.score][0], header[:2]) if is_plotted else None,
+        _gains(outcome.sites, outcome.score.title, header[:2]) if is_plotted else None,
         Table(
             ["Site", "Training rows", "Rows cut", "Steps", *map(str.capitalize, header)],
             rows,

@@ -9,14 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from fedloom.recipe import SiteRecipe
 from fedloom.report.wording import printable
-from server_app.outputs.estimates import (
-    Estimate,
-    estimate,
-    gain,
-    is_within_noise,
-    max_loss_of,
-    noised_check,
-)
+from fedloom.scores.job import scores_of
+from server_app.outputs.estimates import Estimate, estimate, gain, is_within_noise, noised_check
 
 if TYPE_CHECKING:  # it imports torch
     from fedloom.messages import Report
@@ -86,7 +80,7 @@ class Progress:
         loss = report.scores.means.get("loss") if report.scores else report.validation_loss
         if report.scores and report.scores.deviations:
             scores = report.scores.model_dump(exclude_none=True)
-            found = estimate([scores], "loss", max_loss_of(recipe))
+            found = estimate([scores], scores_of(recipe).loss)
         elif (
             loss is not None
             and not report.scores
