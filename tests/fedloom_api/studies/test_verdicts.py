@@ -17,18 +17,19 @@ from server_app.outputs.folder import FORMAT, OutputFolder
 from server_app.outputs.summary import summarise
 from tests.support.pages import Page
 
+TEXT = "text-classification"
+
 
 def scores(accuracy, rows=1000, **others):
     return {"rows": rows, "means": {"loss": 2 - accuracy, "accuracy": accuracy}} | others
 
 
 @pytest.fixture
-def job(recipe, recipes, tmp_path):
+def job(recipes, tmp_path):
     """Each site's accuracy is None, a number, or numbers by sex."""
 
-    def write(folder, method, sites, *overrides, rows="same", kind=None, commonest=None, **spread):
-        build = partial(recipes, kind) if kind else recipe
-        settings = build(f"method.name={method}", "eval.subgroup=sex", *overrides)
+    def write(folder, method, sites, *overrides, rows="same", kind=TEXT, commonest=None, **spread):
+        settings = recipes(kind, f"method.name={method}", "eval.subgroup=sex", *overrides)
         records = []
         for site, value in sites.items():
             line = {"format": FORMAT, "site": site, "state": "done"}
@@ -114,7 +115,7 @@ def test_a_missing_score_closes_the_gate(job, verdict):
 
 
 def test_a_classifier_is_judged_against_the_commonest_label(job, verdict, capsys):
-    classifier = partial(job, kind="text-classification", commonest=0.6)
+    classifier = partial(job, commonest=0.6)
     shared = classifier("shared", "fedavg", {"a": 0.6, "b": 0.58})
     answer = verdict(shared)[1]
     assert answer["verdicts"][0]["baseline"] == "commonest"
@@ -204,7 +205,7 @@ def test_zero_shot_is_not_training_alone(job, verdict):
 
 def test_accuracies_among_other_labels_are_not_compared(job, verdict):
     two, same, three = (
-        job(labels, "fedavg", {"a": 0.5}, f"task.labels={labels}", kind="text-classification")
+        job(labels, "fedavg", {"a": 0.5}, f"task.labels={labels}")
         for labels in ("cat,dog", "dog,cat", "cat,dog,owl")
     )
     assert (verdict(two, same)[0], verdict(two, three)[0]) == (0, 2)
