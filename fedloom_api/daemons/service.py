@@ -90,7 +90,7 @@ class Service:
 
 def _start_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", stream=sys.stdout)
-    logging.getLogger("fedloom_cli").setLevel(logging.INFO)
+    logging.getLogger("fedloom_api").setLevel(logging.INFO)
 
 
 def _moments() -> Iterator[None]:

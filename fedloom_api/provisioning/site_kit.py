@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from client_app.gate.site_file import Limits
+from fedloom.errors import InputError
 from fedloom.kits import keys
 from fedloom.recipe.catalog import METHODS
 from fedloom.storage.files import write_atomically, write_secret
@@ -75,6 +76,15 @@ def site_file_text(name: str, address: str, models: Sequence[str], split_key: in
     # A JSON string or list of strings is also TOML.
     texts = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
     return _TEMPLATE.format(limits=Limits(), **texts)
+
+
+def make_key(folder: Path) -> None:
+    if (folder / KEY_NAME).exists():
+        raise InputError(f"{folder / KEY_NAME} exists, and a private key is never overwritten.")
+    try:
+        key_pair(folder)
+    except OSError as error:
+        raise InputError(f"Cannot write a key in {folder}: {error.strerror}.") from None
 
 
 def key_pair(folder: Path) -> keys.PublicKey:
