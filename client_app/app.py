@@ -10,13 +10,11 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.gate.gate import Gate, refusal
-from client_app.gate.policy import Policy
 from client_app.gate.site_file import load_site_file
 from client_app.local import SimulatedLocalData
+from fedloom.errors import InputError
 from fedloom.messages import Failure
 from fedloom.runtime.code_identity import SOURCE_ROOT, code_digest
-from fedloom.storage.site_folder import SiteFolder
-from tasks.data.splitting.site_rows import SiteRows
 
 app = ClientApp()
 
@@ -41,5 +39,7 @@ def _answer_as_simulated_site(content: RecordDict, context: Context) -> RecordDi
             f"the worker imported other code, from {SOURCE_ROOT}. Under `flwr run`, stop the "
             "local SuperLink that an earlier run left, and run again.",
         )
-    local = SimulatedLocalData(SiteFolder(Path(str(route["folder"]))), SiteRows.from_record(route))
-    return Gate(local, Policy(simulated=True)).answer(content)
+    try:
+        return Gate(SimulatedLocalData(route)).answer(content)
+    except InputError as error:  # its site file is gone
+        return refusal(Failure.INPUT, str(error))

@@ -34,23 +34,22 @@ _log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, local: LocalData, policy: Policy, site: SiteFile | None = None) -> None:
-        """A simulated site has no `site` file."""
+    def __init__(self, local: LocalData) -> None:
         self._local = local
-        self._policy = policy
-        self._site = site
-        self._key = read_private_key(site.key) if site else None
-        self._receipts = Receipts.of_site(site) if site else Receipts.of_simulated(local.folder)
+        self._site = site = local.site
+        self._policy = Policy(site)
+        self._receipts = Receipts.of_site(site)
+        self._key = None if site.is_simulated else read_private_key(site.key)
 
     @classmethod
     def of_site(cls, site: SiteFile) -> Self:
-        return cls(RealLocalData(site), Policy.of_site(site), site)
+        return cls(RealLocalData(site))
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Never raises, because Flower would send the exception's text to the coordinator."""
         if wire.is_probe(content):
             with suppress(OSError):
-                audit.append(self._local.folder.audit_log, "probe")
+                audit.append(self._site.folder.audit_log, "probe")
             return wire.probe()
         received = wire.content_digest(content)
         try:
@@ -61,7 +60,7 @@ class Gate:
             packed = self._release(reply, received, decision, handed)
         except Exception as error:
             self._note_locally(error)
-            detail = _describe(error) if self._policy.simulated else None
+            detail = _describe(error) if self._site.is_simulated else None
             refused = _failed(classify(error), detail)
             packed = wire.pack_reply(refused)
             with suppress(OSError):  # a fixed code may leave even when the disk is full
@@ -71,19 +70,18 @@ class Gate:
         return packed
 
     def _serve(self, request: Request, handed: Receipt | None) -> tuple[Reply, str]:
-        asked = request.instructions
-        role = self._local.role(asked)
-        self._policy.admit(asked, role)
+        asked, role = request.instructions, self._site.role
+        self._policy.admit(asked)
         action = find_action(asked.recipe.method, asked.action)
         with self._store(asked, handed) as store:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)
                 return reply, "repeated"
-            shared = shared_terms(self._site, store, asked) if self._site else {}
+            shared = {} if self._site.is_simulated else shared_terms(self._site, store, asked)
             account = Account(store.ledger, self._local.terms(asked), asked, role, shared)
             account.admit()
             state = store.state_before(request)
-            site = Site(self._local, asked, state, account, self._policy.limits)
+            site = Site(self._local, asked, state, account, self._site.allow)
             with _charged_on_failure(store, account):
                 answer = action(site, replace(request, tensors=widened(request.tensors)))
                 if answer.upload and site.trained_on_too_few:
@@ -103,8 +101,8 @@ class Gate:
     @contextmanager
     def _store(self, asked: Instructions, handed: Receipt | None) -> Iterator[SiteStore]:
         """Checked against the receipts, which then get what the request has spent."""
-        with closing(SiteStore(self._local.folder.store)) as store:
-            if self._site is None and not self._local.terms(asked).demands_privacy:
+        with closing(SiteStore(self._site.folder.store)) as store:
+            if self._site.is_simulated and not self._local.terms(asked).demands_privacy:
                 yield store  # a simulated site without a cap has no budget to lose
                 return
             with store.transaction():
@@ -124,7 +122,7 @@ class Gate:
             wire.attach_receipt(packed, receipt.signed(self._key))
             attached["receipt"] = [total.model_dump() for total in receipt.totals]
         # A simulated site's folder is part of the results, and an error's text may quote a row.
-        unlogged = {"detail"} if self._policy.simulated else None
+        unlogged = {"detail"} if self._site.is_simulated else None
         head = self._audit(
             "reply",
             request=received,
@@ -139,13 +137,13 @@ class Gate:
         return packed
 
     def _audit(self, event: str, **facts: Any) -> str:
-        return str(audit.append(self._local.folder.audit_log, event, **facts)["hash"])
+        return str(audit.append(self._site.folder.audit_log, event, **facts)["hash"])
 
     def _note_locally(self, error: Exception) -> None:
-        log = self._local.folder.log
+        log = self._site.folder.log
         _log.warning("Refusing a request, as %s. See %s", classify(error), log)
         whole = "".join(traceback.format_exception(error))
-        kept = frames_of(error) if self._policy.simulated else whole
+        kept = frames_of(error) if self._site.is_simulated else whole
         entry = f"{datetime.now(UTC).isoformat()}\n{kept}\n"
         # The error may well be a full disk.
         with suppress(OSError), log.open("ab") as file:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -55,6 +55,8 @@ class Allowed(Limits):
 
 
 class SiteFile(Hardware):
+    is_simulated: ClassVar[bool] = False  # no key of a file can set it
+
     name: Name
     coordinator: Address
     ca: KitPath = beside("ca.crt")

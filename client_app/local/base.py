@@ -1,68 +1,96 @@
-"""What the rest of a site asks of its premises, and how both kinds encode their rows."""
+"""A site's rows and model. Real and simulated sites differ only in where those come from."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
 
-from client_app.local.cache import Splits
+from datasets import Dataset
+
+from client_app.gate.policy import Policy
+from client_app.gate.site_file import SiteFile
+from client_app.local.cache import CACHE, Splits
 from client_app.privacy.units import Unit, encode_rows, encode_units
 from client_app.training.data_parallel import ParallelWorkers
 from fedloom.messages import Instructions
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Role, SiteRecipe
-from fedloom.storage.site_folder import SiteFolder
+from fedloom.recipe import SiteRecipe
 from tasks.base import Placement, Reader, Row, Task
-from tasks.models.hub import ModelFiles
+from tasks.data.splitting.splits import Numbers
+from tasks.models.hub import ModelFiles, find_model
 from tasks.registry import columns_of
 
 
-class LocalData(Protocol):
-    @property
-    def folder(self) -> SiteFolder: ...
+class LocalData(ABC):
+    def __init__(self, site: SiteFile) -> None:
+        self.site = site
+        self.folder = site.folder
 
+    @abstractmethod
     def placement(self, asked: Instructions) -> Placement: ...
 
+    @abstractmethod
     def terms(self, asked: Instructions) -> Terms:
         """With the `unit` that this job has, if the owner has left it to the ledger or the rows."""
 
-    def role(self, asked: Instructions) -> Role: ...
-
+    @abstractmethod
     def task(self, asked: Instructions) -> Task: ...
 
-    def workers(self, task: Task) -> ParallelWorkers | None: ...
+    def workers(self, task: Task) -> ParallelWorkers | None:
+        return CACHE.workers(task)
 
     def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
         """The recipe with its model named as this machine finds it."""
+        return recipe
 
     def model_files(self, name: str, key: str) -> ModelFiles:
         """Of a model besides the task's, which the recipe names under `key`."""
+        Policy(self.site).require_model(name)
+        return find_model(name, key=key, folders=self.site.model_folders)
 
-    def examples(self, asked: Instructions, task: Reader) -> Splits: ...
+    def examples(self, asked: Instructions, task: Reader) -> Splits:
+        def encode() -> Splits:
+            rows, splits = self._rows(asked)
+            return {
+                name: self._encoded(asked, task, rows.select(numbers).to_list())
+                for name, numbers in splits.items()
+            }
+
+        return CACHE.examples(self._key(asked, task), encode)
 
     def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
         """The test rows, by the name under which their value in `column` may leave the site."""
 
+        def encode() -> Splits:
+            rows, splits = self._rows(asked)
+            name_of = self._subgroup_names(asked, column)
+            groups = defaultdict(list)
+            for row in rows.select(splits["test"]).to_list():
+                groups[name_of(row[column]) or "other"].append(row)
+            return {name: self._encoded(asked, task, groups[name]) for name in sorted(groups)}
+
+        return CACHE.examples((self._key(asked, task), column), encode)
+
     def language_label(self, tag: str) -> str:
         """The name under which scores for rows with this `lang` may leave the site."""
+        return tag
 
+    def _subgroup_names(self, asked: Instructions, column: str) -> Callable[[str], str | None]:
+        return str
 
-def by_subgroup(
-    asked: Instructions,
-    terms: Terms,
-    task: Reader,
-    rows: Sequence[Row],
-    column: str,
-    name_of: Callable[[str], str | None],
-) -> Splits:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[name_of(row[column]) or "other"].append(row)
-    return {name: encoded(asked, terms, task, groups[name]) for name in sorted(groups)}
+    @abstractmethod
+    def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
+        """A table, and the numbers of the job's rows in it, by split."""
 
+    def _encoded(self, asked: Instructions, task: Reader, rows: Sequence[Row]) -> list[Unit]:
+        unit = self.terms(asked).unit_for(asked.recipe)
+        if asked.recipe.privacy:
+            return encode_units(task, rows, unit)
+        group = "group" if columns_of(asked.recipe).has_plain("group") else None
+        return encode_rows(task, rows, unit or group)
 
-def encoded(asked: Instructions, terms: Terms, task: Reader, rows: Sequence[Row]) -> list[Unit]:
-    unit = terms.unit_for(asked.recipe)
-    if asked.recipe.privacy:
-        return encode_units(task, rows, unit)
-    group = "group" if columns_of(asked.recipe).has_plain("group") else None
-    return encode_rows(task, rows, unit or group)
+    def _key(self, asked: Instructions, task: Reader) -> Hashable:
+        recipe = asked.recipe
+        files = self.site.data[recipe.data.name]
+        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
+        # Another job's first charge may have settled the unit since.
+        return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)

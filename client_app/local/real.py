@@ -1,29 +1,28 @@
 """A real site: its rows, models and terms are those that its owner's file names."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from datasets import Dataset
 
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import spread
-from client_app.gate.policy import Policy
-from client_app.gate.site_file import SiteFile
-from client_app.local.base import by_subgroup, encoded
-from client_app.local.cache import CACHE, Splits
+from client_app.local.base import LocalData
+from client_app.local.cache import CACHE
 from client_app.store.ledger import read_ledgers
-from client_app.training.data_parallel import ParallelWorkers
 from fedloom.errors import InputError
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Role, SiteRecipe
+from fedloom.recipe import SiteRecipe
 from fedloom.storage.files import write_atomically
-from fedloom.storage.site_folder import SiteFolder
-from tasks.base import Placement, Reader, Task
+from tasks.base import Placement, Task
 from tasks.data.labels import name_key
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import row_labels
 from tasks.data.sources import read_splits
 from tasks.data.splitting.small_sites import split_one_site
 from tasks.data.splitting.splits import (
+    Numbers,
     SplitRows,
     at_most,
     fingerprint,
@@ -32,41 +31,24 @@ from tasks.data.splitting.splits import (
     split_units,
 )
 from tasks.models.devices import place
-from tasks.models.hub import ModelFiles, find_model, find_own_model
+from tasks.models.hub import find_own_model
 from tasks.registry import columns_of
 
 _FIRST_RULES, _RULES = "1", "2"
 _GROUP_UNITS: dict[Hashable, str | None] = {}  # so that the file is not read for every request
 
 
-@dataclass(frozen=True)
-class RealLocalData:
+class RealLocalData(LocalData):
     """The coordinator gives names. Only the site's own file turns them into paths."""
-
-    site: SiteFile
-
-    @property
-    def folder(self) -> SiteFolder:
-        return self.site.folder
 
     def placement(self, asked: Instructions) -> Placement:
         return replace(place(self.site), feature_cache=self.folder.features)
-
-    def workers(self, task: Task) -> ParallelWorkers | None:
-        return CACHE.workers(task)
-
-    def role(self, asked: Instructions) -> Role:
-        return self.site.role
 
     def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
         folders = self.site.model_folders
         here = find_own_model(recipe.task.model, recipe.task.revision, folders)
         named = recipe.with_model_names(lambda name: str(folders.get(name, name)))
         return named.at_revision(here.revision)
-
-    def model_files(self, name: str, key: str) -> ModelFiles:
-        Policy.of_site(self.site).require_model(name)
-        return find_model(name, key=key, folders=self.site.model_folders)
 
     def terms(self, asked: Instructions) -> Terms:
         return self._terms(asked.recipe, asked.job)
@@ -83,22 +65,6 @@ class RealLocalData:
         if digests.tokenizer != asked.model.tokenizer:
             raise SiteError(Failure.OTHER_TOKENIZER, f"its copy is in {here.folder}")
         return CACHE.task(digests, asked.recipe, placement)
-
-    def examples(self, asked: Instructions, task: Reader) -> Splits:
-        return CACHE.examples(self._key(asked, task), lambda: self._read(asked, task))
-
-    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
-        listed = self.site.data[asked.recipe.data.name].subgroups[column]
-        names = {name_key(name): name for name in listed}
-
-        def name_of(value: str) -> str | None:
-            return names.get(name_key(value))
-
-        def encode() -> Splits:
-            rows = self._unchanged_split(asked).of("test")
-            return by_subgroup(asked, self.terms(asked), task, rows, column, name_of)
-
-        return CACHE.examples((self._key(asked, task), column), encode)
 
     def language_label(self, tag: str) -> str:
         """In a file whose columns have slipped, `lang` holds a record's text."""
@@ -149,12 +115,10 @@ class RealLocalData:
             return mark.read_text(encoding="utf-8") == _FIRST_RULES
         return self.folder.rows_digest(job).exists()
 
-    def _key(self, asked: Instructions, task: Reader) -> Hashable:
-        recipe = asked.recipe
-        files = self.site.data[recipe.data.name]
-        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
-        # Another job's first charge may have settled the unit since.
-        return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)
+    def _subgroup_names(self, asked: Instructions, column: str) -> Callable[[str], str | None]:
+        listed = self.site.data[asked.recipe.data.name].subgroups[column]
+        names = {name_key(name): name for name in listed}
+        return lambda value: names.get(name_key(value))
 
     def _unchanged_split(self, asked: Instructions) -> SplitRows:
         split, job = self.split(asked.recipe, asked.job), asked.job
@@ -170,17 +134,13 @@ class RealLocalData:
         self._require_same_rows(job, fingerprint(rows, sizes if sizes[1:] else sizes[0]))
         return split
 
-    def _read(self, asked: Instructions, task: Reader) -> Splits:
+    def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
         recipe, terms, split = asked.recipe, self.terms(asked), self._unchanged_split(asked)
         labels = row_labels(split.rows, columns_of(recipe))
         kept = at_most(split.numbers["train"], labels, recipe.data, recipe.seed, asked.site)
         if not (recipe.privacy or recipe.data.shots or self._keeps_first_rules(asked.job)):
             kept = self._of_enough_units(kept, split, terms.unit, recipe.seed)
-        chosen = split.numbers | {"train": kept}
-        return {
-            name: encoded(asked, terms, task, split.rows.select(n).to_list())
-            for name, n in chosen.items()
-        }
+        return split.rows, split.numbers | {"train": kept}
 
     def _of_enough_units(
         self, kept: list[int], split: SplitRows, unit: str | None, seed: int

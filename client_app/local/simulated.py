@@ -1,76 +1,57 @@
-"""A simulated site: its terms are in its folder, and its rows are read from the job's source."""
+"""A simulated site: its site file is generated, and its rows are a part of the job's source."""
 
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from datasets import Dataset
 
 from client_app.gate.errors import SiteError
-from client_app.local.base import by_subgroup, encoded
-from client_app.local.cache import CACHE, Splits
-from client_app.training.data_parallel import ParallelWorkers
-from fedloom.errors import InputError
+from client_app.gate.site_file import Allowed, SiteFile
+from client_app.local.base import LocalData
+from client_app.local.cache import CACHE
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Hardware, Role, SiteRecipe
-from fedloom.storage.site_folder import SPLITS, SiteFolder
-from tasks.base import Placement, Reader, Row, Task
+from fedloom.recipe.toml_file import read_toml, validated
+from fedloom.storage.site_folder import SPLITS
+from tasks.base import Placement, Task
 from tasks.data.splitting.site_rows import SiteRows, Source, table_digest
+from tasks.data.splitting.splits import Numbers
 from tasks.models.devices import place
-from tasks.models.hub import ModelFiles, find_model
+
+_NO_BOUNDS = {key: sys.maxsize for key in Allowed.model_fields if key.startswith("max_")}
 
 
-@dataclass(frozen=True)
-class SimulatedLocalData:
-    folder: SiteFolder
-    site_rows: SiteRows
+class SimulatedSiteFile(SiteFile):
+    is_simulated = True
+
+    name: str  # it may come from a column of the data
+    coordinator: str = ""
+    allow: Allowed = Allowed(methods=[], models=[], min_rows=1).model_copy(update=_NO_BOUNDS)
+
+
+class SimulatedLocalData(LocalData):
+    def __init__(self, route: Mapping[str, object]) -> None:
+        """`route` comes with each request, and names the site's folder, file and rows."""
+        file = Path(str(route["site_file"]))
+        site = validated(SimulatedSiteFile, read_toml(file), str(file), {"folder": file.parent})
+        super().__init__(site.model_copy(update={"state": Path(str(route["folder"]))}))
+        self._own = SiteRows.from_record(route)
 
     def placement(self, asked: Instructions) -> Placement:
-        path, features = self.folder.hardware(asked.job), self.site_rows.feature_cache
-        hardware = Hardware.model_validate_json(path.read_bytes() if path.exists() else "{}")
-        return replace(place(hardware), feature_cache=Path(features) if features else None)
+        features = self._own.feature_cache
+        return replace(place(self.site), feature_cache=Path(features) if features else None)
 
     def terms(self, asked: Instructions) -> Terms:
-        path = self.folder.terms(asked.job)
-        if not path.is_file():
-            raise InputError(f"The site's terms are missing from {path.parent}.")
-        return Terms.model_validate_json(path.read_bytes())
+        return self.site.data[asked.recipe.data.name].privacy
 
     def task(self, asked: Instructions) -> Task:
         return CACHE.task(asked.job, asked.recipe, self.placement(asked))
 
-    def workers(self, task: Task) -> ParallelWorkers | None:
-        return None  # further GPUs are of more use to further sites
-
-    def role(self, asked: Instructions) -> Role:
-        return "weak" if self.folder.weak_mark(asked.job).exists() else "strong"
-
-    def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
-        return recipe
-
-    def model_files(self, name: str, key: str) -> ModelFiles:
-        return find_model(name, key=key)
-
-    def examples(self, asked: Instructions, task: Reader) -> Splits:
-        def encode() -> Splits:
-            terms = self.terms(asked)
-            return {split: encoded(asked, terms, task, self._rows(split)) for split in SPLITS}
-
-        return CACHE.examples((self.folder, asked.job, type(task)), encode)
-
-    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
-        def encode() -> Splits:
-            return by_subgroup(asked, self.terms(asked), task, self._rows("test"), column, str)
-
-        return CACHE.examples((self.folder, asked.job, type(task), column), encode)
-
-    def language_label(self, tag: str) -> str:
-        return tag
-
-    def _rows(self, split: str) -> list[Row]:
-        rows: list[Row] = _read(self.site_rows.source).select(self.site_rows.rows(split)).to_list()
-        return rows
+    def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
+        return _read(self._own.source), {split: self._own.rows(split) for split in SPLITS}
 
 
 @lru_cache(maxsize=1)

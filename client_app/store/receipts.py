@@ -75,6 +75,8 @@ class Receipts:
 
     @classmethod
     def of_site(cls, site: SiteFile) -> Self:
+        if site.is_simulated:
+            return cls.of_simulated(site.folder)
         return cls(site.folder, site.receipts / f"{site.name}.json", f"KIT --state {site.state}")
 
     @classmethod

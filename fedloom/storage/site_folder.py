@@ -36,17 +36,9 @@ class SiteFolder:
         """The version of the rules by which a real site split its rows when the job began."""
         return self.root / "jobs" / job / "split-rules"
 
-    def terms(self, job: str) -> Path:
-        """A simulated site's privacy terms, which a real site has in its own file."""
-        return self.root / "jobs" / job / "terms.json"
-
-    def hardware(self, job: str) -> Path:
-        """A simulated site's device and precision, where they are not the defaults."""
-        return self.root / "jobs" / job / "hardware.json"
-
-    def weak_mark(self, job: str) -> Path:
-        """There if a simulated site is weak, which a real site says in its own file."""
-        return self.root / "jobs" / job / "weak"
+    def site_file(self, job: str) -> Path:
+        """A simulated site's, which is generated from the job's recipe."""
+        return self.root / "jobs" / job / "site.toml"
 
     def predictor(self, job: str, name: str) -> Path:
         """The site's own, for methods whose result stays at the site."""

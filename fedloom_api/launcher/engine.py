@@ -52,7 +52,7 @@ def _start_workers(job: "OpenJob") -> Pool:
         # Flower waits for each request on a thread of a default ThreadPoolExecutor, of this size.
         at_once = min(at_once, 32, (os.cpu_count() or 1) + 4)
     named = filter(None, (recipe.data.path, recipe.data.test_path, recipe.task.model))
-    shared = [folder.terms(job.name) for folder in job.federation.folders.values()]
+    shared = [folder.site_file(job.name) for folder in job.federation.folders.values()]
     shared += [path for path in map(Path, named) if path.is_absolute()]
     return start_workers(wish, at_once, job.task.parameter_count(), shared, byte_size(job.start))
 

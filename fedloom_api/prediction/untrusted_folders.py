@@ -23,7 +23,7 @@ def require_no_code_from(folder: Path, task: TaskSettings) -> None:
 
 
 def require_allowed(site: SiteFile, task: TaskSettings, models: Iterable[str]) -> None:
-    policy = Policy.of_site(site)
+    policy = Policy(site)
     with _or_else(f"allow.tasks in {FILE_NAME} does not list the job's task {task.kind!r}."):
         policy.require_task(task)
     for name in sorted(set(models) - {NO_MODEL}):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from client_app.gate.gate import Gate
-from client_app.gate.policy import Policy
 from client_app.local import SimulatedLocalData
 from fedloom.messages import Request
 from fedloom.messages.wire import RequestPacker
@@ -23,10 +22,7 @@ class DirectTransport:
 
     def __init__(self, federation: SimulatedFederation) -> None:
         self._gates = {
-            site: Gate(
-                SimulatedLocalData(folder, federation.site_rows[site]), Policy(simulated=True)
-            )
-            for site, folder in federation.folders.items()
+            site: Gate(SimulatedLocalData(route)) for site, route in federation.routes.items()
         }
 
     def capacity(self) -> int:

@@ -14,13 +14,18 @@ from pyarrow import parquet
 from fedloom.errors import InputError
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Label, Recipe, SiteRecipe
-from fedloom.storage.files import replacing_folder
+from fedloom.storage.files import folder_name, replacing_folder
 from fedloom.storage.site_folder import SiteFolder
 from server_app.federation.copied_rows import deal_as_copied
 from server_app.federation.known_patients import KnownPatients
 from server_app.federation.partition_record import PartitionRecord
 from server_app.federation.row_copies import quoting_logs, remove_row_copies
-from server_app.federation.simulated_sites import allot_rows, check_sites, deal_rows, set_up_sites
+from server_app.federation.simulated_sites import (
+    allot_rows,
+    check_sites,
+    deal_rows,
+    write_site_files,
+)
 from server_app.rounds.lifecycle import OpenJob, open_job
 from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
@@ -66,13 +71,13 @@ class SimulatedFederation:
         # In a private job's outputs they would tell of the rows.
         found = check_sites(recipe, self._dealt)
         self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
-        self.site_rows = allot_rows(recipe, self._dealt)
+        self._site_rows = allot_rows(recipe, self._dealt)
         self.model_folders: Mapping[str, Path] = {}
         self.hardware = recipe.simulation.hardware
         if recipe.simulation.ray_address != "local" and self.hardware.device == "cuda":
             # A cluster's GPUs may all be on other nodes.
             self.hardware = self.hardware.model_copy(update={"device": "auto"})
-        self.folders: dict[str, SiteFolder] = {}
+        self.folders = {site: SiteFolder(self.root / folder_name(site)) for site in self._site_rows}
         # An open job must go on, and an id's hash is as good as the id to anyone who can guess.
         compares = not (first_rules or self.root.resolve().is_relative_to(out.resolve()))
         patients = KnownPatients(recipe, self._dealt, self.root) if compares else None
@@ -118,7 +123,12 @@ class SimulatedFederation:
                 f"Errors from before the upgrade may quote rows, in {logs[0]} and in other logs "
                 "and warnings of this job. Read them before you hand the folder on."
             )
-        self.folders = set_up_sites(self._recipe, self._dealt, self.root, job)
+        write_site_files(self._recipe, self._dealt, self.folders, job)
+        self.routes = {
+            site: {"folder": str(folder.root), "site_file": str(folder.site_file(job))}
+            | self._site_rows[site].as_record()
+            for site, folder in self.folders.items()
+        }
 
     def told(self, recipe: Recipe) -> SiteRecipe:
         return recipe.for_sites()
@@ -127,8 +137,7 @@ class SimulatedFederation:
         return {}
 
     def transport(self, grid: Grid) -> SimulatedTransport:
-        folders = {site: folder.root for site, folder in self.folders.items()}
-        return SimulatedTransport(grid, folders, self.site_rows)
+        return SimulatedTransport(grid, self.routes)
 
     def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
         # These weights never travel. A simulation has every site's folder, so it can copy them.

@@ -1,18 +1,20 @@
-"""Stands in for the sites' owners: checks the partition, and gives each site its terms and rows.
+"""Stands in for the sites' owners: checks the partition, and gives each site its file and rows.
 
 In simulation only: the coordinator of a real federation never holds a row.
 """
 
 import math
 import tempfile
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
+
+import tomli_w
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe import Hardware, Recipe
+from fedloom.recipe import Recipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.report.wording import counted, listed
-from fedloom.storage.files import folder_name, write_atomically
+from fedloom.storage.files import write_atomically
 from fedloom.storage.site_folder import POOL, SiteFolder
 from server_app.federation.partition_record import ledgers_terms
 from tasks.data.reading import row_labels
@@ -103,20 +105,18 @@ def allot_rows(recipe: Recipe, deal: FederatedData) -> dict[str, SiteRows]:
     return {site: SiteRows.of(described, rows, features) for site, rows in rows_by_site.items()}
 
 
-def set_up_sites(
-    recipe: Recipe, deal: FederatedData, root: Path, job: str
-) -> dict[str, SiteFolder]:
-    sites = [*deal.sites, *[POOL] * recipe.method.traits.pools_rows]
-    folders = {site: SiteFolder(root / folder_name(site)) for site in sites}
-    terms = deal.terms.model_dump_json(exclude_unset=True)
+def write_site_files(
+    recipe: Recipe, deal: FederatedData, folders: Mapping[str, SiteFolder], job: str
+) -> None:
+    """At every start, since a resumed job may have other hardware."""
+    terms = deal.terms.model_dump(exclude_unset=True, exclude_none=True)
+    common = recipe.simulation.hardware.model_dump(exclude_defaults=True)
+    common["data"] = {recipe.data.name: {"path": str(recipe.data.path), "privacy": terms}}
     weak = weak_sites(recipe, list(deal.sites))
     for site, folder in folders.items():
-        folder.terms(job).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder.terms(job), terms)
-        _write_hardware(recipe, folder.hardware(job))
-        if site in weak:
-            write_atomically(folder.weak_mark(job), "")
-    return folders
+        own = {"name": site, "role": "weak" if site in weak else "strong"}
+        folder.site_file(job).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder.site_file(job), tomli_w.dumps(own | common))
 
 
 def _feature_cache(recipe: Recipe) -> str:
@@ -131,14 +131,6 @@ def _feature_cache(recipe: Recipe) -> str:
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     """It lasts as long as the process, so the cells that one worker of a study runs share it."""
     return tempfile.TemporaryDirectory(prefix="fedloom-features-")
-
-
-def _write_hardware(recipe: Recipe, path: Path) -> None:
-    """A resumed job may have other settings."""
-    if (hardware := recipe.simulation.hardware) == Hardware():
-        path.unlink(missing_ok=True)
-    else:
-        write_atomically(path, hardware.model_dump_json())
 
 
 def _require_listed_labels(deal: FederatedData) -> None:

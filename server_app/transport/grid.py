@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Protocol
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -15,7 +14,6 @@ from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply, Request
 from fedloom.messages.wire import MESSAGE_TYPE, RequestPacker, unpack_reply
 from fedloom.runtime.code_identity import code_digest
-from tasks.data.splitting.site_rows import SiteRows
 
 _POLL_SECONDS = 0.02
 _NODE_WAIT_SECONDS = 120
@@ -73,12 +71,10 @@ class SimulatedTransport:
     for its turn.
     """
 
-    def __init__(
-        self, grid: Grid, site_folders: Mapping[str, Path], site_rows: Mapping[str, SiteRows]
-    ) -> None:
+    def __init__(self, grid: Grid, routes: Mapping[str, Mapping[str, str | bytes]]) -> None:
+        """A site's route tells a worker where the site's folder and rows are."""
         self._grid = grid
-        self._folders = site_folders
-        self._site_rows = site_rows
+        self._routes = routes
         # Late requests. Each keeps its node busy until its reply arrives, and is then dropped.
         self._given_up: dict[str, _UnderWay] = {}
 
@@ -139,8 +135,7 @@ class SimulatedTransport:
         return nodes
 
     def _send(self, site: str, content: RecordDict, node: int, deadline: float) -> str:
-        route = {"folder": str(self._folders[site]), "code": code_digest()}
-        content["simulation"] = ConfigRecord({**route, **self._site_rows[site].as_record()})
+        content["simulation"] = ConfigRecord({**self._routes[site], "code": code_digest()})
         message = Message(content, node, MESSAGE_TYPE, ttl=deadline + _TTL_MARGIN_SECONDS)
         for message_id in self._grid.push_messages([message]):
             if message_id:

@@ -7,15 +7,17 @@ from torch.testing import assert_close
 
 from client_app import site as site_module
 from client_app.gate.gate import Gate
-from client_app.gate.policy import Policy
+from client_app.gate.site_file import SiteFile
 from client_app.local import SimulatedLocalData
 from client_app.methods.fedavg import ACTIONS
 from client_app.store.site_store import SiteStore
 from fedloom.messages import Instructions, Reply, Report, Request
 from fedloom.messages.wire import MESSAGE_TYPE, pack_request, unpack_reply
+from fedloom.recipe.catalog import METHODS
 from fedloom.runtime.code_identity import code_digest
 from fedloom.storage.database import Database
 from fedloom.tensors import Snapshot
+from fedloom_api.provisioning.site_kit import key_pair
 from server_app.federation.simulated import open_simulation
 from tests.support.in_process import SIMULATED_NODE, serve
 
@@ -24,7 +26,7 @@ class OneSite:
     def __init__(self, simulation):
         self.simulation = simulation
         self.folder = simulation.federation.folders["site-0"]
-        self.local = SimulatedLocalData(self.folder, simulation.federation.site_rows["site-0"])
+        self.route = simulation.federation.routes["site-0"]
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
@@ -38,9 +40,20 @@ class OneSite:
             Instructions(job=self.simulation.name, **usual | fields), self.simulation.start
         )
 
-    def ask(self, request, **policy):
-        gate = Gate(self.local, Policy(**policy))
-        return unpack_reply(gate.answer(pack_request(request)))
+    def gate(self, real=False, data="default", name="site-0", **allow):
+        """A `real` one has the same rows, under a real site's file."""
+        local = SimulatedLocalData(self.route)
+        if real:
+            key_pair(self.folder.root)
+            usual = {"methods": list(METHODS), "models": [self.simulation.recipe.task.model]}
+            table = {"name": name, "coordinator": "localhost:1", "state": "."}
+            table |= {"data": {data: {"path": self.simulation.recipe.data.path}}}
+            table |= {"allow": usual | {"min_rows": 1} | allow}
+            local.site = SiteFile.model_validate(table, context={"folder": self.folder.root})
+        return Gate(local)
+
+    def ask(self, request, **file):
+        return unpack_reply(self.gate(**file).answer(pack_request(request)))
 
 
 @pytest.fixture
@@ -77,37 +90,38 @@ def test_an_error_leaves_as_a_code_and_its_text_stays_in_the_sites_log(site, mon
         raise ValueError("record 4711 is malformed")
 
     monkeypatch.setitem(ACTIONS, "train", leak)
-    assert site.ask(site.request()) == Reply(Report(state="failed", failure="INTERNAL"))
+    assert site.ask(site.request(), real=True) == Reply(Report(state="failed", failure="INTERNAL"))
     assert "record 4711" in site.folder.log.read_text()
-    assert "record 4711" in site.ask(site.request(), simulated=True).report.detail
+    assert "record 4711" in site.ask(site.request()).report.detail
 
 
 @pytest.mark.parametrize(
     ("fields", "policy", "failure"),
     [
-        ({}, {"methods": frozenset({"ldes"})}, "METHOD_REFUSED"),
-        ({}, {"models": frozenset({"org/other"})}, "MODEL_REFUSED"),
-        ({}, {"max_reply_bytes": 100}, "REPLY_TOO_LARGE"),
+        ({}, {"methods": ["ldes"]}, "METHOD_REFUSED"),
+        ({}, {"models": ["org/other"]}, "MODEL_REFUSED"),
+        ({}, {"max_reply_mb": 1e-4}, "REPLY_TOO_LARGE"),
         ({"method": "central", "action": "hand_over"}, {}, "METHOD_REFUSED"),
-        ({}, {"data_sets": frozenset({"notes"})}, "NO_DATA_SET"),
+        ({}, {"data": "notes"}, "NO_DATA_SET"),
         ({}, {"name": "site-1"}, "OTHER_NAME"),
         ({"method": "local", "action": "hand_over"}, {}, "BAD_REQUEST"),
         ({"basis": "unknown"}, {}, "STATE_LOST"),
     ],
 )
 def test_a_refusal_carries_nothing_but_its_code(site, fields, policy, failure):
-    assert site.ask(site.request(**fields), **policy) == Reply(
+    assert site.ask(site.request(**fields), real=True, **policy) == Reply(
         Report(state="failed", failure=failure)
     )
 
 
 def test_a_policy_tightened_later_also_binds_stored_replies(site):
     assert site.ask(site.request()).tensors
-    assert site.ask(site.request(), max_reply_bytes=100).report.failure == "REPLY_TOO_LARGE"
+    tightened = site.ask(site.request(), real=True, max_reply_mb=1e-4)
+    assert tightened.report.failure == "REPLY_TOO_LARGE"
 
 
 def test_a_message_that_is_no_request_is_refused(site):
-    answer = Gate(site.local, Policy()).answer(RecordDict())
+    answer = site.gate().answer(RecordDict())
     assert unpack_reply(answer).report.failure == "BAD_REQUEST"
 
 
@@ -159,7 +173,18 @@ def test_only_a_simulated_node_with_our_code_serves_a_named_folder(
     site, node_config, code, failure
 ):
     content = pack_request(site.request())
-    route = {"folder": str(site.folder.root), "code": code}
-    content["simulation"] = ConfigRecord(route | site.local.site_rows.as_record())
+    content["simulation"] = ConfigRecord(site.route | {"code": code})
     answer = serve(Message(content, 2, MESSAGE_TYPE), node_config)
     assert unpack_reply(answer.content).report.failure == failure
+
+
+def test_a_simulated_site_holds_to_its_generated_file(site):
+    file = site.folder.site_file(site.simulation.name)
+    file.write_text(file.read_text().replace('role = "strong"', 'role = "weak"'))
+    assert site.ask(site.request()).report.failure == "WEAK_SITE"
+    file.unlink()
+    content = pack_request(site.request())
+    content["simulation"] = ConfigRecord(site.route | {"code": code_digest()})
+    report = unpack_reply(serve(Message(content, 2, MESSAGE_TYPE)).content).report
+    assert report.failure == "INPUT"
+    assert str(file) in report.detail

@@ -153,6 +153,7 @@ def test_nothing_but_a_code_leaves_if_the_log_cannot_be_written(answer, request_
     ("changes", "message"),
     [
         ({"device": "gpu"}, "device: 'gpu' is not \"cpu\""),
+        ({"is_simulated": True}, "is_simulated: unknown key"),
         ({"coordinator": "https://a.example"}, "must be a host and port"),
         ({"data": {"default": {"pth": "x"}}}, "Did you mean data.default.path?"),
         ({"data": {"default": {"path": 3}}}, "must be a path in quotes"),
