@@ -1,6 +1,5 @@
 """A trained predictor: asking it, and merging it into its model. Imports torch on first use."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -80,29 +79,9 @@ class Predictor:
         return list(self._loaded.predict(rows, max_new_tokens))
 
     def _row(self, number: int, given: Any) -> "InputRow":
-        from tasks.data.inputs import InputRow
-
         if isinstance(given, str | os.PathLike):
             return self._loaded.input_of(os.fspath(given))
-        columns = self._loaded.columns
-        if _is_blank(given):
-            return InputRow(dict.fromkeys(columns.required), None)
-        row: dict[str, Any] = {}
-        cells = dict(given) if isinstance(given, Mapping) else {}
-        for name in columns.names:
-            own = self._loaded.job_names.get(name, name)
-            key = own if own in cells else name
-            if key not in cells and name in columns.required:
-                raise InputError(
-                    f"Input {number} has no {own!r}. A row needs: {', '.join(columns.required)}."
-                )
-            if _is_blank(cell := cells.get(key)):
-                continue
-            if name in columns.images:
-                row[name] = _image(number, cell)
-            else:
-                row[name] = _text(number, cell, name, is_label=name in columns.labels)
-        return InputRow(cells, row if row.keys() >= set(columns.required) else None)
+        return self._loaded.input_from(given, f"Input {number}", self._loaded.job_names)
 
 
 def load_predictor(
@@ -115,33 +94,3 @@ def load_predictor(
     path, moved = absolute(folder), None if model is None else absolute(model)
     own = in_job(path, site, warnings.warn)
     return Predictor(open_predictor(own, path, moved), job_columns(own))
-
-
-def _is_blank(cell: Any) -> bool:
-    """pandas fills an empty cell with NaN."""
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
-
-
-def _text(number: int, cell: Any, name: str, is_label: bool) -> str:
-    """As the same cell of a data file is read."""
-    from tasks.data.rows.cells import as_name, as_text
-
-    try:
-        return as_name(cell, name) if is_label else as_text(cell, name)
-    except ValueError as error:
-        raise InputError(f"Input {number}: {error}") from None
-
-
-def _image(number: int, cell: Any) -> bytes:
-    from tasks.data.images import check_image
-
-    try:
-        data = cell if isinstance(cell, bytes) else absolute(cell).read_bytes()
-        check_image(data)
-    except (OSError, TypeError) as error:
-        raise InputError(f"Input {number}: give an image file's path or bytes ({error}).") from None
-    except ValueError as error:
-        raise InputError(f"Input {number}: the image {error}") from None
-    return data

@@ -22,6 +22,8 @@ class Predictor:
 def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
     task.export(weights, folder)
     tables = recipe.model_dump(include={"task", "lora", "prompt"}, exclude_none=True)
+    # With their defaults, which a later version of the task's code may change.
+    tables["task"] |= task.settings.model_dump(mode="json", exclude_none=True)
     text = json.dumps({"format": FORMAT} | tables, indent=2, ensure_ascii=False)
     (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from client_app.methods import steps
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from tasks.classification.mixture import second_expert
+from tasks.models.mixture import second_expert
 
 
 def train(site: Site, request: Request) -> Answer:

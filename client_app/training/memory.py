@@ -81,7 +81,7 @@ def in_passes(
 
 
 def _measure(task: LargeModel, is_private: bool) -> Room:
-    if (limit := devices.claim_memory(task.device)) is None:
+    if (limit := devices.claim_memory(task.placement.device)) is None:
         return Room()
     use = _use_by_longest_row(task, limit, is_private)
     if use is None and task.save_memory():
@@ -103,7 +103,7 @@ def _use_by_longest_row(task: LargeModel, limit: int, is_private: bool) -> tuple
 
     try:
         ballast = [torch.empty_like(p.requires_grad_()) for p in trained * _COPIES_OF_TRAINED]
-        before, peak = devices.memory_use(task.device, train)
+        before, peak = devices.memory_use(task.placement.device, train)
         if peak - before <= _USABLE_SHARE * (limit - before):
             return before, peak
     except Exception as error:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from fedloom.errors import suggestion
-from fedloom.recipe.own_code import is_import_path
+from fedloom.recipe.own_code import OpenSection, is_import_path
 from fedloom.recipe.task_kinds import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
@@ -52,12 +52,15 @@ class PromptTemplate(Section):
         return self
 
 
-class TaskSettings(Section):
-    """The model, and what it learns."""
+class TaskSettings(OpenSection):
+    """The model, and what it learns. A task of your own [adds its keys](own-task.md#settings)."""
+
+    naming_key = ("task", "kind")
 
     kind: Text = "instruction"
-    """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md), or
-    [`text-classification`, `image-classification` or `module:Class`](personalised.md#tasks)."""
+    """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md),
+    [`text-classification`, `image-classification`](personalised.md#tasks), or
+    [`module:Class`](own-task.md)."""
     model: Text
     """A hub name or a folder; for images also `cnn`, `resnet18` or `resnet18-bn`. Models that need
     remote code are refused."""
@@ -82,11 +85,16 @@ class TaskSettings(Section):
     tune: Literal["lora", "head"] = "lora"
     """For a pretrained image model: whether to train an adapter, or the head alone."""
 
+    @classmethod
+    def takes_own_keys(cls, name: str) -> bool:
+        return TASKS[name].settings is not Section if name in TASKS else is_import_path(name)
+
     @model_validator(mode="before")
     @classmethod
-    def _own_task_needs_no_model(cls, table: Any) -> Any:
-        is_own = isinstance(table, dict) and ":" in str(table.get("kind"))
-        return {"model": NO_MODEL} | table if is_own else table
+    def _may_need_no_model(cls, table: Any) -> Any:
+        kind = str(table.get("kind")) if isinstance(table, dict) else ""
+        needs_none = NO_MODEL in TASKS[kind].networks if kind in TASKS else ":" in kind
+        return {"model": NO_MODEL} | table if needs_none else table
 
     @field_validator("kind")
     @classmethod
@@ -111,21 +119,16 @@ class TaskSettings(Section):
                 )
             if count > 1:
                 raise ValueError(f"labels lists {', '.join(label)} twice")
-        if not self.is_pretrained and not self.is_own and self.kind != "image-classification":
-            raise ValueError(f'kind "{self.kind}" needs a pretrained model, not "{self.model}"')
-        if self.site_models and "prompts" not in self.traits.offers:
-            raise ValueError("site_models is for vision-language only: other sites share weights")
-        if self.tune == "head" and self.kind != "image-classification":
-            raise ValueError('tune = "head" is for image-classification only')
+        if not (self.is_own or self.is_pretrained or self.model in self.traits.networks):
+            built = "".join(f" or {name}" for name in self.traits.networks)
+            raise ValueError(
+                f'kind "{self.kind}" needs a pretrained model{built}, not "{self.model}"'
+            )
         return self
 
     @property
     def traits(self) -> TaskKind:
-        return task_kind(self.kind)
-
-    @property
-    def is_own(self) -> bool:
-        return self.kind not in TASKS
+        return task_kind(self)
 
     @property
     def is_pretrained(self) -> bool:
@@ -133,8 +136,7 @@ class TaskSettings(Section):
 
     @property
     def uses_lora(self) -> bool:
-        is_tuned = not self.is_own and "prompts" not in self.traits.offers
-        return self.is_pretrained and is_tuned and self.tune == "lora"
+        return self.traits.uses_lora and self.is_pretrained and self.tune == "lora"
 
     @property
     def result_name(self) -> str:

@@ -1,17 +1,23 @@
-"""The tasks that a recipe can name, listed by module so that checking a recipe imports no torch."""
+"""The tasks that a recipe can name, declared here so that checking a recipe imports no torch."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from fedloom.errors import InputError
+from fedloom.recipe.own_code import imported, is_imported
+from fedloom.recipe.values import Section
 
 if TYPE_CHECKING:
-    from fedloom.recipe import SiteRecipe
+    from fedloom.recipe import SiteRecipe, TaskSettings
 
-Ability = Literal["weights", "levels", "head", "codes", "prompts"]
+Ability = Literal["weights", "levels", "head", "responses", "codes", "prompts"]
 
 ABILITIES: dict[Ability, str] = {
     "weights": "weights to train",
     "levels": "models that can be added up",
-    "head": "a classifier with a last layer of its own",
+    "head": "a model with a last layer of its own",
+    "responses": "text that is generated for an instruction",
     "codes": "text that is generated for a control code",
     "prompts": "a frozen model that takes soft prompts",
 }
@@ -22,38 +28,72 @@ class TaskKind:
     source: str  # module:Class
     offers: tuple[Ability, ...]
     labelled: bool = False  # needs task.labels
-    scores: tuple[str, ...] = ()  # besides loss, and whatever the recipe says
+    scores: tuple[Any, ...] = ()  # besides loss, and whatever the recipe says
+    settings: type[Section] = Section  # its own keys of [task]
+    keys: tuple[str, ...] = ()  # shared keys that are an error with a task which does not list them
+    networks: tuple[str, ...] = ()  # values of task.model that it builds from code, without files
+    uses_lora: bool = False  # on a pretrained model
     why_not_private: str | None = None
 
+    @property
+    def counts_tokens(self) -> bool:
+        return "responses" in self.offers or "codes" in self.offers
 
-def _classifier(source: str) -> TaskKind:
-    return TaskKind(source, ("weights", "levels", "head"), labelled=True, scores=("accuracy",))
+    @property
+    def classifies(self) -> bool:
+        return self.labelled and not self.counts_tokens
 
+
+_causal = partial(TaskKind, keys=("lora.site_ranks",), uses_lora=True)
+_classifier = partial(
+    TaskKind, offers=("weights", "levels", "head"), labelled=True, scores=("accuracy",)
+)
 
 TASKS = {
-    "instruction": TaskKind("tasks.instruction.task:InstructionTask", ("weights", "levels")),
-    "text-generation": TaskKind(
+    "instruction": _causal(
+        "tasks.instruction.task:InstructionTask", ("weights", "levels", "responses")
+    ),
+    "text-generation": _causal(
         "tasks.synthesis.task:TextGenerationTask", ("weights", "codes"), labelled=True
     ),
-    "text-classification": _classifier("tasks.classification.text:TextClassification"),
-    "image-classification": _classifier("tasks.classification.images:image_classifier"),
-    "vision-language": TaskKind(
+    "text-classification": _classifier(
+        "tasks.classification.text:TextClassification", uses_lora=True
+    ),
+    "image-classification": _classifier(
+        "tasks.classification.images:image_classifier",
+        keys=("task.tune",),
+        networks=("cnn", "resnet18", "resnet18-bn"),
+        uses_lora=True,
+    ),
+    "vision-language": _classifier(
         "tasks.vision_language.task:VisionLanguageTask",
-        ("weights", "prompts"),
-        labelled=True,
-        scores=("accuracy",),
+        offers=("weights", "prompts"),
+        keys=("task.site_models",),
         why_not_private="each row's own gradient would take a pass through the text tower",
     ),
 }
 
-# Models that are built from code, and have no files. A task of one's own may need none at all.
 NO_MODEL = "none"
-UNTRAINED_MODELS = ("cnn", "resnet18", "resnet18-bn", NO_MODEL)
+UNTRAINED_MODELS = {NO_MODEL}.union(*(kind.networks for kind in TASKS.values()))
 
 
-def task_kind(kind: str) -> TaskKind:
-    """Any other kind is the import path of a classifier of one's own."""
-    return TASKS.get(kind) or _classifier(kind)
+def task_kind(table: "TaskSettings") -> TaskKind:
+    if table.kind in TASKS:
+        return TASKS[table.kind]
+    if not is_imported(table.kind):  # a reader of a job's folder knows only what the recipe shows
+        return TaskKind(table.kind, (), labelled=bool(table.labels))
+    declared: TaskKind = own_task(table.kind).declaration(table)
+    return declared
+
+
+def own_task(kind: str) -> Any:
+    """The class of one's own that has been imported under this name."""
+    found, name = imported(kind), kind.rpartition(":")[2]
+    if not (isinstance(found, type) and hasattr(found, "declaration")):
+        raise InputError(f"task.kind: {name} must be a subclass of fedloom_api.extensions.Task.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError(f"task.kind: {name} must define {' and '.join(missing)}.")
+    return found
 
 
 GLOBAL, LOCAL, MIX = "global", "local", "mix"  # the names of a vision-language task's weights
@@ -76,10 +116,14 @@ BUILT_IN_LABELS = {
 
 def check_task(recipe: "SiteRecipe") -> None:
     """Raises ValueError if the recipe's other tables do not suit its task."""
-    task = recipe.task
-    if recipe.lora.site_ranks and "accuracy" in task.traits.scores:
-        raise ValueError("lora.site_ranks is for causal language models, not for classifiers.")
-    if recipe.data.shots and not task.traits.labelled:
+    task, traits = recipe.task, recipe.task.traits
+    task.own_settings(traits.settings)
+    for key in sorted({key for kind in TASKS.values() for key in kind.keys} - set(traits.keys)):
+        table, name = getattr(recipe, key.partition(".")[0]), key.partition(".")[2]
+        if getattr(table, name) != type(table).model_fields[name].default:
+            suited = " and ".join(kind for kind, other in TASKS.items() if key in other.keys)
+            raise ValueError(f'{key} is for {suited} only, and task.kind is "{task.kind}".')
+    if recipe.data.shots and not traits.labelled:
         raise ValueError("data.shots counts rows by label, and this task has no labels.")
-    if recipe.privacy and (reason := task.traits.why_not_private):
-        raise ValueError(f'task.kind = "{task.kind}" cannot be private: {reason}.')
+    if recipe.privacy and traits.why_not_private:
+        raise ValueError(f'task.kind = "{task.kind}" cannot be private: {traits.why_not_private}.')

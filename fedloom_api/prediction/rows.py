@@ -1,33 +1,24 @@
 """Uses a predictor, whatever its task: rows in, rows with a prediction out."""
 
-import secrets
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from fedloom.errors import InputError, suggestion
+from fedloom.errors import InputError
 from fedloom.recipe import Hardware
-from fedloom.tensors.lora import is_b
-from tasks.base import Columns, Row
-from tasks.classification.classifier import Classifier
+from tasks.base import Columns, Task
+from tasks.data.images import check_image
 from tasks.data.inputs import InputRow, read_inputs
-from tasks.data.labels import Labels
-from tasks.data.languages import normalise_language
 from tasks.data.reading import with_mapping
+from tasks.data.rows.cells import as_name, as_number, as_text
 from tasks.data.rows.schema import Schema, column_key
 from tasks.models.devices import place
 from tasks.predictor import Predictor
 from tasks.registry import build_task
-from tasks.vision_language.task import VisionLanguageTask
 
 Line = dict[str, Any]
-
-_INSTRUCTIONS = Columns(required=("instruction",), optional=("input", "lang"), content=())
-_CLASSIFIED = ("prediction", "probability", "probabilities")
-_CHUNK_ROWS = 1024
 
 
 class LoadedPredictor:
@@ -37,32 +28,11 @@ class LoadedPredictor:
         self, predictor: Predictor, job_names: Mapping[str, str], base: bool = False
     ) -> None:
         """`job_names` is the job's `data.columns`. With `base`, the model is as before the job."""
-        self._recipe, weights = predictor.recipe, predictor.weights
-        self._task: Any = build_task(predictor.recipe, place(Hardware()))
-        self._classifies = isinstance(self._task, Classifier | VisionLanguageTask)
-        self._writes = self._recipe.task.traits.labelled and not self._classifies
-        if base and isinstance(self._task, VisionLanguageTask):
-            weights = {}  # the plain words
-        if base and isinstance(self._task, Classifier):
-            raise InputError(
-                "--base is for language models: a classifier has no head without the job."
-            )
-        if base:
-            weights = weights | {n: torch.zeros_like(b) for n, b in weights.items() if is_b(n)}
-        self._weights = weights
+        self._task = build_task(predictor.recipe, place(Hardware()))
+        self._weights = self._task.before_training(predictor.weights) if base else predictor.weights
+        self.columns = self._task.input_columns
         known = set(map(column_key, Schema(self.columns).names))
         self.job_names = {n: own for n, own in job_names.items() if column_key(n) in known}
-
-    @property
-    def columns(self) -> Columns:
-        """Those that a prediction is made from."""
-        if self._classifies:
-            images = self._task.images
-            return Columns(self._task.inputs, ("file",) if images else (), (), images=images)
-        if self._writes:
-            labels = tuple(self._recipe.task.label_columns)
-            return Columns(labels, (), content=(), labels=labels)
-        return _INSTRUCTIONS
 
     def inputs_in(
         self,
@@ -98,59 +68,73 @@ class LoadedPredictor:
 
     def input_of(self, text: str) -> InputRow:
         """The row that an instruction, a text, an image file's path or a label stands for."""
-        if self._writes:
-            labels = Labels(self._recipe.task)
-            cells = labels.cells(_code(labels, text))
-            return InputRow(cells, cells)
-        columns, path = self.columns, Path(text).expanduser() if self.columns.images else None
-        if len(columns.required) > 1 or (path and path.is_dir()):
-            raise InputError("For several columns or a folder of images, use --file.")
-        if path:
-            return read_inputs(str(path.absolute()), columns)[0]
-        cells = {columns.required[0]: text}
-        return InputRow(cells, cells if text.strip() else None)
+        if self.columns.images and len(self.columns.required) == 1:
+            if (path := Path(text).expanduser()).is_dir():
+                raise InputError("For a folder of images, use --file.")
+            return read_inputs(str(path.absolute()), self.columns)[0]
+        return self.input_from(self._task.cells_of(text), "The input", {})
+
+    def input_from(self, given: Any, place: str, own_names: Mapping[str, str]) -> InputRow:
+        """A row's values are read as the same cells of a data file are."""
+        columns, row = self.columns, dict[str, Any]()
+        if _is_blank(given):
+            return InputRow(dict.fromkeys(columns.required), None)
+        cells = dict(given) if isinstance(given, Mapping) else {}
+        for name in columns.names:
+            own = own_names.get(name, name)
+            key = own if own in cells else name
+            if key not in cells and name in columns.required:
+                needed = ", ".join(columns.required)
+                raise InputError(f"{place} has no {own!r}. A row needs: {needed}.")
+            try:
+                if not _is_blank(cell := cells.get(key)):
+                    row[name] = _reader(columns, name)(cell, name)
+            except ValueError as error:
+                raise InputError(f"{place}: {error}") from None
+        return InputRow(cells, row if row.keys() >= set(columns.required) else None)
 
     def predict(self, inputs: Sequence[InputRow], max_new_tokens: int) -> Iterator[Line]:
         """Each input's cells with its prediction, which is None for a blank input.
 
         So is that of a written text which did not end within task.max_tokens.
         """
-        if self._writes:
-            self._codes([one.row for one in inputs if one.row])  # refuses an unknown label now
-        blank = dict.fromkeys(_CLASSIFIED if self._classifies else ["prediction"])
-        size = self._task.batch_size if self._writes else _CHUNK_ROWS
-        for start in range(0, len(inputs), size):
-            chunk = inputs[start : start + size]
+        task, blank = self._task, dict.fromkeys(self._task.answers)
+        task.check_inputs([one.row for one in inputs if one.row])
+        for start in range(0, len(inputs), task.batch_size):
+            chunk = inputs[start : start + task.batch_size]
             rows = [one.row for one in chunk if one.row]
-            answers = iter(self._answers(rows, max_new_tokens) if rows else ())
+            answers = iter(self._loaded.predict(rows, max_new_tokens) if rows else ())
             for one in chunk:
                 yield _beside(one.cells, next(answers) if one.row else blank)
 
     @cached_property
-    def _loaded(self) -> Any:
+    def _loaded(self) -> Task:
         self._task.load(self._weights, training=False)
         return self._task
 
-    def _answers(self, rows: Sequence[Row], max_new_tokens: int) -> list[Line]:
-        task = self._loaded
-        if self._classifies:
-            return [_classified(task.labels.merged(row)) for row in task.classify(rows).tolist()]
-        if self._writes:
-            texts = task.write(self._codes(rows), self._recipe.synthesis, secrets.randbits(63))
-        else:
-            asked = [{**row, "lang": normalise_language(row.get("lang") or "")} for row in rows]
-            texts = task.respond(asked, max_new_tokens)
-        return [{"prediction": text} for text in texts]
 
-    def _codes(self, rows: Sequence[Row]) -> list[int]:
-        labels = Labels(self._recipe.task)
-        return [_code(labels, *(row[column].strip() for column in labels.columns)) for row in rows]
+def _is_blank(cell: Any) -> bool:
+    """pandas fills an empty cell with NaN."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def _classified(chances: Mapping[str, float]) -> Line:
-    best = max(chances, key=chances.__getitem__)
-    rounded = {label: round(chance, 4) for label, chance in chances.items()}
-    return dict(zip(_CLASSIFIED, (best, rounded[best], rounded), strict=True))
+def _reader(columns: Columns, name: str) -> Callable[[Any, str], str | bytes]:
+    if name in columns.images:
+        return _image
+    return as_number if name in columns.numbers else as_name if name in columns.labels else as_text
+
+
+def _image(cell: Any, name: str) -> bytes:
+    try:
+        data = cell if isinstance(cell, bytes) else Path(cell).expanduser().read_bytes()
+        check_image(data)
+    except (OSError, TypeError) as error:
+        raise ValueError(f"give an image file's path or bytes ({error}).") from None
+    except ValueError as error:
+        raise ValueError(f"the image {error}") from None
+    return data
 
 
 def _beside(cells: Mapping[str, Any], answer: Line) -> Line:
@@ -162,11 +146,3 @@ def _beside(cells: Mapping[str, Any], answer: Line) -> Line:
             kept = f"input_{kept}"
         line[kept] = cell
     return line | answer
-
-
-def _code(labels: Labels, *parts: str) -> int:
-    """Of a label's cells, or of its whole name."""
-    name, names = ", ".join(parts), [labels.name(number) for number in range(len(labels))]
-    if (found := names.index(name) if name in names else labels.find(parts)) is None:
-        raise InputError(f"The model knows no label {name!r}. {suggestion(name, names)}")
-    return found

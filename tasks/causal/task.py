@@ -9,27 +9,21 @@ import numpy as np
 import torch
 
 from fedloom.errors import InputError
-from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import unstacked
+from fedloom.tensors.levels import blank_level, unstacked
 from fedloom.tensors.lora import is_b, summed
-from tasks.base import LargeModel, Placement
+from tasks.base import LargeModel
 from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
 from tasks.models import four_bit
 from tasks.models.adapters import AdaptedModel
 from tasks.models.checkpointing import start_checkpointing
 from tasks.models.devices import base_dtype
-from tasks.models.pretrained import Pretrained
+from tasks.models.serving import add_adapter
 
 
 class CausalTask(LargeModel):
     """Its levels are adapters that add up in the weights, so any number takes one pass."""
-
-    def __init__(self, recipe: SiteRecipe, placement: Placement | None = None) -> None:
-        self._recipe = recipe
-        self._placement = placement or Placement()
-        self._files = Pretrained.of_task(recipe.task, self._placement)
 
     def initial_weights(self, seed: int) -> Tensors:
         return self._outline.initial_weights(seed)
@@ -43,7 +37,7 @@ class CausalTask(LargeModel):
     def last_layer(self, weights: Tensors) -> list[str]:
         return [name for name in weights if is_b(name)]
 
-    @property
+    @cached_property
     def network(self) -> torch.nn.Module:
         return self._model.peft
 
@@ -60,18 +54,19 @@ class CausalTask(LargeModel):
         model = self._model.peft
         # DP-SGD and its self-test take gradients in evaluation mode, and need a row per example.
         is_plain = model.training or not torch.is_grad_enabled()
-        return is_plain and not self._recipe.privacy and packing.is_allowed(model)
-
-    def pooled_scores(self, examples: Sequence[Prompted]) -> dict[str, float]:
-        return {}
+        return is_plain and not self.recipe.privacy and packing.is_allowed(model)
 
     def export(self, weights: Tensors, folder: Path) -> None:
         frozen, current = unstacked(weights)
-        self._outline.export(summed([*frozen, current]), folder, self._recipe.task)
+        self._outline.export(summed([*frozen, current]), folder, self.recipe.task)
 
-    @property
-    def device(self) -> str:
-        return self._placement.device
+    def before_training(self, weights: Tensors) -> Tensors:
+        return blank_level(weights, self.last_layer(weights))
+
+    def merged(self, weights: Tensors) -> tuple[Any, Any]:
+        model = self._open_weights(dtype=torch.float32)
+        add_adapter(model, weights, self.recipe.lora)
+        return model, self.pretrained.causal_class
 
     def is_coarse(self) -> bool:
         return self._dtype == torch.bfloat16
@@ -80,57 +75,54 @@ class CausalTask(LargeModel):
         return Prompted(np.ones(self._max_tokens, dtype=np.int32), 1, False, None, "")
 
     def save_memory(self) -> bool:
-        is_free = self._placement.gradient_checkpointing is None
+        is_free = self.placement.gradient_checkpointing is None
         return is_free and start_checkpointing(self.network)
 
     def _readable(self, example: Prompted) -> Prompted:
         """On a GPU such a token ends the process, which would tell that a row has it."""
         if (token := int(example.tokens.max())) >= self._vocabulary_size:
-            spelling = self._files.tokenizer.convert_ids_to_tokens(token)
+            spelling = self.pretrained.tokenizer.convert_ids_to_tokens(token)
             raise InputError(f"The tokenizer has the token {spelling!r}, but the model has not.")
         return example
 
     @cached_property
     def _vocabulary_size(self) -> int:
-        return int(self._files.config.get_text_config().vocab_size)
+        return int(self.pretrained.config.get_text_config().vocab_size)
 
     @cached_property
     def _dtype(self) -> torch.dtype:
         """Whatever the checkpoint says. Adapters are float32 in any case."""
-        return base_dtype(self._placement, self.parameter_count)
+        return base_dtype(self.placement, self.parameter_count)
 
     @property
     def _max_tokens(self) -> int:
-        wanted = self._recipe.task.max_tokens
-        return min(wanted, self._files.positions or wanted)
+        wanted = self.recipe.task.max_tokens
+        return min(wanted, self.pretrained.positions or wanted)
 
     @cached_property
     def _model(self) -> AdaptedModel:
-        options = four_bit.loading_options(self._dtype) if self._placement.four_bit else {}
+        options = four_bit.loading_options(self._dtype) if self.placement.four_bit else {}
         # Straight onto the device: the host need not have the memory for a copy.
-        base = self._open_weights(dtype=self._dtype, device_map={"": self.device}, **options)
+        base = self._open_weights(
+            dtype=self._dtype, device_map={"": self.placement.device}, **options
+        )
         four_bit.keep_trainable(base)
-        if self._placement.gradient_checkpointing and not start_checkpointing(base):
-            raise self._files.refusal("has no layers that allow gradient_checkpointing")
+        if self.placement.gradient_checkpointing and not start_checkpointing(base):
+            raise self.pretrained.refusal("has no layers that allow gradient_checkpointing")
         packing.allow(base)
-        return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
+        return AdaptedModel(base, self.recipe.lora, "CAUSAL_LM")
 
     @cached_property
     def _outline(self) -> AdaptedModel:
         """The model's shapes without its weights, which is all that most coordinators need."""
         with torch.device("meta"):
-            base = self._files.causal_class.from_config(self._files.config)
-            return AdaptedModel(base, self._recipe.lora, "CAUSAL_LM")
+            base = self.pretrained.causal_class.from_config(self.pretrained.config)
+            return AdaptedModel(base, self.recipe.lora, "CAUSAL_LM")
 
     def _check_files(self) -> None:
-        if self._placement.four_bit:
+        if self.placement.four_bit:
             four_bit.require_library()
         self._open_weights(device_map="meta")  # reads the files' headers, not the weights
 
     def _open_weights(self, **options: Any) -> Any:
-        model, missing = self._files.weights(self._files.causal_class, **options)
-        if missing:  # each worker would draw its own at random
-            raise self._files.refusal(
-                f"has no weights for {missing[0]}, so it is not a whole causal language model"
-            )
-        return model
+        return self.pretrained.whole(self.pretrained.causal_class, **options)

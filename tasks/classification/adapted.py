@@ -10,10 +10,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedloom.tensors import Tensors
+from fedloom.tensors.levels import unstacked
+from tasks.base import cannot_merge
 from tasks.classification.classifier import Classifier
 from tasks.classification.model_card import write_model_card
+from tasks.data.labels import Labels
 from tasks.models.adapters import AdaptedModel
+from tasks.models.mixture import is_mixture
+from tasks.models.network import Network
 from tasks.models.pretrained import Pretrained, quietly
+from tasks.models.serving import add_adapter
 
 
 class AdaptedClassifier(Classifier):
@@ -42,6 +48,17 @@ class AdaptedClassifier(Classifier):
         else:  # several networks, which no one PEFT adapter can stand for
             super().export(weights, folder)
 
+    def merged(self, weights: Tensors) -> tuple[Any, Any]:
+        if is_mixture(weights):
+            raise cannot_merge("it mixes two networks anew for each row")
+        if frozen := unstacked(weights)[0]:
+            raise cannot_merge(
+                f"it adds up the outputs of {len(frozen) + 1} networks, which no one network equals"
+            )
+        model, _ = with_new_head(self.pretrained, self.auto_class, len(self.labels))
+        add_adapter(model, weights, self.recipe.lora)
+        return with_label_names(model, self.labels), self.auto_class
+
     @abstractmethod
     def lines_for_inputs(self) -> str:
         """For the model card: what `prepare` does, in transformers' own terms."""
@@ -57,20 +74,27 @@ class AdaptedClassifier(Classifier):
         return dict(sorted((factors | head).items()))
 
     @cached_property
-    def _files(self) -> Pretrained:
-        return Pretrained.of_task(self.recipe.task, self.placement)
-
-    @cached_property
     def _adapted(self) -> AdaptedModel:
-        base, head = with_new_head(self._files, self.auto_class, len(self.labels))
+        base, head = with_new_head(self.pretrained, self.auto_class, len(self.labels))
         if not any(isinstance(layer, nn.Linear | Conv1D) for layer in base.base_model.modules()):
-            raise self._files.refusal('has no linear layer for LoRA. Set task.tune = "head"')
+            raise self.pretrained.refusal('has no linear layer for LoRA. Set task.tune = "head"')
         base.to(self.placement.device)
         return AdaptedModel(base, self.recipe.lora, self.peft_task_type, head)
 
     @cached_property
     def _tensors(self) -> Tensors:
         return dict(sorted((self._adapted.factors | self._adapted.head).items()))
+
+    @cached_property
+    def _running(self) -> Network:
+        return Network(self.network, self._tensors, self.outputs, len(self.labels))
+
+
+def with_label_names(model: Any, labels: Labels) -> Any:
+    model.config.id2label = {number: labels.name(number) for number in range(len(labels))}
+    model.config.label2id = {name: number for number, name in model.config.id2label.items()}
+    model.config.problem_type = "single_label_classification"
+    return model
 
 
 def with_new_head(files: Pretrained, auto_class: Any, classes: int) -> tuple[Any, list[str]]:

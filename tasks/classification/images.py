@@ -5,9 +5,10 @@ from torch import nn
 
 from fedloom.recipe import TaskSettings
 from tasks.base import Row
-from tasks.classification.classifier import Classifier, Network
+from tasks.classification.classifier import Classifier
 from tasks.classification.networks import untrained
 from tasks.classification.thumbnails import Thumbnails
+from tasks.models.network import Model
 
 _THUMBNAILS = Thumbnails(max_bytes=256 * 2**20)
 
@@ -32,7 +33,7 @@ class FromScratch(Classifier):
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
         return max(1, (self.recipe.task.image_size // 32) ** 2), False
 
-    def logits(self, network: Network, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def logits(self, network: Model, inputs: list[torch.Tensor]) -> torch.Tensor:
         pixels = torch.stack(inputs).to(self.placement.device)  # kept as bytes, to save memory
         found: torch.Tensor = network(pixels / 64 - 2)
         return found

@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoModelForImageClassification
 
-from tasks.base import Row
-from tasks.classification.adapted import AdaptedClassifier, with_new_head
-from tasks.classification.classifier import Classifier, Network
+from fedloom.tensors import Tensors
+from fedloom.tensors.levels import unstacked
+from tasks.base import Row, cannot_merge
+from tasks.classification.adapted import AdaptedClassifier, with_label_names, with_new_head
+from tasks.classification.classifier import Classifier
 from tasks.data.images import open_image
+from tasks.models.network import Model
 from tasks.models.pretrained import Pretrained
+from tasks.models.serving import parameter_of
 
 _TOKENS_PER_IMAGE = 64
 _LINES = """
@@ -33,17 +37,13 @@ class WithLora(AdaptedClassifier):
     def extent(self, prepared: bytes) -> tuple[int, bool]:
         return _TOKENS_PER_IMAGE, False
 
-    def logits(self, network: Network, inputs: list[bytes]) -> torch.Tensor:
-        pixels = _pixels(self._processor, inputs).to(self.placement.device)
+    def logits(self, network: Model, inputs: list[bytes]) -> torch.Tensor:
+        pixels = _pixels(self.pretrained, inputs).to(self.placement.device)
         found: torch.Tensor = network(pixel_values=pixels).logits
         return found
 
     def lines_for_inputs(self) -> str:
         return _LINES
-
-    @cached_property
-    def _processor(self) -> Any:
-        return self._files.open(AutoImageProcessor, "image processor")
 
 
 class HeadAlone(Classifier):
@@ -59,27 +59,41 @@ class HeadAlone(Classifier):
 
     @torch.no_grad()
     def prepare(self, row: Row) -> torch.Tensor:
-        pixels = _pixels(self._processor, [row["image"]]).to(self.placement.device)
+        pixels = _pixels(self.pretrained, [row["image"]]).to(self.placement.device)
         features: torch.Tensor = self._body(pixel_values=pixels).logits.flatten().cpu()
         return features
 
-    @cached_property
-    def _files(self) -> Pretrained:
-        return Pretrained.of_task(self.recipe.task, self.placement)
-
-    @cached_property
-    def _processor(self) -> Any:
-        return self._files.open(AutoImageProcessor, "image processor")
+    def merged(self, weights: Tensors) -> tuple[Any, Any]:
+        """Levels on the same frozen features are linear, so their sum is one layer."""
+        auto_class = AutoModelForImageClassification
+        model, head = with_new_head(self.pretrained, auto_class, len(self.labels))
+        layers = [
+            (path, layer)
+            for name in head
+            for path, layer in model.get_submodule(name).named_modules(prefix=name)
+            if list(layer.parameters(recurse=False))
+        ]
+        if len(layers) != 1 or not isinstance(layers[0][1], nn.Linear):
+            raise cannot_merge(
+                "it is one linear layer, and the head of this kind of model is more than that"
+            )
+        frozen, current = unstacked(weights)
+        for name, tensor in current.items():
+            total = sum((level[name] for level in frozen), tensor)
+            parameter_of(model, f"{layers[0][0]}.{name}", total.shape).copy_(total)
+        return with_label_names(model, self.labels), auto_class
 
     @cached_property
     def _body(self) -> Any:
-        model, head = with_new_head(self._files, AutoModelForImageClassification, len(self.labels))
+        model, head = with_new_head(
+            self.pretrained, AutoModelForImageClassification, len(self.labels)
+        )
         for name in head:
             model.set_submodule(name, nn.Identity())
         return model.to(self.placement.device).eval()
 
 
-def _pixels(processor: Any, files: list[bytes]) -> torch.Tensor:
+def _pixels(model: Pretrained, files: list[bytes]) -> torch.Tensor:
     images = [open_image(file) for file in files]
-    pixels: torch.Tensor = processor(images, return_tensors="pt")["pixel_values"]
+    pixels: torch.Tensor = model.image_processor(images, return_tensors="pt")["pixel_values"]
     return pixels

@@ -1,14 +1,16 @@
 """The text-classification task: a pretrained model with LoRA, on rows of text and label."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
+from fedloom.tensors import Tensors
 from tasks.base import Row
 from tasks.classification.adapted import AdaptedClassifier
-from tasks.classification.classifier import Network
+from tasks.models.network import Model
 
 Tokens = tuple[torch.Tensor, bool]  # and whether the text was cut
 
@@ -27,12 +29,12 @@ class TextClassification(AdaptedClassifier):
     peft_task_type = "SEQ_CLS"
 
     def build(self, classes: int) -> torch.nn.Module:
-        self._files.tell_padding(self._adapted.peft.get_base_model())
+        self.pretrained.tell_padding(self._adapted.peft.get_base_model())
         return super().build(classes)
 
     def prepare(self, row: Row) -> Tokens:
         def encoded(limit: int) -> list[int]:
-            tokens: list[int] = self._files.tokenizer.encode(
+            tokens: list[int] = self.pretrained.tokenizer.encode(
                 row["text"], truncation=True, max_length=limit, split_special_tokens=True
             )
             return tokens
@@ -44,22 +46,27 @@ class TextClassification(AdaptedClassifier):
     def extent(self, prepared: Tokens) -> tuple[int, bool]:
         return len(prepared[0]), prepared[1]
 
-    def logits(self, network: Network, inputs: list[Tokens]) -> torch.Tensor:
+    def logits(self, network: Model, inputs: list[Tokens]) -> torch.Tensor:
         rows, device = [tokens for tokens, _ in inputs], self.placement.device
-        padded = pad_sequence(rows, True, self._files.tokenizer.pad_token_id)
+        padded = pad_sequence(rows, True, self.pretrained.tokenizer.pad_token_id)
         mask = pad_sequence([torch.ones_like(tokens) for tokens in rows], True)
         found: torch.Tensor = network(
             input_ids=padded.to(device), attention_mask=mask.to(device)
         ).logits
         return found
 
+    def merged(self, weights: Tensors) -> tuple[Any, Any]:
+        model, auto_class = super().merged(weights)
+        self.pretrained.tell_padding(model)
+        return model, auto_class
+
     def lines_for_inputs(self) -> str:
-        self._files.require_padding()
-        return _LINES.format(padding=self._files.tokenizer.pad_token, limit=self._max_tokens)
+        self.pretrained.require_padding()
+        return _LINES.format(padding=self.pretrained.tokenizer.pad_token, limit=self._max_tokens)
 
     @cached_property
     def _max_tokens(self) -> int:
-        files = self._files
+        files = self.pretrained
         # RoBERTa's first two positions are not for tokens.
         positions = files.positions and files.positions - 2
         limits = (self.recipe.task.max_tokens, files.tokenizer.model_max_length, positions)

@@ -1,9 +1,12 @@
 """Cuts a batch into micro-batches, with as little padding as the task allows."""
 
-from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from __future__ import annotations
 
-from tasks.base import Example, Reader
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+if TYPE_CHECKING:  # the base itself cuts batches
+    from tasks.base import Example, Reader
 
 _MAX_PADDING_SHARE = 0.2
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import transformers
 from transformers import (
@@ -14,17 +14,20 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
+    AutoImageProcessor,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
 
 from fedloom.errors import InputError, first_line
-from fedloom.recipe import TaskSettings
 from tasks.base import Placement
 from tasks.models import four_bit
 from tasks.models.devices import is_out_of_memory
 from tasks.models.hub import find_model
+from tasks.models.lora_targets import tower_layers
+
+_CAUSAL = (AutoModelForCausalLM, AutoModelForImageTextToText)
 
 
 class Pretrained:
@@ -37,10 +40,6 @@ class Pretrained:
         self._key = key
         found = find_model(name, revision, key, placement.model_folders)
         self._folder, self.fingerprint = found.folder, found.fingerprint
-
-    @classmethod
-    def of_task(cls, settings: TaskSettings, placement: Placement) -> Self:
-        return cls(settings.model, placement, settings.revision)
 
     @cached_property
     def config(self) -> Any:
@@ -56,6 +55,11 @@ class Pretrained:
         if not tokenizer.chat_template and of_processor.is_file():
             tokenizer.chat_template = json.loads(of_processor.read_bytes()).get("chat_template")
         return tokenizer
+
+    @cached_property
+    def image_processor(self) -> Any:
+        with quietly():
+            return self.open(AutoImageProcessor, "image processor")
 
     @cached_property
     def causal_class(self) -> Any:
@@ -103,10 +107,12 @@ class Pretrained:
         finally:
             self.tokenizer.chat_template = own
 
-    def save_processor(self, folder: Path) -> None:
-        """Its settings are copied, since opening it may take libraries that text never needs."""
-        for path in self._folder.glob("*processor_config.json"):
-            shutil.copyfile(path, folder / path.name)
+    def save_for_text(self, model: Any, folder: Path, chat_template: str | None = None) -> None:
+        """A processor's settings are copied, as opening it may take further libraries."""
+        self.save_tokenizer(folder, chat_template)
+        if tower_layers(model):
+            for path in self._folder.glob("*processor_config.json"):
+                shutil.copyfile(path, folder / path.name)
 
     def weights(self, auto_class: Any, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack."""
@@ -115,6 +121,13 @@ class Pretrained:
             auto_class, "weights", output_loading_info=True, use_kernels=False, **options
         )
         return model, sorted(loading["missing_keys"])
+
+    def whole(self, auto_class: Any, **options: Any) -> Any:
+        model, missing = self.weights(auto_class, **options)
+        if missing:  # each worker would draw its own at random
+            kind = "causal language model" if auto_class in _CAUSAL else "model"
+            raise self.refusal(f"has no weights for {missing[0]}, so it is not a whole {kind}")
+        return model
 
     def open(self, auto_class: Any, part: str, **options: Any) -> Any:
         try:

@@ -21,6 +21,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import TaskSettings
 from fedloom.tensors import Layout, Tensors, find_defect
 from tasks.base import Row
+from tasks.classification.classifier import label_pairs
 from tasks.classification.scores import hits, macro_f1
 from tasks.data.labels import Labels
 from tasks.data.words import words_of
@@ -97,6 +98,9 @@ class TextReader:
 
     def losses(self, examples: Sequence[CodedText]) -> torch.Tensor:
         return cross_entropy(*self._logits_and_codes(examples), reduction="none")
+
+    def predictions(self, examples: Sequence[CodedText]) -> list[tuple[Any, Any]]:
+        return label_pairs(self.labels, *self._logits_and_codes(examples))
 
     def extra_scores(self, examples: Sequence[CodedText]) -> dict[str, list[float]]:
         return {"accuracy": hits(*self._logits_and_codes(examples))}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoImageProcessor, AutoModel
+from transformers import AutoModel
 
 from tasks.data.images import open_image
 from tasks.models.pretrained import Pretrained, quietly
@@ -32,9 +32,7 @@ class Towers:
     @cached_property
     def model(self) -> Any:
         with quietly():
-            model, missing = self.files.weights(AutoModel, dtype=torch.float32)
-        if missing:
-            raise self.files.refusal(f"has no weights for {missing[0]}")
+            model = self.files.whole(AutoModel, dtype=torch.float32)
         if not self._is_clip:
             # Only the last position is read, so the last feed-forward block skips all others.
             last_norm = model.text_model.encoder.layers[-1].layer_norm2
@@ -83,18 +81,15 @@ class Towers:
 
     @torch.no_grad()
     def image_features(self, file: bytes) -> torch.Tensor:
-        inputs = self.processor([open_image(file)], return_tensors="pt").to(self._device)
+        inputs = self.files.image_processor([open_image(file)], return_tensors="pt").to(
+            self._device
+        )
         features = self.model.get_image_features(**inputs).pooler_output
         return normalize(features[0], dim=0).cpu()
 
     def logits(self, images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
         scale: torch.Tensor = self.model.logit_scale.exp()
         return scale * images.to(self._device) @ texts.T
-
-    @cached_property
-    def processor(self) -> Any:
-        with quietly():
-            return self.files.open(AutoImageProcessor, "image processor")
 
     def _read(self, pairs: Sequence[tuple[torch.Tensor, list[int]]]) -> torch.Tensor:
         """Neither tower takes embeddings, so a hook writes each prompt over placeholders."""

@@ -68,7 +68,7 @@ def test_a_private_job_in_bfloat16_gives_each_unit_its_own_pass(
     monkeypatch.setattr(DpSgd, "gradients", note)
     result = run_job(recipe(*PRIVATE, "simulation.precision=bfloat16"), tmp_path)
     assert set(shared) == {False}
-    assert (CACHE._task.device, CACHE._task.is_coarse()) == (device, True)
+    assert (CACHE._task.placement.device, CACHE._task.is_coarse()) == (device, True)
     assert {weights.dtype for weights in result.adapter().values()} == {torch.float32}
 
 

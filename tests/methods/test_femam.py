@@ -19,7 +19,7 @@ from fedloom_cli.main import main
 from strategies.clustered import Clustered, Grouping
 from strategies.clustering import as_directions, cluster, inner_products
 from strategies.merger import Merger
-from tasks.classification.classifier import Classifier
+from tasks.models.network import Network
 from tasks.models.shared_levels import load_shared_levels
 from tests.support import labelled, tiny
 from tests.support.fleet import FleetGrid, RestartingGrid, run_federated
@@ -92,13 +92,13 @@ def test_frozen_levels_stay_as_they_were_and_only_the_open_one_travels(planted):
 
 
 def test_a_frozen_level_meets_each_row_once(recipes, tmp_path, monkeypatch):
-    met, frozen_logits = [], Classifier._frozen_logits
+    met, frozen_logits = [], Network._frozen_outputs
 
     def counting(self, level, examples):
         met.extend((level["2.bias"].sum().item(), id(one)) for one in examples)
         return frozen_logits(self, level, examples)
 
-    monkeypatch.setattr(Classifier, "_frozen_logits", counting)
+    monkeypatch.setattr(Network, "_frozen_outputs", counting)
     run_job(recipes.on_points(labelled.points(groups=2), *FEMAM), tmp_path)
     assert len(met) == len(set(met)) > 60
 

@@ -23,11 +23,11 @@ from fedloom.recipe import PromptTemplate
 from fedloom.tensors.levels import stacked
 from fedloom.tensors.lora import at_rank
 from fedloom_cli.main import main
-from tasks.classification.mixture import second_expert
 from tasks.data.images import open_image
 from tasks.data.rows.conversations import EARLIER_TURNS
 from tasks.instruction.chat_template import chat_template
 from tasks.instruction.prompts import Prompter
+from tasks.models.mixture import second_expert
 from tasks.predictor import save_predictor
 from tasks.registry import build_task
 from tests.support import labelled, reference, tiny

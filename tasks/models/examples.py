@@ -1,4 +1,4 @@
-"""A classifier's examples, and the outputs of frozen levels that are kept with them."""
+"""Rows as a network takes them, and the outputs of frozen levels that are kept with them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,19 @@ _PASS_TOKENS = 1024
 
 
 @dataclass(eq=False, slots=True)
-class Labelled:
+class Prepared:
     input: Any
-    label: int
+    target: Any
     length: int
     truncated: bool
     language: str | None
     block: "Block" = field(init=False, repr=False)
     place: int = field(init=False)  # in its block
+
+    @property
+    def label(self) -> int:
+        """A classifier's target."""
+        return int(self.target)
 
 
 @dataclass(eq=False, slots=True)
@@ -33,15 +38,15 @@ class Block:
     encodes each row by itself, so there every row is a block.
     """
 
-    examples: Sequence[Labelled]
-    levels: tuple[str, ...] = ()  # the digests of those that `logits` is the sum of
-    logits: torch.Tensor | None = None
+    examples: Sequence[Prepared]
+    levels: tuple[str, ...] = ()  # the digests of those that `outputs` is the sum of
+    outputs: torch.Tensor | None = None
 
 
-Run = Callable[[Tensors, Sequence[Labelled]], torch.Tensor]  # a level's logits for some examples
+Run = Callable[[Tensors, Sequence[Prepared]], torch.Tensor]  # a level's outputs for some examples
 
 
-def in_blocks(examples: list[Labelled]) -> list[Labelled]:
+def in_blocks(examples: list[Prepared]) -> list[Prepared]:
     for start in range(0, len(examples), _BLOCK_ROWS):
         block = Block(examples[start : start + _BLOCK_ROWS])
         for place, example in enumerate(block.examples):
@@ -50,7 +55,7 @@ def in_blocks(examples: list[Labelled]) -> list[Labelled]:
 
 
 def in_passes(
-    examples: Sequence[Labelled], run: Callable[[Sequence[Labelled]], torch.Tensor]
+    examples: Sequence[Prepared], run: Callable[[Sequence[Prepared]], torch.Tensor]
 ) -> torch.Tensor:
     parts = micro_batches([example.length for example in examples], _PASS_TOKENS)
     outputs = torch.cat([run([examples[index] for index in part]) for part in parts])
@@ -62,7 +67,7 @@ class FrozenLevels:
         self._levels = levels
         self._lasting = lasting
 
-    def logits(self, examples: Sequence[Labelled], run: Run) -> torch.Tensor | None:
+    def outputs(self, examples: Sequence[Prepared], run: Run) -> torch.Tensor | None:
         """Their sum. A lasting level meets each row only once."""
         if not self._levels:
             return None
@@ -73,13 +78,13 @@ class FrozenLevels:
     def _of_block(self, block: Block, run: Run) -> torch.Tensor:
         if block.levels != self._digests:
             known = len(block.levels) if self._digests[: len(block.levels)] == block.levels else 0
-            total = block.logits if known else None
+            total = block.outputs if known else None
             for level in self._levels[known:]:
-                logits = in_passes(block.examples, partial(run, level))
-                total = logits if total is None else total + logits
-            block.levels, block.logits = self._digests, total
-        assert block.logits is not None
-        return block.logits
+                outputs = in_passes(block.examples, partial(run, level))
+                total = outputs if total is None else total + outputs
+            block.levels, block.outputs = self._digests, total
+        assert block.outputs is not None
+        return block.outputs
 
     @cached_property
     def _digests(self) -> tuple[str, ...]:
