@@ -6,8 +6,7 @@ Name it in a recipe that lies beside this file, as task.kind = "own_task:Points"
 import torch
 from torch import nn
 
-from tasks.base import Row
-from tasks.classification.classifier import Classifier
+from fedloom_api.extensions import Classifier, Row
 
 
 class Points(Classifier):

@@ -3,6 +3,7 @@
 from client_app.methods import Action, steps
 from client_app.site import Answer, Site
 from fedloom.messages import Reply, Request
+from fedloom.recipe import Section
 from fedloom.scores import ACCURACY, Mean, Ratio
 from fedloom.scores.histogram import Histogram
 from fedloom.tensors import Snapshot, Tensors
@@ -11,7 +12,7 @@ from server_app.methods import Result, stages
 from strategies.base import RoundResult
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
-from tasks.base import Row
+from tasks.base import Columns, Row, Task
 from tasks.classification.classifier import Classifier
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Action",
     "Answer",
     "Classifier",
+    "Columns",
     "Histogram",
     "Job",
     "LoraFedAvg",
@@ -30,8 +32,10 @@ __all__ = [
     "Result",
     "RoundResult",
     "Row",
+    "Section",
     "Site",
     "Snapshot",
+    "Task",
     "Tensors",
     "stages",
     "steps",

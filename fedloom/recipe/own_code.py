@@ -48,7 +48,7 @@ class OpenSection(Section):
     def _only_own_code_adds_keys(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        is_open = is_import_path(str(table.get(cls.naming_key[1])))
+        is_open = cls.takes_own_keys(str(table.get(cls.naming_key[1])))
         if unknown := [
             InitErrorDetails(type="extra_forbidden", loc=(key,), input=table[key])
             for key in table
@@ -56,6 +56,10 @@ class OpenSection(Section):
         ]:
             raise ValidationError.from_exception_data(cls.__name__, unknown)
         return table
+
+    @classmethod
+    def takes_own_keys(cls, name: str) -> bool:
+        return is_import_path(name)
 
     @property
     def is_own(self) -> bool:
