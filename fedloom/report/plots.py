@@ -1,17 +1,23 @@
-"""The kinds of plot that pages are made of. None knows what it shows."""
+"""The kinds of plot that pages are made of. Each is returned as an image for a `Section`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
-import matplotlib
+import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_hex, to_rgb
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fedloom.report.figure import embedded
+from fedloom.scores import Score
 
 Pair = tuple[float, float]
 
@@ -22,21 +28,50 @@ _MARKERS = "os^Dv<>P"
 _STANDINGS = {"better": (BLUE, "o"), "unclear": (GREY, "s"), "worse": (RED, "v")}
 _BLUES = matplotlib.colormaps["Blues"]
 _MAX_LABELS = 30
+_STYLE = {
+    "text.parse_math": False,  # a site may be called $x^$
+    "svg.fonttype": "none",  # the browser has fonts for every script
+    "svg.hashsalt": "fedloom",  # the same job, the same page
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+}
+# One of these in a label, and a browser would show nothing of the plot.
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+_P = ParamSpec("_P")
 
 
-@embedded
-def changes(axes: Axes, pairs: Mapping[str, Pair], measure: str, ends: Sequence[str]) -> None:
+def _embedded(draw: Callable[Concatenate[Axes, _P], None]) -> Callable[_P, str]:
+    """Gives `draw` its axes, and returns what it drew as a data address."""
+
+    def as_address(*args: _P.args, **kwargs: _P.kwargs) -> str:
+        svg = io.StringIO()
+        with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = Figure((8, 3.8), layout="constrained")
+            draw(figure.subplots(), *args, **kwargs)
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+        content = _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", svg.getvalue())
+        return "data:image/svg+xml;base64," + base64.b64encode(content.encode()).decode()
+
+    return as_address
+
+
+@_embedded
+def changes(axes: Axes, pairs: Mapping[str, Pair], score: Score, ends: Sequence[str]) -> None:
     """A line for each name, between the two `ends`."""
     rows, (before, after) = range(len(pairs)), zip(*pairs.values(), strict=True)
     axes.hlines(rows, before, after, color=GREY, zorder=1)
     first = axes.scatter(before, rows, s=90, facecolor="white", edgecolor=GREY, linewidth=1.5)
     _legend(axes, {ends[0]: first, ends[1]: axes.scatter(after, rows, color=BLUE)})
-    _name_rows(axes, pairs, measure)
+    _name_rows(axes, pairs, _scale(axes.xaxis, score))
 
 
-@embedded
+@_embedded
 def intervals(
-    axes: Axes, found: Sequence[tuple[str, str, float | None, Pair]], measure: str
+    axes: Axes, found: Sequence[tuple[str, str, float | None, Pair]], score: Score
 ) -> None:
     """A row for each name, with its standing, its value if one may be shown, and its interval."""
     axes.axvline(0, color="black", linewidth=0.8)
@@ -47,21 +82,23 @@ def intervals(
             axes.hlines(rows, *zip(*ends, strict=True), color=colour, alpha=0.6)
             marks[standing] = axes.scatter(values, rows, s=22, color=colour, marker=marker)
     _legend(axes, marks)
-    _name_rows(axes, [name for name, *_ in found], measure)
+    _name_rows(axes, [name for name, *_ in found], f"gain in test {score}")
+    if score.percent:
+        axes.xaxis.set_major_formatter(PercentFormatter(1, symbol=" points"))
 
 
-@embedded
-def dots(axes: Axes, values: Mapping[str, Sequence[float]], measure: str) -> None:
+@_embedded
+def dots(axes: Axes, values: Mapping[str, Sequence[float]], score: Score) -> None:
     """A row of dots for each name, and a bar at their mean."""
     for row, own in enumerate(values.values()):
         # Steps of the golden ratio spread the dots evenly, and alike in every rebuild.
         heights = [row + 0.6 * ((0.5 + 0.618 * n) % 1 - 0.5) for n in range(len(own))]
         axes.scatter(own, heights, s=14, color=_series(row)["color"], alpha=0.6, linewidths=0)
         axes.vlines(fmean(own), row - 0.4, row + 0.4, color="black")
-    _name_rows(axes, values, measure, inches=0.43)
+    _name_rows(axes, values, _scale(axes.xaxis, score), inches=0.43)
 
 
-@embedded
+@_embedded
 def parts(axes: Axes, counts: Mapping[str, Pair], unit: str, names: Sequence[str]) -> None:
     """A bar within a bar for each name."""
     rows, (inner, outer) = range(len(counts)), zip(*counts.values(), strict=True)
@@ -70,7 +107,7 @@ def parts(axes: Axes, counts: Mapping[str, Pair], unit: str, names: Sequence[str
     _name_rows(axes, counts, unit)
 
 
-@embedded
+@_embedded
 def curves(
     axes: Axes, by_name: Mapping[str, Mapping[int, float]], measure: str, along: str = "round"
 ) -> None:
@@ -86,8 +123,8 @@ def curves(
     _legend(axes, lines if is_named else {}, beside=True)
 
 
-@embedded
-def clouds(axes: Axes, points: Mapping[str, Sequence[Pair]], x: str, y: str, flip: bool) -> None:
+@_embedded
+def clouds(axes: Axes, points: Mapping[str, Sequence[Pair]], score: Score, x: str, y: str) -> None:
     """Small marks for each name, and a large one at their mean. Lines cross at the first name's."""
     marks = {}
     for index, (name, own) in enumerate(points.items()):
@@ -99,12 +136,13 @@ def clouds(axes: Axes, points: Mapping[str, Sequence[Pair]], x: str, y: str, fli
             axes.axvline(mean[0], color=GREY, linewidth=0.8, linestyle="--", zorder=0)
             axes.axhline(mean[1], color=GREY, linewidth=0.8, linestyle="--", zorder=0)
     axes.set(xlabel=x, ylabel=y)
-    axes.xaxis.set_inverted(flip)
-    axes.yaxis.set_inverted(flip)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_inverted(score.sign < 0)  # so that better is always up and to the right
+        _scale(axis, score)
     _legend(axes, marks, beside=True)
 
 
-@embedded
+@_embedded
 def grid(
     axes: Axes,
     cells: Mapping[str, Sequence[tuple[str, str]]],
@@ -142,6 +180,13 @@ def shares(counts: Mapping[str, Mapping[str, int]]) -> str:
         row, total = [own.get(column, 0) for column in columns], max(1, sum(own.values()))
         cells[name] = [(to_hex(_BLUES(count / total)), f"{count:,}") for count in row]
     return grid(cells, columns, {})
+
+
+def _scale(axis: Axis, score: Score) -> str:
+    """Marks the axis in the score's format, and returns a label for it."""
+    if score.percent:
+        axis.set_major_formatter(PercentFormatter(1))
+    return f"{score.title} ({score.better} is better)"
 
 
 def _series(index: int) -> dict[str, Any]:

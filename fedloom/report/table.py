@@ -9,6 +9,8 @@ import rich.table
 
 from fedloom.report.wording import printable
 
+Row = Mapping[str, str]
+
 _NEVER_WRAP = 100_000  # characters: the text may go to a file, and a row must stay one line
 
 
@@ -20,12 +22,11 @@ class Table:
     left: int = 1  # so many columns hold words, and the others numbers
 
     @classmethod
-    def of(cls, rows: Sequence[Mapping[str, str]], left: int = 1) -> "Table":
-        """From rows that name their columns. What a row lacks is not available."""
+    def of(cls, rows: Sequence[Row], footer: Sequence[Row] = (), left: int = 1) -> "Table":
+        """From rows that name their columns, which therefore cannot be named by users."""
         header = list(dict.fromkeys(column for row in rows for column in row))
-        return cls(
-            header, [[row.get(column, "n/a") for column in header] for row in rows], (), left
-        )
+        body = [[row.get(column, "n/a") for column in header] for row in rows]
+        return cls(header, body, [[row.get(c, "") for c in header] for row in footer], left)
 
     def text(self) -> str:
         grid = rich.table.Table.grid(padding=(0, 2))

@@ -7,10 +7,10 @@ from fedloom.privacy.budget import SCORE, mean_bound, plan_statistics
 from fedloom.privacy.noisy_means import NoisyMean, units_needed
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
+from fedloom.report.table import Table
 from fedloom.report.wording import counted
 from fedloom.scores import Mean
 from fedloom.scores.job import guess_of, scores_of
-from server_app.report.text import aligned
 
 _SOME_SIZES = (20, 100, 1000, 10_000)
 _MAX_SITES = 12
@@ -51,7 +51,7 @@ def forecast(recipe: Recipe, terms: Terms, test_units: Mapping[str, int] | None)
     near = f"{share:.0%}" if score.percent else f"{share * score.ceiling:g}"
     yield f"\nWhat can be measured of the test {score}, near {near}:"
     header = ["", "Test units", "95% interval", "Least measurable change"]
-    yield from (f"  {line}" for line in aligned([header, *rows]))
+    yield from (f"  {line}" for line in Table(header, rows).text().splitlines())
     needed = counted(math.ceil(units_needed(noises[0])), "test unit")
     yield (
         f"A site needs about {needed} for a score, and a smaller change than the least is shown as "

@@ -5,48 +5,29 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fedloom.report.wording import counted
+from fedloom.report.table import Row, Table
+from fedloom.report.wording import counted, number
+from fedloom.scores import Score
+from fedloom.scores.job import recorded_scores
 from fedloom_api.studies.method_verdicts import TAIL
 from fedloom_api.studies.paired import ALPHA
 from fedloom_api.studies.site_verdicts import GUESS, START, Finding, SiteVerdicts, tally
-from server_app.outputs.estimates import Estimate, direction, is_within_noise
-from server_app.report.text import aligned, number
+from server_app.report.text import gain_text, shown
 
 Record = dict[str, Any]
 
 _MAX_ROWS = 25
 
 
-def amount(difference: float, score: str) -> str:
-    """The size of a difference, as people say it."""
-    size = abs(difference)
-    return f"{size:.3f}" if direction(score) < 0 else f"{100 * size:.1f} points"
-
-
-def with_interval(estimate: Estimate | None, sign: str = "") -> str:
-    if estimate is None:
-        return "n/a"
-    if estimate.interval is None:
-        return f"{estimate.value:{sign}.3f}"
-    low, high = estimate.interval
-    return f"{estimate.value:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
-
-
-def gain_text(gained: Estimate | None) -> str:
-    if gained and gained.interval and is_within_noise(gained):
-        return "not measurable ({:+.3f} to {:+.3f})".format(*gained.interval)
-    return with_interval(gained, "+")
-
-
-def change(comparison: Record, score: str, statistic: str) -> str:
-    test = comparison["scores"][score][statistic]
+def change(comparison: Record, score: Score, statistic: str) -> str:
+    test = comparison["scores"][score.name][statistic]
     is_clear, gain = test["p_holm"] <= ALPHA, test["gain"]
     if comparison.get("noised") and not is_clear:
         return "not measurable"
     if not gain:
         return "the same"
     doubt = "" if is_clear else " (could be chance)"
-    return f"{amount(gain, score)} {'worse' if gain < 0 else 'better'}{doubt}"
+    return f"{score.amount(gain)} {'worse' if gain < 0 else 'better'}{doubt}"
 
 
 def idle_classifiers(cells: Sequence[Record]) -> list[str]:
@@ -63,7 +44,7 @@ def idle_classifiers(cells: Sequence[Record]) -> list[str]:
     ]
 
 
-def method_sentence(one: Record, score: str) -> str:
+def method_sentence(one: Record, score: Score) -> str:
     return (
         f"{one['method']} against {one['baseline']}: {one['verdict']}. {one['text']} "
         f"Mean: {change(one, score, 'mean')}. Worst tenth: {change(one, score, TAIL)}."
@@ -103,19 +84,22 @@ def verdicts_text(verdicts: SiteVerdicts) -> str:
     lines += [*verdicts.notes, ""] * bool(verdicts.notes)
     for candidate in verdicts.candidates:
         floor = GUESS if GUESS in verdicts.roles else START
-        shown = list(dict.fromkeys([floor, verdicts.baseline, candidate]))
+        names = list(dict.fromkeys([floor, verdicts.baseline, candidate]))
         findings = worst_first(verdicts.findings, candidate)
         rows = [
             [
                 str(finding.subject),
                 finding.standing(candidate),
-                gain_text(finding.gains[candidate]),
-                *(number(s.value if (s := finding.scores[name]) else None) for name in shown),
+                gain_text(verdicts.score, finding.gains[candidate]),
+                *(
+                    verdicts.score.shown(s.value) if (s := finding.scores[n]) else "n/a"
+                    for n in names
+                ),
             ]
             for finding in [*findings[:_MAX_ROWS], verdicts.overall]
         ]
-        head = [f"Test {verdicts.score}", "verdict", "gain (95% interval)", *shown]
-        lines += [site_sentence(verdicts, candidate), "", *aligned([head, *rows], left=2, gap=2)]
+        head = [f"Test {verdicts.score}", "Verdict", "Gain (95% interval)", *names]
+        lines += [site_sentence(verdicts, candidate), "", Table(head, rows, left=2).text()]
         if (more := len(findings) - _MAX_ROWS) > 0:
             lines.append(f"{more} more gained at least as much; --json lists all.")
         lines.append("")
@@ -127,32 +111,38 @@ def closing_text(summary: Record) -> str:
         if any(cell.get("noised") for cell in summary["cells"]):
             return "No difference is measurable: every site's test scores are all privacy noise."
         return "No run has any scores."
-    main, *others = summary["scores"]
-    better = "higher" if direction(main) > 0 else "lower"
+    main, *others = (recorded_scores(summary)[name] for name in summary["scores"])
     lines = ["", *idle_classifiers(summary["cells"])]
-    lines += [f"Test {main} over the sites ({better} is better), as means over replicates."]
+    lines += [f"Test {main} over the sites ({main.better} is better), as means over replicates."]
     if any(cell.get("noised") for cell in summary["cells"]):
         lines.append("They carry privacy noise, and leave out sites whose scores are nothing else.")
     for partition in dict.fromkeys(entry["partition"] for entry in summary["methods"]):
-        head = [partition, "runs", "mean", "worst tenth", "worst", *others]
         rows = [_row(e, main, others) for e in summary["methods"] if e["partition"] == partition]
-        lines += ["", *aligned([[*head, "models", "steps", "MB sent"], *rows], gap=2)]
+        lines += ["", Table.of(rows).text()]
         compared = [one for one in summary["comparisons"] if one["partition"] == partition]
         lines += [""] * bool(compared) + [f"  {method_sentence(one, main)}" for one in compared]
     return "\n".join(lines)
 
 
-def _row(entry: Record, main: str, others: Sequence[str]) -> list[str]:
-    def score(name: str, statistic: str) -> str:
-        return number(((entry["scores"] or {}).get(name) or {}).get(statistic))
+def _row(entry: Record, main: Score, others: Sequence[Score]) -> Row:
+    def cell(score: Score, statistic: str) -> str:
+        return shown(score, ((entry["scores"] or {}).get(score.name) or {}).get(statistic))
 
+    return {
+        f"Partition {entry['partition']}": entry["method"],
+        "Runs": str(entry["replicates"]),
+        "Mean": cell(main, "mean"),
+        "Worst tenth": cell(main, TAIL),
+        "Worst": cell(main, "worst"),
+        **{f"Mean {score}": cell(score, "mean") for score in others},
+        **(cost_cells(entry) if entry["cost"] else {}),
+    }
+
+
+def cost_cells(entry: Record) -> Row:
     cost = entry["cost"]
-    return [
-        entry["method"],
-        str(entry["replicates"]),
-        *(score(main, statistic) for statistic in ("mean", "worst_tenth", "worst")),
-        *(score(name, "mean") for name in others),
-        "n/a" if entry["models"] is None else f"{entry['models']:.1f}",
-        f"{cost['steps']:,.0f}" if cost else "n/a",
-        f"{(cost['bytes_up'] + cost['bytes_down']) / 1e6:,.1f}" if cost else "n/a",
-    ]
+    return {
+        "Models": number(entry["models"], ".1f"),
+        "Steps": f"{cost['steps']:,.0f}",
+        "MB sent": f"{(cost['bytes_up'] + cost['bytes_down']) / 1e6:,.1f}",
+    }

@@ -92,14 +92,14 @@ def evaluate(folder: Path, kit: Path | None, overrides: tuple[str, ...], as_json
     """Compare a job's synthetic text with real rows."""
     require_extras("fedloom evaluate", "synthetic-text")
     from fedloom_api.checks import synthetic_text
-    from server_app.report.text import aligned, comparison
+    from server_app.report.text import comparison
 
     found = synthetic_text.evaluate(folder, kit, overrides)
     if as_json:
         print(json.dumps(found, indent=2, ensure_ascii=False))
         return
     copies = found.pop("copied_texts")
-    say(*aligned(comparison(found)), "", "These figures are exact, and so not private.")
+    say(comparison(found).text(), "", "These figures are exact, and so not private.")
     if copies:
         say(f"{counted(len(copies), 'synthetic text')} with the words of a training row:")
         say(*(f"  {text}" for text in copies[:_SHOWN]))

@@ -1,63 +1,53 @@
 """The report's privacy section: what the guarantee is, and what it covers."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from fedloom.recipe import Recipe
-from server_app.report.sections import Json, Section, Table
-from server_app.report.text import number
-
-_HEADER = [
-    "Site",
-    "Unit",
-    "Epsilon, this job",
-    "Epsilon, all jobs",
-    "Delta",
-    "Cap",
-    "Noise",
-    "Sample rate",
-    "Public splits",
-]
+from fedloom.report.page import Section
+from fedloom.report.table import Row, Table
+from fedloom.report.wording import number
+from server_app.outputs.stored import StoredJob
 
 
-def privacy(recipe: Recipe, summary: Json) -> Iterator[Section]:
-    if recipe.privacy is None:
+def guarantee(job: StoredJob) -> Iterator[Section]:
+    has_trained = job.summary["cost"]["steps"] > 0
+    if job.recipe.privacy is None:
+        seen = "updates, row counts and losses, and the result can memorise rows"
         yield Section(
             "Privacy",
-            "This job was not differentially private. The coordinator saw each site's updates, "
-            "row counts and losses, and the result can memorise rows.",
+            "This job was not differentially private. The coordinator saw each site's "
+            f"{seen if has_trained else 'row counts and exact scores'}.",
         )
         return
-    spends = {name: site["privacy"] for name, site in summary["sites"].items()}
-    public = any(spend["public_splits"] for spend in spends.values() if spend)
+    spends = {name: site["privacy"] for name, site in job.summary["sites"].items()}
     held_out = (
         "Rows in a split that a site declared public are not covered, and their scores are exact. "
         "All other losses and scores are noised and charged"
-        if public
+        if any(spend["public_splits"] for spend in spends.values() if spend)
         else "No split was declared public, so all losses and scores here are noised and charged"
     )
-    if summary.get("synthetic", {}).get("evaluation"):
+    if job.summary.get("synthetic", {}).get("evaluation"):
         held_out += ", except for the comparison with real rows, which only a simulation can make"
+    rows = [{"Site": name, **(_cells(spend) if spend else {})} for name, spend in spends.items()]
     yield Section(
         "Privacy",
-        "Each site added its own full noise, and trained only by DP-SGD. Its epsilon bounds what "
-        "all its replies together can tell, even to the coordinator, about one unit being added to "
-        "or removed from its data. That covers its updates, counts and votes, its size, its "
-        f"decisions and the job's result. {held_out}. Token counts, training losses and timings "
-        "were withheld. Not covered: when a reply arrived, and whether a site failed.",
-        table=Table(_HEADER, [[name, *_cells(spend)] for name, spend in spends.items()]),
+        f"Each site added its own full noise{', and trained only by DP-SGD' * has_trained}. Its "
+        "epsilon bounds what all its replies together can tell, even to the coordinator, about one "
+        "unit being added to or removed from its data. That covers its updates, counts and votes, "
+        f"its size, its decisions and the job's result. {held_out}. Token counts, training losses "
+        "and timings were withheld. Not covered: when a reply arrived, and whether a site failed.",
+        table=Table.of(rows),
     )
 
 
-def _cells(spend: Json | None) -> list[str]:
-    if spend is None:
-        return ["n/a"] * (len(_HEADER) - 1)
-    return [
-        spend["unit"] or "row",
-        number(spend["job_epsilon"]),
-        "unbounded" if spend["epsilon"] is None else number(spend["epsilon"]),
-        f"{spend['delta']:g}",
-        f"{spend['epsilon_cap']:g}" if spend["epsilon_cap"] else "none",
-        f"{spend['noise_multiplier']:g}",
-        f"{spend['sample_rate']:.3g}",
-        ", ".join(spend["public_splits"]) or "none",
-    ]
+def _cells(spend: dict[str, Any]) -> Row:
+    return {
+        "Unit": spend["unit"] or "row",
+        "Epsilon, this job": number(spend["job_epsilon"]),
+        "Epsilon, all jobs": "unbounded" if spend["epsilon"] is None else number(spend["epsilon"]),
+        "Delta": f"{spend['delta']:g}",
+        "Cap": f"{spend['epsilon_cap']:g}" if spend["epsilon_cap"] else "none",
+        "Noise": number(spend["noise_multiplier"], "g"),
+        "Sample rate": number(spend["sample_rate"], ".3g"),
+        "Public splits": ", ".join(spend["public_splits"]) or "none",
+    }

@@ -1,19 +1,16 @@
-"""A job's figures as text and small tables, for the terminal and the report."""
+"""A job's closing text, and the sentences and tables that its page shares with it."""
 
-from collections.abc import Iterator, Sequence
-from itertools import starmap
+from collections.abc import Mapping
 from typing import Any
 
-from fedloom.recipe.loading import load_recipe
-from fedloom.report.wording import counted, listed
+from fedloom.report.table import Row, Table
+from fedloom.report.wording import counted, listed, number
+from fedloom.scores import BUILT_IN, Score
 from server_app.outputs.curves import RISING_LOSS
-from server_app.outputs.estimates import Estimate, direction
+from server_app.outputs.estimates import Estimate, is_within_noise
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.outcome import Comparison, Outcome
-
-Json = dict[str, Any]
-
-ALL_ROWS = "all rows"
+from server_app.outputs.stored import StoredJob
 
 _SETS = {
     "synthetic": "Synthetic",
@@ -21,30 +18,62 @@ _SETS = {
     "pool": "Whole pool",
     "real": "Real rows",
 }
-_MEASURES = {
-    "accuracy": "Accuracy",
-    "macro_f1": "Macro-F1",
-    "mauve": "MAUVE",
-    "entity_f1": "Entity F1",
-    "code_distance": "Code distance",
-    "copied": "Copied",
-    "partly_copied": "Partly copied",
-}
+_TITLES = {"mauve": "MAUVE", "entity_f1": "Entity F1"}  # where the name alone makes a poor one
 
 
-def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"
+def closing_text(output: OutputFolder) -> str:
+    job = StoredJob(output)
+    summary, outcome, cost = job.summary, job.outcome, job.summary["cost"]
+    lines = ["", headline(job), ""]
+    if evaluation := summary.get("synthetic", {}).get("evaluation"):
+        lines.append(comparison(evaluation).text())
+    else:
+        languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
+        named = [*(languages or outcome.sites).items(), ("all rows", outcome.overall)]
+        rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
+        lines += [Table.of(rows).text(), *score_notes(outcome)]
+    lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
+    if cost["steps"]:
+        saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
+        tokens = f", {count:,} tokens" if (count := counted_tokens(job)) else ""
+        lines.append(
+            f"{counted(summary['rounds'], 'round')}, {cost['steps']:,} steps{saved}{tokens}."
+        )
+    if spent := largest_epsilon(job, "job_epsilon"):
+        in_all = largest_epsilon(job, "epsilon")
+        lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
+    places = {
+        "Adapter:": output.path / "adapter",
+        "Model:": output.path / "model",
+        "Text:": output.synthetic,
+    }
+    held = [f"{name:<8} {path}" for name, path in places.items() if path.exists()]
+    if not held and cost["steps"]:
+        held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]
+    return "\n".join([*lines, *held, f"Report:  {output.report}"])
 
 
-def score_header(outcome: Outcome) -> list[str]:
-    if outcome.against_commonest:
-        return ["commonest label", "result", "gain"]
-    return ["before", "after", "change"]
+def headline(job: StoredJob) -> str:
+    if job.summary["status"] != "completed":
+        return f"This job has not finished. Its status is: {job.summary['status']}."
+    if not (facts := job.summary.get("synthetic")):
+        return job.outcome.headline()
+    made = f"{facts['rows']:,} synthetic texts, chosen from {facts['pool']:,}."
+    score, sets = job.scores.main, facts["evaluation"]
+    if not sets or sets["synthetic"].get(score.name) is None:
+        return made
+    chosen, others = (score.shown(sets[n][score.name], rough=True) for n in ("synthetic", "random"))
+    return f"{made} They teach a classifier {chosen} {score}, and as many unchosen ones {others}."
 
 
-def score_cells(one: Comparison) -> list[str]:
+def score_cells(outcome: Outcome, one: Comparison) -> Row:
     """The reference, the result and the change. A noised score comes with its interval."""
-    return [_score(one.reference), _score(one.result), _change(one)]
+    reference, result = _cell(one.score, one.reference), _cell(one.score, one.result)
+    if not outcome.against_commonest:
+        return {"Before": reference, "After": result, "Change": _change(one)}
+    if one.score == outcome.score:
+        return {"Commonest label": reference, "Result": result, "Gain": _change(one)}
+    return {"Result": result}  # a new head's scores are no reference
 
 
 def score_notes(outcome: Outcome) -> list[str]:
@@ -55,10 +84,32 @@ def score_notes(outcome: Outcome) -> list[str]:
     return notes
 
 
-def _score(one: Estimate | None) -> str:
-    if one and one.is_noised and one.interval:
-        return f"{one.value:.2f} ({one.interval[0]:.2f} to {one.interval[1]:.2f})"
-    return number(one.value if one else None)
+def shown(score: Score, value: float | None) -> str:
+    return "n/a" if value is None else score.shown(value)
+
+
+def with_interval(score: Score, one: Estimate | None, rough: bool = False) -> str:
+    if one is None or one.interval is None:
+        return shown(score, one.value if one else None)
+    return "{} ({} to {})".format(*(score.shown(x, rough) for x in (one.value, *one.interval)))
+
+
+def gain_text(score: Score, gain: Estimate | None) -> str:
+    if gain is None:
+        return "n/a"
+    size = "not measurable" if is_within_noise(gain) else _signed(score, gain.value)
+    ends = [_signed(score, end).split()[0] for end in gain.interval or ()]  # without the unit
+    return f"{size} ({' to '.join(ends)})" if ends else size
+
+
+def _signed(score: Score, difference: float) -> str:
+    return ("-" if difference < 0 else "+") + score.amount(difference)
+
+
+def _cell(score: Score, one: Estimate | None) -> str:
+    if one and not one.is_noised:
+        return score.shown(one.value)
+    return with_interval(score, one, rough=True)
 
 
 def _change(one: Comparison) -> str:
@@ -66,74 +117,36 @@ def _change(one: Comparison) -> str:
         return "not measurable" if one.is_noised else "n/a"
     if one.verdict == "not measurable":
         return one.verdict
-    difference = one.gain.value * direction(one.score) + 0.0  # which turns -0 into 0
-    is_relative = one.score != "accuracy" and one.reference.value
-    shown = f"{difference / one.reference.value:+.1%}" if is_relative else f"{difference:+.3f}"
-    return f"{shown} (could be chance)" if one.verdict == "unclear" and difference else shown
+    difference = one.gain.value * one.score.sign + 0.0  # which turns -0 into 0
+    text = _signed(one.score, difference)
+    if not one.score.percent and one.reference.value > 0:
+        text = f"{difference / one.reference.value:+.1%}"
+    return f"{text} (could be chance)" if one.verdict == "unclear" and difference else text
 
 
-def comparison(evaluation: Json) -> list[list[str]]:
-    """Synthetic text beside its yardsticks, as a table with its header."""
-    measures = [name for name in _MEASURES if name in evaluation["synthetic"]]
+def comparison(evaluation: Mapping[str, Any]) -> Table:
+    """Synthetic text beside its yardsticks."""
+    names = sorted(evaluation["synthetic"], key=lambda name: name not in BUILT_IN)
     rows = [
-        [title, f"{scores['rows']:,}", *(number(scores.get(name)) for name in measures)]
+        {"Learnt from": title, "Texts": f"{own['rows']:,}"}
+        | dict(_measure(name, own.get(name)) for name in names if name != "rows")
         for key, title in _SETS.items()
-        if (scores := evaluation.get(key))
+        if (own := evaluation.get(key))
     ]
-    return [["Learnt from", "Texts", *(_MEASURES[name] for name in measures)], *rows]
+    return Table.of(rows)
 
 
-def aligned(rows: Sequence[Sequence[str]], left: int = 1, gap: int = 3) -> list[str]:
-    """The first `left` columns hold words, and the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(column: int, cell: str) -> str:
-        return cell.ljust(widths[column]) if column < left else cell.rjust(widths[column])
-
-    return [(" " * gap).join(starmap(padded, enumerate(row))).rstrip() for row in rows]
+def _measure(name: str, value: float | None) -> tuple[str, str]:
+    if score := BUILT_IN.get(name):
+        return score.title, shown(score, value)
+    return _TITLES.get(name, name.replace("_", " ").capitalize()), number(value)
 
 
-def spends_of(summary: Json) -> list[Json]:
-    return [site["privacy"] for site in summary["sites"].values() if site["privacy"]]
+def counted_tokens(job: StoredJob) -> int | None:
+    """A task that reads no text counts its rows there."""
+    return job.summary["cost"]["tokens"] if (job.output.path / "adapter").exists() else None
 
 
-def largest_epsilon(spends: list[Json]) -> str:
-    totals = [spend["epsilon"] for spend in spends]
-    return "unbounded" if None in totals else number(max(totals))
-
-
-def closing_text(output: OutputFolder) -> str:
-    summary = output.read_summary()
-    evaluation = summary.get("synthetic", {}).get("evaluation")
-    outcome = Outcome(load_recipe(output.recipe), list(summary["sites"]), output.read_metrics())
-    scores = aligned(comparison(evaluation)) if evaluation else _scores(outcome)
-    if "synthetic" not in summary:
-        scores = [outcome.headline(), "", *scores]
-    scores += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)]
-    cost = summary["cost"]
-    saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
-    work = f"{cost['steps']:,} steps{saved}"
-    if cost["tokens"] is not None and (output.path / "adapter").exists():
-        work += f", {cost['tokens']:,} tokens"
-    if spends := spends_of(summary):
-        this_job, all_jobs = number(max(s["job_epsilon"] for s in spends)), largest_epsilon(spends)
-        work += f".\nLargest epsilon at a site: {this_job} in this job, {all_jobs} in all its jobs"
-    lines = ["", *scores, "", f"{counted(summary['rounds'], 'round')}, {work}."]
-    return "\n".join([*lines, *_results(output, summary), f"Report:  {output.report}"])
-
-
-def _scores(outcome: Outcome) -> list[str]:
-    languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
-    named = [*(languages or outcome.sites).items(), (ALL_ROWS, outcome.overall)]
-    header = [f"Test {outcome.score}", *score_header(outcome)]
-    rows = [[name, *score_cells(one)] for name, one in named]
-    return [*aligned([header, *rows]), *score_notes(outcome)]
-
-
-def _results(output: OutputFolder, summary: Json) -> Iterator[str]:
-    held = [name for name in ("adapter", "model") if (output.path / name).exists()]
-    yield from (f"{name.capitalize() + ':':<8} {output.path / name}" for name in held)
-    if "synthetic" in summary:
-        yield f"Text:    {output.synthetic}"
-    elif not held:
-        yield f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."
+def largest_epsilon(job: StoredJob, key: str) -> str | None:
+    totals = [site["privacy"][key] for site in job.summary["sites"].values() if site["privacy"]]
+    return "unbounded" if None in totals else number(max(totals)) if totals else None

@@ -1,99 +1,86 @@
 """Writes one page that needs no network and no other file, with the verdict first."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedloom.errors import InputError
 from fedloom.recipe.loading import differences
+from fedloom.report.page import Page, Section
 from fedloom.report.wording import counted
-from fedloom.storage.files import write_atomically
+from fedloom_api.studies import text
 from fedloom_api.studies.compared_jobs import Question, judge_study
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.report import methods, sites
 from fedloom_api.studies.site_verdicts import SiteVerdicts, tally
-from fedloom_api.studies.text import (
-    baseline_words,
-    idle_classifiers,
-    site_sentence,
-    withholding_note,
-)
-from server_app.report.sections import Json, Section
-from server_app.report.template import render
 
 _WARNINGS_SHOWN = 8
 
 
 def write_study_report(folder: StudyFolder) -> None:
     summary = folder.read_summary()
-    every = (methods.Results(folder, summary, partition) for partition in summary["partitions"])
-    results = [one for one in every if one.of("methods")]
+    cells, names = summary["cells"], summary["partitions"]
+    partitions = [one for n in names if (one := methods.Partition(folder, summary, n)).methods]
     by_site = {verdicts.partition: verdicts for verdicts in judge_study(folder, Question())}
-
-    sections: list[Section] = []
-    for one in results:
-        sections += methods.verdict(one)
-        sections += sites.overview(by_site[one.partition], one.suffix)
-    for part in (
+    parts: list[Callable[[methods.Partition], Iterable[Section]]] = [
+        lambda one: [*methods.verdict(one), *sites.overview(by_site[one.name])],
         methods.mean_and_tail,
         methods.spread_of_sites,
-        methods.partition_map,
+        methods.composition,
         methods.learning_curves,
         methods.cost,
-    ):
-        sections += [section for one in results for section in part(one)]
-    for one in results:
-        sections += methods.statistics(one)
-        sections += sites.details(by_site[one.partition], one.suffix, folded=True)
-
-    cells = summary["cells"]
-    page = render(
+        methods.statistics,
+        lambda one: [replace(section, folded=True) for section in sites.details(by_site[one.name])],
+    ]
+    sections = [
+        replace(section, title=f"{section.title} ({one.name})") if len(names) > 1 else section
+        for part in parts
+        for one in partitions
+        for section in part(one)
+    ]
+    Page(
         subject=f"the study {summary['study']}",
         headline=_headline(summary),
-        figures={
+        facts={
             "Methods": str(len({cell["method"] for cell in cells})),
-            "Partitions": str(len(summary["partitions"])),
+            "Partitions": str(len(names)),
             "Replicates": str(len({cell["replicate"] for cell in cells})),
             "Runs finished": f"{sum(c['status'] == 'completed' for c in cells)} of {len(cells)}",
         },
-        warnings=[*idle_classifiers(cells), *_warnings(cells)],
-        sections=sections,
-        recipe=_settings(results),
-    )
-    write_atomically(folder.report, page)
+        warnings=[*text.idle_classifiers(cells), *_warnings(cells)],
+        sections=sorted(sections, key=lambda section: section.folded),
+        recipe=_settings(partitions),
+    ).write(folder.report)
 
 
 def write_verdict_report(
     path: Path, verdicts: Sequence[SiteVerdicts], breaches: Sequence[str]
 ) -> None:
-    def suffix(one: SiteVerdicts) -> str:
-        return methods.suffix(one.partition if len(verdicts) > 1 else None)
-
     first = verdicts[0]
-    headline = site_sentence(first, first.candidates[0])
+    headline = text.site_sentence(first, first.candidates[0])
     if len(verdicts) > 1 or len(first.candidates) > 1:
         harmful = {c for one in verdicts for c in one.candidates if tally(one.findings, c)["worse"]}
         who = f"Under {_listed(sorted(harmful))}, some are" if harmful else "Nobody is"
-        headline = f"{who} clearly worse off than {baseline_words(first)}."
-    notes = [note for one in verdicts for note in (*one.notes, *withholding_note(one))]
-    page = render(
-        subject="a verdict for each site",
-        headline=headline if first.sites else first.notes[0],
-        figures={},
-        warnings=[*breaches, *dict.fromkeys(notes)],
-        sections=[
-            *(s for one in verdicts for s in sites.overview(one, suffix(one))),
-            *(s for one in verdicts for s in sites.details(one, suffix(one), len(verdicts) > 1)),
-        ],
-        recipe="",
-    )
+        headline = f"{who} clearly worse off than {text.baseline_words(first)}."
+    notes = [note for one in verdicts for note in (*one.notes, *text.withholding_note(one))]
+    sections = [
+        replace(section, title=f"{section.title} ({one.partition})", folded=part is sites.details)
+        if len(verdicts) > 1
+        else section
+        for part in (sites.overview, sites.details)
+        for one in verdicts
+        for section in part(one)
+    ]
+    headline = headline if first.sites else first.notes[0]
+    warnings = [*breaches, *dict.fromkeys(notes)]
     try:
-        write_atomically(path, page)
+        Page("a verdict for each site", headline, warnings, sections).write(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _headline(summary: Json) -> str:
+def _headline(summary: text.Record) -> str:
     compared, baseline = summary["comparisons"], summary["baseline"]
     if summary["status"] == "running":
         return "This study has not finished, so it has no verdict yet."
@@ -118,7 +105,7 @@ def _headline(summary: Json) -> str:
     )
 
 
-def _warnings(cells: Sequence[Json]) -> list[str]:
+def _warnings(cells: Sequence[text.Record]) -> list[str]:
     found: Counter[str] = Counter()
     for cell in cells:
         place = f"{cell['method']} on {cell['partition']}"
@@ -132,9 +119,9 @@ def _warnings(cells: Sequence[Json]) -> list[str]:
     return lines[:_WARNINGS_SHOWN] + [f"summary.json has {more} more."] * (more > 0)
 
 
-def _settings(results: Sequence[methods.Results]) -> str:
+def _settings(partitions: Sequence[methods.Partition]) -> str:
     """One run's recipe, and how each method and partition departs from it."""
-    firsts = {f"{m} on {one.partition}": jobs[0] for one in results for m, jobs in one.jobs.items()}
+    firsts = {f"{m} on {one.name}": jobs[0] for one in partitions for m, jobs in one.jobs.items()}
     if not firsts:
         return ""
     (name, base), *others = firsts.items()

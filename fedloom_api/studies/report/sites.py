@@ -2,75 +2,76 @@
 
 from collections.abc import Iterator
 
-from fedloom_api.studies.report import plots
+from fedloom.report import plots
+from fedloom.report.page import Section
+from fedloom.report.table import Table
 from fedloom_api.studies.site_verdicts import GUESS, START, SiteVerdicts, tally
-from fedloom_api.studies.text import baseline_words, with_interval, worst_first
-from server_app.outputs.estimates import Estimate, Standing
-from server_app.report.sections import Section, Table
-
-_STANDINGS: tuple[Standing, ...] = ("better", "unclear", "worse", "no score")
+from fedloom_api.studies.text import baseline_words, worst_first
+from server_app.outputs.estimates import Estimate, is_within_noise
+from server_app.report.text import with_interval
 
 
-def overview(verdicts: SiteVerdicts, suffix: str) -> Iterator[Section]:
+def overview(verdicts: SiteVerdicts) -> Iterator[Section]:
     if not verdicts.sites:
         return
     rows = []
     for candidate in verdicts.candidates:
         counts = tally(verdicts.sites, candidate)
-        subgroups = [str(tally(verdicts.subgroups, candidate)["worse"])] * bool(verdicts.subgroups)
-        rows.append(
-            [_titled(verdicts, candidate), *(str(counts[s]) for s in _STANDINGS), *subgroups]
-        )
-    header = ["Method", "Better off", "Unclear", "Worse off", "No score"]
+        row = {
+            "Method": _titled(verdicts, candidate),
+            "Better off": str(counts["better"]),
+            "Unclear": str(counts["unclear"]),
+            "Worse off": str(counts["worse"]),
+            "No score": str(counts["no score"]),
+        }
+        if verdicts.subgroups:
+            row["Subgroups worse off"] = str(tally(verdicts.subgroups, candidate)["worse"])
+        rows.append(row)
     is_redrawn = any(finding.subject.replicate is not None for finding in verdicts.sites)
     yield Section(
-        f"Is each site better off than {baseline_words(verdicts)}?{suffix}",
+        f"Is each site better off than {baseline_words(verdicts)}?",
         f"Sites by their test {verdicts.score}. Unclear means that a site has too few test rows to "
         "tell its difference from chance. Where nothing differs, chance alone can still put about "
         "one site in 40 among the better off, and as many among the worse off."
         + " Each replicate draws other sites, and all of them are counted."
         * is_redrawn,
-        table=Table(header + ["Subgroups worse off"] * bool(verdicts.subgroups), rows),
+        table=Table.of(rows),
     )
 
 
-def details(verdicts: SiteVerdicts, suffix: str, folded: bool) -> Iterator[Section]:
+def details(verdicts: SiteVerdicts) -> Iterator[Section]:
     for candidate in verdicts.candidates:
         found = [
-            (str(finding.subject), change, finding.standing(candidate))
+            (str(finding.subject), finding.standing(candidate), *_drawn(change))
             for finding in [*worst_first(verdicts.findings, candidate), verdicts.overall]
             if (change := finding.gains[candidate])
         ]
         if found:
             yield Section(
-                f"Who gains with {candidate}{suffix}",
+                f"Who gains with {candidate}",
                 f"Right of the line is better than {baseline_words(verdicts)}. Bars are 95% "
                 "intervals.",
-                plots.gains(found, f"gain in test {verdicts.score}"),
-                folded=folded,
+                plots.intervals(found, verdicts.score),
             )
-    for noun, findings in (
-        ("Site", [*verdicts.sites, verdicts.overall]),
-        ("Subgroup", verdicts.subgroups),
-    ):
-        if findings:
+    names = list(verdicts.roles)
+    subjects = {"Site": [*verdicts.sites, verdicts.overall], "Subgroup": verdicts.subgroups}
+    for noun, findings in subjects.items():
+        rows = [
+            [str(one.subject)]
+            + [with_interval(verdicts.score, one.scores[n]).replace(" (", "\n(") for n in names]
+            for one in findings
+        ]
+        if rows:
             yield Section(
-                f"Test {verdicts.score} of every {noun.lower()}{suffix}",
-                "With 95% intervals.",
-                table=Table(
-                    [noun, *(_titled(verdicts, name) for name in verdicts.roles)],
-                    [
-                        [str(f.subject), *(_on_two_lines(f.scores[n]) for n in verdicts.roles)]
-                        for f in findings
-                    ],
-                    is_prose=True,
-                ),
-                folded=folded,
+                f"Test {verdicts.score} of every {noun.lower()}",
+                f"{verdicts.score.description} In brackets are 95% intervals.",
+                table=Table([noun, *(_titled(verdicts, name) for name in names)], rows),
             )
 
 
-def _on_two_lines(estimate: Estimate | None) -> str:
-    return with_interval(estimate).replace(" (", "\n(")
+def _drawn(gain: Estimate) -> tuple[float | None, plots.Pair]:
+    """A gain within its noise has a bar and no mark."""
+    return None if is_within_noise(gain) else gain.value, gain.interval or (gain.value, gain.value)
 
 
 def _titled(verdicts: SiteVerdicts, name: str) -> str:

@@ -174,7 +174,7 @@ def test_a_private_and_a_plain_job_show_what_privacy_cost(job, capsys, tmp_path,
     first, *others = capsys.readouterr().out.splitlines()
     assert first.startswith(f"Privacy at epsilon 8 (private against plain) {words}")
     assert first in Page(tmp_path).texts
-    assert ("-0.100" in "".join(others)) == (noise == 0.005)
+    assert ("-10.0 points" in "".join(others)) == (noise == 0.005)
     assert main(["verdict", private, plain, "--baseline=private"]) == 0
     assert words in capsys.readouterr().out
 

@@ -1,0 +1,93 @@
+"""The sections on a job's test scores, none of which they know by name."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedloom.report import plots
+from fedloom.report.page import Section
+from fedloom.report.table import Table
+from fedloom.report.wording import number
+from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
+from server_app.outputs.stored import StoredJob
+from server_app.report.text import score_cells, score_notes, shown
+
+
+def by_language(job: StoredJob) -> Iterator[Section]:
+    across, counts, outcome = job.summary["across_languages"], job.summary["languages"], job.outcome
+    for name in across["before"]:
+        score = outcome.scores[name]
+        found = {lang: one for lang, one in outcome.languages(score).items() if lang in counts}
+        rows = []
+        for language, one in found.items():
+            cells = score_cells(outcome, one)
+            if outcome.against_commonest:  # which sites do not score by language
+                cells = {"After": cells["Result"]}
+            rows.append(
+                {"Language": language, "Test rows": f"{counts[language]['rows']:,}", **cells}
+            )
+        footer = [
+            {"Language": label}
+            | {m.capitalize(): shown(score, across[m].get(name, {}).get(key)) for m in MOMENTS}
+            for key, label in (("mean", "Mean"), ("spread", "Spread (standard deviation)"))
+        ]
+        yield Section(
+            f"{score.title} by language",
+            f"{score.description} Each language pools its test rows from all sites.",
+            None if outcome.against_commonest else _changes(outcome, found),
+            Table.of(rows, footer),
+        )
+
+
+def by_site(job: StoredJob) -> Iterator[Section]:
+    outcome, work = job.outcome, _work(job.summary["sites"])
+    reference = "the starting model"
+    if outcome.against_commonest:
+        reference = "its commonest training label for every row,"
+    text = f"Each site's test {outcome.score} with {reference} and with its final predictor."
+    if "synthetic" in job.summary:
+        text = (
+            f"The {outcome.score} on each site's test rows of a word classifier that has learnt "
+            "from the whole pool (before), or from the far smaller result (after)."
+        )
+    for score in outcome.scores.listed:
+        found, is_main = outcome.by_site(score), score == outcome.score
+        rows = [
+            {"Site": site, **(work[site] if is_main else {}), **score_cells(outcome, one)}
+            for site, one in found.items()
+        ]
+        table = Table.of(
+            rows, [{"Site": "All rows", **score_cells(outcome, outcome.over_all_sites(score))}]
+        )
+        is_plotted = is_main if outcome.against_commonest else not job.summary["languages"]
+        plot = _changes(outcome, found) if is_plotted else None
+        notes = [text, score.description, *score_notes(outcome)] if is_main else [score.description]
+        if is_main or any(one.result for one in found.values()):
+            yield Section(f"{score.title} by site", " ".join(notes), plot, table, not is_main)
+
+
+def _work(sites: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """What each site trained on, in the columns in which some site has anything."""
+    work = {}
+    cuts = {name: sum(filter(None, site["truncated"].values())) for name, site in sites.items()}
+    for name, site in sites.items():
+        rows = number(site["rows"].get("train"), ",")
+        work[name] = {"Training rows": "withheld" if site["rows"] and rows == "n/a" else rows}
+        if any(cuts.values()):
+            work[name] |= {"Rows cut": f"{cuts[name]:,}" if rows != "n/a" else rows}
+        if any(other["steps"] for other in sites.values()):
+            work[name] |= {"Steps": f"{site['steps']:,}"}
+    return work
+
+
+def _changes(outcome: Outcome, found: Mapping[str, Comparison]) -> str | None:
+    """A line from one noisy figure to another would draw the noise as a change."""
+    pairs = {
+        name: (one.reference.value, one.result.value)
+        for name, one in found.items()
+        if one.reference and one.result and one.verdict != "not measurable"
+    }
+    if not pairs:
+        return None
+    one = next(iter(found.values()))
+    ends = [column.lower() for column in score_cells(outcome, one)]
+    return plots.changes(pairs, one.score, ends)
