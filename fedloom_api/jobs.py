@@ -8,9 +8,9 @@ from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.runtime.extras import require_extras
+from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, read_recipe
 from fedloom_api.launcher import supervisor
-from fedloom_api.predictors import Place, Predictor, absolute, load_predictor
-from fedloom_api.settings import Overrides, RecipeSource, read_recipe
+from fedloom_api.predictors import Predictor, load_predictor
 from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.rounds.progress import Watcher, print_event
 
@@ -41,11 +41,11 @@ class Result:
         found = {name: site[moment] for name, site in self.summary["sites"].items()}
         return {name: scores for name, scores in found.items() if set(scores.values()) - {None}}
 
-    def predictor(self, site: str | None = None, *, model: Place | None = None) -> Predictor:
+    def predictor(self, site: str | None = None, *, model: StrPath | None = None) -> Predictor:
         return load_predictor(self.path, site, model=model)
 
 
-def load_result(folder: Place) -> Result:
+def load_result(folder: StrPath) -> Result:
     path = absolute(folder)
     if "sites" not in OutputFolder(path).read_summary():
         raise InputError(f"{path} holds a study. Give one of the jobs' folders under its cells/.")
@@ -54,7 +54,7 @@ def load_result(folder: Place) -> Result:
 
 def simulate(
     recipe: RecipeSource,
-    out: Place | None = None,
+    out: StrPath | None = None,
     overrides: Overrides = None,
     *,
     resume: bool = False,
@@ -75,7 +75,7 @@ def simulate(
     return Result(path)
 
 
-def write_report(folder: Place) -> Path:
+def write_report(folder: StrPath) -> Path:
     """Rebuilds the report.html of a job or a study."""
     require_extras("The report", "report")
     from fedloom_api.studies.folder import StudyFolder

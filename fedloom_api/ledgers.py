@@ -14,7 +14,7 @@ from client_app.store.same_people import Register
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
 from fedloom.storage.site_folder import SiteFolder
-from fedloom_api.predictors import Place, absolute
+from fedloom_api.arguments import StrPath, absolute
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Ledger:
 
 
 def read_ledger(
-    folder: Place,
+    folder: StrPath,
     data: str | None = None,
     *,
-    state: Place | None = None,
+    state: StrPath | None = None,
     delta: float | None = None,
 ) -> dict[str, Ledger]:
     """By data set. `folder` is a site's kit, its state folder, or a simulated site's folder."""
@@ -71,7 +71,7 @@ def read_ledger(
     return ledgers
 
 
-def recover_spend(folder: Place, state: Place | None = None) -> Path | None:
+def recover_spend(folder: StrPath, state: StrPath | None = None) -> Path | None:
     """Charges again what the store has lost, and logs that. Returns the store, if it had."""
     from client_app.store.data_sets import register_at_stake  # these import torch, unlike reading
     from client_app.store.site_store import SiteStore
@@ -88,7 +88,9 @@ def recover_spend(folder: Place, state: Place | None = None) -> Path | None:
     return receipts.folder.store if lost else None
 
 
-def separate_data(folder: Place, one: str | None, other: str, state: Place | None = None) -> None:
+def separate_data(
+    folder: StrPath, one: str | None, other: str, state: StrPath | None = None
+) -> None:
     """Records, and logs, that two data sets hold different people."""
     from client_app.store.site_store import SiteStore
 
@@ -102,7 +104,7 @@ def separate_data(folder: Place, one: str | None, other: str, state: Place | Non
         store.register.separate(one, other)
 
 
-def _open(folder: Place, state: Place | None) -> tuple[SiteFile | None, Receipts]:
+def _open(folder: StrPath, state: StrPath | None) -> tuple[SiteFile | None, Receipts]:
     path = absolute(folder)
     if state or path.is_file() or (path / FILE_NAME).is_file():
         site = load_site_file(path, absolute(state) if state else None)

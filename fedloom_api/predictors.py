@@ -9,18 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from fedloom.errors import InputError
 from fedloom.storage.files import require_empty
+from fedloom_api.arguments import StrPath, absolute
 
 if TYPE_CHECKING:
     from fedloom_api.prediction.rows import LoadedPredictor
     from tasks.data.inputs import InputRow
     from tasks.predictor import Predictor as Saved
 
-Place = str | os.PathLike[str]
 Precision = Literal["float32", "bfloat16", "float16"]
-
-
-def absolute(place: Place) -> Path:
-    return Path(place).expanduser().absolute()
 
 
 class Predictor:
@@ -31,7 +27,7 @@ class Predictor:
         self._job_names = job_names
 
     def predict(
-        self, inputs: Iterable[Place | Mapping[str, Any]], max_new_tokens: int = 128
+        self, inputs: Iterable[StrPath | Mapping[str, Any]], max_new_tokens: int = 128
     ) -> list[dict[str, Any]]:
         """Each input with its `prediction`, and a classifier's `probability` and `probabilities`.
 
@@ -47,7 +43,7 @@ class Predictor:
 
     def predict_file(
         self,
-        path: Place,
+        path: StrPath,
         columns: Mapping[str, str] | None = None,
         max_new_tokens: int = 128,
         *,
@@ -57,7 +53,7 @@ class Predictor:
         rows = self._loaded.inputs_in(absolute(path), columns or {}, encoding, warnings.warn)
         return self._predict(rows, max_new_tokens)
 
-    def save_merged(self, out: Place, dtype: Precision = "float32") -> Path:
+    def save_merged(self, out: StrPath, dtype: Precision = "float32") -> Path:
         """Does what `fedloom export --merged` does."""
         from tasks.models.serving import save_merged
 
@@ -85,7 +81,7 @@ class Predictor:
 
 
 def load_predictor(
-    folder: Place, site: str | None = None, *, model: Place | None = None
+    folder: StrPath, site: str | None = None, *, model: StrPath | None = None
 ) -> Predictor:
     """From a job's or a predictor's folder. `model` is the base model's, if that has moved."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

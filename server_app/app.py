@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedloom import __version__, is_compatible
-from fedloom.errors import FedloomError, InputError, first_line
+from fedloom.errors import FedloomError, InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.recipe.toml_file import validated
@@ -27,7 +26,7 @@ from server_app.federation.coordinator_kit import (
 from server_app.federation.real import open_federated_job
 from server_app.federation.simulated import open_simulation
 from server_app.outputs.folder import fresh_output_path
-from server_app.outputs.run_log import RunLog
+from server_app.outputs.run_log import RunLog, end_line
 from server_app.report.text import closing_text
 from server_app.rounds.progress import Event, print_event
 from server_app.transport.superlink import RunEndedError
@@ -62,10 +61,10 @@ def _simulate(grid: Grid, config: Mapping[str, Any]) -> None:
 
 def _coordinate(grid: Grid, run: int, config: Mapping[str, Any]) -> None:
     state = CoordinatorState(Path(os.environ[STATE_VARIABLE]))
-    with RunLog(state.runs, run).writing() as write:
+    with RunLog(state.runs, run).writing() as log:
 
         def watcher(event: Event) -> None:
-            write(asdict(event))
+            log.show(event)
             print_event(event)
 
         try:
@@ -73,17 +72,14 @@ def _coordinate(grid: Grid, run: int, config: Mapping[str, Any]) -> None:
             kit = load_coordinator_kit(Path(os.environ[KIT_VARIABLE]))
             out = state.jobs / name
             with open_federated_job(recipe, kit, out, bool(config["resume"]), watcher) as job:
-                write({"claimed": True})
-                job.run(grid, on_saved=lambda: write({"saved": True}))
+                log.write({"claimed": True})
+                job.run(grid, on_saved=lambda: log.write({"saved": True}))
         except RunEndedError:
             raise  # the coordinator's supervisor finds out why, and ends the log
-        except FedloomError as error:
-            write({"exit": error.exit_status, "error": str(error)})
-            raise
         except Exception as error:
-            write({"exit": 1, "error": f"{type(error).__name__}: {first_line(error)}"})
+            log.write(end_line(error))
             raise
-        write({"exit": 0})
+        log.write({"exit": 0})
 
 
 def _submitted(config: Mapping[str, Any]) -> tuple[str, Recipe]:

@@ -1,8 +1,7 @@
-"""What every engine does for its supervisor.
+"""The supervised process. It calls `run` in the engine that its argument names.
 
-It reads its order from standard input and writes events to the descriptor in its argument. It
-never shuts Ray down politely, which would wait for ever on a stuck worker: the supervisor ends
-the whole session as soon as it has the verdict.
+It never shuts Ray down politely, which would wait for ever on a stuck worker: the supervisor ends
+the whole session as soon as it has read the run log's end.
 """
 
 import json
@@ -11,41 +10,26 @@ import shutil
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from fedloom.errors import FedloomError, storable, unexpected
+from fedloom.errors import FedloomError, unexpected
 from fedloom_api.launcher.processes import end_session
-from server_app.outputs.run_log import Line, end_line
+from server_app.outputs.run_log import Writer, end_line
 
-Send = Callable[[Line], None]
-
-
-def obey(run: Callable[[dict[str, Any], Send], None]) -> None:
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
-    events = os.fdopen(descriptor, "w", encoding="utf-8", buffering=1)
-    order = json.loads(sys.stdin.readline())
-    watchdog = threading.Thread(target=_end_with_supervisor, args=[Path.cwd()])
-    watchdog.start()
-
-    def send(line: Line) -> None:
-        events.write(json.dumps(line) + "\n")
-
-    with reporting_errors(send):
-        run(order, send)
+ARGUMENTS = "arguments.json"  # of `run`, in the process's own folder
 
 
 @contextmanager
-def reporting_errors(send: Send) -> Iterator[None]:
+def reporting_errors(log: Writer) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         traceback.print_exc()
         advice = {} if isinstance(error, FedloomError) else {"error": unexpected(error)}
-        send(end_line(error) | advice | {"storable": storable(error)})
+        log.write(end_line(error) | advice)
 
 
 def _end_with_supervisor(scratch: Path) -> None:
@@ -54,3 +38,11 @@ def _end_with_supervisor(scratch: Path) -> None:
     end_session(os.getsid(0))
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
+
+
+if __name__ == "__main__":
+    run_log = Writer(os.fdopen(os.dup(1), "wb", buffering=0))
+    os.dup2(2, 1)  # whatever the libraries print stays out of the run log
+    threading.Thread(target=_end_with_supervisor, args=[Path.cwd()]).start()
+    with reporting_errors(run_log):
+        import_module(sys.argv[1]).run(run_log, **json.loads(Path(ARGUMENTS).read_bytes()))

@@ -1,11 +1,11 @@
 """Sizes the pool of Ray workers to the cores and memory of a machine or a cluster."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import joblib
 import psutil
 
 from fedloom.errors import InputError
@@ -16,6 +16,7 @@ _COORDINATOR_BYTES = 2 * _GB  # with Ray's own processes
 _HOST_BYTES_PER_GPU_WORKER = 4 * _GB  # the libraries, with CUDA's
 _RAY_RESOLUTION = 10_000  # the parts into which Ray divides a GPU
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # in its versions 2 and 1
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,9 @@ class Machine:
     @classmethod
     def detect(cls) -> "Machine":
         """Honours a container's limits, which are often far below the host's size."""
-        pinned = hasattr(os, "sched_getaffinity")
-        cores = len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
-        quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0] > 0:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
-        limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-        return cls(cores, min([psutil.virtual_memory().total, *limits]))
+        texts = [path.read_text().strip() for name in _MEMORY_LIMITS for path in _CGROUP.glob(name)]
+        limits = [int(text) for text in texts if text.isdecimal()]  # and not "max"
+        return cls(joblib.cpu_count(), min([psutil.virtual_memory().total, *limits]))
 
     def with_its_gpus(self) -> "Machine":
         from tasks.models import devices  # imports torch
@@ -56,7 +53,6 @@ class Pool:
     threads: int  # per worker
     share: int = 1  # the cores that Ray reserves for each
     gpus: int = field(default=0, kw_only=True)  # that the workers share
-    place: str = field(default="", kw_only=True, compare=False)  # a sentence about a cluster
 
     @property
     def gpu_share(self) -> float:
@@ -74,7 +70,7 @@ class Pool:
 
     def describe(self) -> str:
         gpus = f" GPUs each: {self.gpu_share:.2g}." if self.gpus else ""
-        return f"{self.place}Workers: {self.workers}. Threads each: {self.threads}.{gpus}"
+        return f"Workers: {self.workers}. Threads each: {self.threads}.{gpus}"
 
 
 def worker_bytes(parameters: int) -> int:
@@ -149,11 +145,3 @@ def _on_a_clusters_gpus(nodes: Sequence[Machine], sites: int, wish: SimulationSe
 
 def _workers_fitting(machine: Machine, bytes_each: int) -> int:
     return max(1, int(0.9 * machine.memory - _COORDINATOR_BYTES) // bytes_each)
-
-
-def _numbers(*files: str) -> list[int]:
-    """Empty if a file is absent or says "max"."""
-    try:
-        return [int(word) for name in files for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []

@@ -7,22 +7,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from fedloom.errors import FedloomError, JobError, storable
 from fedloom.recipe import Recipe
 from fedloom.runtime.code_identity import SOURCE_ROOT
 from fedloom.runtime.environment import isolated_environment
 from fedloom.runtime.extras import extras_in_simulation, require_extras
+from fedloom_api.launcher import child
 from fedloom_api.launcher.processes import end_session
 from server_app.outputs.folder import OutputFolder
-from server_app.outputs.run_log import Line, follow
+from server_app.outputs.run_log import Line, follow, parse_lines
 from server_app.rounds.progress import Watcher
 
-_ENGINE = "fedloom_api.launcher.engine"
 _LOG_LINES_SHOWN = 15
 _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds about 100 bytes
 
@@ -30,10 +29,10 @@ _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds abou
 def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: bool) -> None:
     """Returns when the job has completed, and raises otherwise."""
     require_extras("Simulating this recipe", *extras_in_simulation(recipe))
-    order = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
+    job = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
     claimed = False
     try:
-        with supervise(_ENGINE, order, debug, "continue with --resume") as log:
+        with supervise("fedloom_api.launcher.engine", job, debug, "continue with --resume") as log:
             for line in follow(log, watcher):
                 claimed |= "claimed" in line
     except BaseException as error:
@@ -44,53 +43,36 @@ def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: b
 
 @contextmanager
 def supervise(
-    module: str, order: Mapping[str, object], debug: bool, how_to_resume: str
+    engine: str, arguments: Mapping[str, object], debug: bool, how_to_resume: str
 ) -> Iterator[Iterator[Line]]:
-    """Runs the engine in `module` for as long as the block lasts, and yields its run log."""
-    parent = tempfile.gettempdir()
-    parent = parent if len(parent) <= _MAX_TEMP_PATH else "/tmp"
+    """Runs the module `engine` for as long as the block lasts, and yields its run log."""
+    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
     with (
-        tempfile.TemporaryDirectory(
-            prefix="fl-", dir=parent, ignore_cleanup_errors=True
-        ) as scratch,
-        _engine(module, Path(scratch), order, debug) as pipe,
+        tempfile.TemporaryDirectory(prefix="fl-", dir=parent, ignore_cleanup_errors=True) as folder,
+        Path(folder, "engine.log").open("w") as printed,
+        _signals(signal.default_int_handler),
     ):
-        yield _lines(pipe, Path(scratch, "engine.log"), how_to_resume)
-
-
-@contextmanager
-def _engine(
-    module: str, scratch: Path, order: Mapping[str, object], debug: bool
-) -> Iterator[IO[str]]:
-    environment = isolated_environment(scratch)
-    inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
-    search_path = [SOURCE_ROOT, *(Path(entry).absolute() for entry in inherited)]
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, search_path))
-    reading, writing = os.pipe()
-    with (scratch / "engine.log").open("w") as log, _signals(signal.default_int_handler):
-        engine = subprocess.Popen(
-            [sys.executable, "-m", module, str(writing)],
-            cwd=scratch,  # Ray's workers import from here first, so it must hold no code
-            env=environment,
+        Path(folder, child.ARGUMENTS).write_text(json.dumps(arguments))
+        with subprocess.Popen(
+            [sys.executable, "-m", child.__name__, engine],
+            cwd=folder,  # Ray's workers import from here first, so it must hold no code
+            env=_environment(Path(folder)),
             stdin=subprocess.PIPE,
-            stdout=sys.stderr if debug else log,
-            stderr=subprocess.STDOUT,
-            pass_fds=[writing],
+            stdout=subprocess.PIPE,
+            stderr=None if debug else printed,
             start_new_session=True,
-        )
-        os.close(writing)
-        assert engine.stdin is not None
-        try:
-            engine.stdin.write(json.dumps(order).encode() + b"\n")
-            engine.stdin.flush()
-            with os.fdopen(reading, encoding="utf-8") as events:
-                yield events
-        finally:
-            with _signals(signal.SIG_IGN):  # a second Ctrl-C must not cut the clean-up short
-                end_session(engine.pid)
-                engine.wait()
-                with suppress(BrokenPipeError):
-                    engine.stdin.close()
+        ) as process:
+            try:
+                yield _lines(process.stdout or (), Path(printed.name), how_to_resume)
+            finally:
+                with _signals(signal.SIG_IGN):  # a second Ctrl-C must not cut the clean-up short
+                    end_session(process.pid)
+
+
+def _environment(scratch: Path) -> dict[str, str]:
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    search_path = [SOURCE_ROOT, *(Path(entry).absolute() for entry in inherited)]
+    return isolated_environment(scratch) | {"PYTHONPATH": os.pathsep.join(map(str, search_path))}
 
 
 @contextmanager
@@ -120,10 +102,10 @@ def _record_end(output: OutputFolder, error: BaseException) -> None:
             output.note_end("failed", storable(error))
 
 
-def _lines(pipe: IO[str], output: Path, how_to_resume: str) -> Iterator[Line]:
+def _lines(pipe: Iterable[bytes], printed: Path, how_to_resume: str) -> Iterator[Line]:
     """An engine says how it has ended, so the pipe's end means that it was killed."""
-    yield from (json.loads(line) for line in pipe if line.endswith("\n"))
-    last = output.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
+    yield from (line for text in pipe for line in parse_lines(text))
+    last = printed.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_SHOWN:]
     text = (
         "The simulation engine ended suddenly, perhaps for lack of memory. Finished rounds are "
         f"saved; {how_to_resume}."

@@ -14,7 +14,7 @@ from fedloom.kits import keys
 from fedloom.kits.settings import address_of
 from fedloom.recipe.toml_file import read_toml, validated
 from fedloom.storage.files import write_atomically
-from fedloom_api.predictors import Place, absolute
+from fedloom_api.arguments import StrPath, absolute
 from fedloom_api.provisioning import certificates, site_kit
 from fedloom_api.provisioning.certificates import Authority, read_certificate, write_certificate
 from fedloom_api.provisioning.federation_file import FederationFile
@@ -26,7 +26,7 @@ from server_app.federation.coordinator_kit import ROSTER_NAME, Roster, read_rost
 _LOOPBACK = ("localhost", "127.0.0.1")
 
 
-def provision(federation: Place, out: Place, *, renew: bool = False) -> list[str]:
+def provision(federation: StrPath, out: StrPath, *, renew: bool = False) -> list[str]:
     """Writes or updates the kits for a federation file. Returns what changed, in sentences."""
     path = absolute(federation)
     settings = validated(FederationFile, read_toml(path), str(path), {"folder": path.parent})

@@ -10,12 +10,11 @@ import httpx
 
 from fedloom.errors import InputError, JobError
 from fedloom.recipe.values import require_name
+from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, read_recipe
 from fedloom_api.jobs import Result
-from fedloom_api.predictors import Place, absolute
 from fedloom_api.remote.bundle import job_config, start_run
 from fedloom_api.remote.following import download, follow, require_own_folder
 from fedloom_api.remote.operator import connect
-from fedloom_api.settings import Overrides, RecipeSource, read_recipe
 from server_app.outputs.folder import fresh_output_path
 from server_app.rounds.progress import Event, Watcher, print_event
 
@@ -30,7 +29,7 @@ class RemoteJob:
 
     name: str
     out: Path
-    kit: Place | None
+    kit: StrPath | None
     _run: int | None  # Flower's, until it has been followed to its end
 
     def follow(self, watch: Watcher | None = print_event, *, until_started: bool = False) -> None:
@@ -67,10 +66,10 @@ class RemoteJob:
 
 def submit(
     recipe: RecipeSource,
-    out: Place | None = None,
+    out: StrPath | None = None,
     overrides: Overrides = None,
     *,
-    kit: Place | None = None,
+    kit: StrPath | None = None,
     name: str | None = None,
     resume: bool = False,
     watch: Watcher | None = print_event,
@@ -104,14 +103,14 @@ def submit(
     return RemoteJob(name, path, kit, run)
 
 
-def find_job(name: str, out: Place | None = None, *, kit: Place | None = None) -> RemoteJob:
+def find_job(name: str, out: StrPath | None = None, *, kit: StrPath | None = None) -> RemoteJob:
     with connect(kit) as operator:
         operator.require_job(name)
         live = operator.live_runs(name)
     return RemoteJob(name, absolute(out or Path("runs", name)), kit, live[-1].id if live else None)
 
 
-def status(job: str | None = None, *, kit: Place | None = None) -> dict[str, dict[str, Any]]:
+def status(job: str | None = None, *, kit: StrPath | None = None) -> dict[str, dict[str, Any]]:
     """The state of the `sites` and of the `jobs`, each by name."""
     with connect(kit) as operator:
         if job:

@@ -4,113 +4,73 @@ Flower's engine polls for every message, which takes longer than a small model's
 independent, so running them side by side keeps the cores as busy without any such wait.
 """
 
-import gc
 import os
-import traceback
 from collections import deque
-from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError, InputError, JobError, first_line, storable
-from fedloom_api.launcher.child import Send, obey
+import ray
+from ray.exceptions import RayError
+
+from fedloom.errors import FedloomError, InputError, JobError, first_line
 from fedloom_api.launcher.pool import Pool
 from fedloom_api.launcher.workers import start_workers
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Cell
-from server_app.outputs.run_log import end_line
+from fedloom_api.studies.worker import attempt, open_cell
+from server_app.outputs.run_log import Writer, end_line
+from server_app.rounds.progress import Progress
 
 _TICK_SECONDS = 2
+_DIED = "Its worker died, perhaps for lack of memory{}. Try fewer simulation.workers."
 
-Outcome = dict[str, str | None]  # a cell's error for the screen, and for the study's folder
+Waiting = deque[tuple[int, Cell]]  # each with its number in the study
 
 
-def _run(order: dict[str, Any], send: Send) -> None:
-    folder = StudyFolder(Path(order["out"]))
-    cells = [Cell.model_validate(cell) for cell in order["cells"]]
-    waiting = deque(number for number, cell in enumerate(cells) if not folder.is_finished(cell))
-    parameters = _open_first(folder, cells, waiting, send)
+def run(log: Writer, out: str, cells: list[dict[str, Any]]) -> None:
+    folder, planned = StudyFolder(Path(out)), list(map(Cell.model_validate, cells))
+    waiting = deque((n, cell) for n, cell in enumerate(planned) if not folder.is_finished(cell))
+    parameters = _open_first(folder, waiting, len(cells), log)
     if waiting:
         os.environ.setdefault("RAY_worker_niceness", "0")  # or any other program would starve them
+        wish, note = planned[0].recipe.simulation, Progress(log.show).note
         # By all cells and not by those that are left, so that resuming keeps the thread count.
-        pool = start_workers(cells[0].recipe.simulation, len(cells), parameters, [folder.path])
-        send({"workers": pool.workers, "text": pool.describe()})
-        _work_through(folder, cells, waiting, pool, send)
-    send({"exit": 0})
+        pool = start_workers(wish, len(cells), parameters, [folder.path], note)
+        log.write({"workers": pool.workers})
+        _work_through(out, waiting, pool, log)
+    log.write({"exit": 0})
 
 
-def _open_first(folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int], send: Send) -> int:
+def _open_first(folder: StudyFolder, waiting: Waiting, cell_count: int, log: Writer) -> int:
     """Finds bad data before Ray starts, fetches the model once, and returns the model's size."""
-    from fedloom_api.studies.worker import open_cell
-
     errors = []
     while waiting:
         try:
-            with open_cell(folder, cells[waiting[0]]) as (job, _):
+            with open_cell(folder, waiting[0][1]) as (job, _):
                 return job.task.parameter_count()
         except FedloomError as error:
             errors.append(error)
-            send({"ended": waiting.popleft(), **_told(error)})
-    if len(errors) == len(cells) and isinstance(errors[0], InputError):
+            log.write({"ended": waiting.popleft()[0], "failure": end_line(error)})
+    if len(errors) == cell_count and isinstance(errors[0], InputError):
         raise errors[0]
     return 0
 
 
-def _work_through(
-    folder: StudyFolder, cells: Sequence[Cell], waiting: deque[int], pool: Pool, send: Send
-) -> None:
-    import ray
-    from ray.exceptions import RayError
-
-    # Imported by name, or Ray would send a copy of this module's functions with every cell.
-    from fedloom_api.studies.engine import attempt
-
+def _work_through(out: str, waiting: Waiting, pool: Pool, log: Writer) -> None:
     # Tasks and not actors: Ray keeps their processes too, and replaces one that dies.
     # Ray ends one that has held a GPU, though, so that the next cell finds that memory free.
     task = ray.remote(num_cpus=pool.share, num_gpus=pool.gpu_share, max_retries=0)(attempt)
     running: dict[Any, int] = {}
     while waiting or running:
         while waiting and len(running) < pool.workers:
-            number = waiting.popleft()
-            running[task.remote(str(folder.path), cells[number].model_dump())] = number
-            send({"started": number})
-        ended, _ = ray.wait(list(running), timeout=_TICK_SECONDS)
-        for result in ended:
+            number, cell = waiting.popleft()
+            running[task.remote(out, cell.model_dump())] = number
+            log.write({"started": number})
+        for result in ray.wait(list(running), timeout=_TICK_SECONDS)[0]:
             try:
-                outcome = ray.get(result)
+                failure = ray.get(result)
             except RayError as death:
-                died = (
-                    "Its worker died, perhaps for lack of memory{}. Try fewer simulation.workers."
-                )
-                outcome = _told(JobError(died.format(f" ({first_line(death)})"), died.format("")))
-            send({"ended": running.pop(result), **outcome})
-        send({"tick": True})
-
-
-def attempt(out: str, cell: dict[str, Any]) -> Outcome:
-    """In a worker. Returns why the cell failed, if it did."""
-    from fedloom_api.studies.worker import run_cell
-
-    _spare_the_libraries()
-    try:
-        run_cell(StudyFolder(Path(out)), Cell.model_validate(cell))
-    except Exception as error:
-        if not isinstance(error, FedloomError):
-            traceback.print_exc()
-        return _told(error)
-    return {"error": None, "storable": None}
-
-
-def _told(error: Exception) -> Outcome:
-    return {"error": end_line(error)["error"], "storable": storable(error)}
-
-
-@cache
-def _spare_the_libraries() -> None:
-    """Each full garbage collection would otherwise walk through all of torch and transformers."""
-    gc.freeze()
-
-
-if __name__ == "__main__":
-    obey(_run)
+                error = JobError(_DIED.format(f" ({first_line(death)})"), _DIED.format(""))
+                failure = end_line(error)
+            log.write({"ended": running.pop(result), "failure": failure})
+        log.write({"tick": True})

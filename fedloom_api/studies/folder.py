@@ -3,25 +3,25 @@
 So deleting a cell's folder is all it takes to run that cell afresh.
 """
 
-import fcntl
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
-from fedloom.storage.files import folder_name, try_lock, write_atomically
+from fedloom.storage.files import folder_name, write_atomically
 from fedloom_api.studies.plan import Cell
 from server_app.federation.row_copies import remove_row_copies
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.resume import changes_that_count, described
 
 _RECORD = Path("checkpoints", "cell.json")
+_LOCK = ".lock"  # no name that `folder_name` gives begins with a dot
 
 
 class CellRecord(BaseModel, frozen=True):
@@ -37,13 +37,11 @@ class CellRecord(BaseModel, frozen=True):
     seconds: float | None = None  # unless it was resumed
 
 
-class StudyFolder:
+class StudyFolder(OutputFolder):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self.results = path / "results.csv"
-        self.report = path / "report.html"
         self._cells = path / "cells"
-        self._files = OutputFolder(path)
 
     def holds_study(self) -> bool:
         return self._cells.is_dir()
@@ -56,12 +54,6 @@ class StudyFolder:
     def job_of(self, cell: Cell) -> OutputFolder:
         return self.job(cell.partition, cell.method, cell.replicate)
 
-    def read_summary(self) -> dict[str, Any]:
-        return self._files.read_summary()
-
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        self._files.write_summary(summary)
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
         try:
@@ -72,9 +64,11 @@ class StudyFolder:
             self._cells.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot use {self.path} for output: {error.strerror}.") from None
-        with _opened(self.path) as descriptor:
-            if not try_lock(descriptor):
-                raise InputError(f"Another process is running the study in {self.path}.")
+        try:
+            held = FileLock(self._cells / _LOCK, blocking=False).acquire()
+        except Timeout:
+            raise InputError(f"Another process is running the study in {self.path}.") from None
+        with held:
             yield
 
     def record(self, cell: Cell) -> CellRecord | None:
@@ -117,8 +111,7 @@ class StudyFolder:
     def enter_pairing(self, cell: Cell, record: CellRecord) -> None:
         """Saves the record, unless another method of its replicate had other rows or weights."""
         partition = self.job_of(cell).path.parent.parent
-        with _opened(partition) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with FileLock(partition / _LOCK):
             for path in sorted(partition.glob(f"*/{cell.replicate}/{_RECORD}")):
                 other = _read_record(path)
                 for what, same in (
@@ -138,18 +131,8 @@ class StudyFolder:
 def _read_record(path: Path) -> CellRecord:
     try:
         return CellRecord.model_validate(json.loads(path.read_bytes()))
-    except (OSError, ValidationError, ValueError):
+    except (OSError, ValueError):
         raise InputError(
             f"{path} is damaged, or from another version of Fedloom. Delete {path.parent.parent} "
             "to run that cell again."
         ) from None
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    """A descriptor to lock the folder by. The lock ends with the block."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

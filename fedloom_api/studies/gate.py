@@ -8,7 +8,7 @@ from typing import Any
 
 from fedloom.errors import InputError, JobError
 from fedloom.runtime.extras import require_extras
-from fedloom_api.predictors import Place, absolute
+from fedloom_api.arguments import StrPath, absolute
 from fedloom_api.studies.compared_jobs import Question, judge_jobs, judge_study
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.site_verdicts import SiteVerdicts
@@ -32,13 +32,13 @@ class Verdict:
 
 
 def judge(
-    *folders: Place,
+    *folders: StrPath,
     baseline: str | None = None,
     candidates: Sequence[str] = (),
     score: str | None = None,
     margin: float | None = None,
     strict: bool = False,
-    report: Place | None = None,
+    report: StrPath | None = None,
 ) -> Verdict:
     """Does what `fedloom verdict` does, for a study or for jobs of the same sites."""
     if not folders:

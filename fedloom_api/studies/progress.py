@@ -31,29 +31,31 @@ class Tracker:
         return len(self._cells) - len(self._left)
 
     def hear(self, line: Line) -> str | None:
-        """Returns what the engine's line is worth saying."""
+        """Returns a sentence about the cell that has ended, if one has."""
         match line:
-            case {"workers": workers, "text": text}:
+            case {"workers": workers}:
                 self._workers = workers
-                return str(text)
             case {"started": number}:
                 self._running[number] = time.monotonic(), self._rounds(self._cells[number])
-            case {"ended": number, "error": error, "storable": unquoted}:
-                is_repeat = error in self._shown
-                if error:
-                    self.errors[number] = unquoted
-                    self._shown.add(error)
-                return self._end(number, "For a reason given above." if is_repeat else error)
+            case {"ended": number, "failure": failure}:
+                return self._end(number, failure)
         return None
 
-    def _end(self, number: int, error: str | None) -> str:
+    def _end(self, number: int, failure: Line | None) -> str:
         cell, now = self._cells[number], time.monotonic()
         self._left.remove(number)
         self._note_duration(cell)
         since, _ = self._running.pop(number, (now, 0))
-        outcome = f"FAILED. {error}" if error else f"done in {now - since:.0f} s"
-        left = f" ({self._time_left()})" if self._time_left() and not error else ""
-        return f"[{self.ended}/{len(self._cells)}] {cell}: {outcome}{left}"
+        head = f"[{self.ended}/{len(self._cells)}] {cell}:"
+        if failure is None:
+            left = self._time_left()
+            return f"{head} done in {now - since:.0f} s{left and f' ({left})'}"
+        self.errors[number] = failure["storable"]
+        reason = (
+            "For a reason given above." if failure["error"] in self._shown else failure["error"]
+        )
+        self._shown.add(failure["error"])
+        return f"{head} FAILED. {reason}"
 
     def state(self) -> str:
         head = f"{self.ended} of {len(self._cells)} runs have ended"

@@ -8,10 +8,9 @@ from typing import Any
 from fedloom.errors import JobError
 from fedloom.report.wording import counted
 from fedloom.runtime.extras import extras_in_simulation, require_extras
+from fedloom_api.arguments import Overrides, StrPath, absolute, override_lines
 from fedloom_api.jobs import Result, write_report
 from fedloom_api.launcher.supervisor import supervise
-from fedloom_api.predictors import Place, absolute
-from fedloom_api.settings import Overrides, override_lines
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Study, load_study
 from fedloom_api.studies.progress import Tracker
@@ -43,8 +42,8 @@ class StudyResult:
 
 
 def run_study(
-    study: Place,
-    out: Place,
+    study: StrPath,
+    out: StrPath,
     overrides: Overrides = None,
     *,
     replicates: int | None = None,
@@ -80,12 +79,15 @@ def _run_cells(study: Study, folder: StudyFolder, watch: Watcher, debug: bool) -
     try:
         if tracker.ended < len(study.cells):
             write_results(study, folder, tracker.errors, "running")
-            order = {"out": str(folder.path), "cells": [cell.model_dump() for cell in study.cells]}
-            with supervise("fedloom_api.studies.engine", order, debug, HOW_TO_RESUME) as log:
+            arguments = {
+                "out": str(folder.path),
+                "cells": [cell.model_dump() for cell in study.cells],
+            }
+            with supervise("fedloom_api.studies.engine", arguments, debug, HOW_TO_RESUME) as log:
                 for line in follow(log, watch):
                     if news := tracker.hear(line):
                         watch(Event("note", news))
-                    if "ended" in line and not line["error"]:
+                    if "ended" in line and not line["failure"]:
                         write_results(study, folder, tracker.errors, "running")
                     watch(Event("status", tracker.state()))
         status = "failed" if tracker.errors else "completed"

@@ -1,11 +1,17 @@
 """Runs one cell from end to end in one process: the real job, and each site's real gate."""
 
+import gc
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from client_app.gate.gate import Gate
 from client_app.local import SimulatedLocalData
+from fedloom.errors import FedloomError
 from fedloom.messages import Request
 from fedloom.messages.wire import RequestPacker
 from fedloom.storage.files import syncing_at_the_end
@@ -13,8 +19,12 @@ from fedloom.tensors import packed_digest, to_bytes
 from fedloom_api.studies.folder import CellRecord, StudyFolder
 from fedloom_api.studies.plan import Cell
 from server_app.federation.simulated import SimulatedFederation, open_simulation
+from server_app.outputs.run_log import Line, end_line
 from server_app.rounds.lifecycle import OpenJob
 from server_app.transport.grid import Delivery, read_reply
+
+# Each full garbage collection would otherwise walk through all of torch and transformers.
+_freeze_once = cache(gc.freeze)
 
 
 class DirectTransport:
@@ -60,7 +70,19 @@ def open_cell(folder: StudyFolder, cell: Cell) -> Iterator[tuple[OpenJob, CellRe
         yield job, record
 
 
-def run_cell(folder: StudyFolder, cell: Cell) -> None:
+def attempt(out: str, cell: dict[str, Any]) -> Line | None:
+    """Returns why the cell failed, if it did."""
+    _freeze_once()
+    try:
+        _run_cell(StudyFolder(Path(out)), Cell.model_validate(cell))
+    except Exception as error:
+        if not isinstance(error, FedloomError):
+            traceback.print_exc()
+        return end_line(error)
+    return None
+
+
+def _run_cell(folder: StudyFolder, cell: Cell) -> None:
     started_at = time.monotonic()
     # Waiting for the disk at every message would take about as long as a small model's round.
     with syncing_at_the_end(folder.job_of(cell).path), open_cell(folder, cell) as (job, record):

@@ -9,16 +9,28 @@ A line is a progress event, a study's news of a cell, or one of:
 
 import fcntl
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from fedloom.errors import FedloomError, InputError, JobError, first_line
+from fedloom.errors import FedloomError, InputError, JobError, first_line, storable
 from fedloom.storage.files import try_lock
 from server_app.rounds.progress import Event, Watcher
 
 Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Writer:
+    file: IO[bytes]  # unbuffered
+
+    def write(self, line: Line) -> None:
+        self.file.write(json.dumps(line).encode() + b"\n")
+
+    def show(self, event: Event) -> None:
+        self.write(asdict(event))
 
 
 def follow(lines: Iterable[Line], watcher: Watcher) -> Iterator[Line]:
@@ -37,9 +49,9 @@ def follow(lines: Iterable[Line], watcher: Watcher) -> Iterator[Line]:
 
 
 def end_line(error: BaseException) -> Line:
-    if isinstance(error, FedloomError):
-        return {"exit": error.exit_status, "error": str(error)}
-    return {"exit": 1, "error": f"{type(error).__name__}: {first_line(error)}"}
+    is_ours = isinstance(error, FedloomError)
+    text = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+    return {"exit": getattr(error, "exit_status", 1), "error": text, "storable": storable(error)}
 
 
 def parse_lines(text: bytes) -> list[Line]:
@@ -62,17 +74,13 @@ class RunLog:
         self.path = folder / f"{run}.jsonl"
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[Line], None]]:
+    def writing(self) -> Iterator[Writer]:
         """Holds a lock that dies with the process, which is how a crash is noticed at once."""
         draft = self.path.with_suffix(".draft")
         with draft.open("ab", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             draft.replace(self.path)  # so that it is never seen unlocked before it has begun
-
-            def write(line: Line) -> None:
-                file.write(json.dumps(line).encode() + b"\n")
-
-            yield write
+            yield Writer(file)
 
     def is_being_written(self) -> bool:
         with self.path.open("rb") as file:

@@ -7,8 +7,8 @@ import pytest
 from fedloom.errors import InputError
 from fedloom.recipe import SimulationSettings
 from fedloom.runtime.environment import isolated_environment
-from fedloom_api.launcher.cluster import Cluster
 from fedloom_api.launcher.pool import Machine, Pool, size_cluster_pool
+from fedloom_api.launcher.workers import find_nodes
 
 GB = 10**9
 LARGE = Machine(16, 256 * GB)
@@ -36,14 +36,14 @@ def test_the_pool_is_spread_over_the_nodes(nodes, sites, parameters, wish, expec
 @pytest.mark.parametrize("address", ["auto", "head:port", "ray://head:10001", ":6379", "[::1"])
 def test_an_address_needs_a_host_and_a_port(address):
     with pytest.raises(InputError, match="neither HOST:PORT"):
-        Cluster.find(address)
+        find_nodes(address)
 
 
 def test_a_cluster_that_is_down_is_reported_at_once():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="nothing answers"):
-            Cluster.find(f"127.0.0.1:{closed.getsockname()[1]}")
+            find_nodes(f"127.0.0.1:{closed.getsockname()[1]}")
 
 
 def test_the_token_in_the_users_home_is_found_from_the_engines(tmp_path, monkeypatch):

@@ -37,9 +37,9 @@ class Link:
         return list(self.runs.values())
 
     def crash(self, *said):
-        with RunLog(self.state.runs, len(self.runs)).writing() as write:
+        with RunLog(self.state.runs, len(self.runs)).writing() as log:
             for key in said:
-                write({key: True})
+                log.write({key: True})
             started = len(self.runs)
             self.keeper.look()
             assert len(self.runs) == started  # it is alive until here

@@ -24,14 +24,12 @@ def test_the_pool_fits_cores_memory_and_eight_sites(machine, parameters, wish, e
     assert size_pool(machine, 8, int(parameters), SimulationSettings(**wish)) == expected
 
 
-def test_a_containers_limits_are_honoured(tmp_path, monkeypatch):
+def test_a_containers_memory_limit_is_honoured(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("max 100000")
     (tmp_path / "memory.max").write_text("max")
     assert Machine.detect().memory > GB
-    (tmp_path / "cpu.max").write_text("50000 100000")
     (tmp_path / "memory.max").write_text(str(GB))
-    assert Machine.detect() == Machine(1, GB)
+    assert Machine.detect().memory == GB
 
 
 def test_a_ray_that_does_not_start_is_explained(monkeypatch):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import tomli_w
 
-from fedloom_api.studies import engine
+from fedloom_api.studies import worker
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Cell
 from fedloom_cli.main import main
@@ -32,7 +32,7 @@ def run_study(path, out, *options, report=False):
             if not StudyFolder(Path(order["out"])).is_finished(cell):
                 ran.append((cell.method, cell.replicate))
                 yield {"started": number}
-                yield {"ended": number, **engine.attempt(order["out"], values)}
+                yield {"ended": number, "failure": worker.attempt(order["out"], values)}
 
     with (
         mock.patch("fedloom_api.studies.runner.supervise", supervise),

@@ -1,4 +1,4 @@
-"""Reads a recipe and its overrides from the values that a Python caller gives."""
+"""Reads the paths, recipes and overrides that a Python caller gives."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,18 @@ from typing import Any
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import as_overrides, load_recipe, recipe_from
-from fedloom_api.predictors import Place, absolute
 
-RecipeSource = Place | Mapping[str, Any]
+StrPath = str | os.PathLike[str]
+RecipeSource = StrPath | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Sequence[str] | None  # a dict, or lines as `--set` takes them
 
 
+def absolute(path: StrPath) -> Path:
+    return Path(path).expanduser().absolute()
+
+
 def read_recipe(
-    recipe: RecipeSource, out: Place | None, overrides: Overrides
+    recipe: RecipeSource, out: StrPath | None, overrides: Overrides
 ) -> tuple[str, Recipe]:
     """Returns it with the name for a new folder."""
     if isinstance(out, Mapping):
