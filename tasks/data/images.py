@@ -1,11 +1,9 @@
 """Image files: a quick check when rows are read, and decoding when they are used."""
 
 import io
-import struct
 import warnings
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
@@ -16,10 +14,9 @@ from tasks.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
-_PACKED_METADATA = (b"iCCP", b"iTXt", b"zTXt")
+_NEEDS_DECODING = (b"iCCP", b"iTXt", b"zTXt", b"acTL")  # in a PNG: packed metadata, or frames
 
 # Editors keep an image's history in it, and that can pass Pillow's 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
@@ -49,8 +46,10 @@ def check_image(data: bytes) -> None:
     """Raises a `ValueError` that completes the sentence "The image ..."."""
     if len(data) > MAX_IMAGE_BYTES:
         raise ValueError(f"has more than {MAX_IMAGE_BYTES:,} bytes. Scale it down.")
-    if _is_intact_png(data):
-        return
+    if data.startswith(b"\x89PNG") and not any(chunk in data for chunk in _NEEDS_DECODING):
+        with suppress(ValueError), _opened(data) as image:
+            image.verify()  # its checksums, which is far quicker than decoding
+            return
     with _opened(data) as image:
         image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
         image.load()
@@ -84,30 +83,6 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each of Pillow's decoders has its own
         raise ValueError(f"is damaged ({first_line(error)}). Replace or remove it.") from None
-
-
-def _is_intact_png(data: bytes) -> bool:
-    """A PNG has a checksum on every chunk, and checking them is far quicker than decoding."""
-    if not data.startswith(_PNG_START):
-        return False
-    start, has_pixels = 8, False
-    try:
-        width, height = struct.unpack_from(">II", data, len(_PNG_START))
-        while 0 < width * height <= MAX_PIXELS:
-            length, kind = struct.unpack_from(">I4s", data, start)
-            end = start + 8 + length
-            if struct.unpack_from(">I", data, end) != (zlib.crc32(data[start + 4 : end]),):
-                break
-            if kind in _PACKED_METADATA:  # only unpacking tells whether Pillow takes it
-                break
-            if kind == b"acTL":  # it has several frames
-                break
-            if kind == b"IEND":
-                return has_pixels
-            start, has_pixels = end + 4, has_pixels or kind == b"IDAT"
-    except struct.error:
-        pass
-    return False
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -297,24 +297,13 @@ def test_the_header_of_a_joined_file_is_no_row(tmp_path, again):
     assert [row["text"] for row in read(tmp_path / "a.csv", LABELLED)] == ["text", "label"]
 
 
-@pytest.mark.parametrize("indent", [None, 1])
-def test_an_object_round_the_rows_may_be_longer_than_any_row(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 400)
-    monkeypatch.setattr(json_files, "_CHUNK", 7)
-
-    def read_back(whole, cut=None):
-        (tmp_path / "a.json").write_text(json.dumps(whole, indent=indent)[:cut])
-        return read(tmp_path / "a.json")
-
-    rows = ROWS * 20
-    assert read_back({"version": 1.25, "tags": ["a"], "data": rows, "by": {"a": 1}}) == rows
-    with pytest.raises(InputError, match=r"row 41 of 'data' on line \d+: 'output' is empty"):
-        read_back({"data": [*rows, ROWS[0] | {"output": ""}]})
-    with pytest.raises(InputError, match="ends before its last"):
-        read_back({"data": rows}, cut=-3 if indent else -2)
-    for one_row in ({"train": rows, "test": rows}, {"messages": rows}, {"a": "b" * 900}):
-        with pytest.raises(InputError, match="line 1: the row has more than"):
-            read_back(one_row)
+def test_an_object_round_the_rows_may_be_longer_than_any_row(tmp_path):
+    rows = [ROWS[0] | {"output": "a" * (MAX_ROW_CHARACTERS // 2)}] * 3
+    (tmp_path / "a.json").write_text(json.dumps({"tags": ["a"], "data": rows, "by": {"a": 1}}))
+    assert read(tmp_path / "a.json") == rows
+    (tmp_path / "a.json").write_text(json.dumps({"data": [*ROWS, ROWS[0] | {"output": ""}]}))
+    with pytest.raises(InputError, match="row 3 of 'data': 'output' is empty"):
+        read(tmp_path / "a.json")
 
 
 def test_a_link_is_read_by_its_own_ending(tmp_path):

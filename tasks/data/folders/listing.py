@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
-from tasks.data.formats.csv_files import has_header
+from tasks.data.formats.csv_files import is_table
 from tasks.data.formats.files import file_format, file_records, is_saved_data_set
-from tasks.data.formats.text_files import open_text
 from tasks.data.rows.schema import Schema
 
 _STRAY = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini", "lost+found", "__pycache__", "_SUCCESS")
 _OF_THE_HUB = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 _PAPERS = ("readme", "license", "licence")
-_HEADER_CHARACTERS = 10_000
 # With those that cannot be decoded, so that they are refused and not taken for stray files.
 _IMAGE_ENDINGS = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -52,8 +50,7 @@ def is_data_file(path: Path, schema: Schema) -> bool:
     if file_format(path) != ".txt":
         return file_format(path) is not None or path.is_dir()
     try:
-        with open_text(path, schema.encoding) as file:  # a table, or notes on the other files
-            return "\t" in file.readline(_HEADER_CHARACTERS).strip() or has_header(path, schema)
+        return is_table(path, schema)
     except InputError:
         return not is_paper(path)  # reading it will name the cause
 

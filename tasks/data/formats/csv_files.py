@@ -3,9 +3,9 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, product, tee
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from fedloom.errors import InputError
 from tasks.data.formats.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
@@ -25,28 +25,32 @@ _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\r?\n?', re.IGNORECASE)  # Excel's o
 def delimited_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path, schema.encoding, newline="") as file:
-        lines = _bounded_lines(file, path)
-        first = list(islice(lines, HEADER_SEARCH_LINES))
+        first = list(islice(file, HEADER_SEARCH_LINES)) or [""]
+        first[0] = first[0].removeprefix("\ufeff")
         delimiters = _DELIMITERS if ".csv" in path.name.lower() else "\t" + _DELIMITERS
-        if first and (declared := _DECLARED.fullmatch(first[0])):
+        if declared := _DECLARED.fullmatch(first[0]):
             delimiters, first[0] = declared[1], "\n"
-        delimiter, place = _find_delimiter(first, delimiters, schema)
-        heading = first[place] if first else ""
+        ranks = {
+            (delimiter, place): header_rank((place, _split(line, delimiter)), schema)
+            for delimiter, (place, line) in product(delimiters, enumerate(first))
+        }
+        delimiter, place = max(ranks, key=ranks.__getitem__)
         # Then a space follows the delimiter in the rows too.
-        spaced = f"{delimiter} " in _QUOTED.sub("", heading)
+        spaced = f"{delimiter} " in _QUOTED.sub("", first[place])
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
         if delimiter == "\t" and _has_bare_quotes(path, schema, place):
             notes.append("Each line is a row, and double quotes are read as part of the text.")
             dialect["quoting"] = csv.QUOTE_NONE
-        cells = _cells(chain(first, lines), path, dialect, heading)
+        cells = _cells(chain(first, file), path, dialect, first[place])
         yield from table_records(cells, path, schema, notes, delimiter)
 
 
-def has_header(path: Path, schema: Schema) -> bool:
-    """Whether a text file is a table of the task's rows."""
+def is_table(path: Path, schema: Schema) -> bool:
+    """Whether a text file holds rows, and not notes on the other files."""
     with open_text(path, schema.encoding) as file:
-        first = list(islice(_bounded_lines(file, path), HEADER_SEARCH_LINES))
-    return any(schema.fits(_split(line, delimiter)) for line in first for delimiter in _DELIMITERS)
+        first = [line.removeprefix("\ufeff") for line in islice(file, HEADER_SEARCH_LINES)] or [""]
+    headers = (_split(line, delimiter) for line in first for delimiter in _DELIMITERS)
+    return "\t" in first[0].strip() or any(map(schema.fits, headers))
 
 
 def _has_bare_quotes(path: Path, schema: Schema, header_place: int) -> bool:
@@ -55,7 +59,7 @@ def _has_bare_quotes(path: Path, schema: Schema, header_place: int) -> bool:
     Read as quoted, one text that opens a quote would swallow the rows up to the next quote.
     """
     with open_text(path, schema.encoding, newline="") as file:
-        lines = islice(_bounded_lines(file, path), header_place, None)
+        lines = islice(file, header_place, None)
         tabs, is_bare = next(lines, "").count("\t"), False
         for line in filter(str.strip, lines):
             if not tabs or line.count("\t") != tabs:
@@ -66,53 +70,30 @@ def _has_bare_quotes(path: Path, schema: Schema, header_place: int) -> bool:
         return is_bare
 
 
-def _find_delimiter(first: list[str], delimiters: str, schema: Schema) -> tuple[str, int]:
-    """The one that gives the best header, and that header's place."""
-
-    def rank(choice: tuple[str, int]) -> tuple[int, ...]:
-        delimiter, index = choice
-        return header_rank((index, _split(first[index], delimiter)), schema)
-
-    if not first:
-        return delimiters[0], 0
-    return max(((d, i) for d in delimiters for i in range(len(first))), key=rank)
-
-
 def _split(line: str, delimiter: str) -> list[str]:
     # Long enough for any header, and too short for the reader to raise an error.
     start = line[: MAX_ROW_CHARACTERS // 100]
     return next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {number}: {ROW_TOO_LONG}")
-        yield line
-
-
 def _cells(
     lines: Iterable[str], path: Path, dialect: dict[str, Any], heading: str
 ) -> Iterator[Line]:
-    written: list[str] = []  # the lines of the row that the reader is at
-
-    def noted() -> Iterator[str]:
-        for line in lines:
-            written.append(line)
-            yield line
-
+    parsed, as_written = tee(lines)
     names = _split(heading, dialect["delimiter"])
     quotes_text = _quotes_needlessly(names, _quoted(names, heading, {"skipinitialspace": True}))
-    reader = csv.reader(noted(), strict=True, **dialect)
+    reader = csv.reader(parsed, strict=True, **dialect)
     number = 1
     try:
         for cells in reader:
+            written = "".join(islice(as_written, reader.line_num - number + 1))
+            if len(written) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {ROW_TOO_LONG}")
             if not _NO_VALUE.isdisjoint(cells):
-                quoted = _quoted(cells, "".join(written), dialect)
+                quoted = _quoted(cells, written, dialect)
                 kind = Absent if quotes_text or _quotes_needlessly(cells, quoted) else Unquoted
                 pairs = zip(cells, quoted, strict=True)
                 cells = [kind(c) if c in _NO_VALUE and not q else c for c, q in pairs]
-            written.clear()
             yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:

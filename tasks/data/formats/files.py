@@ -6,6 +6,7 @@ cache folder.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def is_saved_data_set(path: Path) -> bool:
 def file_records(path: Path, schema: Schema, notes: list[str]) -> Records:
     """Adds to `notes` what it found out about the file as a whole."""
     if is_saved_data_set(path):
-        return _saved_records(path)
+        fault = f"Cannot read {path} as a saved data set"
+        return _data_set_records(partial(Dataset.load_from_disk, str(path)), fault)
     if path.is_dir():
         raise InputError(f"{path} is a folder, and this task reads a data file.")
     if not path.is_file():
@@ -54,21 +56,15 @@ def file_records(path: Path, schema: Schema, notes: list[str]) -> Records:
 
 
 def hub_records(name: str, split: str) -> Records:
-    try:
-        dataset = load_dataset(name, split=split)
-    except Exception as error:  # the hub client raises many unrelated types
-        raise InputError(
-            f"{name!r} is no file or folder here, and the hub has no such data set with a "
-            f"{split} split ({first_line(error)})."
-        ) from error
-    return _stored_values(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
+    fault = f"{name!r} is no file or folder here, and no hub data set with a {split} split"
+    return _data_set_records(partial(load_dataset, name, split=split), fault)
 
 
-def _saved_records(path: Path) -> Records:
+def _data_set_records(load: Callable[[], Dataset], fault: str) -> Records:
     try:
-        dataset = Dataset.load_from_disk(str(path))
-    except Exception as error:  # those of json, of Arrow and of the file system
-        raise InputError(f"Cannot read {path} as a saved data set: {first_line(error)}") from error
+        dataset = load()
+    except Exception as error:  # those of the hub's client, of json, of Arrow and of the disk
+        raise InputError(f"{fault}: {first_line(error)}") from error
     return _stored_values(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
 
 
@@ -80,11 +76,7 @@ def _parquet_records(path: Path, schema: Schema, notes: list[str]) -> Records:
             features = Features.from_arrow_schema(arrow_schema) if is_described else {}
             yield from _stored_values(file.iter_batches(_BATCH_ROWS), features)
     except (OSError, ValueError, pa.ArrowException) as error:
-        raise _not_parquet(path, error) from error
-
-
-def _not_parquet(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path} as Parquet: {first_line(error)}")
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
 def _stored_values(batches: Iterable[Any], features: dict[str, Any]) -> Records:
@@ -101,13 +93,8 @@ def _stored_values(batches: Iterable[Any], features: dict[str, Any]) -> Records:
 
 
 _READERS: dict[str, Callable[[Path, Schema, list[str]], Records]] = {
-    ".jsonl": json_records,
-    ".ndjson": json_records,
-    ".json": json_records,
-    ".csv": delimited_records,
-    ".tsv": delimited_records,
-    ".txt": delimited_records,  # Excel's "Unicode Text"
-    ".xlsx": workbook_records,
-    ".xlsm": workbook_records,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_records),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), delimited_records),
+    **dict.fromkeys((".xlsx", ".xlsm"), workbook_records),
     ".parquet": _parquet_records,
 }

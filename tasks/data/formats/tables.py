@@ -1,7 +1,7 @@
 """Finds the header of a table, below any title, and names the cells of the rows under it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile, tee
 from pathlib import Path
 from typing import Any
 
@@ -27,81 +27,89 @@ def header_rank(line: Line, schema: Schema) -> tuple[int, ...]:
 def table_records(
     lines: Iterable[Line], path: Path, schema: Schema, notes: list[str], delimiter: str | None
 ) -> Records:
-    lines = iter(lines)
-    first = _through_filled(lines, HEADER_SEARCH_LINES)
-    if not any(map(_is_filled, first)):
+    lines, ahead = tee(lines)
+    first = list(islice(filter(_is_filled, ahead), HEADER_SEARCH_LINES))
+    del ahead  # or every further line would be kept for it
+    if not first:
         return
-    top = max(filter(_is_filled, first), key=lambda line: header_rank(line, schema))
-    place, header = first.index(top), _Header(top, path, schema, delimiter)
-    for number, _ in header.rows_above(first[:place]):
+    top = max(first, key=lambda line: header_rank(line, schema))
+    header = _Header(top, path, schema, delimiter)
+    above = list(takewhile(lambda line: line is not top, lines))
+    # Sorting a sheet moves its header among the rows.
+    if schema.fits(header.names) and all(header.is_filled_by(cells) for _, cells in above):
         reason = f"this stands above the header of {header.place}. Move it below, or remove it."
-        yield f"{header.unit} {number}", Unusable(reason)
-    if any(map(_is_filled, first[:place])):
+        yield from ((f"{header.unit} {number}", Unusable(reason)) for number, _ in above)
+    if top is not first[0]:
         notes.append(f"The header is on {header.place}, and what is above it is a title.")
 
-    blank: list[int] = []  # held back, since those after the last row are no rows
-    for line in chain(first[place + 1 :], lines):
-        number, cells = line
-        if not _is_filled(line):
-            is_row = bool(cells) or not delimiter or len(header.names) == 1
-            blank += [number] * (is_row and schema.keeps_blank_rows)
-        elif (row := header.row(line)) is not None:
+    blank: list[str] = []  # held back, since those after the last row are no rows
+    for number, cells in lines:
+        place = f"{header.unit} {number}"
+        if not _is_filled((number, cells)):
+            if schema.keeps_blank_rows and (cells or not delimiter or len(header.names) == 1):
+                blank.append(place)
+        elif (row := header.row(place, cells)) is not None:
             while blank:
-                yield f"{header.unit} {blank.pop()}", dict.fromkeys(header.named, "")
-            yield f"{header.unit} {number}", row
+                yield blank.pop(), dict.fromkeys(header.named, "")
+            yield place, row
 
 
 class _Header:
     def __init__(self, line: Line, path: Path, schema: Schema, delimiter: str | None) -> None:
-        self._number, self._path, self._delimiter = line[0], path, delimiter
+        self._path, self._delimiter = path, delimiter
         self.unit = "line" if delimiter else "row"
-        self.place = f"{self.unit} {self._number}"
+        self.place = f"{self.unit} {line[0]}"
         self.names = [str(cell) for cell in line[1]]
-        keys = [column_key(name) for name in self.names]
-        sources = schema.sources(self.names)
-        read = [claim for claims in sources.values() for claim in claims]
-        for name in read:
-            if keys.count(column_key(name)) > 1:
-                raise InputError(f"{path}, {self.place}: two columns have the same name: {name!r}.")
+        self._keys = [column_key(name) for name in self.names]
+        read = [claim for claims in schema.sources(self.names).values() for claim in claims]
+        if twice := [name for name in read if self._keys.count(column_key(name)) > 1]:
+            raise InputError(f"{path}, {self.place}: two columns have the same name: {twice[0]!r}.")
         self.named: dict[str, int] = {}
         for index, name in enumerate(self.names):
-            if keys[index]:
+            if self._keys[index]:
                 self.named[f"{name} (column {index + 1})" if name in self.named else name] = index
-        self._indexes, self._keys = set(self.named.values()), set(filter(None, keys))
-        self._fits = schema.fits(self.names)
-        self._telling = read if len(read) > 1 else list(self.named)  # of a repeated header
+        self._indexes = set(self.named.values())
+        # The columns that tell a repeated header from a row.
+        self._telling = [self.named[name] for name in (read if len(read) > 1 else self.named)]
 
-    def rows_above(self, lines: list[Line]) -> list[Line]:
-        """Sorting a sheet moves its header among the rows. A title does not fill the columns."""
+    def is_filled_by(self, cells: Sequence[Any]) -> bool:
+        """A row fills the columns, and a title does not."""
+        filled = sum(bool(str(cell).strip()) for cell in cells)
+        is_as_long = not self._delimiter or len(cells) == len(self.names)
+        return is_as_long and filled >= max(2, len(self.named) - 1, len(self._telling))
 
-        def is_row(line: Line) -> bool:
-            filled = sum(bool(str(cell).strip()) for cell in line[1])
-            is_as_long = not self._delimiter or len(line[1]) == len(self.names)
-            return is_as_long and filled >= max(2, len(self.named) - 1, len(self._telling))
-
-        return lines if self._fits and all(map(is_row, lines)) else []
-
-    def row(self, line: Line) -> dict[str, Any] | Unusable | None:
+    def row(self, place: str, cells: Sequence[Any]) -> dict[str, Any] | Unusable | None:
         """None for a repeated header."""
-        number, cells = line
         if self._delimiter and len(cells) != len(self.names):
             return self._shifted(f"{len(cells)} cells, but the header has {len(self.names)}")
-        row = {name: cells[n] if n < len(cells) else "" for name, n in self.named.items()}
-        if _is_header_again((row[name] for name in self._telling), self._keys):
-            if all(
-                _as_header(row[n]) == column_key(self.names[self.named[n]]) for n in self._telling
-            ):
-                return None
-            raise InputError(
-                f"{self._path}, {self.unit} {number}: the header of {self.place} comes again in "
-                "another order. Give all the rows one order of columns."
-            )
-        if len(cells) == len(self.named) == len(self.names):
+        cells = [*cells, *[""] * (len(self.names) - len(cells))]
+        if self._comes_again(place, cells):
+            return None
+        row = {name: cells[index] for name, index in self.named.items()}
+        if len(cells) == len(row):
             return row
         unnamed = {n: c for n, c in enumerate(cells) if n not in self._indexes and str(c).strip()}
         if self._delimiter and max(unnamed, default=0) > max(self._indexes, default=0):
             return self._shifted("a cell stands to the right of the last header")
         return row | {f"(column {n + 1})": cell for n, cell in unnamed.items()}
+
+    def _comes_again(self, place: str, cells: Sequence[Any]) -> bool:
+        """Files that were joined end to end keep their headers."""
+        found: list[str] = []
+        for index in self._telling:
+            cell = cells[index]
+            is_name = isinstance(cell, str) and len(cell) <= _LONGEST_NAME
+            # After a joined file's byte-order mark, quotes are read as part of the cell.
+            key = column_key(cell).strip('"') if is_name else ""
+            if not key or key not in self._keys or key in found:
+                return False
+            found.append(key)
+        if len(found) > 1 and found != [self._keys[index] for index in self._telling]:
+            raise InputError(
+                f"{self._path}, {place}: the header of {self.place} comes again in another order. "
+                "Give all the rows one order of columns."
+            )
+        return len(found) > 1
 
     def _shifted(self, sign: str) -> Unusable:
         return Unusable(
@@ -112,29 +120,3 @@ class _Header:
 
 def _is_filled(line: Line) -> bool:
     return any(map(str.strip, map(str, line[1])))
-
-
-def _through_filled(lines: Iterator[Line], count: int) -> list[Line]:
-    taken = []
-    for line in lines:
-        taken.append(line)
-        count -= _is_filled(line)
-        if not count:
-            break
-    return taken
-
-
-def _is_header_again(cells: Iterable[Any], keys: set[str]) -> bool:
-    """Files that were joined end to end keep their headers."""
-    found = set()
-    for key in map(_as_header, cells):
-        if key not in keys or key in found:
-            return False
-        found.add(key)
-    return len(found) > 1
-
-
-def _as_header(cell: Any) -> str:
-    """After a joined file's byte-order mark, quotes are read as part of the cell."""
-    is_name = isinstance(cell, str) and len(cell) <= _LONGEST_NAME
-    return column_key(cell).strip('"') if is_name else ""

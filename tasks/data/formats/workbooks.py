@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from datetime import datetime, time
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,7 @@ _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000, 0.00 or 0%
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")
 _CHUNK = 2**20
-_NEVER_CALCULATED = Unusable(
+_NO_RESULT = Unusable(
     "is a formula without a result. Open the workbook in a spreadsheet program, and save it. If "
     "it is text that starts with =, write the cell as text, or the rows as CSV."
 )
@@ -71,28 +71,26 @@ def _sheet_with_rows(book: Any, path: Path, schema: Schema, notes: list[str]) ->
 
 def _lines(sheet: Any, path: Path) -> Iterator[Line]:
     """openpyxl gives either formulas or their results, and an absent result looks empty."""
-    with ExitStack() as stack:
-        results, placeholder = None, None
-        for number, cells in enumerate(_rows(sheet), start=1):
-            if results is None and any(cell.data_type == "f" for cell in cells):
-                book = load_workbook(path, read_only=True, data_only=True)
-                stack.callback(book.close)
-                results = islice(_rows(book[sheet.title]), number - 1, None)
-                placeholder = _placeholder(path)
-            pairs = zip(cells, next(results) if results else cells, strict=True)
-            yield number, [_calculated(cell, result, placeholder) for cell, result in pairs]
+    results = enumerate(_results(path, sheet.title), start=1)  # read only up to the last formula
+    for number, cells in enumerate(_rows(sheet), start=1):
+        saved = list(cells)
+        if any(cell.data_type == "f" for cell in cells):
+            saved = next(line for other, line in results if other == number)
+        pairs = zip(cells, saved, strict=True)
+        yield number, [result if cell.data_type == "f" else _shown(cell) for cell, result in pairs]
 
 
-def _placeholder(path: Path) -> int | None:
-    """XlsxWriter, and so pandas, saves 0 for each formula and asks for them to be calculated."""
+def _results(path: Path, title: str) -> Iterator[list[Any]]:
     with ZipFile(path) as archive:
         parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
-        return 0 if any(b'fullCalcOnLoad="1"' in part for part in parts) else None
-
-
-def _calculated(cell: Any, result: Any, placeholder: int | None) -> Any:
-    is_absent = result.data_type == "n" and result.value in (None, placeholder)
-    return _NEVER_CALCULATED if cell.data_type == "f" and is_absent else _shown(result)
+        # XlsxWriter, and so pandas, saves 0 for each formula and asks for them to be calculated.
+        absent = (None, 0) if any(b'fullCalcOnLoad="1"' in part for part in parts) else (None,)
+    with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+        for cells in _rows(book[title]):
+            yield [
+                _NO_RESULT if cell.data_type == "n" and cell.value in absent else _shown(cell)
+                for cell in cells
+            ]
 
 
 def _with_merged_cells(lines: Iterator[Line], sheet: Any) -> Iterator[Line]:
