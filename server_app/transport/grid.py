@@ -144,16 +144,21 @@ class SimulatedTransport:
 
 
 def _open(message: Message, site: str) -> Reply | Absence:
-    if message.has_error():
-        if message.error.code == ErrorCode.UNKNOWN:
-            # Flower keeps handing requests to a dead Ray actor, so going on would fail every site.
-            raise JobError(
-                f"The worker that served {site} died, perhaps for lack of memory. Resume the job, "
-                "if need be with fewer simulation.workers."
-            )
-        said = str(message.error.reason).strip()[-300:]
-        return Absence("failed", "Flower reported an error", said)
-    return read_reply(message.content)
+    if not message.has_error():
+        return read_reply(message.content)
+    reason = str(message.error.reason).strip()
+    if message.error.code != ErrorCode.UNKNOWN:
+        return Absence("failed", "Flower reported an error", reason[-300:])
+    # Flower keeps handing requests to a broken Ray actor, so going on would fail every site.
+    worker = f"The worker that served {site}"
+    if "Traceback (most recent call last)" in reason:  # a killed process leaves none
+        cause = reason.removesuffix("'>").strip().splitlines()[-1][:300]
+        advice = "Check that its Python can import Fedloom and any code of your own, and resume."
+        raise JobError(f"{worker} could not start: {cause}\n{advice}", f"{worker} could not start.")
+    raise JobError(
+        f"{worker} died, perhaps for lack of memory. Resume the job, if need be with fewer "
+        "simulation.workers."
+    )
 
 
 def read_reply(content: RecordDict) -> Reply | Absence:

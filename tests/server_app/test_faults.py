@@ -148,9 +148,24 @@ def test_a_diverging_site_says_so(recipe, tmp_path):
         run_job(recipe("train.learning_rate=1e30"), tmp_path)
 
 
-def test_a_dead_worker_ends_the_job_at_once(recipe, tmp_path):
-    grid = only_at("site-1", 1, lambda message: Message(Error(0, "died"), reply_to=message))
-    with pytest.raises(JobError, match="worker that served site-1 died"):
+FAILED_IMPORT = """<class 'ray.exceptions.RaySystemError'>:<'System error: No module named 'peft'
+traceback: Traceback (most recent call last):
+  File "tasks/models/adapters.py", line 9, in <module>
+ModuleNotFoundError: No module named 'peft'
+'>"""
+
+
+@pytest.mark.parametrize(
+    ("reason", "told"),
+    [
+        ("<class 'ray.exceptions.ActorDiedError'>:<'The actor died unexpectedly'>", "died"),
+        (FAILED_IMPORT, "could not start: ModuleNotFoundError: No module named 'peft'\n"),
+    ],
+    ids=["killed", "import failed"],
+)
+def test_a_broken_worker_ends_the_job_at_once(recipe, tmp_path, reason, told):
+    grid = only_at("site-1", 1, lambda message: Message(Error(0, reason), reply_to=message))
+    with pytest.raises(JobError, match=f"worker that served site-1 {told}"):
         run_job(recipe(*TOLERANT), tmp_path, grid)
 
 
