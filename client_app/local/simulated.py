@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
 
@@ -15,9 +16,8 @@ from client_app.local.cache import CACHE
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe.toml_file import read_toml, validated
-from fedloom.storage.site_folder import SPLITS
 from tasks.base import Placement, Task
-from tasks.data.splitting.site_rows import SiteRows, Source, table_digest
+from tasks.data.splitting.site_rows import Source, table_digest, unpack_numbers
 from tasks.data.splitting.splits import Numbers
 from tasks.models.devices import place
 
@@ -33,15 +33,15 @@ class SimulatedSiteFile(SiteFile):
 
 
 class SimulatedLocalData(LocalData):
-    def __init__(self, route: Mapping[str, object]) -> None:
+    def __init__(self, route: Mapping[str, Any]) -> None:
         """`route` comes with each request, and names the site's folder, file and rows."""
-        file = Path(str(route["site_file"]))
+        file = Path(route["site_file"])
         site = validated(SimulatedSiteFile, read_toml(file), str(file), {"folder": file.parent})
-        super().__init__(site.model_copy(update={"state": Path(str(route["folder"]))}))
-        self._own = SiteRows.from_record(route)
+        super().__init__(site.model_copy(update={"state": Path(route["folder"])}))
+        self._route = route
 
     def placement(self, asked: Instructions) -> Placement:
-        features = self._own.feature_cache
+        features = self._route["feature_cache"]
         return replace(place(self.site), feature_cache=Path(features) if features else None)
 
     def terms(self, asked: Instructions) -> Terms:
@@ -51,7 +51,7 @@ class SimulatedLocalData(LocalData):
         return CACHE.task(asked.job, asked.recipe, self.placement(asked))
 
     def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
-        return _read(self._own.source), {split: self._own.rows(split) for split in SPLITS}
+        return _read(self._route["source"]), unpack_numbers(self._route)
 
 
 @lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
 """Where a site keeps its things. In simulation the coordinator's process lays this folder out."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,3 +44,12 @@ class SiteFolder:
     def predictor(self, job: str, name: str) -> Path:
         """The site's own, for methods whose result stays at the site."""
         return self.root / "jobs" / job / name
+
+
+def remove_row_copies(root: Path, job: str = "*") -> None:
+    """Clears the simulated sites in `root` of the rows and features that the first release kept."""
+    for pattern in (f"*/jobs/{job}/rows", f"*/jobs/{job}/.rows.*", ".features"):
+        for folder in root.glob(pattern):
+            shutil.rmtree(folder)
+    for link in filter(Path.is_symlink, [site / "features" for site in root.glob("*/")]):
+        link.unlink()

@@ -80,9 +80,9 @@ def _dealt(recipe: Recipe) -> "FederatedData | None":
     is_here = path.startswith(BUILT_IN_DATA) or (Path(path).is_absolute() and Path(path).exists())
     if not (recipe.method.traits.votes or (recipe.privacy and is_here)):
         return None
-    from server_app.federation.simulated_sites import deal_rows  # it imports torch
+    from server_app.federation.simulated_sites import partition_rows  # it imports torch
 
-    return deal_rows(recipe)
+    return partition_rows(recipe)
 
 
 def _unit(recipe: Recipe, column: str | None) -> str:

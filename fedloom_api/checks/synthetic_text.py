@@ -12,7 +12,7 @@ from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe.loading import load_recipe
 from fedloom.recipe.values import require_name
 from fedloom_api.prediction.untrusted_folders import require_allowed
-from server_app.federation.simulated_sites import deal_rows
+from server_app.federation.simulated_sites import partition_rows
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.checkpoint import Checkpoint
 from server_app.rounds.resume import Identity
@@ -46,7 +46,7 @@ def _judge(recipe: Recipe, output: OutputFolder, kit: Path | None, overridden: s
     if kit is None:
         if recipe.data.path is None:
             raise InputError("This job ran on real sites. Run the command at one, with --kit.")
-        rows = deal_rows(recipe, _keeps_first_rules(output)).pooled()
+        rows = partition_rows(recipe, _keeps_first_rules(output)).pooled()
         return Judge.of_rows(recipe, rows["train"], rows["test"], place(Hardware()))
     site = load_site_file(kit)
     models = {

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 def register_roster(control: Control, roster: Roster) -> None:
     nodes = {node.key: node for node in control.nodes()}
-    wanted = {public_text(key): (name, key) for name, key in roster.site_keys().items()}
+    wanted = {public_text(key): (name, key) for name, key in roster.site_keys.items()}
     for text, node in nodes.items():
         if text not in wanted and node.status != "unregistered":
             control.unregister(node.id)

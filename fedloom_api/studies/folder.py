@@ -15,8 +15,8 @@ from pydantic import BaseModel
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.storage.files import folder_name, write_atomically
+from fedloom.storage.site_folder import remove_row_copies
 from fedloom_api.studies.plan import Cell
-from server_app.federation.row_copies import remove_row_copies
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.resume import changes_that_count, described
 

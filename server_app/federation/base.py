@@ -1,47 +1,74 @@
 """Where a job's sites are: simulated on this machine, or real. All else is the same for both."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedloom.errors import InputError, suggestion
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Hardware, Label, Recipe, SiteRecipe
+from fedloom.report.wording import counted
 from server_app.transport.grid import Transport
 from tasks.base import Row, Task
 from tasks.models.hub import ModelFiles
 
 
-class Federation(Protocol):
-    sites: list[str]
-    warnings: list[str]
-    model_folders: Mapping[str, Path]
-    hardware: Hardware  # the coordinator's own
+class Federation(ABC):
+    """The defaults are those of a coordinator that sees neither a site's rows nor its folder."""
+
+    warnings: Sequence[str] = ()
+    model_folders: Mapping[str, Path] = {}
+
+    def __init__(self, recipe: Recipe, sites: list[str], hardware: Hardware) -> None:
+        for key, named in recipe.named_sites().items():
+            require_sites(key, named, sites)
+        self.sites = sites
+        self.hardware = hardware  # the coordinator's own
+
+    @abstractmethod
+    def transport(self, grid: Grid) -> Transport: ...
+
+    @abstractmethod
+    def set_up(self, job: str, out: Path) -> None:
+        """Called once the job has its name and its output folder."""
 
     def describe(self) -> str:
-        """The sites in a few words."""
+        return counted(len(self.sites), "site")
 
     def partition(self) -> dict[str, Any]:
         """The content of partition.json, with a `fingerprint` that a resumed job must match."""
+        return {"fingerprint": "held by the sites", "sites": {site: {} for site in self.sites}}
 
     def label_set(self) -> list[Label]:
         """For a recipe that lists no labels."""
+        raise InputError(
+            "task.labels: a job on real sites must list its labels, as in --set task.labels=a,b. "
+            "The sites do not say which ones they hold."
+        )
 
     def real_rows(self) -> dict[str, list[Row]] | None:
-        """All sites' rows by split, which only a simulation has."""
+        """All sites' rows by split."""
+        return None
 
-    def check(self, task: Task) -> None: ...
-
-    def set_up(self, job: str, out: Path) -> None: ...
+    def check(self, task: Task) -> None:
+        task.check(languages=())
 
     def told(self, recipe: Recipe) -> SiteRecipe:
         """As much of the recipe as sites are sent."""
+        return recipe.as_told_to_real_sites()
 
     def digests(self, models: Mapping[str, ModelFiles]) -> dict[str, ModelDigests]:
         """Those that each site's own copy of its model must have."""
+        return {site: files.digests() for site, files in models.items()}
 
-    def transport(self, grid: Grid) -> Transport: ...
-
-    def collect(self, job: str, sites: Sequence[str], target: Path) -> None:
+    def collect(self, job: str, sites: Sequence[str], target: Path) -> None:  # noqa: B027
         """Copies the predictors that sites kept for themselves, if they are within reach."""
+
+
+def require_sites(key: str, named: Iterable[str], known: Collection[str]) -> None:
+    for site in named:
+        if site not in known:
+            raise InputError(f"{key}: there is no site {site!r}. {suggestion(site, known)}")

@@ -33,11 +33,8 @@ class Roster(Section):
     revoked_keys: list[str]
     operators: dict[Name, Annotated[str, Field(pattern="^[0-9A-F]+$")]]  # their keys' ids
 
-    def site_keys(self) -> Mapping[str, PublicKey]:
-        return self._parsed_keys
-
     @cached_property
-    def _parsed_keys(self) -> dict[str, PublicKey]:
+    def site_keys(self) -> Mapping[str, PublicKey]:
         return {name: parse_public_key(key, f"{name}'s key") for name, key in self.sites.items()}
 
 

@@ -1,37 +1,32 @@
-"""A job whose sites are simulated on this machine."""
+"""A job whose sites are simulated on this machine. It stands in for the sites' owners."""
 
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from flwr.serverapp import Grid
 from pyarrow import parquet
 
 from fedloom.errors import InputError
 from fedloom.messages import ModelDigests
 from fedloom.recipe import Label, Recipe, SiteRecipe
-from fedloom.storage.files import folder_name, replacing_folder
-from fedloom.storage.site_folder import SiteFolder
-from server_app.federation.copied_rows import deal_as_copied
-from server_app.federation.known_patients import KnownPatients
+from fedloom.storage.files import folder_name, replacing_folder, write_atomically
+from fedloom.storage.site_folder import POOL, SiteFolder, remove_row_copies
+from server_app.federation.base import Federation
 from server_app.federation.partition_record import PartitionRecord
-from server_app.federation.row_copies import quoting_logs, remove_row_copies
-from server_app.federation.simulated_sites import (
-    allot_rows,
-    check_sites,
-    deal_rows,
-    write_site_files,
-)
+from server_app.federation.simulated_sites import check_sites, partition_or_copies, weak_sites
 from server_app.rounds.lifecycle import OpenJob, open_job
 from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
 from server_app.transport.grid import SimulatedTransport
 from tasks.base import Row, Task
-from tasks.data.splitting.federated import FederatedData
+from tasks.data.splitting.site_rows import Source, pack_numbers, table_digest
 from tasks.models.hub import ModelFiles
 
 
@@ -40,13 +35,10 @@ def open_simulation(
     recipe: Recipe, out: Path, resume: bool, watcher: Watcher, first_rules: bool = False
 ) -> Iterator[OpenJob]:
     """A new job follows the `first_rules` only to be comparable with one that began under them."""
-
-    def find_federation(saved: Identity | None) -> SimulatedFederation:
-        return SimulatedFederation(recipe, out, saved.first_rules if saved else first_rules, saved)
-
     features = recipe.simulation.feature_cache
     if features and Path(features).is_relative_to(out.resolve()):
         raise InputError("simulation.feature_cache must be outside the output folder.")
+    find_federation = partial(SimulatedFederation, recipe, out, first_rules)
     with open_job(recipe, out, resume, watcher, find_federation, first_rules) as job:
         assert isinstance(job.federation, SimulatedFederation)
         for warning in job.federation.for_the_screen:
@@ -54,59 +46,59 @@ def open_simulation(
         yield replace(job, on_completed=partial(remove_row_copies, job.federation.root, job.name))
 
 
-class SimulatedFederation:
+class SimulatedFederation(Federation):
     def __init__(
         self, recipe: Recipe, out: Path, first_rules: bool, saved: Identity | None
     ) -> None:
+        self._recipe = recipe
+        self._first_rules = first_rules = saved.first_rules if saved else first_rules
         if recipe.partition.column and recipe.partition.kind != "column" and not first_rules:
             raise InputError(
                 f"partition.column names the sites, but partition.kind is {recipe.partition.kind}. "
                 "Remove one of the two."
             )
-        self._recipe = recipe
-        self._first_rules = first_rules
         self.root = Path(recipe.simulation.site_root or out / "sites")
-        self._dealt, self._fingerprint = self._deal(out, saved)
-        self.sites = list(self._dealt.sites)
+        self._data, self._digest = partition_or_copies(recipe, first_rules, saved, self.root, out)
         # In a private job's outputs they would tell of the rows.
-        found = check_sites(recipe, self._dealt)
+        found = check_sites(recipe, self._data)
         self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
-        self._site_rows = allot_rows(recipe, self._dealt)
-        self.model_folders: Mapping[str, Path] = {}
-        self.hardware = recipe.simulation.hardware
-        if recipe.simulation.ray_address != "local" and self.hardware.device == "cuda":
+        hardware = recipe.simulation.hardware
+        if recipe.simulation.ray_address != "local" and hardware.device == "cuda":
             # A cluster's GPUs may all be on other nodes.
-            self.hardware = self.hardware.model_copy(update={"device": "auto"})
-        self.folders = {site: SiteFolder(self.root / folder_name(site)) for site in self._site_rows}
+            hardware = hardware.model_copy(update={"device": "auto"})
+        super().__init__(recipe, list(self._data.sites), hardware)
+        self._rows = dict(self._data.sites)
+        if recipe.method.traits.pools_rows:
+            self._rows[POOL] = {
+                split: [row for splits in self._data.sites.values() for row in splits[split]]
+                for split in ("train", "validation")
+            }
+        self.folders = {site: SiteFolder(self.root / folder_name(site)) for site in self._rows}
         # An open job must go on, and an id's hash is as good as the id to anyone who can guess.
-        compares = not (first_rules or self.root.resolve().is_relative_to(out.resolve()))
-        patients = KnownPatients(recipe, self._dealt, self.root) if compares else None
-        self._record = PartitionRecord(recipe, self._dealt, patients)
-        if recipe.simulation.site_root and not self._dealt.copies:
+        with_people = not (first_rules or self.root.resolve().is_relative_to(out.resolve()))
+        self._record = PartitionRecord(recipe, self._data, with_people)
+        if recipe.simulation.site_root and not self._data.copies:
             self._record.require_same(self.root)
 
     def describe(self) -> str:
-        if self._recipe.privacy:
-            return f"{len(self.sites)} sites"
-        rows = sum(len(splits["train"]) for splits in self._dealt.sites.values())
-        return f"{len(self.sites)} sites, {rows:,} training rows"
+        rows = sum(len(splits["train"]) for splits in self._data.sites.values())
+        return f"{len(self.sites)} sites" + f", {rows:,} training rows" * (not self._recipe.privacy)
 
     def partition(self) -> dict[str, Any]:
-        dealt = self._dealt
-        planted = {"groups": dealt.groups} if dealt.groups else {}
-        return {"fingerprint": self._fingerprint, "sites": dealt.composition()} | planted
+        planted = {"groups": self._data.groups} if self._data.groups else {}
+        return {"fingerprint": self._digest, "sites": self._data.composition()} | planted
 
     def label_set(self) -> list[Label]:
-        return self._dealt.label_set()
+        return self._data.label_set()
 
     def real_rows(self) -> dict[str, list[Row]]:
-        return self._dealt.pooled()
+        return self._data.pooled()
 
     def check(self, task: Task) -> None:
-        task.check(self._dealt.language_set())
+        task.check(self._data.language_set())
 
     def set_up(self, job: str, out: Path) -> None:
-        if self._dealt.copies:
+        if self._data.copies:
             self.for_the_screen.append(
                 "data.path no longer gives the rows that the job began with: it has changed, or an "
                 "upgrade has corrected how it is read. The job goes on with its own copies in "
@@ -117,18 +109,16 @@ class SimulatedFederation:
             if self._first_rules:
                 remove_row_copies(self.root, job)
             if not self._recipe.privacy:
-                parquet.write_table(self._dealt.assignment(), out / "partition.parquet")
-        if self._first_rules and (logs := quoting_logs(out / "sites")):
+                parquet.write_table(self._data.assignment(), out / "partition.parquet")
+        # The first release logged whole errors, also in the audit log, which may not be rewritten.
+        logs = sorted(out.glob("sites/*/site.log")) if self._first_rules else []
+        if quoting := [log for log in logs if b"Traceback (" in log.read_bytes()]:
             self.for_the_screen.append(
-                f"Errors from before the upgrade may quote rows, in {logs[0]} and in other logs "
+                f"Errors from before the upgrade may quote rows, in {quoting[0]} and in other logs "
                 "and warnings of this job. Read them before you hand the folder on."
             )
-        write_site_files(self._recipe, self._dealt, self.folders, job)
-        self.routes = {
-            site: {"folder": str(folder.root), "site_file": str(folder.site_file(job))}
-            | self._site_rows[site].as_record()
-            for site, folder in self.folders.items()
-        }
+        self._write_site_files(job)
+        self.routes = self._routes(job)
 
     def told(self, recipe: Recipe) -> SiteRecipe:
         return recipe.for_sites()
@@ -146,19 +136,44 @@ class SimulatedFederation:
                 kept = self.folders[site]
                 shutil.copytree(kept.predictor(job, target.name), folder / kept.root.name)
 
-    def _deal(self, out: Path, saved: Identity | None) -> tuple[FederatedData, str]:
-        """The rows, and the fingerprint by which a resumed job is known to have the same."""
+    def _write_site_files(self, job: str) -> None:
+        """At every start, since a resumed job may have other hardware."""
+        recipe, weak = self._recipe, weak_sites(self._recipe, self.sites)
+        terms = self._data.terms.model_dump(exclude_unset=True, exclude_none=True)
+        common = recipe.simulation.hardware.model_dump(exclude_defaults=True)
+        common["data"] = {recipe.data.name: {"path": str(recipe.data.path), "privacy": terms}}
+        for site, folder in self.folders.items():
+            own = {"name": site, "role": "weak" if site in weak else "strong"}
+            folder.site_file(job).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder.site_file(job), tomli_w.dumps(own | common))
 
-        def as_copied() -> tuple[FederatedData, str] | None:
-            copied = saved and deal_as_copied(self._recipe, saved, self.root, out)
-            return (copied, saved.data) if saved and copied else None
+    def _routes(self, job: str) -> dict[str, dict[str, str | bytes]]:
+        """Each goes with its site's messages, since on disk it would tell a private site's size."""
+        source = Source(
+            data=self._recipe.data,
+            columns=self._data.columns,
+            labels=self._recipe.task.label_set,
+            private=self._recipe.privacy is not None,
+            digest=table_digest(self._data.rows),
+            copies=self._data.copies,
+        )
+        common = {"source": source.model_dump_json(), "feature_cache": _feature_cache(self._recipe)}
+        return {
+            site: {"folder": str(folder.root), "site_file": str(folder.site_file(job)), **common}
+            | pack_numbers(self._rows[site])
+            for site, folder in self.folders.items()
+        }
 
-        try:
-            dealt = deal_rows(self._recipe, self._first_rules)
-        except InputError:
-            if found := as_copied():
-                return found
-            raise
-        fingerprint = dealt.fingerprint()
-        has_changed = saved is not None and saved.data != fingerprint
-        return (as_copied() if has_changed else None) or (dealt, fingerprint)
+
+def _feature_cache(recipe: Recipe) -> str:
+    """On a cluster nothing could remove a temporary folder, so there each worker has its memory."""
+    wish = recipe.simulation
+    if wish.feature_cache or wish.ray_address != "local":
+        return wish.feature_cache or ""
+    return _temporary_folder().name if "prompts" in recipe.task.traits.offers else ""
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, so the cells that one worker of a study runs share it."""
+    return tempfile.TemporaryDirectory(prefix="fedloom-features-")

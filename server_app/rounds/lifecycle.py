@@ -126,7 +126,7 @@ def open_job(
 ) -> Iterator[OpenJob]:
     """Finds all bad input before a new output folder is made or an old one is changed.
 
-    `find_venue` is given the job that is being resumed, if any.
+    `find_federation` is given the job that is being resumed, if any.
     """
     output, progress = OutputFolder(out), Progress(watcher)
     output.require_usable(resume)

@@ -7,11 +7,14 @@ have been lost, it is sent again.
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Semaphore, Thread
 
 import httpx
+from filelock import FileLock
 from flwr.app import Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
@@ -21,9 +24,9 @@ from fedloom.flower.internals import RunNotRunning, online_nodes
 from fedloom.kits.keys import PublicKey, public_text
 from fedloom.messages import Reply, Request, wire
 from fedloom.runtime.background import in_background
+from fedloom.storage.files import write_atomically
 from fedloom.tensors import byte_size
 from server_app.transport.grid import Absence, Delivery, read_reply
-from server_app.transport.receipts import HeldReceipts
 
 _POLL_SECONDS = 0.5
 _MAX_POLL_SECONDS = 3.0
@@ -31,6 +34,7 @@ _FIRST_PROBE_SECONDS = 15.0
 _FETCH_SECONDS = 20.0  # and one more per MB, to fetch a whole reply over loopback
 _MAX_LOSSES = 4  # a request that kills its worker would otherwise do so until the deadline
 _REPLIES_AT_ONCE = 8  # in memory; the others wait at the SuperLink
+_MAX_RECEIPT_CHARACTERS = 10**7
 _LOST = (
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
@@ -75,8 +79,9 @@ class SuperLinkTransport:
         grid: Grid,
         site_keys: Callable[[], Mapping[str, PublicKey]],
         rejoin_seconds: float,
-        receipts: HeldReceipts,
+        receipts: Path,
     ) -> None:
+        """`receipts` is a folder with each site's latest, which every request hands back to it."""
         self._grid = grid
         self._site_keys = site_keys
         self._rejoin_seconds = rejoin_seconds
@@ -154,7 +159,8 @@ class SuperLinkTransport:
 
     def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
         content, losses = errand.content, 0
-        wire.attach_receipt(content, self._receipts.of(errand.site))
+        with suppress(FileNotFoundError):  # from it a wiped site learns what it has spent
+            wire.attach_receipt(content, (self._receipts / errand.site).read_text("utf-8"))
         while losses < _MAX_LOSSES and not errand.called_off.is_set():
             errand.give_room_back()
             key = self._site_keys().get(errand.site)
@@ -254,5 +260,8 @@ class SuperLinkTransport:
             return Absence("failed", f"its SuperNode reported Flower's error {message.error.code}")
         if not wire.is_signed_reply(message.content, request, key):
             return Absence("rejected", "its reply is not signed with its registered key")
-        self._receipts.keep(site, wire.receipt_in(message.content))
+        if 0 < len(receipt := wire.receipt_in(message.content)) <= _MAX_RECEIPT_CHARACTERS:
+            self._receipts.mkdir(exist_ok=True)
+            with FileLock(self._receipts / ".lock"):  # several jobs may run at once
+                write_atomically(self._receipts / site, receipt)
         return read_reply(message.content)

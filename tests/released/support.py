@@ -98,7 +98,7 @@ def study(*options):
 def read_exchange(exchange):
     """What today's code makes of a recorded request and its reply."""
     request, reply = _as_records(exchange["request"]), _as_records(exchange["reply"])
-    key = load_coordinator_kit(Path("kits/coordinator")).roster().site_keys()[exchange["site"]]
+    key = load_coordinator_kit(Path("kits/coordinator")).roster().site_keys[exchange["site"]]
     return {
         "identity": wire.unpack_request(request).digest,
         "request": wire.content_digest(wire.pack_request(wire.unpack_request(request))),

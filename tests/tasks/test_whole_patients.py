@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fedloom.errors import InputError
 from fedloom.storage.site_folder import SPLITS
 from server_app.federation.simulated import open_simulation
-from server_app.federation.simulated_sites import check_sites, deal_rows
+from server_app.federation.simulated_sites import check_sites, partition_rows
 from tests.support import tiny
 from tests.support.in_process import run_job
 from tests.support.privacy import PRIVATE, ledger_of
@@ -63,7 +63,7 @@ def test_a_hospital_with_16_patients_has_test_and_validation_rows_for_every_seed
     shares, lacked = "data={validation_share=0.1, test_share=0.1}", 0
     for seed in range(25):
         job = on(rows, BY_WARD, shares, f"seed={seed}")
-        dealt, by_hash = deal_rows(job), deal_rows(job, first_rules=True)
+        dealt, by_hash = partition_rows(job), partition_rows(job, first_rules=True)
         assert all(numbers for splits in dealt.sites.values() for numbers in splits.values())
         assert check_sites(job, dealt) == []
         empty = sum(not numbers for one in by_hash.sites.values() for numbers in one.values())
@@ -79,7 +79,7 @@ def test_a_hospital_with_16_patients_has_test_and_validation_rows_for_every_seed
 )
 def test_filling_a_split_keeps_every_row_its_site_and_each_patient_whole(on, wards, seed):
     rows = [row for n, patients in enumerate(wards) for row in notes(sorted(patients), f"w{n}")]
-    dealt = deal_rows(on(rows, BY_WARD, f"seed={seed}"))
+    dealt = partition_rows(on(rows, BY_WARD, f"seed={seed}"))
     assert all(len(splits) == 1 for splits in splits_of(dealt).values())
     for site, splits in dealt.sites.items():
         held = sorted(row for numbers in splits.values() for row in numbers)
@@ -95,7 +95,7 @@ def test_filling_a_split_keeps_every_row_its_site_and_each_patient_whole(on, war
 def test_sites_that_outnumber_the_held_out_rows_get_some_too(on, kind):
     job = on(notes(range(60), each=1), f"partition={{kind='{kind}', sites=10, sigma=0.1}}")
     shares = job.data.model_copy(update={"validation_share": 0.02, "test_share": 0.02})
-    dealt = deal_rows(job.model_copy(update={"data": shares}))
+    dealt = partition_rows(job.model_copy(update={"data": shares}))
     assert all(dealt.unit_counts(split)[site] for site in dealt.sites for split in SPLITS)
 
 
@@ -106,8 +106,8 @@ def test_a_site_column_is_never_passed_over_for_another_kind(on, tmp_path):
 
 def test_a_share_of_zero_stays_empty_and_is_no_cause_for_a_warning(on):
     job = on(notes(range(9)), BY_WARD, "data.test_share=0")
-    assert deal_rows(job).sites["a"]["test"] == []
-    assert check_sites(job, deal_rows(job)) == []
+    assert partition_rows(job).sites["a"]["test"] == []
+    assert check_sites(job, partition_rows(job)) == []
 
 
 def test_a_row_whose_label_is_not_listed_fills_no_split(recipes, tmp_path):
@@ -116,12 +116,12 @@ def test_a_row_whose_label_is_not_listed_fills_no_split(recipes, tmp_path):
     path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
     settings = (f"data.path={path}", "task.labels=cat,dog", "partition.sites=1")
     for seed in range(5):
-        dealt = deal_rows(recipes("text-classification", *settings, f"seed={seed}"))
+        dealt = partition_rows(recipes("text-classification", *settings, f"seed={seed}"))
         assert [dealt.unit_counts(split) for split in SPLITS] == [{"site-0": 1}] * 3
 
 
 def test_no_unit_is_moved_for_another_in_a_private_job(on):
-    few, many = (splits_of(deal_rows(on(notes(range(n)), BY_WARD, *PRIVATE))) for n in (2, 40))
+    few, many = (splits_of(partition_rows(on(notes(range(n)), BY_WARD, *PRIVATE))) for n in (2, 40))
     assert few.items() <= many.items()
 
 
@@ -133,7 +133,7 @@ def test_with_privacy_the_group_is_the_unit_as_if_it_had_been_named(on, tmp_path
         "method.rounds=1",
         *PRIVATE,
     )
-    implied, named = (deal_rows(on(*settings, *more)) for more in ([], ["privacy.unit=group"]))
+    implied, named = (partition_rows(on(*settings, *more)) for more in ([], ["privacy.unit=group"]))
     assert implied.sites == named.sites
     assert sum(sum(implied.unit_counts(split).values()) for split in SPLITS) == 40
 
@@ -143,8 +143,8 @@ def test_with_privacy_the_group_is_the_unit_as_if_it_had_been_named(on, tmp_path
 
 
 def test_without_a_group_column_or_for_built_in_data_the_row_is_the_unit(on, recipe):
-    assert deal_rows(on(without("group", notes(range(9))), *PRIVATE)).unit is None
-    assert deal_rows(recipe("data.path=builtin:cldr", *PRIVATE)).unit is None
+    assert partition_rows(on(without("group", notes(range(9))), *PRIVATE)).unit is None
+    assert partition_rows(recipe("data.path=builtin:cldr", *PRIVATE)).unit is None
 
 
 @pytest.mark.parametrize("place", [0, 7])
@@ -153,10 +153,10 @@ def test_a_row_without_its_patient_is_refused_or_skipped_but_never_a_unit(on, pl
     rows = notes(range(9))
     rows.insert(place, {"instruction": "whose?", "output": "x"} | nameless)
     with pytest.raises(InputError, match=f"line {place + 1}.*'group'"):
-        deal_rows(on(rows, *PRIVATE))
-    dealt = deal_rows(on(rows, "data.skip_bad_rows=true", *PRIVATE))
+        partition_rows(on(rows, *PRIVATE))
+    dealt = partition_rows(on(rows, "data.skip_bad_rows=true", *PRIVATE))
     assert (dealt.unit, len(dealt.rows), len(dealt.notes)) == ("group", 18, 1)
-    assert len(deal_rows(on(rows)).rows) == 19
+    assert len(partition_rows(on(rows)).rows) == 19
 
 
 def test_a_site_root_keeps_the_unit_of_its_ledgers(on, tmp_path):
@@ -165,7 +165,7 @@ def test_a_site_root_keeps_the_unit_of_its_ledgers(on, tmp_path):
     ):
         root, rows = f"simulation.site_root={tmp_path / f'root-{number}'}", notes(range(40))
         open_and_close(on(without("group", rows), root, *PRIVATE, *first), tmp_path / f"a{number}")
-        assert deal_rows(on(rows, root, *PRIVATE)).unit == unit
+        assert partition_rows(on(rows, root, *PRIVATE)).unit == unit
         open_and_close(on(rows, root, *PRIVATE), tmp_path / f"b{number}")
 
 
@@ -197,7 +197,7 @@ def test_given_splits_are_used_as_such_and_none_of_their_patients_is_trained_on(
     given = {"train": range(40), "validation": range(36, 46), "test": range(44, 50)}
     for split, patients in given.items():
         tiny.save_rows(tmp_path / f"{split}.jsonl", notes(patients, split))
-    dealt = deal_rows(recipe(f"data.path={tmp_path}", *privacy))
+    dealt = partition_rows(recipe(f"data.path={tmp_path}", *privacy))
     wanted = {"train": range(36), "validation": range(36, 44), "test": range(44, 50)}
     assert splits_of(dealt) == {f"p{n}": {s} for s, patients in wanted.items() for n in patients}
     texts = dealt.rows["instruction"][:]
@@ -212,7 +212,7 @@ def test_the_rows_of_one_growing_conversation_share_a_split(recipe, tmp_path):
         return {"messages": [{"role": r, "content": f"{number}-{n}"} for n, r in enumerate(roles)]}
 
     rows = [talk(number, exchanges) for exchanges in (3, 1, 2) for number in range(40)]
-    dealt = deal_rows(recipe(f"data.path={tiny.save_rows(tmp_path / 'talks.jsonl', rows)}"))
+    dealt = partition_rows(recipe(f"data.path={tiny.save_rows(tmp_path / 'talks.jsonl', rows)}"))
     talks = {s: {row % 40 for own in dealt.sites.values() for row in own[s]} for s in SPLITS}
     assert all(talks.values())
     assert sum(map(len, talks.values())) == 40

@@ -2,9 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from fedloom.recipe.data import DataSettings
 from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns
 from tasks.data.sources import read_splits
-from tasks.data.splitting.splits import joined
+from tasks.data.splitting.splits import Numbers, joined
 
 _NUMBER = "<u4"
 
@@ -41,30 +40,12 @@ class Source(BaseModel, frozen=True):
         return joined(given)[0]
 
 
-@dataclass(frozen=True)
-class SiteRows:
-    """It goes with each message, since on disk it would tell a private site's size."""
+def pack_numbers(numbers: Numbers) -> dict[str, bytes]:
+    return {split: np.array(numbers.get(split, ()), _NUMBER).tobytes() for split in SPLITS}
 
-    source: str  # as JSON
-    numbers: Mapping[str, bytes]  # by split
-    feature_cache: str  # a folder, or ""
 
-    @classmethod
-    def of(cls, source: str, numbers: Mapping[str, Sequence[int]], feature_cache: str) -> Self:
-        packed = {split: np.array(numbers.get(split, ()), _NUMBER).tobytes() for split in SPLITS}
-        return cls(source, packed, feature_cache)
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, object]) -> Self:
-        numbers = {split: value for split in SPLITS if isinstance(value := record[split], bytes)}
-        return cls(str(record["source"]), numbers, str(record["feature_cache"]))
-
-    def as_record(self) -> dict[str, str | bytes]:
-        return {"source": self.source, "feature_cache": self.feature_cache, **self.numbers}
-
-    def rows(self, split: str) -> list[int]:
-        numbers: list[int] = np.frombuffer(self.numbers[split], _NUMBER).tolist()
-        return numbers
+def unpack_numbers(packed: Mapping[str, Any]) -> Numbers:
+    return {split: np.frombuffer(packed[split], _NUMBER).tolist() for split in SPLITS}
 
 
 def read_copies(paths: Sequence[Path]) -> Dataset:
