@@ -16,6 +16,7 @@ from fedloom_api.name_clashes import prefer_own_packages
 prefer_own_packages()
 
 _HOMES = {
+    "fedloom_api.checks.dry_run": ("dry_run",),
     "fedloom_api.jobs": ("Result", "load_result", "simulate", "write_report"),
     "fedloom_api.ledgers": ("Ledger", "read_ledger"),
     "fedloom_api.predictors": ("Predictor", "load_predictor"),
@@ -29,6 +30,7 @@ __all__ = ["FedloomError", "InputError", "JobError", "__version__"]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from fedloom_api.checks.dry_run import dry_run as dry_run
     from fedloom_api.jobs import Result as Result
     from fedloom_api.jobs import load_result as load_result
     from fedloom_api.jobs import simulate as simulate

@@ -12,6 +12,7 @@ from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, re
 from fedloom_api.launcher import supervisor
 from fedloom_api.predictors import Predictor, load_predictor
 from server_app.outputs.folder import OutputFolder, fresh_output_path
+from server_app.report.text import closing_text
 from server_app.rounds.progress import Watcher, print_event
 
 
@@ -20,6 +21,9 @@ class Result:
     """A job's output folder. It is read on each use, so it can follow a running job."""
 
     path: Path
+
+    def __str__(self) -> str:
+        return closing_text(OutputFolder(self.path))
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -67,11 +71,11 @@ def simulate(
     keys or its tables. `watch` is given each `Event`.
     """
     if resume and out is None:
-        raise InputError("resume needs out, the folder of the job to continue.")
+        raise InputError("--resume needs --out, the folder of the job to continue.")
     name, settings = read_recipe(recipe, out, overrides)
     path = fresh_output_path(name) if out is None else absolute(out)
     OutputFolder(path).require_usable(resume)
-    supervisor.simulate(settings, path, resume, watch or (lambda event: None), debug)
+    supervisor.simulate(settings, path, resume, watch, debug)
     return Result(path)
 
 

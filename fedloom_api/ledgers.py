@@ -1,8 +1,10 @@
 """A site's privacy spend: reading it, and the two corrections that its owner may make."""
 
 import math
+from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,33 @@ class Ledger:
     events: list[Event]
     shared_with: list[str]  # data sets of the same people, whose events are counted
     terms: Terms
+
+    def __str__(self) -> str:
+        if math.isinf(self.epsilon):
+            verdict = "no guarantee, as it has been used without differential privacy"
+        else:
+            verdict = f"epsilon {self.epsilon:.3f} at delta {self.delta:g}"
+            if (terms := self.terms).cap:
+                verdict += f" (cap: {terms.cap:g} at delta {terms.delta:g})"
+        lines = [f"Data set {self.data}: {verdict}."]
+        if shared := ", ".join(self.shared_with):
+            lines.append(f"It holds the same people as {shared}, whose spend is counted.")
+        if private := [event for event in self.events if event.private]:
+            unit = f"all rows of one {private[0].unit}" if private[0].unit else "one row"
+            lines.append(f"Unit: {unit}, added or removed.")
+        if public := sorted({split for event in private for split in event.public_splits}):
+            lines.append(f"Declared public, and so not covered: {' and '.join(public)} rows.")
+
+        for job, of_job in groupby(self.events, lambda event: event.job):
+            run = list(of_job)
+            lines += ["", f"{job}, from {run[0].time}"]
+            steps: Counter[tuple[str, float, float]] = Counter()
+            for event in run:
+                steps[event.purpose, event.noise_multiplier, event.sample_rate] += event.steps
+            for (purpose, noise, rate), count in steps.items():
+                how = f"noise {noise:g}, sample rate {rate:g}" if noise else "not private"
+                lines.append(f"  {purpose:<10} {count:>6,} x  {how}")
+        return "\n".join([*lines, ""])
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -71,7 +100,7 @@ def read_ledger(
     return ledgers
 
 
-def recover_spend(folder: StrPath, state: StrPath | None = None) -> Path | None:
+def recover_spend(folder: Path, state: Path | None = None) -> Path | None:
     """Charges again what the store has lost, and logs that. Returns the store, if it had."""
     from client_app.store.data_sets import register_at_stake  # these import torch, unlike reading
     from client_app.store.site_store import SiteStore
@@ -88,9 +117,7 @@ def recover_spend(folder: StrPath, state: StrPath | None = None) -> Path | None:
     return receipts.folder.store if lost else None
 
 
-def separate_data(
-    folder: StrPath, one: str | None, other: str, state: StrPath | None = None
-) -> None:
+def separate_data(folder: Path, one: str | None, other: str, state: Path | None = None) -> None:
     """Records, and logs, that two data sets hold different people."""
     from client_app.store.site_store import SiteStore
 

@@ -1,15 +1,18 @@
 """The options that several commands have, and how commands print."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from click import argument, option
 
 from fedloom.report.wording import printable
+
+if TYPE_CHECKING:
+    from server_app.rounds.progress import Watcher
 
 
 def _path(text: str) -> Path:
@@ -72,18 +75,15 @@ def is_debugging() -> bool:
     return bool(click.get_current_context().obj["debug"])
 
 
-def say(*lines: str) -> None:
-    print(printable("\n".join(lines)), flush=True)
+def watching() -> "AbstractContextManager[Watcher]":
+    from fedloom_cli.display import open_display  # Rich would slow `--help` down
+
+    return open_display(live=not is_debugging())
+
+
+def say(*lines: object) -> None:
+    print(printable("\n".join(map(str, lines))), flush=True)
 
 
 def say_json(content: object) -> None:
     print(json.dumps(content, indent=2))
-
-
-@contextmanager
-def if_interrupted(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print(advice, file=sys.stderr)
-        raise

@@ -26,10 +26,16 @@ from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.report.wording import counted
 from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
+from fedloom_api.arguments import Overrides, RecipeSource, read_recipe
 from fedloom_api.checks.forecast import forecast
 
 if TYPE_CHECKING:
     from tasks.data.splitting.federated import FederatedData
+
+
+def dry_run(recipe: RecipeSource, overrides: Overrides = None, *, real_sites: bool = False) -> str:
+    _, settings = read_recipe(recipe, None, overrides)
+    return dry_run_submission(settings) if real_sites else dry_run_simulation(settings)
 
 
 def dry_run_simulation(recipe: Recipe) -> str:

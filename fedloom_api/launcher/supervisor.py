@@ -19,21 +19,21 @@ from fedloom.runtime.extras import extras_in_simulation, require_extras
 from fedloom_api.launcher import child
 from fedloom_api.launcher.processes import end_session
 from server_app.outputs.folder import OutputFolder
-from server_app.outputs.run_log import Line, follow, parse_lines
+from server_app.outputs.run_log import Line, follow, if_interrupted, parse_lines
 from server_app.rounds.progress import Watcher
 
 _LOG_LINES_SHOWN = 15
 _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds about 100 bytes
 
 
-def simulate(recipe: Recipe, out: Path, resume: bool, watcher: Watcher, debug: bool) -> None:
+def simulate(recipe: Recipe, out: Path, resume: bool, watch: Watcher | None, debug: bool) -> None:
     """Returns when the job has completed, and raises otherwise."""
     require_extras("Simulating this recipe", *extras_in_simulation(recipe))
     job = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
-    claimed = False
+    claimed, how_to_resume = False, f"to continue, add: --out {out} --resume"
     try:
-        with supervise("fedloom_api.launcher.engine", job, debug, "continue with --resume") as log:
-            for line in follow(log, watcher):
+        with supervise("fedloom_api.launcher.engine", job, debug, how_to_resume) as log:
+            for line in follow(log, watch):
                 claimed |= "claimed" in line
     except BaseException as error:
         if claimed:
@@ -51,6 +51,7 @@ def supervise(
         tempfile.TemporaryDirectory(prefix="fl-", dir=parent, ignore_cleanup_errors=True) as folder,
         Path(folder, "engine.log").open("w") as printed,
         _signals(signal.default_int_handler),
+        if_interrupted(f"Interrupted. Finished rounds are saved; {how_to_resume}."),
     ):
         Path(folder, child.ARGUMENTS).write_text(json.dumps(arguments))
         with subprocess.Popen(

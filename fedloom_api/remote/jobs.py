@@ -1,6 +1,7 @@
 """Jobs on a real federation. Each call connects afresh, with an operator's kit."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,13 @@ from fedloom.recipe.values import require_name
 from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, read_recipe
 from fedloom_api.jobs import Result
 from fedloom_api.remote.bundle import job_config, start_run
-from fedloom_api.remote.following import download, follow, require_own_folder
-from fedloom_api.remote.operator import connect
-from server_app.outputs.folder import fresh_output_path
+from fedloom_api.remote.operator import Operator, connect
+from server_app.outputs import run_log
+from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.rounds.progress import Event, Watcher, print_event
 
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 300  # for a coordinator that is away, or a run that does not begin
 _STOP_SECONDS = 90
 _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 _JOB_FACTS = ("status", "method", "rounds", "error", "warnings")
@@ -30,22 +33,40 @@ class RemoteJob:
     name: str
     out: Path
     kit: StrPath | None
-    _run: int | None  # Flower's, until it has been followed to its end
+    run: int | None = None  # Flower's, unless the job had ended when it was found
+
+    @property
+    def next_steps(self) -> str:
+        return (
+            f"The job goes on at the coordinator. Follow it with `fedloom fetch {self.name}`, or "
+            f"end it with `fedloom stop {self.name}`."
+        )
 
     def follow(self, watch: Watcher | None = print_event, *, until_started: bool = False) -> None:
         """Shows its progress from the start, and raises if it fails or is stopped."""
-        if self._run is not None:
-            with connect(self.kit) as operator:
-                follow(operator, self._run, watch or (lambda event: None), until_started)
-            self._run = self._run if until_started else None
+        if self.run is None:
+            return
+        with connect(self.kit) as operator, run_log.if_interrupted(self.next_steps):
+            for line in run_log.follow(_lines(operator, self.run), watch):
+                if until_started and "claimed" in line:
+                    return
+        self.run = None
 
     def fetch(self, watch: Watcher | None = print_event) -> Result:
-        """Waits for its end, and downloads its outputs. See their summary for its status."""
+        """Waits for its end, and downloads its outputs."""
         with connect(self.kit) as operator:
-            require_own_folder(operator, self.name, self.out)
-        self.follow(watch)
-        with connect(self.kit) as operator:
-            download(operator, self.name, self.out)
+            _require_own_folder(operator, self.name, self.out)
+            self.follow(watch)
+            _require_own_folder(operator, self.name, self.out)  # hours may have passed
+            try:
+                operator.download(f"jobs/{self.name}", self.out)
+            except OSError as error:
+                raise JobError(
+                    f"Cannot write to {self.out}: {error.strerror}. The coordinator still has the "
+                    f"job: fix the cause and run `fedloom fetch {self.name}`."
+                ) from error
+        if (state := Result(self.out).summary["status"]) != "completed":
+            raise JobError(f"The job's status is: {state}. What it has so far is in {self.out}.")
         return Result(self.out)
 
     def stop(self) -> str:
@@ -56,11 +77,11 @@ class RemoteJob:
                 for live in operator.live_runs(self.name):
                     with suppress(httpx.HTTPStatusError):  # it has just ended
                         operator.control.stop(live.id)
-                state: str = (operator.summary(self.name) or {}).get("status", "gone")
+                state: str = operator.summary(self.name).get("status", "gone")
                 if state != "running" and not operator.live_runs(self.name):
-                    self._run = None
+                    self.run = None
                     return state
-                time.sleep(0.5)
+                time.sleep(_POLL_SECONDS)
         raise JobError(f"{self.name} has not stopped yet. See the coordinator's log.")
 
 
@@ -91,7 +112,7 @@ def submit(
                 f"The coordinator already has a job {name}. Continue it with --resume, or choose "
                 "another --name."
             )
-        require_own_folder(operator, name, path)
+        _require_own_folder(operator, name, path)
         run = start_run(operator.control, job_config(name, settings, resume))
     note = f"Submitted {name}. Each site uses its data set {settings.data.name!r}."
     if not settings.task.labels and (labels := settings.without_simulation().task.labels):
@@ -115,15 +136,56 @@ def status(job: str | None = None, *, kit: StrPath | None = None) -> dict[str, d
     with connect(kit) as operator:
         if job:
             operator.require_job(job)
-        nodes = {node.key: node.status for node in operator.control.nodes()}
-        sites = {
-            name: nodes.get(key, "registered") for name, key in operator.roster().sites.items()
-        }
+        sites = {name: _SITE_STATES.get(state, state) for name, state in operator.sites().items()}
         live = {run.config["job"] for run in operator.live_runs(job)}
         jobs = {}
-        for name in [job] if job else sorted({*operator.jobs(), *live}):
+        for name in [job] if job else sorted(operator.jobs()):
             summary = operator.summary(name) or {"status": "failed"}
             jobs[name] = {key: summary[key] for key in _JOB_FACTS if key in summary}
             if name in live and summary["status"] != "running":  # the summary is the last run's
                 jobs[name] = {"status": "starting"}
-    return {"sites": {name: _SITE_STATES.get(s, s) for name, s in sites.items()}, "jobs": jobs}
+    return {"sites": sites, "jobs": jobs}
+
+
+def _require_own_folder(operator: Operator, job: str, out: Path) -> None:
+    """Refuses a folder that holds anything but an earlier download of this job."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    with suppress(InputError, KeyError):  # one of the two has no job's summary
+        if OutputFolder(out).read_summary()["job"] == operator.summary(job)["job"]:
+            return
+    raise InputError(f"{out} is not empty, and is no copy of {job}. Choose another --out.")
+
+
+def _lines(operator: Operator, run: int) -> Iterator[run_log.Line]:
+    """Those of the run, and of each that resumes it."""
+    offset, last_seen, is_away, looks_after_its_end = 0, time.monotonic(), False, 0
+    while True:
+        is_overdue = time.monotonic() - last_seen > _PATIENCE_SECONDS
+        try:
+            text = operator.run_log(run, offset)
+            record = operator.control.run(run) if text is None else None
+        except httpx.HTTPError as error:
+            is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+            if is_refusal or is_overdue:
+                raise
+            if not is_away:
+                yield {"kind": "warning", "text": "The coordinator does not answer. Trying again."}
+            text, record, is_away = None, None, True
+        if record:
+            looks_after_its_end += record.finished
+            if looks_after_its_end > 10:  # time for the coordinator to resume it
+                reason = "an operator stopped it" if record.stopped else record.details
+                raise JobError(f"The job ended before it began: {reason}")
+            if is_overdue:
+                raise JobError(
+                    f"The job has not begun in {_PATIENCE_SECONDS} s. See the coordinator's log."
+                )
+        if text is not None:
+            offset, last_seen, is_away = offset + text.rfind(b"\n") + 1, time.monotonic(), False
+            for line in run_log.parse_lines(text):
+                if "resumed_as" in line:
+                    yield {"kind": "warning", "text": "The job was cut off, and is being resumed."}
+                    yield from _lines(operator, line["resumed_as"])
+                yield line
+        time.sleep(_POLL_SECONDS)

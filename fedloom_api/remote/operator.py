@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -14,6 +15,7 @@ from fedloom.errors import InputError, suggestion
 from fedloom.flower.internals import Control, RunRecord
 from fedloom.kits.settings import Address, KitPath, beside, load_kit_file
 from fedloom.recipe import Section
+from fedloom_api.arguments import StrPath, absolute
 from fedloom_api.remote.link import LinkError, explain, trusting
 from server_app.federation.coordinator_kit import Roster
 from server_app.outputs.run_log import is_end, parse_lines
@@ -34,22 +36,21 @@ class Operator:
     control: Control
     files: httpx.Client
 
-    def roster(self) -> Roster:
-        return Roster.model_validate_json(self.files.get("roster.json").raise_for_status().content)
+    def sites(self) -> dict[str, str]:
+        """Flower's word for the state of each."""
+        roster = Roster.model_validate(self._json("roster.json"))
+        nodes = {node.key: node.status for node in self.control.nodes()}
+        return {name: nodes.get(key, "registered") for name, key in roster.sites.items()}
 
-    def listing(self, folder: str) -> list[dict[str, Any]]:
-        entries: list[dict[str, Any]] = self.files.get(f"{folder}/").raise_for_status().json()
-        return entries
+    def jobs(self) -> set[str]:
+        stored = {entry["name"] for entry in self._json("jobs/") if entry["type"] == "directory"}
+        return stored | {run.config["job"] for run in self.live_runs()}
 
-    def jobs(self) -> list[str]:
-        return [entry["name"] for entry in self.listing("jobs") if entry["type"] == "directory"]
-
-    def summary(self, job: str) -> dict[str, Any] | None:
+    def summary(self, job: str) -> dict[str, Any]:
+        """Empty until the job has begun."""
         response = self.files.get(f"jobs/{job}/summary.json")
-        if response.status_code == httpx.codes.NOT_FOUND:
-            return None
-        summary: dict[str, Any] = response.raise_for_status().json()
-        return summary
+        is_absent = response.status_code == httpx.codes.NOT_FOUND
+        return {} if is_absent else dict(response.raise_for_status().json())
 
     def run_log(self, run: int, offset: int = 0) -> bytes | None:
         """None until the run has begun."""
@@ -68,19 +69,38 @@ class Operator:
         return [r for r in live if not any(map(is_end, parse_lines(self.run_log(r.id) or b"")))]
 
     def require_job(self, job: str) -> None:
-        known = {*self.jobs(), *(run.config["job"] for run in self.live_runs())}
-        if job not in known:
+        if job not in (known := self.jobs()):
             hint = suggestion(job, sorted(known)) if known else "It has none yet."
             raise InputError(f"The coordinator has no job {job!r}. {hint}")
 
+    def download(self, folder: str, target: Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        # The summary comes first: it is what marks the folder as this job's, should the rest fail.
+        for entry in sorted(self._json(f"{folder}/"), key=lambda e: e["name"] != "summary.json"):
+            name = entry["name"]
+            if name == "checkpoints" or name.startswith(".") or "/" in name:
+                continue
+            if entry["type"] == "directory":
+                self.download(f"{folder}/{quote(name)}", target / name)
+                continue
+            draft = target / f".{name}.draft"
+            with self.files.stream("GET", f"{folder}/{quote(name)}") as response:
+                response.raise_for_status()
+                with draft.open("wb") as file:
+                    file.writelines(response.iter_bytes())
+            draft.replace(target / name)
+
+    def _json(self, path: str) -> Any:
+        return self.files.get(path).raise_for_status().json()
+
 
 @contextmanager
-def connect(kit_folder: str | os.PathLike[str] | None) -> Iterator[Operator]:
+def connect(kit_folder: StrPath | None) -> Iterator[Operator]:
     """Turns every connection error in its block into an explanation."""
     folder = kit_folder or os.environ.get(KIT_VARIABLE)
     if not folder:
         raise InputError(f"Name your operator kit with --kit DIR, or set {KIT_VARIABLE}.")
-    kit = load_kit_file(OperatorKit, Path(folder).expanduser(), FILE_NAME)
+    kit = load_kit_file(OperatorKit, absolute(folder), FILE_NAME)
     tls = trusting(kit.ca)
     try:
         tls.load_cert_chain(kit.certificate, kit.key)

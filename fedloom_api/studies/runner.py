@@ -1,7 +1,7 @@
 """The parent's side of a study: runs the cells that are left, and keeps the results current."""
 
 import errno
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,22 @@ from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Study, load_study
 from fedloom_api.studies.progress import Tracker
 from fedloom_api.studies.results import write_results
+from fedloom_api.studies.text import closing_text
 from server_app.outputs.run_log import follow
 from server_app.rounds.progress import Event, Watcher, print_event
 
-HOW_TO_RESUME = "run the same command again to continue"
+_HOW_TO_RESUME = "run the same command again to continue"
 
 
 @dataclass(frozen=True)
 class StudyResult:
     path: Path
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        folder = StudyFolder(self.path)
+        files = f"Results: {folder.results}\nReport:  {folder.report}"
+        return f"{closing_text(self.summary)}\n\n{files}"
 
     @property
     def failed(self) -> list[dict[str, Any]]:
@@ -66,7 +72,7 @@ def run_study(
             raise
         raise JobError(
             f"There is no room left in {folder.path}. Finished rounds are saved; make room, and "
-            f"{HOW_TO_RESUME}."
+            f"{_HOW_TO_RESUME}."
         ) from error
 
 
@@ -79,11 +85,9 @@ def _run_cells(study: Study, folder: StudyFolder, watch: Watcher, debug: bool) -
     try:
         if tracker.ended < len(study.cells):
             write_results(study, folder, tracker.errors, "running")
-            arguments = {
-                "out": str(folder.path),
-                "cells": [cell.model_dump() for cell in study.cells],
-            }
-            with supervise("fedloom_api.studies.engine", arguments, debug, HOW_TO_RESUME) as log:
+            cells = [cell.model_dump() for cell in study.cells]
+            given = {"out": str(folder.path), "cells": cells}
+            with supervise("fedloom_api.studies.engine", given, debug, _HOW_TO_RESUME) as log:
                 for line in follow(log, watch):
                     if news := tracker.hear(line):
                         watch(Event("note", news))

@@ -7,7 +7,7 @@ from click import argument, command, option
 
 import fedloom_api as api
 from fedloom.report.wording import counted
-from fedloom_cli.options import PATH, if_interrupted, job_options, json_option, say, say_json
+from fedloom_cli.options import PATH, job_options, json_option, say, say_json, watching
 
 _kit_option = option(
     "--kit", type=PATH, metavar="DIR", help="an operator's (default: $FEDLOOM_KIT)"
@@ -33,19 +33,13 @@ def provision(federation: Path, out: Path, renew: bool) -> None:
 @option("--detach", is_flag=True, help="return once the job has started")
 def submit(dry_run: bool, detach: bool, **given: Any) -> None:
     """Run a recipe on a real federation."""
-    from fedloom_cli.display import open_display
-
     if dry_run:
-        from fedloom.recipe.loading import load_recipe
-        from fedloom_api.checks.dry_run import dry_run_submission
-
-        say(dry_run_submission(load_recipe(given["recipe"], given["overrides"])))
+        say(api.dry_run(given["recipe"], given["overrides"], real_sites=True))
         return
-    job = api.submit(**given)
-    advice = f"Follow it with `fedloom fetch {job.name}`, or end it with `fedloom stop {job.name}`."
-    with if_interrupted(f"The job goes on at the coordinator. {advice}"), open_display() as watch:
+    with watching() as watch:
+        job = api.submit(**given, watch=watch)
         job.follow(watch, until_started=detach)
-    say(advice if detach else _closing_text(job.fetch()))
+    say(job.next_steps if detach else job.fetch())
 
 
 @command()
@@ -54,20 +48,9 @@ def submit(dry_run: bool, detach: bool, **given: Any) -> None:
 @option("--out", type=PATH, metavar="DIR", help="where (default: runs/JOB)")
 def fetch(job: str, kit: Path | None, out: Path | None) -> None:
     """Wait for a submitted job, and download its outputs."""
-    from fedloom_cli.display import open_display
-
-    with open_display() as watch:
+    with watching() as watch:
         result = api.find_job(job, out, kit=kit).fetch(watch)
-    say(_closing_text(result))
-
-
-def _closing_text(result: "api.Result") -> str:
-    from server_app.outputs.folder import OutputFolder
-    from server_app.report.text import closing_text
-
-    if (state := result.summary["status"]) != "completed":
-        raise api.JobError(f"The job's status is: {state}. What it has so far is in {result.path}.")
-    return closing_text(OutputFolder(result.path))
+    say(result)
 
 
 @command()

@@ -1,12 +1,14 @@
 """Commands for the machine of a coordinator or a site."""
 
+import sys
 from pathlib import Path
+from typing import Any
 
 from click import argument, command, option
 
-from fedloom.errors import JobError
+from fedloom.errors import InputError, JobError
 from fedloom.runtime.extras import require_extras
-from fedloom_cli.options import PATH, say
+from fedloom_cli.options import PATH, json_option, say, say_json
 
 _kit_argument = argument("kit", type=PATH, default=".", help="its kit")
 _state_option = option("--state", type=PATH, metavar="DIR", help="(default: KIT/state)")
@@ -79,6 +81,38 @@ def audit(state: Path, head: str | None) -> None:
     say(f"The chain of {chain.entries:,} entries is whole. Its head is {chain.head}")
     if chain.unfinished_bytes:
         say(f"Not verified: {chain.unfinished_bytes:,} bytes of an unfinished line after it.")
+
+
+@command()
+@argument("folder", type=PATH, metavar="SITE_DIR", help="its kit or state folder")
+@_state_option
+@json_option
+@option("--data", metavar="NAME", help="one data set, if the site has several")
+@option("--delta", type=float, help="(default: the site's own)")
+@option("--recover", is_flag=True, help="put back the spend that the store has lost, and log that")
+@option(
+    "--separate",
+    metavar="NAME",
+    help="state that --data and the data set NAME hold different people, and log that",
+)
+def ledger(folder: Path, as_json: bool, recover: bool, separate: str | None, **given: Any) -> None:
+    """Show a site's privacy spend."""
+    from fedloom_api.ledgers import read_ledger, recover_spend, separate_data
+
+    if recover:
+        store = recover_spend(folder, given["state"])
+        done = f"The lost spend is charged again in {store}, and logged."
+        print(done if store else "The receipts here show no lost spend.", file=sys.stderr)
+    ledgers = read_ledger(folder, **given)
+    if as_json and len(ledgers) > 1:
+        raise InputError(f"The site has several data sets. Add --data: {', '.join(ledgers)}.")
+    if separate:
+        separate_data(folder, given["data"], separate, given["state"])
+        ledgers = read_ledger(folder, **given)
+    if as_json:
+        say_json(ledgers.popitem()[1].as_dict())
+    else:
+        say(*ledgers.values())
 
 
 @command()

@@ -33,7 +33,7 @@ class Writer:
         self.write(asdict(event))
 
 
-def follow(lines: Iterable[Line], watcher: Watcher) -> Iterator[Line]:
+def follow(lines: Iterable[Line], watcher: Watcher | None) -> Iterator[Line]:
     """Shows the events and yields the other lines, until the run completes. Raises its error."""
     for line in lines:
         match line:
@@ -42,10 +42,20 @@ def follow(lines: Iterable[Line], watcher: Watcher) -> Iterator[Line]:
             case {"exit": status, "error": text}:
                 kind = InputError if status == InputError.exit_status else JobError
                 raise kind(text, line.get("storable"))
-            case {"kind": _}:
+            case {"kind": _} if watcher:
                 watcher(Event(**line))
             case _:
                 yield line
+
+
+@contextmanager
+def if_interrupted(advice: str) -> Iterator[None]:
+    """A command prints the advice after Ctrl-C, and a notebook shows it below the traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(advice)
+        raise
 
 
 def end_line(error: BaseException) -> Line:

@@ -10,7 +10,7 @@ from fedloom.flower.internals import Fleet
 from fedloom.kits.keys import new_key
 from fedloom.recipe.loading import load_recipe
 from fedloom_api.remote import bundle
-from fedloom_api.remote.following import follow
+from fedloom_api.remote.jobs import RemoteJob
 from fedloom_api.remote.operator import connect
 from tests.support.federation import MARKS
 from tests.support.hosts import COORDINATOR
@@ -91,7 +91,8 @@ def test_no_bundled_code_runs_at_a_site_and_no_record_leaves_one(federation, mar
         west.until(lambda: west.output.count("Joining") > started)
         federation.until_online()
         with federation.hosts.on(COORDINATOR), connect(kits.operator) as operator:
-            follow(operator, operator.control.start(files, config))
+            run = operator.control.start(files, config)
+            RemoteJob("changed", tmp_path, kits.operator, run).follow()
     finally:
         rows.write_text(sound)
         kits.edit("west", **undo)

@@ -106,7 +106,7 @@ def test_a_recipe_may_be_a_dict(recipe_file, tmp_path, monkeypatch):
         (lambda r: fedloom_api.simulate("femam", {"seed": 1}), "as overrides"),
         (lambda r: fedloom_api.simulate("femam", overrides={"rounds": 1}), "method.rounds"),
         (lambda r: fedloom_api.simulate("femam", overrides={"seed": None}), "seed cannot be None"),
-        (lambda r: fedloom_api.simulate("femam", resume=True), "resume needs out"),
+        (lambda r: fedloom_api.simulate("femam", resume=True), "resume needs --out"),
         (lambda r: fedloom_api.simulate("femam", r.path), "already holds a job"),
         (lambda r: fedloom_api.load_result(r.path / "sites"), "not a job's output folder"),
         (lambda r: r.scores("during"), "before"),
