@@ -13,8 +13,9 @@ import tiny
 from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from fedloom.messages import Instructions, Reply, Request, wire
-from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.methods.catalog import METHODS
 from fedloom.recipe.loading import load_recipe
+from fedloom.recipe.task_kinds import TASKS
 from fedloom.runtime.extras import EXTRAS
 from fedloom_api.checks.doctor import examine
 from fedloom_api.remote.bundle import bundle_files, job_config
@@ -26,7 +27,7 @@ assert Path(wire.__file__).resolve().is_relative_to(packages.resolve()), wire.__
 assert not [module for modules in EXTRAS.values() for module in modules if find_spec(module)]
 
 for module in (
-    *(f"client_app.methods.{m.site_half}" for m in METHODS.values() if not m.votes),
+    *(m.actions.partition(":")[0] for m in METHODS.values() if not m.site_extras),
     *(task.source.partition(":")[0] for task in TASKS.values()),
     *(f"fedloom_api.{name}" for name in ("daemons.site", "ledgers", "checks.data_file")),
     *(f"fedloom_api.prediction.{name}" for name in ("adoption", "export", "files", "rows")),

@@ -17,7 +17,7 @@ from typing import cast
 
 import torch
 
-from client_app.methods.sdfed import projector
+from client_app.methods.prompts import projector
 from fedloom.recipe import Recipe
 from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
 from fedloom.storage.files import folder_name

@@ -21,7 +21,8 @@ import torch
 
 from client_app.methods.neighbours import nearest
 from client_app.privacy.noisy_sums import noisy_tally
-from fedloom.privacy.budget import VOTE, plan_budget
+from fedloom.methods.dp_vote import VOTE
+from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe, SynthesisSettings
 from fedloom.recipe.loading import load_recipe

@@ -3,10 +3,12 @@
 Privacy lives here and in `LocalRows`, so that every method gets it in the same way.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
+
+import torch
 
 from client_app.gate.errors import SiteError
 from client_app.gate.limits import require_steps
@@ -16,7 +18,7 @@ from client_app.local import LocalData
 from client_app.local.rows import LocalRows
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
-from client_app.privacy.units import rows_and_units
+from client_app.privacy.units import or_none, rows_and_units
 from client_app.store.account import Account
 from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, train
@@ -29,9 +31,8 @@ from fedloom.storage.files import replacing_folder
 from fedloom.tensors import Snapshot, Tensors
 from fedloom.tensors.levels import stacked
 from tasks.base import Example, Reader, Task
+from tasks.models.hub import ModelFiles
 from tasks.predictor import save_predictor
-from tasks.synthesis import embedder
-from tasks.synthesis.embedder import Embedder
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,13 @@ class Site:
             require_sound(task)
         return task
 
-    def embedder(self, digest: str) -> Embedder:
-        """`digest` is that of the coordinator's copy."""
-        files = self._local.model_files(self.recipe.synthesis.embedder, embedder.KEY)
-        own = Embedder(files, self._local.placement(self._asked).device)
-        if own.digest != digest:
-            raise SiteError(Failure.OTHER_EMBEDDER, f"its copy is in {files.folder}")
-        return own
+    def model_files(self, name: str, key: str) -> ModelFiles:
+        """Of one of the `models` in the method's plan, which the recipe names under `key`."""
+        return self._local.model_files(name, key)
+
+    @property
+    def device(self) -> str:
+        return self._local.placement(self._asked).device
 
     def rows_for(self, reader: Reader) -> LocalRows:
         local, asked = self._local, self._asked
@@ -144,6 +145,26 @@ class Site:
     def score(self, weights: Tensors) -> None:
         self._rows.score(self._frozen | weights)
 
+    def noisy_sum(
+        self, name: str, values: Callable[[Sequence[Any]], Any], size: int, split: str = "train"
+    ) -> torch.Tensor:
+        """Releases the declared statistic `name`: the sum over units of `size` values each.
+
+        `values` is given one unit's examples, and must depend on no other unit.
+        """
+        if not (statistic := self.recipe.plan(self.role).statistics.get(name)):
+            raise SiteError(Failure.BAD_REQUEST, f"the method declares no statistic {name!r}")
+
+        def vector(unit: Sequence[Any]) -> torch.Tensor:
+            return torch.as_tensor(values(unit), dtype=torch.float64).reshape(size)
+
+        def or_zeros(unit: Sequence[Any]) -> torch.Tensor:
+            found = or_none(vector, unit)  # an error would tell of the unit, without noise
+            return torch.zeros(size) if found is None else found
+
+        each = partial(map, or_zeros if self._privacy else vector)
+        return self._rows.noisy_sum(name, split, each, size, statistic.bound).float()
+
     def keep(self, weights: Tensors) -> None:
         """Saves the site's own predictor in its own folder."""
         place = self._local.folder.predictor(self._asked.job, self.recipe.task.result_name)
@@ -187,9 +208,8 @@ class Site:
         first, size = (self._asked.round - 1) * steps, self.recipe.train.batch_size
         drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
         if self._min_rows > 1:
-            lasting = lasting_steps(
-                1 if rule.shows_steps else steps, settings, self.recipe.method.mu
-            )
+            pull = self.recipe.method.mu
+            lasting = lasting_steps(1 if rule.shows_steps else steps, settings, pull)
             seed = self._seed("spread", first)
             if not spread_batches(drawn, units, self._min_rows, seed, lasting, rule.in_halves):
                 self.trained_on_too_few = True

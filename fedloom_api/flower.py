@@ -6,7 +6,8 @@ Tensors go by the names that `peft.get_peft_model_state_dict` gives them.
 from typing import get_args
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe.catalog import MERGE_RULES, MergeRule, Weighting
+from fedloom.methods.base import Weighting
+from fedloom.recipe.merge_rules import MERGE_RULES, MergeRule
 from fedloom.tensors import Tensors, lora
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fedloom.messages import Reply
-from fedloom.recipe.catalog import CLUSTER
+from fedloom.methods.personalised import CLUSTER
 from fedloom.tensors import Snapshot, Tensors, prefixed
 from strategies.base import Order, RoundResult, RoundStrategy
 from strategies.clustered import Clustered

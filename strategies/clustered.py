@@ -8,9 +8,9 @@ from typing import NamedTuple
 from fedloom.messages import Reply
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Snapshot, Tensors, TensorView
-from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
+from strategies.base import NO_UPDATE, Order, RoundResult, check_is_due
 from strategies.clustering import as_directions, cluster, inner_products
-from strategies.fedavg import training_orders
+from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 
 
@@ -40,17 +40,15 @@ class _Regrouping(NamedTuple):
     kept: list[int]  # the old models that serve the new clusters without an upload
 
 
-class Clustered(RoundStrategy):
+class Clustered(LoraFedAvg):
     """Each site trains its cluster's model. A cluster's next model is the mean of its members'."""
 
     def __init__(
-        self, merger: Merger, start: Tensors, grouping: Grouping, check_every: int
+        self, merger: Merger, start: Tensors, check_every: int = 1, *, grouping: Grouping
     ) -> None:
-        super().__init__(start)
+        super().__init__(merger, start, check_every)
         self.models = [start]
-        self._merger = merger
         self._grouping = grouping
-        self._check_every = check_every
         self._members: dict[str, int] = {}
         self._largest = 0
 
@@ -63,10 +61,10 @@ class Clustered(RoundStrategy):
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = bool(self._members) and check_is_due(round_number, self._check_every)
-        return training_orders(self._merger, {site: self.model_for(site) for site in sites}, check)
+        return self.training_orders({site: self.model_for(site) for site in sites}, check)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
-        merger = self._merger
+        merger = self.merger
         merger.note(replies)
         heard = merger.weights([site for site, reply in replies.items() if reply.tensors])
         if not heard:
@@ -115,11 +113,11 @@ class Clustered(RoundStrategy):
         self._members, self._largest = members, _commonest(list(members.values()))
 
     def save(self) -> Snapshot:
-        values = {"merger": asdict(self._merger), "members": dict(sorted(self._members.items()))}
+        values = {"merger": asdict(self.merger), "members": dict(sorted(self._members.items()))}
         return Snapshot(values, {str(number): model for number, model in enumerate(self.models)})
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._merger = Merger(**snapshot.values["merger"])
+        self.merger = Merger(**snapshot.values["merger"])
         self._settle(dict(snapshot.values["members"]))
         count = max(self._members.values(), default=0) + 1
         self.models = [snapshot.tensors[str(number)] for number in range(count)]

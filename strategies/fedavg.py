@@ -4,21 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from fedloom.messages import Reply
-from fedloom.tensors import Snapshot, Tensors
+from fedloom.tensors import Snapshot, Tensors, TensorView
 from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
 from strategies.merger import Merger
-
-
-def training_orders(merger: Merger, models: Mapping[str, Tensors], check: bool) -> dict[str, Order]:
-    """For each site and its model. Sites that are asked the same share one order."""
-    orders, distinct = {}, dict[object, Order]()
-    for site, model in models.items():
-        kind = id(model), merger.kind_of(site)
-        if kind not in distinct:
-            offer, expected = merger.offer(model, site), merger.expected_upload(model, site)
-            distinct[kind] = Order("train", offer, {"check": check}, expected)
-        orders[site] = distinct[kind]
-    return orders
 
 
 class LoraFedAvg(RoundStrategy):
@@ -33,15 +21,29 @@ class LoraFedAvg(RoundStrategy):
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
         check = check_is_due(round_number, self._check_every)
-        return training_orders(self.merger, dict.fromkeys(sites, self.model), check)
+        return self.training_orders(dict.fromkeys(sites, self.model), check)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self.merger.note(replies)
-        adapters = {
-            site: self.merger.complete(self.model, site, reply.tensors)
-            for site, reply in replies.items()
-            if reply.tensors
-        }
+        return self.merge(self.adapters_in(replies))
+
+    def training_orders(self, models: Mapping[str, Tensors], check: bool) -> dict[str, Order]:
+        """For each site and its model. Sites that are asked the same share one order."""
+        merger, orders, distinct = self.merger, {}, dict[object, Order]()
+        for site, model in models.items():
+            kind = id(model), merger.kind_of(site)
+            if kind not in distinct:
+                offer, expected = merger.offer(model, site), merger.expected_upload(model, site)
+                distinct[kind] = Order("train", offer, {"check": check}, expected)
+            orders[site] = distinct[kind]
+        return orders
+
+    def adapters_in(self, replies: Mapping[str, Reply]) -> dict[str, TensorView]:
+        uploads = {site: reply.tensors for site, reply in replies.items() if reply.tensors}
+        return {site: self.merger.complete(self.model, site, one) for site, one in uploads.items()}
+
+    def merge(self, adapters: Mapping[str, TensorView]) -> RoundResult:
+        """Makes the next global adapter of the sites' own."""
         weights = self.merger.weights(list(adapters))
         if not weights:
             return NO_UPDATE

@@ -4,7 +4,7 @@ Our loop chooses the sites, since their sampling is unseeded and waits for ever.
 which they keep in memory only, are saved with the round.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from flwr.serverapp import strategy as flower
 from fedloom.errors import JobError
 from fedloom.messages import Reply
 from fedloom.messages.wire import from_array_record, to_array_record
-from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot, Tensors, TensorView, find_defect, is_statistic, layout_of
 from strategies.base import NO_UPDATE, RoundResult
 from strategies.fedavg import LoraFedAvg
@@ -23,13 +22,6 @@ from strategies.merger import Merger
 from strategies.merging import weighted_mean
 from strategies.upload_store import stretch
 
-_STRATEGIES: dict[str, Callable[[MethodSettings], Any]] = {
-    "fedadam": lambda settings: flower.FedAdam(eta=settings.server_rate),
-    "fedyogi": lambda settings: flower.FedYogi(eta=settings.server_rate),
-    "fedmedian": lambda settings: flower.FedMedian(),
-    "fedtrimmedavg": lambda settings: flower.FedTrimmedAvg(beta=settings.trim),
-    "krum": lambda settings: flower.Krum(num_malicious_nodes=settings.malicious),
-}
 _MOMENTS = ("m_t", "v_t")
 _VALUES_AT_ONCE = 2**23
 
@@ -45,9 +37,11 @@ class _Upload:
 
 
 class FlowersOwn(LoraFedAvg):
-    def __init__(self, merger: Merger, model: Tensors, settings: MethodSettings) -> None:
-        super().__init__(merger, model, settings.check_every)
-        self._flower = _STRATEGIES[settings.name](settings)
+    def __init__(
+        self, merger: Merger, model: Tensors, check_every: int = 1, *, rule: flower.Strategy
+    ) -> None:
+        super().__init__(merger, model, check_every)
+        self._flower: Any = rule
         self._has_moments = isinstance(self._flower, flower.FedAdam | flower.FedYogi)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
@@ -100,15 +94,6 @@ class FlowersOwn(LoraFedAvg):
         for moment in snapshot.tensors.keys() & _MOMENTS:
             arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors[moment].items()}
             setattr(self._flower, moment, arrays)
-
-
-def lack_of_sites(settings: MethodSettings, sites: int) -> str | None:
-    """Why a robust rule would not be robust with so few."""
-    if settings.name == "krum" and sites < (needed := 2 * settings.malicious + 3):
-        return f"Krum withstands {settings.malicious} malicious sites only among {needed} or more."
-    if settings.name == "fedtrimmedavg" and settings.trim and int(settings.trim * sites) == 0:
-        return f"method.trim = {settings.trim:g} of {sites} sites is none, so nothing is trimmed."
-    return None
 
 
 def _batches(tensors: Tensors, size: int) -> Iterator[dict[str, tuple[int, int]]]:

@@ -18,14 +18,14 @@ from typing import Literal
 
 from fedloom.messages import Reply
 from fedloom.tensors import Snapshot, Tensors, prefixed, under
-from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy, check_is_due
-from strategies.fedavg import training_orders
+from strategies.base import NO_UPDATE, Order, RoundResult, check_is_due
+from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 
 _BEST, _LATEST = "best/", "latest/"
 
 
-class Ldes(RoundStrategy):
+class Ldes(LoraFedAvg):
     """With `best="local"`, a site's best is what it contributed to the best global adapter."""
 
     def __init__(
@@ -35,9 +35,7 @@ class Ldes(RoundStrategy):
         check_every: int = 1,
         best: Literal["global", "local"] = "global",
     ) -> None:
-        super().__init__(model)
-        self.merger = merger or Merger(weighting="equal")
-        self._check_every = check_every
+        super().__init__(merger or Merger(weighting="equal"), model, check_every)
         self._keeps_uploads = best == "local"
         self._active: set[str] = set()  # as last heard, so a missed round is not a pause
         self._paused: set[str] = set()
@@ -51,7 +49,7 @@ class Ldes(RoundStrategy):
         check = check_is_due(round_number, self._check_every)
         asked = [site for site in sites if check or site not in self._paused]
         self._chosen = set(sites) if self.drawn_from else None
-        return training_orders(self.merger, dict.fromkeys(asked, self.model), check)
+        return super().plan(round_number, asked)
 
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         self.merger.note(replies)
@@ -60,11 +58,7 @@ class Ldes(RoundStrategy):
             self._unjudged |= {s for s, r in replies.items() if r.report.best_round is None}
         pausing = {site for site, reply in replies.items() if reply.report.state == "paused"}
         self._paused = (self._paused - replies.keys()) | (pausing & self._best.keys())
-        uploads = {
-            site: self.merger.complete(self.model, site, reply.tensors)
-            for site, reply in replies.items()
-            if reply.tensors
-        }
+        uploads = self.adapters_in(replies)
         self._active = (self._active - replies.keys()) | uploads.keys()
         self._ever_chosen |= self._chosen or set()
         all_had_a_turn = len(self._ever_chosen) >= len(self.drawn_from)
@@ -76,14 +70,10 @@ class Ldes(RoundStrategy):
         if standing == self._chosen:
             return RoundResult()  # the draw fell on paused sites alone
         adapters = uploads | {site: self._best[site] for site in standing}
-        weights = self.merger.weights(list(adapters))
-        if not uploads or not weights:
-            return NO_UPDATE
-        merged = self.merger.merge(self.model, adapters, weights)
-        self.model = merged.adapter
-        if self._keeps_uploads:
+        result = self.merge(adapters) if uploads else NO_UPDATE
+        if self._keeps_uploads and result.weights:
             self._latest |= {site: dict(adapter) for site, adapter in adapters.items()}
-        return RoundResult(weights=weights, merge_error=merged.error)
+        return result
 
     def result(self, last_round: int, last_checks: Mapping[str, Reply]) -> Tensors:
         """The mean of the sites' best adapters. Changes no state, so more rounds may follow."""
@@ -112,12 +102,11 @@ class Ldes(RoundStrategy):
         )
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.merger = Merger(**snapshot.values["merger"])
+        super().restore(snapshot)
         self._active = set(snapshot.values["active"])
         self._paused = set(snapshot.values["paused"])
         self._unjudged = set(snapshot.values["unjudged"])
         self._ever_chosen = set(snapshot.values.get("ever_chosen", ()))
         self.finished = snapshot.values["finished"]
-        self.model = snapshot.tensors["model"]
         self._best = under(_BEST, snapshot.tensors)
         self._latest = under(_LATEST, snapshot.tensors)

@@ -8,8 +8,9 @@ import torch
 
 from fedloom.errors import JobError
 from fedloom.messages import Reply
+from fedloom.methods.base import Weighting
 from fedloom.recipe import SiteRecipe
-from fedloom.recipe.catalog import MERGE_RULES, Weighting
+from fedloom.recipe.merge_rules import MERGE_RULES
 from fedloom.tensors import Layout, Tensors, TensorView, find_defect, layout_of
 from fedloom.tensors.lora import at_rank, factor_names, private_part, rank_of, uploaded_part
 from strategies.merging import MERGES, Merged

@@ -39,7 +39,7 @@ class UploadStore:
         rest = _memory_of(tensor)
         while rest:
             if not (count := self._file.readinto(rest)):
-                raise OSError("the spooled uploads end too early")
+                raise OSError("the stored uploads end too early")
             rest = rest[count:]
         return tensor
 
@@ -54,13 +54,13 @@ class _Place:
 class StoredUpload(Mapping[str, torch.Tensor]):
     """Reads a tensor each time that it is asked for, and holds on to none."""
 
-    def __init__(self, upload_store: UploadStore, places: dict[str, _Place]) -> None:
-        self.upload_store = upload_store
+    def __init__(self, store: UploadStore, places: dict[str, _Place]) -> None:
+        self.store = store
         self.places = places
 
     def __getitem__(self, name: str) -> torch.Tensor:
         place = self.places[name]
-        return self.upload_store.fill(torch.empty(place.shape, dtype=place.dtype), place.offset)
+        return self.store.fill(torch.empty(place.shape, dtype=place.dtype), place.offset)
 
     def __contains__(self, name: object) -> bool:
         return name in self.places
@@ -93,10 +93,8 @@ def split(prefix: str, upload: TensorView) -> tuple[TensorView, TensorView]:
     """The tensors `without` the prefix and those `under` it, none of them read."""
     if not isinstance(upload, StoredUpload):
         return without(prefix, upload), under(prefix, upload)
-    upload_store, places = upload.upload_store, upload.places
-    return StoredUpload(upload_store, without(prefix, places)), StoredUpload(
-        upload_store, under(prefix, places)
-    )
+    store, places = upload.store, upload.places
+    return StoredUpload(store, without(prefix, places)), StoredUpload(store, under(prefix, places))
 
 
 def stretch(upload: TensorView, name: str, start: int, stop: int) -> torch.Tensor:
@@ -105,7 +103,7 @@ def stretch(upload: TensorView, name: str, start: int, stop: int) -> torch.Tenso
         return upload[name].flatten()[start:stop]
     place = upload.places[name]
     part = torch.empty(min(stop, math.prod(place.shape)) - start, dtype=place.dtype)
-    return upload.upload_store.fill(part, place.offset + start * place.dtype.itemsize)
+    return upload.store.fill(part, place.offset + start * place.dtype.itemsize)
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:

@@ -10,7 +10,7 @@ from fedloom.recipe import SiteRecipe
 def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     """By the recipe alone, so that a job is refused at its first request."""
     train, method = recipe.train, recipe.method
-    require_steps(limits, max(train.steps, method.adapt_steps))
+    require_steps(limits, max(train.steps, recipe.plan().most_steps))
     _at_most(method.rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
     _at_most(train.batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
     _at_most(recipe.lora.rank, limits.max_rank, Failure.RANK_TOO_HIGH)

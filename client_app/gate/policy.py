@@ -41,10 +41,10 @@ class Policy:
                 self._require(column, offered.label_columns, Failure.COLUMN_REFUSED)
         if subgroup := recipe.eval.subgroup:
             self._require(subgroup, offered.subgroups, Failure.SUBGROUP_REFUSED)
-        if site.role == "weak" and not recipe.method.traits.votes:
+        if site.role not in recipe.method.traits.site_roles:
             raise SiteError(Failure.WEAK_SITE)
-        if recipe.method.traits.votes and recipe.synthesis.votes_as(site.role):
-            self.require_model(recipe.synthesis.embedder)
+        for model in recipe.plan(site.role).models:
+            self.require_model(model)
         if site.role == "strong" and recipe.task.model != NO_MODEL:
             self.require_model(recipe.task.model)
         # The hub's client would open any other text as the path of a branch.

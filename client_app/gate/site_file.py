@@ -8,9 +8,9 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 
 from fedloom.errors import InputError, suggestion
 from fedloom.kits.settings import Address, KitPath, beside, load_kit_file
+from fedloom.methods.catalog import METHODS
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Hardware, Role, Section, Text
-from fedloom.recipe.catalog import METHODS
 from fedloom.recipe.data import Encoding
 from fedloom.recipe.own_code import INSTALLED_NAME
 from fedloom.recipe.values import Name

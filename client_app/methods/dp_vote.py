@@ -18,8 +18,8 @@ from client_app.methods.neighbours import nearest
 from client_app.privacy.units import or_none
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
-from fedloom.privacy.budget import PROFILE, VOTE
-from tasks.synthesis.embedder import Embedder
+from fedloom.methods.dp_vote import PROFILE, VOTE
+from tasks.synthesis.embedder import KEY, Embedder
 from tasks.synthesis.word_classifier import CodedText, TextReader
 
 _CODE = attrgetter("code")
@@ -30,7 +30,7 @@ def profile(site: Site, request: Request) -> Answer:
     if site.role == "strong":
         site.task.dummy_examples()
     if site.recipe.synthesis.votes_as(site.role):
-        site.embedder(str(request.instructions.options["embedder"]))
+        _embedder(site, request)
     texts = site.rows_for(TextReader(site.recipe.task))
     codes = len(site.recipe.task.labels)
     counts = texts.noisy_tally(PROFILE, lambda rows: _codes(rows)[:, None], codes, 1, _CODE)
@@ -44,7 +44,7 @@ def train(site: Site, request: Request) -> Answer:
 def vote(site: Site, request: Request) -> Answer:
     if not site.recipe.synthesis.votes_as(site.role):
         raise SiteError(Failure.BAD_REQUEST, "a strong site does not vote in this job")
-    embedder = site.embedder(str(request.instructions.options["embedder"]))
+    embedder = _embedder(site, request)
     candidates, codes = request.tensors["vectors"], request.tensors["codes"]
     texts, picks = site.rows_for(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours
     # Checked without rows, so that a malformed request fails alike whatever the site holds.
@@ -61,6 +61,14 @@ def score(site: Site, request: Request) -> Answer:
     """Scores a classifier that the coordinator has trained on synthetic text."""
     site.rows_for(TextReader(site.recipe.task)).score(request.tensors)
     return Answer()
+
+
+def _embedder(site: Site, request: Request) -> Embedder:
+    files = site.model_files(site.recipe.synthesis.embedder, KEY)
+    own = Embedder(files, site.device)
+    if own.digest != request.instructions.options["embedder"]:
+        raise SiteError(Failure.OTHER_EMBEDDER, f"its copy is in {files.folder}")
+    return own
 
 
 def _codes(rows: Sequence[CodedText]) -> torch.Tensor:

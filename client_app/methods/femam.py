@@ -9,10 +9,11 @@ The personal level never does, and no kept level is sent again.
 
 from dataclasses import replace
 
-from client_app.methods import Action, fedprox, local, steps
+from client_app.methods import Action, local, steps
+from client_app.methods.shared_model import train_fedprox
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from fedloom.recipe.catalog import OWN
+from fedloom.methods.personalised import OWN
 from fedloom.tensors import Tensors
 from fedloom.tensors.levels import blank_level, is_gain
 
@@ -77,7 +78,7 @@ def _on_own_level(action: Action) -> Action:
 
 ACTIONS = {
     "score": steps.score,
-    "train": _on_kept_levels(fedprox.train),
+    "train": _on_kept_levels(train_fedprox),
     "judge": _on_kept_levels(judge),
     f"{OWN}train": _on_own_level(local.train),
     f"{OWN}judge": _on_own_level(judge_own),

@@ -48,7 +48,7 @@ class LateSite:
         """The weights of its best check, which follows every round."""
         method, settings = self._recipe.method, self._recipe.train
         best = level = blank_level(self._levels[0], self._task.last_layer(self._levels[0]))
-        patience, moments = Patience(method.patience, method.min_delta), None
+        patience, moments = Patience.of(self._recipe), None
         seed, steps = derive_seed(self._recipe.seed, "late site"), settings.steps
         for number in range(method.rounds):
             drawn = draw_batches(len(examples), settings.batch_size, number * steps, steps, seed)

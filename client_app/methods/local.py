@@ -34,13 +34,17 @@ def check(site: Site, request: Request) -> Answer:
 
 
 def keep(site: Site, request: Request) -> Answer:
-    weights = result(site, request)
+    weights = _result(site, request)
     site.keep(weights)
     site.score(weights)
     return Answer()
 
 
-def result(site: Site, request: Request) -> Tensors:
+def hand_over(site: Site, request: Request) -> Answer:
+    return Answer(upload=_result(site, request))
+
+
+def _result(site: Site, request: Request) -> Tensors:
     """The site forgets its closing check, so the option `latest` repeats that check's verdict."""
     return best_weights(site, request, is_latest=bool(request.instructions.options["latest"]))
 
@@ -65,3 +69,5 @@ def _latest(site: Site, request: Request) -> Tensors:
 
 
 ACTIONS = {"train": train, "check": check, "keep": keep, "score": steps.score}
+# For the site that holds the pooled rows. Every real site's policy refuses that method.
+CENTRAL = {"train": train, "check": check, "hand_over": hand_over, "score": steps.score}

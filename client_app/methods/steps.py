@@ -1,7 +1,7 @@
 """The steps that the methods' site halves are composed of."""
 
 from collections.abc import Callable, Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -60,8 +60,10 @@ def pull_towards(anchor: Tensors, mu: float) -> StepRule:
     return StepRule(correct=add_its_gradient) if mu else PLAIN
 
 
-def measuring(predictor: Callable[[Site, Request], Tensors]) -> dict[str, Action]:
-    """The actions `check` and `score`, for a method that makes its predictor in this way."""
+def actions(
+    train: Action = train_from_global, predictor: Callable[[Site, Request], Tensors] = received
+) -> dict[str, Action]:
+    """FedAvg's three, for a method that trains and makes its predictor in these ways."""
 
     def check(site: Site, request: Request) -> Answer:
         site.check(predictor(site, request))
@@ -75,16 +77,14 @@ def measuring(predictor: Callable[[Site, Request], Tensors]) -> dict[str, Action
         site.keep(weights)
         return Answer(models=site.models)
 
-    return {"check": check, "score": score}
+    return {"train": train, "check": check, "score": score}
 
 
-check, score = measuring(received).values()
+check, score = actions()["check"], actions()["score"]
 
 
 def stored_patience(site: Site) -> Patience:
-    method = site.recipe.method
-    fresh = asdict(Patience(method.patience, method.min_delta))
-    return Patience(**site.state.values.get("patience", fresh))
+    return replace(Patience.of(site.recipe), **site.state.values.get("patience", {}))
 
 
 def check_with_patience(

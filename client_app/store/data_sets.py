@@ -17,7 +17,7 @@ from fedloom.errors import InputError
 from fedloom.messages import Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
-from fedloom.recipe.catalog import TASKS
+from fedloom.recipe.task_kinds import TASKS
 from fedloom.recipe.toml_file import validated
 from tasks.base import Columns
 from tasks.data.labels import name_key

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from fedloom.recipe import SiteRecipe
+
 
 @dataclass(frozen=True)
 class Patience:
@@ -11,6 +13,10 @@ class Patience:
     best_loss: float | None = None
     best_round: int | None = None
     bad_checks: int = 0
+
+    @classmethod
+    def of(cls, recipe: SiteRecipe) -> Self:
+        return cls(recipe.method.patience, recipe.method.min_delta)
 
     def after(self, loss: float, checked_round: int) -> Self:
         # Strictly better: if ties counted, a constant loss would never pause.

@@ -3,7 +3,7 @@
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 
-WEIGHTS = "weights"  # a reply's tensors; every other key is a field of its report
+WEIGHTS = "weights"  # a reply's tensors; so are the method's sums, and all else is its report
 
 _ALWAYS = {
     "state": "whether the site trained, paused or failed",
@@ -26,26 +26,22 @@ _EXACT = {
 
 def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     always = _ALWAYS | {"models": "the number of models in the site's predictor"}
-    if recipe.method.traits.grows_levels:
-        always["kept"] = "whether the site keeps a level, which follows from its validation loss"
-    if recipe.method.traits.votes:
-        always["role"] = "whether the site is strong or weak"
+    always.update(recipe.method.traits.discloses.items())
     if recipe.eval.subgroup and (recipe.privacy is None or "test" in terms.public_splits):
         always["subgroups"] = _EXACT["languages"].replace("language", recipe.eval.subgroup)
     if recipe.privacy is None:
-        return _EXACT | {WEIGHTS: f"{_tensors(recipe)}, without noise"} | always
+        return _EXACT | _tensors(recipe, "without noise") | always
 
     def held_out(split: str) -> str:
         public = split in terms.public_splits
         return f"exact, as the {split} split is public" if public else "noised and charged"
 
     size = "as the site declared it" if terms.declared_size else "noised and charged"
-    values = {
-        WEIGHTS: f"{_tensors(recipe)}, noised and charged",
+    values = _tensors(recipe, "noised and charged") | {
         "train_rows": f"the number of training units, {size}",
         "scores": f"the test scores and the number of rows behind them, {held_out('test')}",
     }
-    if terms.shares_for(recipe)[0] > 0 and not recipe.method.traits.votes:
+    if terms.shares_for(recipe)[0] > 0 and recipe.plan().validates:
         values["validation_loss"] = f"the validation loss, {held_out('validation')}"
     if "test" in terms.public_splits:
         values["scores"] = f"{_EXACT['scores']}, {held_out('test')}"
@@ -61,8 +57,11 @@ def withheld(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     return {name: meaning for name, meaning in _EXACT.items() if name not in leaving}
 
 
-def _tensors(recipe: SiteRecipe) -> str:
-    trained = "LoRA factors" if recipe.task.uses_lora else "weights"
-    if recipe.method.traits.votes:
-        return f"a count for each code, and a strong site's {trained} or a voting site's votes"
-    return f"the trained {trained} that the method shares"
+def _tensors(recipe: SiteRecipe, noise: str) -> dict[str, str]:
+    trained, tensors = "LoRA factors" if recipe.task.uses_lora else "weights", {}
+    for plan in map(recipe.plan, recipe.method.traits.site_roles):
+        if plan.trains:
+            tensors[WEIGHTS] = f"the trained {trained} that the method shares"
+        # No field of a report has such a name, so a statistic cannot let one through.
+        tensors |= {f"sum: {name}": one.meaning for name, one in plan.statistics.items()}
+    return {name: f"{meaning}, {noise}" for name, meaning in tensors.items()}

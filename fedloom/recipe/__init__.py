@@ -7,7 +7,8 @@ from typing import Any, Self
 from pydantic import field_validator, model_validator
 
 from fedloom.errors import InputError
-from fedloom.recipe.catalog import MERGE_RULES, METHODS
+from fedloom.methods.base import Plan
+from fedloom.methods.catalog import METHODS, check_method
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.evaluation import EvalSettings, check_scores
 from fedloom.recipe.hardware import Hardware, Precision
@@ -28,7 +29,7 @@ from fedloom.recipe.sites import (
     SimulationSettings,
 )
 from fedloom.recipe.task import Label, PromptSettings, PromptTemplate, TaskSettings
-from fedloom.recipe.task_kinds import ABILITIES, BUILT_IN_LABELS, TASKS, check_task
+from fedloom.recipe.task_kinds import BUILT_IN_LABELS, check_task
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
@@ -131,66 +132,25 @@ class SiteRecipe(Section):
 
     def _check(self) -> None:
         """All that depends on what the task, the scores and the method declare."""
-        needed = self.method.traits.needs
-        if needed not in self.task.traits.offers:
-            suited = [kind for kind, traits in TASKS.items() if needed in traits.offers]
-            raise ValueError(
-                f'method.name = "{self.method.name}" needs {ABILITIES[needed]}, which task.kind = '
-                f'"{self.task.kind}" does not offer. These do: {", ".join(suited)}.'
-            )
-        if needed == "head" and self.task.tune == "head" and self.task.is_pretrained:
-            raise ValueError(
-                f'method.name = "{self.method.name}" keeps the head at the site, so with task.tune '
-                '= "head" nothing would be shared. Set task.tune = "lora".'
-            )
+        check_method(self)
         check_task(self)
         check_scores(self)
-
-    @model_validator(mode="after")
-    def _rule_suits_method(self) -> Self:
-        if not self.task.uses_lora:
-            return self
-        rule, method, name = self.lora.rule, self.method.traits, self.method.name
-        pair = f'lora.merge = "{self.lora.merge}" cannot be used with method.name = "{name}"'
-        if rule.private_b and (method.returns_to_best_global or method.votes):
-            raise ValueError(
-                f"{pair}: the method needs a global adapter, and with a private B there is none. "
-                "Choose another rule, or fedavg or fedprox."
-            )
-        if method.fixed_basis and not rule.fixed_basis:
-            suited = [name for name, other in MERGE_RULES.items() if other.fixed_basis]
-            raise ValueError(
-                f"{pair}: the method adds and compares weights across sites and rounds, so the "
-                f"factors must be merged as they are. Choose {' or '.join(suited)}."
-            )
-        if method.fixed_basis and self.lora.site_ranks:
-            raise ValueError(
-                f'lora.site_ranks cannot be used with method.name = "{name}", which '
-                "needs weights of one shape at every site."
-            )
-        return self
 
     @model_validator(mode="after")
     def _suits_privacy(self) -> Self:
         if self.privacy is None:
             return self
-        if reason := self.method.traits.why_not_private:
-            raise ValueError(f'method.name = "{self.method.name}" cannot be private: {reason}.')
         if self.data.max_train_rows or self.data.shots:
             raise ValueError(
                 "data.max_train_rows and data.shots cannot be used with [privacy]: one row could "
                 "displace another. Lower privacy.sample_rate instead, to train on fewer rows."
             )
-        synthesis = self.synthesis
-        shares = synthesis.profile_share + synthesis.vote_share * synthesis.strong_sites_vote
-        if self.method.traits.votes and shares + self.privacy.statistics_share > 0.95:
-            raise ValueError(
-                "synthesis.profile_share, synthesis.vote_share and privacy.statistics_share leave "
-                "too little of the budget for training. Lower them to 0.95 together."
-            )
         if self.lora.dropout:
             raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
+
+    def plan(self, role: Role = "strong") -> Plan:
+        return self.method.traits.plan(self, role)
 
     def at_revision(self, revision: str | None) -> Self:
         return self._with_task(revision=revision)
@@ -239,26 +199,23 @@ class Recipe(SiteRecipe):
     versions: dict[str, str] = {}
     """Written into an output folder's `recipe.toml` as a record, and ignored when read."""
 
-    @model_validator(mode="after")
-    def _suits_sampling(self) -> Self:
-        if self.samples_sites and (reason := self.method.traits.why_not_sampled):
+    def _check(self) -> None:
+        super()._check()
+        traits, named = self.method.traits, f'method.name = "{self.method.name}"'
+        if self.samples_sites and (reason := traits.why_not_sampled):
+            raise ValueError(f"{named} needs federation.participation = 1: {reason}.")
+        if self.federation.wire != "float32" and not traits.uploads_weights:
             raise ValueError(
-                f'method.name = "{self.method.name}" needs federation.participation = 1: {reason}.'
+                f'{named} needs federation.wire = "float32", unless it declares uploads_weights: '
+                "rounding takes every upload for new weights, and would spoil a gradient or a "
+                "difference."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _suits_the_wire(self) -> Self:
-        if self.method.is_own and self.federation.wire != "float32":
-            raise ValueError(
-                'a method of your own needs federation.wire = "float32": rounding takes every '
-                "upload for new weights, and would spoil a gradient or a difference."
-            )
-        return self
 
     @property
     def samples_sites(self) -> bool:
-        return self.federation.participation < 1 and not self.method.traits.shares_nothing
+        """Where nothing is shared, there is no reason to let a site sit a round out."""
+        shares = self.method.traits.role not in ("alone", "pooled")
+        return self.federation.participation < 1 and shares
 
     def for_sites(self) -> SiteRecipe:
         parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, PositiveInt
 from fedloom.errors import suggestion
 from fedloom.recipe.own_code import imported, is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
-from fedloom.scores import ACCURACY, BUILT_IN, OF_RESPONSES, TOP_SHARE, UNITS, Score
+from fedloom.scores import BUILT_IN, OF_RESPONSES, TOP_SHARE, UNITS, Score
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
@@ -87,7 +87,5 @@ def check_scores(recipe: "SiteRecipe") -> None:
 def asked_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
     """Besides the loss: those of the task, and those that eval.metrics adds."""
     added = [BUILT_IN.get(name) or imported(name) for name in recipe.eval.metrics]
-    if recipe.method.traits.votes:
-        return [ACCURACY], added  # of a classifier that has learnt from the synthetic text
-    own = [BUILT_IN[one] if isinstance(one, str) else one for one in recipe.task.traits.scores]
-    return own, added
+    own = recipe.method.traits.scores or recipe.task.traits.scores
+    return [BUILT_IN[one] if isinstance(one, str) else one for one in own], added

@@ -9,9 +9,9 @@ from typing import Any, get_args
 import tomli_w
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe import MODEL_KEYS, Recipe
+from fedloom.recipe import MODEL_KEYS, MethodSettings, Recipe
 from fedloom.recipe.built_in import built_in_recipes
-from fedloom.recipe.own_code import OWN_CODE_KEYS
+from fedloom.recipe.own_code import OWN_CODE_KEYS, is_import_path
 from fedloom.recipe.task_kinds import UNTRAINED_MODELS
 from fedloom.recipe.toml_file import Key, Table, fields, read_toml, validated
 from fedloom.recipe.values import as_list
@@ -44,9 +44,20 @@ def _overridden(table: Table, overrides: Sequence[str], subject: str) -> Recipe:
     keys = {key for key, _ in settings}
     if ("partition", "column") in keys and ("partition", "kind") not in keys:
         settings.append((("partition", "kind"), "column"))  # in place of the recipe's own
+    if ("method", "name") in keys:
+        _drop_own_settings(table, dict(settings)["method", "name"])
     for key, value in settings:
         _assign(table, key, anchored(key, value, Path.cwd()))
     return validated(Recipe, table, subject)
+
+
+def _drop_own_settings(table: Table, name: Any) -> None:
+    """So that `method.name` alone runs a baseline on the recipe of a method of one's own, too."""
+    match table:
+        case {"method": {"name": str(own)} as method} if is_import_path(own):
+            if not is_import_path(str(name)):
+                shared = MethodSettings.model_fields
+                table["method"] = {key: value for key, value in method.items() if key in shared}
 
 
 def as_overrides(table: Table, base: Path) -> list[str]:

@@ -1,33 +1,36 @@
 """The recipe's [method], [lora], [train] and [synthesis] tables."""
 
-from typing import Annotated, Literal, Self
+from copy import copy
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from fedloom.errors import suggestion
-from fedloom.recipe.catalog import MERGE_RULES, METHODS, MergeRule, Method, Weighting, method_traits
-from fedloom.recipe.own_code import is_import_path
+from fedloom.methods.base import Method, Weighting
+from fedloom.methods.catalog import METHODS, declaration_of
+from fedloom.recipe.merge_rules import MERGE_RULES, MergeRule
+from fedloom.recipe.own_code import OWN_CODE_KEYS, OpenSection, is_import_path
 from fedloom.recipe.sites import Role
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
 DEFAULT_MICRO_BATCH_TOKENS = 320  # suits a CPU's caches
 
 
-class MethodSettings(Section):
-    """One flat table for all methods, so that changing `name` alone runs a baseline."""
+class _SharedKeys(OpenSection):
+    naming_key = OWN_CODE_KEYS["methods"]
 
     name: str = "fedavg"
     """[`fedavg`, `fedprox`, `ldes`, `early-stop`, `local`, `central`](methods.md),
     [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md), [`femam` and its
-    baselines](personalised.md), or [`module:Class`](api.md#a-method-of-your-own)."""
+    baselines](personalised.md), or [`module:Class`](own-method.md)."""
     rounds: PositiveInt = 3
     """The number of rounds, or the cap for a method that stops by itself."""
     weights: Weighting | None = None
@@ -39,38 +42,10 @@ class MethodSettings(Section):
     """Checks without a new best before pausing or stopping."""
     min_delta: NonNegativeFloat = 0.0
     """A new best must be lower by more than this."""
-    best: Literal["global", "local"] = "global"
-    """For `ldes`: whether the global adapter of its best check stands in for a paused site, or its
-    own best upload."""
     mu: NonNegativeFloat = 0.01
-    """For `fedprox`, `femam` and `fesem`: the weight of the proximal term."""
-    levels: int = Field(default=5, ge=1, le=20)
-    """For `femam`: the global, the cluster and the personal levels together."""
-    clusters: PositiveInt | None = None
-    """For `femam`, `fesem` and `fedcam`: the number of clusters. Default: as the updates show."""
-    global_share: float = Field(default=0.4, gt=0, lt=1)
-    """For `femam`, `fedavg-tune` and `fedcam`: the share of the rounds for the first global
-    model."""
-    personal_share: float = Field(default=0.15, gt=0, lt=1)
-    """For `femam`: the share of the rounds that is kept for the personal level."""
-    min_gain: float = Field(default=0.0, ge=0, lt=1)
-    """For `femam`: the share of a site's validation loss that a level must save to be kept."""
-    personal_mu: NonNegativeFloat = 0.1
-    """For `ditto`: how strongly a site's own model is held to the global one."""
-    rho: NonNegativeFloat = 0.05
-    """For `fedsam`: the length of the move uphill before each gradient."""
-    adapt_rate: NonNegativeFloat = 0.01
-    """For `per-fedavg`: the rate of the adapting SGD step."""
-    adapt_steps: PositiveInt = 1
-    """For `per-fedavg`: such steps on the final model."""
-    server_rate: PositiveFloat = 0.01
-    """For `fedadam` and `fedyogi`: the coordinator's learning rate."""
-    trim: float = Field(default=0.2, ge=0, lt=0.5)
-    """For `fedtrimmedavg`: the share that is cut at each end."""
-    malicious: NonNegativeInt = 0
-    """For `krum`: the number of sites that may be malicious."""
+    """The weight of the proximal term, in the methods that have one."""
     options: dict[str, bool | int | float | str] = {}
-    """For a method of your own: its settings, as in `{ momentum = 0.9 }`."""
+    """For a method of your own: settings that it does not declare, as in `{ momentum = 0.9 }`."""
 
     @field_validator("name")
     @classmethod
@@ -82,46 +57,39 @@ class MethodSettings(Section):
             )
         return name
 
-    @model_validator(mode="after")
-    def _has_a_round_for_each_stage(self) -> Self:
-        if self.rounds < self._stages:
-            raise ValueError(
-                f"{self.name} needs a round for each of its {self._stages} stages, and "
-                f"method.rounds is {self.rounds}."
-            )
-        return self
-
     @property
     def traits(self) -> Method:
-        return method_traits(self.name)
+        return declaration_of(self.name)
 
-    @property
-    def is_own(self) -> bool:
-        return self.name not in METHODS
+    def __getattr__(self, key: str) -> Any:
+        """A setting that own code declares reads like any other, with its default."""
+        schema = declaration_of(vars(self).get("name", "")).settings
+        if key in schema.model_fields:
+            return getattr(self.own_settings(schema), key)
+        return super().__getattr__(key)  # type: ignore[misc]
 
-    @property
-    def global_rounds(self) -> int:
-        """The most for the first stage, of a method that trains one global model first."""
-        wanted = round(self.global_share * self.rounds) if self._stages > 1 else self.rounds
-        return max(1, min(wanted, self.rounds - self._stages + 1))
 
-    @property
-    def fits(self) -> int:
-        """The most times that a site takes `train.steps`. A warm-up trains one model only."""
-        warm_up = self.global_rounds if self._stages > 1 else 0
-        return warm_up + (self.rounds - warm_up) * self.traits.fits
+def _declared_keys() -> dict[str, Any]:
+    """Those of all built-in methods, each described as for the methods that have it."""
+    fields = {k: f for method in METHODS.values() for k, f in method.settings.model_fields.items()}
+    keys = {}
+    for key, field in fields.items():
+        users = [f"`{name}`" for name, one in METHODS.items() if key in one.settings.model_fields]
+        described, text = copy(field), str(field.description)
+        described.description = f"For {', '.join(users)}: {text[0].lower()}{text[1:]}"
+        keys[key] = field.annotation, described
+    return keys
 
-    @property
-    def personal_rounds(self) -> int:
-        """Those that cluster levels must leave to the personal one."""
-        spare = self.rounds - self.global_rounds - 1
-        return max(1, min(round(self.personal_share * self.rounds), spare))
 
-    @property
-    def _stages(self) -> int:
-        if self.traits.grows_levels:
-            return min(self.levels, 3)
-        return 2 if self.traits.staged and not self.traits.votes else 1
+if TYPE_CHECKING:
+    MethodSettings = _SharedKeys
+else:
+    MethodSettings = create_model(
+        "MethodSettings",
+        __base__=_SharedKeys,
+        __doc__="One flat table for all methods, so that changing `name` alone runs a baseline.",
+        **_declared_keys(),
+    )
 
 
 class LoraSettings(Section):

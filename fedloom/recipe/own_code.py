@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, JsonValue, ValidationError, model_validator
+from pydantic import ConfigDict, Field, JsonValue, ValidationError, model_validator
 from pydantic_core import InitErrorDetails
 
 from fedloom.errors import InputError, first_line
@@ -39,7 +39,7 @@ class OpenSection(Section):
     """A table whose `naming_key` may name own code, which then adds keys of its own."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, JsonValue]
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
 
     naming_key: ClassVar[tuple[str, str]]  # one of OWN_CODE_KEYS
 
@@ -111,16 +111,6 @@ def imported(name: str) -> Any:
     if name not in _imported:
         raise RuntimeError(f"{name} is used before the recipe's load_own_code() was called.")
     return _imported[name]
-
-
-def import_own_method(name: str) -> Any:
-    found = import_own("method.name", name)
-    if not (callable(getattr(found, "run", None)) and type(getattr(found, "actions", 0)) is dict):
-        raise InputError(
-            f"method.name: {name} must have a static method run(job, start) for the coordinator, "
-            "and a dict of actions for the sites."
-        )
-    return found
 
 
 @cache

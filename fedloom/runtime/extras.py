@@ -44,11 +44,11 @@ def require_extras(subject: str, *extras: str) -> None:
 
 
 def extras_at_site(recipe: "SiteRecipe") -> list[str]:
-    return ["votes"] * recipe.method.traits.votes + _for_scores(recipe)
+    return [*recipe.method.traits.site_extras, *_for_scores(recipe)]
 
 
 def extras_at_coordinator(recipe: "SiteRecipe") -> list[str]:
-    return ["synthetic-text"] * recipe.method.traits.votes + _for_scores(recipe)
+    return [*recipe.method.traits.coordinator_extras, *_for_scores(recipe)]
 
 
 def extras_in_simulation(recipe: "Recipe") -> list[str]:

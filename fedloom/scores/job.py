@@ -81,8 +81,8 @@ def guess_for(score: Score) -> Score | None:
 
 
 def guess_of(scores: JobScores, recipe: SiteRecipe) -> Score | None:
-    """Set for a classifier. A job that makes synthetic text scores one only as a yardstick."""
-    return None if recipe.method.traits.votes else guess_for(scores.main)
+    """Set for a classifier. A method with scores of its own scores one only as a yardstick."""
+    return None if recipe.method.traits.scores else guess_for(scores.main)
 
 
 def names_in(reply: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
-from fedloom.recipe.catalog import MergeRule
+from fedloom.recipe.merge_rules import MergeRule
 from fedloom.tensors import Tensors, TensorView
 
 _A, _B = ".lora_A.", ".lora_B."

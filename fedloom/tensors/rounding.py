@@ -9,8 +9,9 @@ from collections.abc import Container
 
 import torch
 
-from fedloom.recipe.catalog import CONTROL
 from fedloom.tensors import Tensors, TensorView, is_statistic
+
+CONTROL = "control/"  # the prefix of control variates, which travel beside the weights
 
 
 class Rounder:

@@ -18,7 +18,7 @@ from client_app.store.receipts import require_whole
 from fedloom import __version__, is_compatible
 from fedloom.errors import FedloomError, JobError, first_line
 from fedloom.kits.keys import read_private_key
-from fedloom.recipe.catalog import method_traits
+from fedloom.methods.catalog import declaration_of
 from fedloom.runtime.extras import MissingExtraError, require_extras
 from fedloom_api.daemons import state_folder
 from fedloom_api.provisioning.certificates import days_left, read_certificate
@@ -179,8 +179,7 @@ def _device(device: str, is_four_bit: bool) -> str:
 def _extras(site: SiteFile) -> Iterator[Finding]:
     for name in site.allow.methods:
         try:
-            if method_traits(name).votes:
-                require_extras(f"Taking part in {name}", "votes")
+            require_extras(f"Taking part in {name}", *declaration_of(name).site_extras)
         except MissingExtraError as error:
             yield Finding("extras", "failed" if site.role == "weak" else "warning", str(error))
 

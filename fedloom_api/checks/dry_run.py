@@ -1,7 +1,7 @@
 """What a job would spend and what would leave each site, without training or loading a model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,21 +9,17 @@ from client_app.store.ledger import Event, read_ledgers
 from fedloom.privacy.accounting import epsilon_of
 from fedloom.privacy.budget import (
     CHECK,
-    PROFILE,
     SCORE,
     SIZE,
     TRAINING,
-    VOTE,
     Budget,
     mean_bound,
     plan_budget,
 )
 from fedloom.privacy.disclosure import disclosed, withheld
 from fedloom.privacy.terms import Terms, simulated_terms
-from fedloom.privacy.votes import hearing
 from fedloom.recipe import Recipe, Role
 from fedloom.recipe.loading import BUILT_IN_DATA
-from fedloom.report.wording import counted
 from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.arguments import Overrides, RecipeSource, read_recipe
@@ -48,7 +44,7 @@ def dry_run_simulation(recipe: Recipe) -> str:
         [
             *_plan(recipe, terms, unit),
             *forecast(recipe, terms, dealt.unit_counts("test") if dealt else None),
-            *(_votes_in_simulation(recipe, dealt) if dealt else ()),
+            *_of_the_method(recipe, terms, dealt),
             "",
             *_simulated_sites(recipe, terms),
             "",
@@ -71,7 +67,7 @@ def dry_run_submission(recipe: Recipe) -> str:
         [
             *_plan(recipe, Terms(), unit),
             *forecast(recipe, Terms(), None),
-            *_votes_at_real_sites(recipe),
+            *_of_the_method(recipe, Terms(), None),
             "",
             note,
             "",
@@ -81,10 +77,10 @@ def dry_run_submission(recipe: Recipe) -> str:
 
 
 def _dealt(recipe: Recipe) -> "FederatedData | None":
-    """The rows are only counted. A plan can be had without them, unless it has a vote."""
+    """The rows are only counted. A plan can be had without them, unless the method needs them."""
     path = recipe.data.path or ""
     is_here = path.startswith(BUILT_IN_DATA) or (Path(path).is_absolute() and Path(path).exists())
-    if not (recipe.method.traits.votes or (recipe.privacy and is_here)):
+    if not (recipe.method.traits.forecast or (recipe.privacy and is_here)):
         return None
     from server_app.federation.simulated_sites import partition_rows  # it imports torch
 
@@ -100,10 +96,10 @@ def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
         yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
-        steps = recipe.method.fits * recipe.train.steps
+        steps = recipe.plan().fits(rounds) * recipe.train.steps
         yield f"Each site takes up to {steps:,} steps in {rounds} rounds."
         return
-    roles = _roles(recipe)
+    roles = recipe.method.traits.site_roles
     budgets = {role: plan_budget(recipe, terms, role) for role in roles}
     epsilon = max(epsilon_of(one.releases.values(), privacy.delta) for one in budgets.values())
     yield f"Each site spends at most epsilon {epsilon:.3f} at delta {privacy.delta:g}."
@@ -112,61 +108,37 @@ def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
         yield f"\nA {role} site:" if len(roles) > 1 else ""
         yield "  Release     Steps  Sample rate  Noise multiplier  Deviation of the noise"
         for purpose, (noise, rate, steps) in budget.releases.items():
-            effect = _effect(recipe, budget, purpose)
+            effect = _effect(recipe, role, budget, purpose)
             yield f"  {purpose:<10}{steps:>7,}{rate:>13.4g}{noise:>18g}  {effect}"
 
 
-def _roles(recipe: Recipe) -> list[Role]:
-    return ["strong", "weak"] if recipe.method.traits.votes else ["strong"]
-
-
-def _votes_in_simulation(recipe: Recipe, dealt: "FederatedData") -> Iterator[str]:
-    if not recipe.method.traits.votes:
-        return
+def _of_the_method(recipe: Recipe, terms: Terms, dealt: "FederatedData | None") -> Iterable[str]:
+    if not (own := recipe.method.traits.forecast):
+        return ()
+    if dealt is None:
+        return own(recipe, terms, None)
     from server_app.federation.simulated_sites import weak_sites
 
-    sites, terms, units = dealt.sites, dealt.terms, dealt.unit_counts("train")
-    weak = weak_sites(recipe, list(sites))
-    roles: dict[str, Role] = {site: "weak" if site in weak else "strong" for site in sites}
-    voters = {site: role for site, role in roles.items() if recipe.synthesis.votes_as(role)}
-    rows = sum(dealt.usable[row] for site in voters for row in sites[site]["train"])
-    if recipe.privacy:  # the rows of a unit share one vote
-        rows = sum(units[site] for site in voters)
-    noun = "units" if recipe.privacy and dealt.unit else "rows"
-    heard = hearing(recipe, terms, list(voters.values()), rows)
-    yield (
-        f"\n{len(sites) - len(weak)} of {len(sites)} sites train, and {len(voters)} vote with "
-        f"{rows:,} {noun}: {heard.votes:.3g} votes a candidate, under noise of deviation "
-        f"{heard.noise:.3g}."
-    )
-    if heard.warning:
-        yield f"Warning: {heard.warning}"
+    weak = weak_sites(recipe, list(dealt.sites))
+    rows = {site: sum(dealt.usable[n] for n in of["train"]) for site, of in dealt.sites.items()}
+    units = dealt.unit_counts("train") if recipe.privacy else rows
+    return own(recipe, terms, [("weak" if s in weak else "strong", units[s]) for s in dealt.sites])
 
 
-def _votes_at_real_sites(recipe: Recipe) -> Iterator[str]:
-    if not (recipe.method.traits.votes and recipe.privacy):
-        return
-    yield "\nNoise will drown the votes unless the weak sites together hold at least:"
-    for sites in (1, 4, 16, 64):
-        per_unit = hearing(recipe, Terms(), ["weak"] * sites, units=1)
-        units = math.ceil(per_unit.noise / per_unit.votes)
-        yield f"  {units:>9,} units, at {counted(sites, 'site')}"
-
-
-def _effect(recipe: Recipe, budget: Budget, purpose: str) -> str:
+def _effect(recipe: Recipe, role: Role, budget: Budget, purpose: str) -> str:
     assert recipe.privacy is not None
     noise = budget.releases[purpose].noise_multiplier
+    if own := recipe.plan(role).statistics.get(purpose):
+        return f"{noise * own.bound:.3g} {own.meaning}"
     scores = sum(one.squared_norm for one in scores_of(recipe).listed) if purpose == SCORE else 1
     on_loss = noise * mean_bound(scores) * recipe.privacy.max_loss / 2
     effects = {
         TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",
-        PROFILE: f"{noise:.3g} units in each code's count",
-        VOTE: f"{noise * math.sqrt(recipe.synthesis.neighbours):.3g} votes for each candidate",
         SIZE: f"{noise:.3g} units",
         CHECK: f"about {on_loss:.3g} / validation units, on the loss",
         SCORE: f"about {on_loss:.3g} / test units, on the loss",
     }
-    return effects.get(purpose, "")
+    return effects[purpose]
 
 
 def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
@@ -176,7 +148,8 @@ def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
             if (store := SiteFolder(path).store).is_file():
                 ledgers[path.name] = read_ledgers(store).get(recipe.data.name, [])
     delta, cap = terms.delta_for(recipe), terms.cap
-    plans = [plan_budget(recipe, terms, role) for role in _roles(recipe) if recipe.privacy]
+    roles = recipe.method.traits.site_roles if recipe.privacy else ()
+    plans = [plan_budget(recipe, terms, role) for role in roles]
     ledgers = ledgers or {"every site": []}
     width = max(map(len, ledgers))
     yield f"Epsilon at delta {delta:g}, {f'with a cap of {cap:g}' if cap else 'with no cap'}:"

@@ -29,7 +29,7 @@ def evaluate(folder: Path, kit: Path | None, overrides: Sequence[str] = ()) -> d
     if "synthetic" not in output.read_summary():
         raise InputError(f"{output.path} holds no finished job that made synthetic text.")
     recipe = load_recipe(output.recipe, overrides)
-    if not recipe.method.traits.votes:
+    if recipe.method.traits.needs != "codes":
         raise InputError(f"{output.recipe} is not that of a job that makes synthetic text.")
     overridden = {override.partition("=")[0].strip() for override in overrides}
     judge = _judge(recipe, output, kit, overridden)

@@ -7,7 +7,7 @@ from pathlib import Path
 from client_app.gate.site_file import Limits
 from fedloom.errors import InputError
 from fedloom.kits import keys
-from fedloom.recipe.catalog import METHODS
+from fedloom.methods.catalog import METHODS
 from fedloom.storage.files import write_atomically, write_secret
 
 KEY_NAME, PUBLIC_KEY_NAME = "site.key", "site.pub"

@@ -31,7 +31,7 @@ class ScoredJob(StoredJob):
     @property
     def role(self) -> str:
         has_own_factor = self.recipe.task.uses_lora and self.recipe.lora.rule.private_b
-        role = self.recipe.method.traits.role
+        role = self.summary.get("role", self.recipe.method.traits.role)
         return "personalised" if role == "federated" and has_own_factor else role
 
     def replies(self, moment: str) -> dict[str, dict[str, Any]]:

@@ -113,6 +113,6 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
 
 def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:
     """Any share above zero leaves a strong site, and a larger one keeps those of a smaller."""
-    share = recipe.simulation.strong_share if recipe.method.traits.votes else 1.0
+    share = recipe.simulation.strong_share if "weak" in recipe.method.traits.site_roles else 1.0
     strong = max(math.floor(share * len(sites) + 0.5), share > 0)
     return set(sorted(sites, key=lambda site: derive_seed(recipe.seed, "strong", site))[strong:])

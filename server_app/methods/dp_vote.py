@@ -14,8 +14,8 @@ import torch
 
 from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply
+from fedloom.methods.dp_vote import vote_signal
 from fedloom.privacy.terms import Terms
-from fedloom.privacy.votes import hearing
 from fedloom.recipe import Role
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Layout, Snapshot, Tensors
@@ -47,9 +47,9 @@ def run(job: Job, start: Tensors) -> Result:
     voters = {site: role for site, role in roles.items() if settings.votes_as(role)}
     counts = _summed(profiles, "counts", len(labels))
     units = _summed({site: profiles[site] for site in voters}, "counts", len(labels)).sum().item()
-    heard = hearing(recipe, Terms(), list(voters.values()), units)
-    if heard.warning:
-        job.warn(heard.warning)
+    signal = vote_signal(recipe, Terms(), list(voters.values()), units)
+    if signal.warning:
+        job.warn(signal.warning)
 
     rounds, generator = _tune(job, start, strong, all_heard=len(roles) == len(job.sites))
     pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool))
@@ -72,7 +72,7 @@ def run(job: Job, start: Tensors) -> Result:
         "rows": len(synthetic),
         "pool": len(pool),
         "filtered": filtered,
-        "votes": asdict(heard),
+        "votes": asdict(signal),
         "evaluation": _evaluate(job, real_rows, synthetic, pool) if real_rows else None,
     }
     return Result(rounds, shared=generator if rounds else None, facts={"synthetic": facts})

@@ -10,7 +10,7 @@ has converged goes back to its best check; cluster levels end once no site keeps
 
 from fedloom.messages import Reply
 from fedloom.methods.patience import Patience
-from fedloom.recipe.catalog import OWN
+from fedloom.methods.personalised import OWN, global_rounds
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result, stages
@@ -18,22 +18,25 @@ from strategies.alone import Alone
 from strategies.base import Order
 from strategies.clustered import Clustered, Grouping
 from strategies.early_stop import EarlyStop
-from strategies.merger import Merger
 from tasks.models.shared_levels import save_shared_levels
 
 
 def run(job: Job, start: Tensors) -> Result:
     method = job.recipe.method
+    first_rounds = global_rounds(method, stages=min(method.levels, 3))
+    # Cluster levels must leave these to the personal one.
+    wanted = round(method.personal_share * method.rounds)
+    own_rounds = max(1, min(wanted, method.rounds - first_rounds - 1))
     stages.score_before(job, start)
 
     as_one = Grouping((), by_direction=False, clusters=1, seed=0)
-    first = Clustered(Merger.from_recipe(job.recipe), start, as_one, method.check_every)
-    rounds = _grow(job, 1, first, job.sites, method.global_rounds)
+    first = stages.variant(Clustered, job, start, grouping=as_one)
+    rounds = _grow(job, 1, first, job.sites, first_rounds)
     sites = _offer_first_level(job, 1, first.models[0], holders=[])
     shared = {1: first.models}
 
     for level in range(2, method.levels):
-        if (left := method.rounds - method.personal_rounds - job.rounds_used) < 1:
+        if (left := method.rounds - own_rounds - job.rounds_used) < 1:
             break
         strategy = stages.cluster_level(job, first.models[0])
         rounds = _grow(job, level, strategy, sites, left)
@@ -63,8 +66,7 @@ def run(job: Job, start: Tensors) -> Result:
 
 
 def _grow(job: Job, level: int, strategy: Clustered, sites: list[str], at_most: int) -> int:
-    method = job.recipe.method
-    watched = EarlyStop(strategy, Patience(method.patience, method.min_delta))
+    watched = EarlyStop(strategy, Patience.of(job.recipe))
     rounds = job.run_rounds(
         f"level-{level}", watched, sites, at_most=at_most, name=f"level {level}"
     )

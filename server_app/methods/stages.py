@@ -1,6 +1,7 @@
 """The stages that the methods' scripts share."""
 
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from fedloom.messages import Reply
 from fedloom.tensors import Tensors
@@ -10,10 +11,10 @@ from server_app.methods import Result
 from strategies.alone import Alone
 from strategies.base import Order
 from strategies.clustered import Clustered, Grouping
-from strategies.early_stop import EarlyStop
 from strategies.fedavg import LoraFedAvg
-from strategies.ldes import Ldes
 from strategies.merger import Merger
+
+Variant = TypeVar("Variant", bound=LoraFedAvg)
 
 
 def to_all(job: Job, action: str, adapter: Tensors) -> dict[str, Order]:
@@ -40,26 +41,20 @@ def score_after(job: Job, rounds: int, orders: Mapping[str, Order]) -> dict[str,
     return job.ask("after", "Scoring the result", orders, round_number=rounds)
 
 
-def train_to_best(job: Job, strategy: Ldes | EarlyStop) -> Result:
-    """Rounds until the strategy stops by itself; its result comes from the best checks."""
-    score_before(job, strategy.model)
-    rounds = job.run_rounds("train", strategy)
-    unchecked = {} if strategy.finished else to_all(job, "check", strategy.model)
-    best = strategy.result(rounds, closing_check(job, rounds, unchecked))
-    score_after(job, rounds, to_all(job, "score", best))
-    return Result(rounds, strategy.finished, best, strategy.model)
-
-
 def fedavg(job: Job, start: Tensors) -> LoraFedAvg:
-    return LoraFedAvg(Merger.from_recipe(job.recipe), start, job.recipe.method.check_every)
+    return variant(LoraFedAvg, job, start)
+
+
+def variant(kind: type[Variant], job: Job, start: Tensors, **own: Any) -> Variant:
+    """A subclass of FedAvg as the recipe sets it up, with its `own` arguments."""
+    return kind(Merger.from_recipe(job.recipe), start, job.recipe.method.check_every, **own)
 
 
 def cluster_level(job: Job, model: Tensors) -> Clustered:
     """A level that starts from the features of `model`, and groups sites by its last layer."""
     recipe, last = job.recipe, job.task.last_layer(model)
     grouping = Grouping(last, by_direction=True, clusters=recipe.method.clusters, seed=recipe.seed)
-    blank = blank_level(model, last)
-    return Clustered(Merger.from_recipe(recipe), blank, grouping, recipe.method.check_every)
+    return variant(Clustered, job, blank_level(model, last), grouping=grouping)
 
 
 def train_alone(job: Job, stage: str, strategy: Alone) -> Result:

@@ -49,8 +49,8 @@ def summarise(
             by_site[record["site"]].setdefault("levels", []).append(_judgement(record))
     if recipe.privacy:
         by_site = {site: _with_privacy(facts, spends.get(site)) for site, facts in by_site.items()}
-    # Synthetic text has an evaluation of its own.
-    is_judged = status == "completed" and not recipe.method.traits.votes
+    # A method with scores of its own does not score the task's predictor.
+    is_judged = status == "completed" and not recipe.method.traits.scores
     return {
         "format": FORMAT,
         "status": status,

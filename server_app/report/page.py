@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from fedloom.recipe.catalog import NO_MODEL
+from fedloom.recipe.task_kinds import NO_MODEL
 from fedloom.report.page import Page
 from fedloom.report.wording import counted
 from server_app.outputs.folder import OutputFolder

@@ -12,6 +12,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedloom.errors import InputError, JobError, first_line, storable
+from fedloom.methods.base import resolved
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
@@ -23,13 +24,13 @@ from fedloom.storage.site_folder import POOL
 from fedloom.tensors import Tensors
 from server_app.federation.base import Federation
 from server_app.job import Job, Setting
-from server_app.methods import Result, find_script
+from server_app.methods import Result
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.summary import summarise, truncation_warnings
 from server_app.report.page import write_report
 from server_app.rounds.checkpoint import Checkpoint, Record
 from server_app.rounds.exchange import Briefing
-from server_app.rounds.participation import require_enough_chosen, turns_of
+from server_app.rounds.participation import per_round, turns_of
 from server_app.rounds.progress import Progress, Watcher
 from server_app.rounds.resume import Identity, require_same_inputs, require_same_recipe
 from server_app.transport.grid import Transport
@@ -82,7 +83,7 @@ class OpenJob(Setting):
         job = Job(self, transport, saved)
         try:
             with _disk_errors(self.output.path), _memory_errors(self.placement.device):
-                result = find_script(self.recipe.method)(job, self.start)
+                result = resolved(self.recipe.method.traits.run)(job, self.start)
                 self._export(result)
                 self.on_completed()
                 self.publish(
@@ -101,10 +102,13 @@ class OpenJob(Setting):
         summary = summarise(
             self.recipe, self.sites, records, status, [*self.federation.warnings, *warnings]
         )
+        if (method := self.recipe.method).is_own and method.traits.role != "federated":
+            facts["role"] = method.traits.role  # for readers, which import no own code
         self.output.write_summary(summary | {"job": self.name} | facts)
 
     def _export(self, result: Result) -> None:
-        if result.rounds and not any(record.get("steps") for record in self.checkpoint.records()):
+        trains = result.rounds and self.recipe.plan().trains
+        if trains and not any(record.get("steps") for record in self.checkpoint.records()):
             raise JobError("No site trained in any round, so there is no result.")
         name = self.recipe.task.result_name
         for folder_name, weights in ((name, result.shared), (f"last_{name}", result.last)):
@@ -132,7 +136,7 @@ def open_job(
     output.require_usable(resume)
     given.load_own_code()
     require_extras("This job's coordinator", *extras_at_coordinator(given))
-    find_script(given.method)  # one of the user's own may fail to import
+    resolved(given.method.traits.run)  # it may fail to import
     with ExitStack() as held:
 
         def claim() -> Checkpoint:
@@ -149,7 +153,8 @@ def open_job(
         if given.privacy:
             plan_budget(given, Terms())  # refuses an epsilon that is out of reach
         federation = find_federation(saved)
-        require_enough_chosen(given, len(federation.sites))
+        sites = len(federation.sites)
+        given.method.traits.check_sites(given.method, per_round(given, sites), sites)
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=federation.model_folders)
         others = {

@@ -42,7 +42,7 @@ class TextGenerationTask(CausalTask):
                 f"task.max_tokens: the longest control code takes {longest} of {self._max_tokens} "
                 "tokens, which leaves no room for a text. Raise it, or shorten the labels."
             )
-        if self.recipe.method.traits.votes:
+        if self.recipe.method.traits.needs == "codes":
             self._check_judges()
         if self.recipe.task.multiline and self.pretrained.tokenizer.eos_token_id is None:
             raise self.pretrained.refusal("has no end token, which task.multiline needs")

@@ -9,11 +9,11 @@ from client_app import site as site_module
 from client_app.gate.gate import Gate
 from client_app.gate.site_file import SiteFile
 from client_app.local import SimulatedLocalData
-from client_app.methods.fedavg import ACTIONS
+from client_app.methods.shared_model import FEDAVG
 from client_app.store.site_store import SiteStore
 from fedloom.messages import Instructions, Reply, Report, Request
 from fedloom.messages.wire import MESSAGE_TYPE, pack_request, unpack_reply
-from fedloom.recipe.catalog import METHODS
+from fedloom.methods.catalog import METHODS
 from fedloom.runtime.code_identity import code_digest
 from fedloom.storage.database import Database
 from fedloom.tensors import Snapshot
@@ -89,7 +89,7 @@ def test_an_error_leaves_as_a_code_and_its_text_stays_in_the_sites_log(site, mon
     def leak(site, request):
         raise ValueError("record 4711 is malformed")
 
-    monkeypatch.setitem(ACTIONS, "train", leak)
+    monkeypatch.setitem(FEDAVG, "train", leak)
     assert site.ask(site.request(), real=True) == Reply(Report(state="failed", failure="INTERNAL"))
     assert "record 4711" in site.folder.log.read_text()
     assert "record 4711" in site.ask(site.request()).report.detail

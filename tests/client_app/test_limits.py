@@ -12,11 +12,11 @@ from client_app import site as site_module
 from client_app.gate.min_rows import large_parts, spread, spread_batches
 from client_app.local.exact_scores import exact_scores
 from client_app.local.rows import LocalRows
-from client_app.methods import fedavg
+from client_app.methods.shared_model import FEDAVG
 from client_app.site import Answer
-from fedloom.recipe.catalog import CONTROL
 from fedloom.scores.job import JobScores
 from fedloom.tensors import prefixed
+from fedloom.tensors.rounding import CONTROL
 from tests.support.hospital import Hospital
 from tests.support.tiny import byte_tokenizer
 
@@ -165,8 +165,8 @@ def test_a_method_gets_no_sum_or_count_of_a_few_patients(hospital, monkeypatch):
     def held_out(site, request):
         site.rows_for(site.task).noisy_sum("n", "test", lambda u: torch.ones(len(u), 1), 1, 1.0)
 
-    monkeypatch.setitem(fedavg.ACTIONS, "languages", languages)
-    monkeypatch.setitem(fedavg.ACTIONS, "held-out", held_out)
+    monkeypatch.setitem(FEDAVG, "languages", languages)
+    monkeypatch.setitem(FEDAVG, "held-out", held_out)
     rows = stays(*[1] * 40, prefix="a", lang="de") + stays(*[1] * 20, prefix="b", lang="es")
     ask = hospital(rows + stays(40, prefix="c", lang="fr"))
     shares = ("data.validation_share=0.0", "data.test_share=0.0")

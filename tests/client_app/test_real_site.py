@@ -14,7 +14,7 @@ from client_app.gate import audit
 from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from client_app.local.cache import CACHE
-from client_app.methods.fedavg import ACTIONS
+from client_app.methods.shared_model import FEDAVG
 from fedloom import __version__
 from fedloom.errors import InputError
 from fedloom.messages import Instructions, Reply, Report, Request, wire
@@ -124,7 +124,7 @@ def test_the_model_stays_loaded_from_job_to_job(answer, request_for):
 def test_the_audit_log_holds_what_crossed_the_wire(answer, request_for, kits, monkeypatch):
     first, second = request_for(), request_for(round=2)
     replies = [answer(first), answer(first)]
-    monkeypatch.setitem(ACTIONS, "train", lambda site, request: int("record 4711"))
+    monkeypatch.setitem(FEDAVG, "train", lambda site, request: int("record 4711"))
     replies.append(answer(second))
 
     entries = kits.audit("north")

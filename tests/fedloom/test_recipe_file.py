@@ -1,8 +1,8 @@
 import pytest
 
 from fedloom.errors import InputError
+from fedloom.methods.catalog import METHODS
 from fedloom.recipe.built_in import built_in_recipes
-from fedloom.recipe.catalog import METHODS
 from fedloom.recipe.loading import load_recipe
 
 

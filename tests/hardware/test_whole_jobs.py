@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from client_app.local.cache import CACHE
-from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.methods.catalog import METHODS
+from fedloom.recipe.task_kinds import TASKS
 from fedloom_cli.main import main
 from tests.support.in_process import run_job
 

@@ -1,5 +1,7 @@
 """Each baseline against FedAvg, where it must reduce to it, or against a few lines of its paper."""
 
+from unittest.mock import Mock, patch
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -9,6 +11,7 @@ from client_app import site as site_module
 from fedloom.messages import Reply, Report
 from fedloom.recipe import MethodSettings
 from fedloom.recipe.seeds import derive_seed
+from server_app.methods import shared_model
 from strategies.flowers_own import FlowersOwn
 from strategies.merger import Merger
 from tasks.data.splitting.federated import partition_data
@@ -202,11 +205,17 @@ def test_local_tuning_starts_from_fedavgs_result(paper):
     assert_close(paper.run("fedavg-tune", "data.test_share=0.2").predictor("site-1"), w)
 
 
+def flowers_rule(name, settings):
+    job = Mock(per_round=5, recipe=Mock(method=MethodSettings(name=name, **settings)))
+    with patch.object(shared_model, "_aggregate_by", lambda rule, job, start: rule):
+        return getattr(shared_model, name)(job, {})
+
+
 def aggregated(name, rounds, **settings):
     """With the state saved and restored between rounds."""
     saved, start = None, {"w": torch.zeros(1), "norm.running_var": torch.ones(1)}
     for number, values in enumerate(rounds, start=1):
-        strategy = FlowersOwn(Merger(), start, MethodSettings(name=name, **settings))
+        strategy = FlowersOwn(Merger(), start, rule=flowers_rule(name, settings))
         if saved:
             strategy.restore(saved)
         replies = {

@@ -6,8 +6,9 @@ import pytest
 
 from fedloom.errors import InputError
 from fedloom.messages import wire
+from fedloom.methods.catalog import METHODS
 from fedloom.privacy.budget import TRAINING
-from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.recipe.task_kinds import TASKS
 from fedloom.tensors import to_bytes
 from server_app.rounds.checkpoint import Checkpoint
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve

@@ -218,7 +218,7 @@ def test_a_cluster_whose_sites_all_miss_a_round_keeps_its_model():
         strategy.restore(strategy.save())
         return [strategy.model_for(site)["w"].item() for site in "abcd"]
 
-    strategy = Clustered(Merger(), {"w": torch.zeros(1)}, Grouping(["w"], False, 2, 0), 1)
+    strategy = Clustered(Merger(), {"w": torch.zeros(1)}, grouping=Grouping(["w"], False, 2, 0))
     assert play(a=-9.0, b=1.0, c=2.0, d=3.0) == pytest.approx([-9, 2, 2, 2])
     assert play(b=1.0, c=5.0) == [-9, 3, 3, 3]
 

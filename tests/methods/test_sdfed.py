@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
-from client_app.methods.sdfed import projector, separation
+from client_app.methods.prompts import projector, separation
 from client_app.site import Site
 from fedloom.errors import InputError
 from fedloom.messages import wire

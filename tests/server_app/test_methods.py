@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from fedloom.messages.wire import unpack_reply
-from fedloom.recipe.catalog import MERGE_RULES, METHODS
+from fedloom.methods.catalog import METHODS
+from fedloom.recipe.merge_rules import MERGE_RULES
 from tests.support import reference, tiny
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.tiny import products

@@ -9,8 +9,9 @@ import pytest
 from client_app import site as site_module
 from client_app.local import simulated
 from fedloom.errors import InputError, JobError
-from fedloom.recipe.catalog import METHODS, TASKS
+from fedloom.methods.catalog import METHODS
 from fedloom.recipe.loading import load_recipe
+from fedloom.recipe.task_kinds import TASKS
 from server_app.federation.simulated import open_simulation
 from server_app.outputs.folder import OutputFolder
 from server_app.report.page import write_report

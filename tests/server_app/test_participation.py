@@ -9,12 +9,12 @@ from torch.testing import assert_close
 
 from fedloom.errors import InputError, JobError
 from fedloom.messages import Reply, Report
+from fedloom.methods.catalog import METHODS
 from fedloom.privacy.budget import TRAINING
-from fedloom.recipe.catalog import CONTROL, METHODS
+from fedloom.tensors.rounding import CONTROL
 from server_app.rounds.checkpoint import Checkpoint
 from server_app.rounds.participation import chosen_for
 from strategies.clustered import Clustered, Grouping
-from strategies.fedavg import LoraFedAvg
 from strategies.ldes import Ldes
 from strategies.merger import Merger
 from strategies.scaffold import Scaffold
@@ -154,7 +154,7 @@ def test_a_private_site_divides_its_budget_among_its_own_rounds(recipes, tmp_pat
 
 
 def test_scaffolds_variate_moves_by_the_chosen_share_of_the_mean_change():
-    strategy = Scaffold(LoraFedAvg(Merger(weighting="equal"), {"w": torch.zeros(1)}))
+    strategy = Scaffold(Merger(weighting="equal"), {"w": torch.zeros(1)})
     strategy.drawn_from, expected = SITES, 0.0
     for number, changes in enumerate([{0: 1.0, 1: 3.0}, {1: -2.0, 4: 8.0}], start=1):
         replies = {
@@ -193,7 +193,7 @@ def test_ldes_averages_the_chosen_alone_and_ends_only_once_all_have_paused():
 
 def test_newcomers_join_clusters_of_which_no_member_was_chosen():
     grouping = Grouping(["w"], by_direction=False, clusters=3, seed=0)
-    strategy = Clustered(Merger(), {"w": torch.zeros(1)}, grouping, check_every=1)
+    strategy = Clustered(Merger(), {"w": torch.zeros(1)}, grouping=grouping)
     strategy.drawn_from = list("abcdef")
     strategy.apply(1, {"a": upload(0), "b": upload(100), "c": upload(200)})
     strategy.apply(2, {"d": upload(201), "e": upload(203), "f": upload(2)})

@@ -189,7 +189,7 @@ def test_sites_build_on_a_stage_only_if_it_keeps_state(recipe, tmp_path, monkeyp
         best_rounds.append(reply.report.best_round)
         raise Crash
 
-    monkeypatch.setattr("server_app.rounds.lifecycle.find_script", lambda method: script)
+    monkeypatch.setattr("server_app.rounds.lifecycle.resolved", lambda half: script)
     for _ in range(2):
         with pytest.raises(Crash):
             run_job(recipe(), tmp_path, resume=True)

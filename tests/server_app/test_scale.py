@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 import torch
+from flwr.serverapp.strategy import FedMedian
 from torch.testing import assert_close
 
 from fedloom.messages import Reply, Report, wire
-from fedloom.recipe import MethodSettings
 from server_app.transport import grid as transport
 from server_app.transport import superlink
 from strategies import clustering, flowers_own
@@ -91,7 +91,7 @@ def test_a_merge_from_the_spool_equals_one_from_memory_bit_for_bit(tmp_path, rul
 def test_a_median_taken_in_slices_is_the_median(tmp_path, monkeypatch):
     monkeypatch.setattr(flowers_own, "_VALUES_AT_ONCE", 5 * 7)
     adapters = [random_adapter(seed) for seed in range(5)]
-    strategy = flowers_own.FlowersOwn(Merger(), adapters[0], MethodSettings(name="fedmedian"))
+    strategy = flowers_own.FlowersOwn(Merger(), adapters[0], rule=FedMedian())
     strategy.apply(1, stored_replies(tmp_path, adapters))
     medians = {n: torch.stack([a[n] for a in adapters]).median(dim=0).values for n in adapters[0]}
     assert_close(strategy.model, medians)

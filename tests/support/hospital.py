@@ -5,7 +5,7 @@ import tomli_w
 from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from fedloom.messages import Instructions, Request, wire
-from fedloom.recipe.catalog import METHODS
+from fedloom.methods.catalog import METHODS
 from fedloom_api.provisioning.site_kit import key_pair
 from tasks.models.hub import find_model
 from tasks.registry import build_task

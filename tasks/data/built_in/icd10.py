@@ -6,7 +6,7 @@ of the chapters are model-written. The codes of one category read alike, so they
 
 from collections.abc import Iterator
 
-from fedloom.recipe.catalog import BUILT_IN_LABELS
+from fedloom.recipe.task_kinds import BUILT_IN_LABELS
 from fedloom.runtime.extras import require_extras
 
 _CHAPTERS = ("9", "11", "7", "1", "5", "13", "15", "2")  # in the order of their labels

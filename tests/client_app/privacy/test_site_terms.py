@@ -10,7 +10,7 @@ import torch
 from client_app import site as site_module
 from client_app.gate.site_file import load_site_file
 from client_app.local import rows as local_rows
-from client_app.methods import fedavg
+from client_app.methods.shared_model import FEDAVG
 from client_app.privacy import gradient_check
 from client_app.site import Answer
 from client_app.store.ledger import Ledger
@@ -236,7 +236,7 @@ def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monk
         rows = site.rows_for(site.task)
         return Answer(upload={"counts": rows.noisy_sum(SCORE, "train", counts, 20_000, 5**0.5)})
 
-    monkeypatch.setitem(fedavg.ACTIONS, "count", count_languages)
+    monkeypatch.setitem(FEDAVG, "count", count_languages)
     site.offer('unit = "patient"')
     everyone = ("data.validation_share=0", "data.test_share=0")
     noisy = site.send(site.request(*everyone, action="count")).tensors["counts"]
@@ -254,7 +254,7 @@ def test_the_gate_stops_a_value_that_the_dry_run_does_not_list(site, monkeypatch
         site.measured["tokens"] = 1234
         return Answer()
 
-    monkeypatch.setitem(fedavg.ACTIONS, "train", leak)
+    monkeypatch.setitem(FEDAVG, "train", leak)
     assert site.ask().model_dump(exclude_none=True) == {"state": "failed", "failure": "INTERNAL"}
 
 

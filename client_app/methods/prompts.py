@@ -5,19 +5,23 @@ those of L towards those of L without G's dominant directions, and separate keep
 away from those of G. The site predicts with L alone, unless `prompt.mix_global` is set.
 
 Leaves the site: G. Departure: the projector is found once a round and has no gradient.
+
+CoOp (Zhou et al., 2022) trains L alone, and no weights leave the site.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from client_app.methods import coop, steps
+from client_app.methods import Action, local, steps
 from client_app.site import Answer, Site
 from client_app.training.loop import StepRule
 from fedloom.messages import Request
 from fedloom.recipe import PromptSettings
+from fedloom.recipe.seeds import derive_seed
 from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
 from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
@@ -35,9 +39,9 @@ def projector(shared: Tensor, settings: PromptSettings) -> Tensor:
     return torch.eye(shared.shape[1]) - strong.T @ strong
 
 
-def separation(local: Tensor, shared: Tensor, margin: float) -> Tensor:
+def separation(own: Tensor, shared: Tensor, margin: float) -> Tensor:
     # The norm's gradient is zero, and so finite, where the features coincide.
-    distances: Tensor = torch.linalg.vector_norm(local - shared, dim=-1)
+    distances: Tensor = torch.linalg.vector_norm(own - shared, dim=-1)
     return (margin - distances).relu().mean()
 
 
@@ -49,15 +53,15 @@ def train(site: Site, request: Request) -> Answer:
         prompts = [trained[GLOBAL], trained[LOCAL]]
         if refine is not None:
             prompts.append(trained[LOCAL] @ refine.to(trained[LOCAL].device))
-        shared, local, *refined = task.label_features(prompts)
-        terms = settings.separate * separation(local, shared, settings.margin)
+        shared, own, *refined = task.label_features(prompts)
+        terms = settings.separate * separation(own, shared, settings.margin)
         if refined:
-            terms = terms + settings.stretch * (local - refined[0]).square().mean()
-        return task.losses_with(local, examples) + task.losses_with(shared, examples) + terms
+            terms = terms + settings.stretch * (own - refined[0]).square().mean()
+        return task.losses_with(own, examples) + task.losses_with(shared, examples) + terms
 
     kept = site.state.tensors
     if "private" not in kept and site.can_train:  # a site with nothing to train on predicts with G
-        kept["private"] = coop.own_prompt(site)
+        kept["private"] = _own_prompt(site)
     prompts = steps.received(site, request)
     if request.instructions.options["check"]:
         site.check(prompts)
@@ -84,4 +88,19 @@ def _predictor(site: Site, request: Request) -> Tensors:
     return mixes[losses.index(best)]
 
 
-ACTIONS = {"train": train} | steps.measuring(_predictor)
+def _own_prompt(site: Site) -> Tensors:
+    """The site's local prompt before any training."""
+    [length] = site.recipe.prompt.local_length  # each site is told its own
+    seed = derive_seed(site.recipe.seed, site.name, "local prompt")
+    return {LOCAL: cast(VisionLanguageTask, site.task).new_prompt(length, seed)}
+
+
+def _on_own_prompt(action: Action) -> Action:
+    def run(site: Site, request: Request) -> Answer:
+        return action(site, replace(request, tensors=_own_prompt(site)))
+
+    return run
+
+
+SDFED = steps.actions(train, _predictor)
+COOP = local.ACTIONS | {n: _on_own_prompt(local.ACTIONS[n]) for n in ("train", "check", "keep")}

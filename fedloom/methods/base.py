@@ -1,0 +1,101 @@
+"""What a method declares. The recipe's checks, the budget and the disclosure follow from it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedloom.recipe.sites import Role
+from fedloom.recipe.task_kinds import Ability
+from fedloom.recipe.values import Section, Text
+
+Weighting = Literal["size", "equal", "loss"]
+PredictorRole = Literal["federated", "personalised", "alone", "pooled", "untrained"]
+
+
+class Statistic(Section):
+    """A sum over a site's units that a method releases. In a private job it is noised."""
+
+    meaning: Text  # of a cell, for the dry run, as in "rows with each label"
+    share: float | None = Field(gt=0, lt=1)  # of the budget; None: the rest, if nothing is trained
+    times: PositiveInt = 1  # in the whole job
+    bound: PositiveFloat = 1.0  # the greatest norm of what one unit adds
+    share_key: Text | None = None  # the recipe key that sets the share, for an error to name
+
+
+class Plan(Section):
+    """The most that a site does in a job. The defaults are FedAvg's."""
+
+    fits_per_round: NonNegativeInt = 1  # models that it trains, each for train.steps
+    extra_fits: NonNegativeInt = 0  # in the whole job
+    most_steps: NonNegativeInt = 0  # of a fit that may be longer than train.steps
+    validates: bool = True  # every method.check_every rounds, and after the last
+    extra_checks: NonNegativeInt = 0
+    scorings: NonNegativeInt = 2  # on its test rows: before and after
+    statistics: Mapping[Text, Statistic] = {}  # it releases no other
+    models: Sequence[str] = ()  # that it loads besides the task's. Its policy must allow them
+
+    @property
+    def trains(self) -> bool:
+        return self.fits(rounds=1) > 0
+
+    def fits(self, rounds: int) -> int:
+        return rounds * self.fits_per_round + self.extra_fits
+
+
+class Method(Section):
+    # Its two halves. As `module:name`, each is imported only by the side that runs it.
+    run: Callable[..., Any] | str  # the coordinator's script: (job, start) -> Result
+    actions: dict[str, Callable[..., Any]] | str  # the site's: (site, request) -> Answer
+
+    settings: type[Section] = Section  # its own keys of [method]
+    plan: Callable[..., Plan] = lambda recipe, role: Plan()
+    # The further fields of `Answer` that it fills, and what they tell.
+    discloses: Mapping[Literal["kept", "role"], str] = {}
+
+    role: PredictorRole = "federated"  # what a verdict calls the predictor that a site ends with
+    weighting: Weighting = "size"
+    scores: Sequence[Any] = ()  # in place of the task's, if sites score some other model
+    staged: bool = False  # divides method.rounds among its stages, so none can be added later
+    returns_to_best_global: bool = False
+    # A site trains only in the rounds for which it is drawn, and may budget for just those.
+    trains_only_when_drawn: bool = False
+    # An upload under the name of a weight that was sent is its new value, so it may be rounded.
+    uploads_weights: bool = False
+
+    needs: Ability | None = "weights"  # of the task
+    needs_validation: bool = False
+    needs_global_adapter: bool = False  # so a merging rule cannot keep B at the sites
+    # It adds and compares weights across rounds, so LoRA's factors must keep their basis.
+    fixed_basis: bool = False
+    site_roles: Sequence[Role] = ("strong",)
+    site_extras: Sequence[str] = ()
+    coordinator_extras: Sequence[str] = ()
+    why_not_private: str | None = None
+    why_not_sampled: str | None = None
+
+    check: Callable[..., None] = lambda recipe: None  # raises ValueError
+    check_sites: Callable[..., None] = lambda method, chosen, sites: None  # raises InputError
+    # Lines for the dry run. In simulation, `sites` has each one's role and training units.
+    forecast: Callable[..., Iterable[str]] | None = None  # (recipe, terms, sites)
+
+    @property
+    def pools_rows(self) -> bool:
+        """It trains on all sites' rows in one place, and so runs in simulation only."""
+        return self.role == "pooled"
+
+
+def resolved(half: Any) -> Any:
+    return resolve_name(half) if isinstance(half, str) else half
+
+
+def built_in(run: str, actions: str, **traits: Any) -> Method:
+    """With its halves in server_app/methods and client_app/methods."""
+    return Method(
+        run=f"server_app.methods.{run}",
+        actions=f"client_app.methods.{actions}",
+        trains_only_when_drawn=not traits.get("staged"),
+        uploads_weights=True,
+        **traits,
+    )

@@ -1,0 +1,155 @@
+"""FeMAM, and the other methods that end with a predictor for each site."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from fedloom.errors import InputError
+from fedloom.methods.base import Plan, built_in
+from fedloom.methods.shared_model import SAME_SITES, TWO_GRADIENTS
+from fedloom.recipe.values import Section
+
+if TYPE_CHECKING:
+    from fedloom.recipe import MethodSettings, Role, SiteRecipe
+
+# Prefixes on which a method's two halves agree.
+OWN = "own-"  # of the actions in which a site trains alone, after training with the others
+CLUSTER = "cluster/"  # of the tensors of a cluster's model, beside the global model's
+
+_FEWEST_TO_COMPARE = 3  # where the uploads must also show how many clusters there are
+
+
+class Clusters(Section):
+    clusters: PositiveInt | None = None
+    """The number of clusters. Default: as the updates show."""
+
+
+class GlobalFirst(Section):
+    global_share: float = Field(default=0.4, gt=0, lt=1)
+    """The share of the rounds for the first global model."""
+
+
+class FedCam(GlobalFirst, Clusters):
+    pass
+
+
+class FeMam(GlobalFirst, Clusters):
+    levels: int = Field(default=5, ge=1, le=20)
+    """The global, the cluster and the personal levels together."""
+    personal_share: float = Field(default=0.15, gt=0, lt=1)
+    """The share of the rounds that is kept for the personal level."""
+    min_gain: float = Field(default=0.0, ge=0, lt=1)
+    """The share of a site's validation loss that a level must save to be kept."""
+
+
+class Ditto(Section):
+    personal_mu: NonNegativeFloat = 0.1
+    """How strongly a site's own model is held to the global one."""
+
+
+class PerFedAvg(Section):
+    adapt_rate: NonNegativeFloat = 0.01
+    """The rate of the adapting SGD step."""
+    adapt_steps: PositiveInt = 1
+    """Such steps on the final model."""
+
+
+def global_rounds(method: "MethodSettings", stages: int = 2) -> int:
+    """The most for the first stage, of a method that trains one global model first."""
+    wanted: int = round(method.global_share * method.rounds) if stages > 1 else method.rounds
+    return max(1, min(wanted, method.rounds - stages + 1))
+
+
+def _require_rounds(recipe: "SiteRecipe", stages: int = 2) -> None:
+    if (method := recipe.method).rounds < stages:
+        raise ValueError(
+            f"{method.name} needs a round for each of its {stages} stages, and method.rounds is "
+            f"{method.rounds}."
+        )
+
+
+def _require_updates(method: "MethodSettings", chosen: int, sites: int) -> None:
+    if chosen < (needed := min(method.clusters or _FEWEST_TO_COMPARE, sites)):
+        raise InputError(
+            f"federation.participation chooses {chosen} of the {sites} sites a round, and "
+            f"{method.name} needs the updates of {needed} to find its clusters. Raise it, or set "
+            f"method.clusters to at most {chosen}."
+        )
+
+
+def _require_body(recipe: "SiteRecipe") -> None:
+    if recipe.task.tune == "head" and recipe.task.is_pretrained:
+        raise ValueError(
+            f'method.name = "{recipe.method.name}" keeps the head at the site, so with task.tune '
+            '= "head" nothing would be shared. Set task.tune = "lora".'
+        )
+
+
+def _in_stages(recipe: "SiteRecipe", role: "Role", fits: int = 0, checks: int = 0) -> Plan:
+    opening = recipe.method.check_every > 1  # a check before a site goes on alone
+    return Plan(extra_fits=fits, extra_checks=checks + opening)
+
+
+_personalised = partial(built_in, role="personalised", fixed_basis=True)
+_on_fedavg = partial(_personalised, "personalised:completed_at_sites")
+_own_head = partial(_personalised, "personalised:own_head", needs="head", check=_require_body)
+
+METHODS = {
+    "femam": _personalised(
+        "femam:run",
+        "femam:ACTIONS",
+        settings=FeMam,
+        plan=lambda recipe, role: _in_stages(recipe, role, checks=recipe.method.levels - 1),
+        discloses={
+            "kept": "whether the site keeps a level, which follows from its validation loss"
+        },
+        staged=True,
+        needs="levels",
+        needs_validation=True,
+        why_not_sampled=SAME_SITES,
+        check=lambda recipe: _require_rounds(recipe, stages=min(recipe.method.levels, 3)),
+        check_sites=_require_updates,
+    ),
+    "fedavg-tune": _personalised(
+        "personalised:fedavg_tune",
+        "personalised:FEDAVG_TUNE",
+        settings=GlobalFirst,
+        plan=_in_stages,
+        staged=True,
+        check=_require_rounds,
+    ),
+    "ditto": _on_fedavg(
+        "personalised:DITTO", settings=Ditto, plan=lambda recipe, role: Plan(fits_per_round=2)
+    ),
+    "per-fedavg": _on_fedavg(
+        "personalised:PER_FEDAVG",
+        settings=PerFedAvg,
+        plan=lambda recipe, role: Plan(most_steps=recipe.method.adapt_steps),
+        why_not_private=TWO_GRADIENTS,
+    ),
+    "fedper": _own_head("personalised:FEDPER"),
+    "fesem": _personalised(
+        "personalised:fesem",
+        "shared_model:FEDPROX",
+        settings=Clusters,
+        check_sites=_require_updates,
+    ),
+    "fedcam": _personalised(
+        "personalised:fedcam",
+        "personalised:FEDCAM",
+        settings=FedCam,
+        plan=lambda recipe, role: _in_stages(  # a second model in each round after the warm-up
+            recipe, role, fits=recipe.method.rounds - global_rounds(recipe.method)
+        ),
+        staged=True,
+        needs="levels",
+        check=_require_rounds,
+        check_sites=_require_updates,
+    ),
+    "pfedmoe": _own_head(
+        "personalised:PFEDMOE",
+        why_not_private="its two experts run through the same layers, whose per-example "
+        "gradients could not be told apart",
+    ),
+}

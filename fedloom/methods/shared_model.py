@@ -1,0 +1,73 @@
+"""The methods that end with one model for all sites, and the yardsticks for them."""
+
+from functools import partial
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from fedloom.methods.base import built_in
+from fedloom.recipe.values import Section
+
+TWO_GRADIENTS = "each of its steps takes two gradients from one batch, and DP-SGD charges for one"
+SAME_SITES = (
+    "it stops by comparing the same sites' validation losses from round to round. ldes, whose "
+    "sites each stop by themselves, and fedcam and fesem can sample"
+)
+
+
+class Ldes(Section):
+    best: Literal["global", "local"] = "global"
+    """Whether the global adapter of its best check stands in for a paused site, or its own best
+    upload."""
+
+
+class FedSam(Section):
+    rho: NonNegativeFloat = 0.05
+    """The length of the move uphill before each gradient."""
+
+
+class FedOpt(Section):
+    server_rate: PositiveFloat = 0.01
+    """The coordinator's learning rate."""
+
+
+class TrimmedMean(Section):
+    trim: float = Field(default=0.2, ge=0, lt=0.5)
+    """The share that is cut at each end."""
+
+
+class Krum(Section):
+    malicious: NonNegativeInt = 0
+    """The number of sites that may be malicious."""
+
+
+_to_best = partial(
+    built_in, needs_validation=True, needs_global_adapter=True, returns_to_best_global=True
+)
+_from_flower = partial(built_in, actions="shared_model:FEDAVG", fixed_basis=True)
+
+METHODS = {
+    "fedavg": built_in("shared_model:fedavg", "shared_model:FEDAVG"),
+    "fedprox": built_in("shared_model:fedavg", "shared_model:FEDPROX"),
+    "ldes": _to_best("shared_model:ldes", "ldes:ACTIONS", settings=Ldes, weighting="equal"),
+    "early-stop": _to_best(
+        "shared_model:early_stop", "shared_model:FEDAVG", why_not_sampled=SAME_SITES
+    ),
+    "local": built_in("shared_model:local", "local:ACTIONS", role="alone"),
+    "central": built_in(
+        "shared_model:central",
+        "local:CENTRAL",
+        role="pooled",
+        why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
+        "baseline, use fedavg with partition.sites = 1",
+    ),
+    "scaffold": built_in("shared_model:scaffold", "shared_model:SCAFFOLD", fixed_basis=True),
+    "fedsam": built_in(
+        "shared_model:fedavg", "shared_model:FEDSAM", settings=FedSam, why_not_private=TWO_GRADIENTS
+    ),
+    "fedadam": _from_flower("shared_model:fedadam", settings=FedOpt),
+    "fedyogi": _from_flower("shared_model:fedyogi", settings=FedOpt),
+    "fedmedian": _from_flower("shared_model:fedmedian"),
+    "fedtrimmedavg": _from_flower("shared_model:fedtrimmedavg", settings=TrimmedMean),
+    "krum": _from_flower("shared_model:krum", settings=Krum),
+}
