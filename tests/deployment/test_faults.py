@@ -37,7 +37,7 @@ def restart_the_node_between_polls(federation):
     node.terminate()
     federation.until(lambda: not node.is_running())
     federation.until_online("south")
-    server_app.rounds.resume()
+    server_app.resume()
 
 
 def kill(host, name):
