@@ -115,6 +115,10 @@ def _built_in(name: str, title: str, meaning: str, percent: bool = False) -> Mea
     return Mean(name=name, better="higher", bound=1, percent=percent, title=title, meaning=meaning)
 
 
+def _unwanted(name: str, title: str, meaning: str, percent: bool = False) -> Mean:
+    return replace(_built_in(name, title, meaning, percent), better="lower")
+
+
 # Its bound is the recipe's privacy.max_loss.
 LOSS = Mean(
     name="loss",
@@ -134,5 +138,15 @@ OF_RESPONSES = (
     _built_in("rouge1", "ROUGE-1", "Words shared with the reference, as F1."),
     _built_in("rougeL", "ROUGE-L", "The longest common word sequence, as F1."),
     _built_in("bertscore", "BERTScore", "Likeness in meaning to the reference, as F1."),
+)
+# Of a whole set of synthetic texts, and never sent.
+OF_SYNTHETIC_TEXT = (
+    ACCURACY,
+    MACRO_F1,
+    _built_in("mauve", "MAUVE", "1 for text that cannot be told from real text."),
+    _built_in("entity_f1", "Entity F1", "How well the texts teach a tagger the real entities."),
+    _unwanted("code_distance", "Code distance", "0 if the codes have the shares of the real rows."),
+    _unwanted("copied", "Copied", "Texts that equal a training row.", True),
+    _unwanted("partly_copied", "Partly copied", "Texts with eight words in a row from one.", True),
 )
 BUILT_IN = {score.name: score for score in (LOSS, ACCURACY, COMMONEST, MACRO_F1, *OF_RESPONSES)}

@@ -44,13 +44,6 @@ def idle_classifiers(cells: Sequence[Record]) -> list[str]:
     ]
 
 
-def method_sentence(one: Record, score: Score) -> str:
-    return (
-        f"{one['method']} against {one['baseline']}: {one['verdict']}. {one['text']} "
-        f"Mean: {change(one, score, 'mean')}. Worst tenth: {change(one, score, TAIL)}."
-    )
-
-
 def baseline_words(verdicts: SiteVerdicts) -> str:
     if verdicts.roles[verdicts.baseline] == "alone":
         return "training alone"
@@ -82,23 +75,16 @@ def worst_first(findings: Sequence[Finding], candidate: str) -> list[Finding]:
 def verdicts_text(verdicts: SiteVerdicts) -> str:
     lines = [] if verdicts.partition is None else [f"Partition {verdicts.partition}"]
     lines += [*verdicts.notes, ""] * bool(verdicts.notes)
+    score, floor = verdicts.score, GUESS if GUESS in verdicts.roles else START
     for candidate in verdicts.candidates:
-        floor = GUESS if GUESS in verdicts.roles else START
         names = list(dict.fromkeys([floor, verdicts.baseline, candidate]))
         findings = worst_first(verdicts.findings, candidate)
         rows = [
-            [
-                str(finding.subject),
-                finding.standing(candidate),
-                gain_text(verdicts.score, finding.gains[candidate]),
-                *(
-                    verdicts.score.shown(s.value) if (s := finding.scores[n]) else "n/a"
-                    for n in names
-                ),
-            ]
-            for finding in [*findings[:_MAX_ROWS], verdicts.overall]
+            [str(one.subject), one.standing(candidate), gain_text(score, one.gains[candidate])]
+            + [shown(score, found.value if (found := one.scores[n]) else None) for n in names]
+            for one in [*findings[:_MAX_ROWS], verdicts.overall]
         ]
-        head = [f"Test {verdicts.score}", "Verdict", "Gain (95% interval)", *names]
+        head = [f"Test {score}", "Verdict", "Gain (95% interval)", *names]
         lines += [site_sentence(verdicts, candidate), "", Table(head, rows, left=2).text()]
         if (more := len(findings) - _MAX_ROWS) > 0:
             lines.append(f"{more} more gained at least as much; --json lists all.")
@@ -120,7 +106,11 @@ def closing_text(summary: Record) -> str:
         rows = [_row(e, main, others) for e in summary["methods"] if e["partition"] == partition]
         lines += ["", Table.of(rows).text()]
         compared = [one for one in summary["comparisons"] if one["partition"] == partition]
-        lines += [""] * bool(compared) + [f"  {method_sentence(one, main)}" for one in compared]
+        lines += [""] * bool(compared) + [
+            f"  {one['method']} against {one['baseline']}: {one['verdict']}. {one['text']} "
+            f"Mean: {change(one, main, 'mean')}. Worst tenth: {change(one, main, TAIL)}."
+            for one in compared
+        ]
     return "\n".join(lines)
 
 

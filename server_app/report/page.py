@@ -8,7 +8,7 @@ from fedloom.report.wording import counted
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
 from server_app.report import privacy, scores, synthetic, training
-from server_app.report.text import counted_tokens, headline, largest_epsilon
+from server_app.report.text import headline, largest_epsilon
 
 _SECTIONS = (
     synthetic.usefulness,
@@ -39,14 +39,15 @@ def write_report(output: OutputFolder) -> None:
 
 
 def _facts(job: StoredJob) -> dict[str, str]:
-    cost = job.summary["cost"]
-    counts = {
-        "Rounds to stop" if job.summary.get("stopped_early") else "Rounds": job.summary["rounds"],
-        "Steps": cost["steps"],
-        "Steps saved": cost["steps_saved"],
-        "Tokens": counted_tokens(job),
-    }
-    facts = {name: f"{count:,}" for name, count in counts.items() if count}
+    summary, cost, facts = job.summary, job.summary["cost"], {}
+    if summary["rounds"]:
+        facts["Rounds to stop" if summary.get("stopped_early") else "Rounds"] = (
+            f"{summary['rounds']:,}"
+        )
+    if cost["steps"]:
+        facts |= {"Steps": f"{cost['steps']:,}", "Steps saved": f"{cost['steps_saved']:,}"}
+    if cost["tokens"] and job.recipe.task.traits.counts_tokens:
+        facts["Tokens"] = f"{cost['tokens']:,}"
     if time := cost["train_seconds"]:
         facts["Training time"] = f"{time:,.0f} s" if time < 600 else f"{time / 60:,.0f} min"
     if epsilon := largest_epsilon(job, "epsilon"):

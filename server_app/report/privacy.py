@@ -16,7 +16,7 @@ def guarantee(job: StoredJob) -> Iterator[Section]:
         yield Section(
             "Privacy",
             "This job was not differentially private. The coordinator saw each site's "
-            f"{seen if has_trained else 'row counts and exact scores'}.",
+            f"{seen if has_trained else 'row counts and exact figures'}.",
         )
         return
     spends = {name: site["privacy"] for name, site in job.summary["sites"].items()}

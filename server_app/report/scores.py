@@ -1,15 +1,13 @@
 """The sections on a job's test scores, none of which they know by name."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from fedloom.report import plots
 from fedloom.report.page import Section
-from fedloom.report.table import Table
-from fedloom.report.wording import number
+from fedloom.report.table import Row, Table
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
-from server_app.report.text import score_cells, score_notes, shown
+from server_app.report.text import is_scored, score_cells, score_notes, shown
 
 
 def by_language(job: StoredJob) -> Iterator[Section]:
@@ -39,7 +37,10 @@ def by_language(job: StoredJob) -> Iterator[Section]:
 
 
 def by_site(job: StoredJob) -> Iterator[Section]:
-    outcome, work = job.outcome, _work(job.summary["sites"])
+    outcome, work = job.outcome, {site: _work(job, site) for site in job.summary["sites"]}
+    if not is_scored(job):
+        yield Section("Sites", "None has been asked for a score.", table=Table.of([*work.values()]))
+        return
     reference = "the starting model"
     if outcome.against_commonest:
         reference = "its commonest training label for every row,"
@@ -52,12 +53,11 @@ def by_site(job: StoredJob) -> Iterator[Section]:
     for score in outcome.scores.listed:
         found, is_main = outcome.by_site(score), score == outcome.score
         rows = [
-            {"Site": site, **(work[site] if is_main else {}), **score_cells(outcome, one)}
+            {**(work[site] if is_main else {"Site": site}), **score_cells(outcome, one)}
             for site, one in found.items()
         ]
-        table = Table.of(
-            rows, [{"Site": "All rows", **score_cells(outcome, outcome.over_all_sites(score))}]
-        )
+        footer = [{"Site": "All rows", **score_cells(outcome, outcome.over_all_sites(score))}]
+        table = Table.of(rows, footer)
         is_plotted = is_main if outcome.against_commonest else not job.summary["languages"]
         plot = _changes(outcome, found) if is_plotted else None
         notes = [text, score.description, *score_notes(outcome)] if is_main else [score.description]
@@ -65,18 +65,15 @@ def by_site(job: StoredJob) -> Iterator[Section]:
             yield Section(f"{score.title} by site", " ".join(notes), plot, table, not is_main)
 
 
-def _work(sites: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """What each site trained on, in the columns in which some site has anything."""
-    work = {}
-    cuts = {name: sum(filter(None, site["truncated"].values())) for name, site in sites.items()}
-    for name, site in sites.items():
-        rows = number(site["rows"].get("train"), ",")
-        work[name] = {"Training rows": "withheld" if site["rows"] and rows == "n/a" else rows}
-        if any(cuts.values()):
-            work[name] |= {"Rows cut": f"{cuts[name]:,}" if rows != "n/a" else rows}
-        if any(other["steps"] for other in sites.values()):
-            work[name] |= {"Steps": f"{site['steps']:,}"}
-    return work
+def _work(job: StoredJob, name: str) -> Row:
+    site, cells = job.summary["sites"][name], {"Site": name}
+    if site["rows"].get("train") is not None:
+        cells["Training rows"] = f"{site['rows']['train']:,}"
+        if "synthetic" not in job.summary:  # whose scores are of a classifier that cuts no rows
+            cells["Rows cut"] = f"{sum(filter(None, site['truncated'].values())):,}"
+    elif site["rows"]:
+        cells |= {"Training rows": "withheld", "Rows cut": "withheld"}
+    return cells | {"Steps": f"{site['steps']:,}"} if job.summary["cost"]["steps"] else cells
 
 
 def _changes(outcome: Outcome, found: Mapping[str, Comparison]) -> str | None:

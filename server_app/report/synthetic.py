@@ -10,6 +10,7 @@ from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.table import Table
 from fedloom.report.wording import counted
+from fedloom.scores import OF_SYNTHETIC_TEXT
 from server_app.outputs.stored import StoredJob
 from server_app.report.text import comparison
 
@@ -20,18 +21,19 @@ _MAX_CODES = 40
 def usefulness(job: StoredJob) -> Iterator[Section]:
     if evaluation := job.summary.get("synthetic", {}).get("evaluation"):
         judge = job.recipe.eval.classifier or "A word classifier"
-        is_private = job.recipe.privacy is not None
-        yield Section(
-            "Against real rows",
-            f"{judge} learnt from each set alone, and was scored on all sites' test rows. MAUVE is "
-            "1 for text that cannot be told from theirs. Code distance is 0 if the codes have the "
-            "shares of the real rows. A text is copied if it equals a training row, and partly "
-            "copied if they share eight words in a row; the last line shows how often real test "
-            "rows do so by chance."
-            + " This table and the headline are exact, and not private."
-            * is_private,
-            table=comparison(evaluation),
-        )
+        table = comparison(evaluation)
+        notes = [
+            f"{judge} learnt from each set alone, and was scored on all sites' test rows.",
+            *(
+                f"{one.title}: {one.meaning}"
+                for one in OF_SYNTHETIC_TEXT
+                if one.title in table.header
+            ),
+            "The last line shows how often real test rows match by chance.",
+        ]
+        if job.recipe.privacy:
+            notes.append("This table and the headline are exact, and not private.")
+        yield Section("Against real rows", " ".join(notes), table=table)
     elif "synthetic" in job.summary:
         yield Section(
             "Against real rows",

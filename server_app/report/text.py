@@ -5,11 +5,11 @@ from typing import Any
 
 from fedloom.report.table import Row, Table
 from fedloom.report.wording import counted, listed, number
-from fedloom.scores import BUILT_IN, Score
+from fedloom.scores import OF_SYNTHETIC_TEXT, Score
 from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.estimates import Estimate, is_within_noise
 from server_app.outputs.folder import OutputFolder
-from server_app.outputs.outcome import Comparison, Outcome
+from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
 
 _SETS = {
@@ -18,7 +18,6 @@ _SETS = {
     "pool": "Whole pool",
     "real": "Real rows",
 }
-_TITLES = {"mauve": "MAUVE", "entity_f1": "Entity F1"}  # where the name alone makes a poor one
 
 
 def closing_text(output: OutputFolder) -> str:
@@ -27,7 +26,7 @@ def closing_text(output: OutputFolder) -> str:
     lines = ["", headline(job), ""]
     if evaluation := summary.get("synthetic", {}).get("evaluation"):
         lines.append(comparison(evaluation).text())
-    else:
+    elif is_scored(job):
         languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
         named = [*(languages or outcome.sites).items(), ("all rows", outcome.overall)]
         rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
@@ -35,19 +34,20 @@ def closing_text(output: OutputFolder) -> str:
     lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
     if cost["steps"]:
         saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
-        tokens = f", {count:,} tokens" if (count := counted_tokens(job)) else ""
-        lines.append(
-            f"{counted(summary['rounds'], 'round')}, {cost['steps']:,} steps{saved}{tokens}."
+        has_tokens = cost["tokens"] and job.recipe.task.traits.counts_tokens
+        work = f"{cost['steps']:,} steps{saved}" + (
+            f", {cost['tokens']:,} tokens" if has_tokens else ""
         )
+        lines.append(f"{counted(summary['rounds'], 'round')}, {work}.")
     if spent := largest_epsilon(job, "job_epsilon"):
         in_all = largest_epsilon(job, "epsilon")
         lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
     places = {
-        "Adapter:": output.path / "adapter",
-        "Model:": output.path / "model",
-        "Text:": output.synthetic,
+        "Adapter": output.path / "adapter",
+        "Model": output.path / "model",
+        "Text": output.synthetic,
     }
-    held = [f"{name:<8} {path}" for name, path in places.items() if path.exists()]
+    held = [f"{name + ':':<8} {path}" for name, path in places.items() if path.exists()]
     if not held and cost["steps"]:
         held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]
     return "\n".join([*lines, *held, f"Report:  {output.report}"])
@@ -56,6 +56,8 @@ def closing_text(output: OutputFolder) -> str:
 def headline(job: StoredJob) -> str:
     if job.summary["status"] != "completed":
         return f"This job has not finished. Its status is: {job.summary['status']}."
+    if not is_scored(job) and not job.summary["cost"]["steps"]:
+        return "The job has finished. It neither trained nor scored a model."
     if not (facts := job.summary.get("synthetic")):
         return job.outcome.headline()
     made = f"{facts['rows']:,} synthetic texts, chosen from {facts['pool']:,}."
@@ -66,9 +68,15 @@ def headline(job: StoredJob) -> str:
     return f"{made} They teach a classifier {chosen} {score}, and as many unchosen ones {others}."
 
 
+def is_scored(job: StoredJob) -> bool:
+    return any(record["stage"] in MOMENTS for record in job.records)
+
+
 def score_cells(outcome: Outcome, one: Comparison) -> Row:
     """The reference, the result and the change. A noised score comes with its interval."""
-    reference, result = _cell(one.score, one.reference), _cell(one.score, one.result)
+    reference, result = (
+        with_interval(one.score, x, if_noised=True) for x in (one.reference, one.result)
+    )
     if not outcome.against_commonest:
         return {"Before": reference, "After": result, "Change": _change(one)}
     if one.score == outcome.score:
@@ -88,10 +96,11 @@ def shown(score: Score, value: float | None) -> str:
     return "n/a" if value is None else score.shown(value)
 
 
-def with_interval(score: Score, one: Estimate | None, rough: bool = False) -> str:
-    if one is None or one.interval is None:
+def with_interval(score: Score, one: Estimate | None, if_noised: bool = False) -> str:
+    if one is None or one.interval is None or (if_noised and not one.is_noised):
         return shown(score, one.value if one else None)
-    return "{} ({} to {})".format(*(score.shown(x, rough) for x in (one.value, *one.interval)))
+    figures = (score.shown(x, rough=if_noised) for x in (one.value, *one.interval))
+    return "{} ({} to {})".format(*figures)
 
 
 def gain_text(score: Score, gain: Estimate | None) -> str:
@@ -104,12 +113,6 @@ def gain_text(score: Score, gain: Estimate | None) -> str:
 
 def _signed(score: Score, difference: float) -> str:
     return ("-" if difference < 0 else "+") + score.amount(difference)
-
-
-def _cell(score: Score, one: Estimate | None) -> str:
-    if one and not one.is_noised:
-        return score.shown(one.value)
-    return with_interval(score, one, rough=True)
 
 
 def _change(one: Comparison) -> str:
@@ -126,25 +129,13 @@ def _change(one: Comparison) -> str:
 
 def comparison(evaluation: Mapping[str, Any]) -> Table:
     """Synthetic text beside its yardsticks."""
-    names = sorted(evaluation["synthetic"], key=lambda name: name not in BUILT_IN)
+    scores = [score for score in OF_SYNTHETIC_TEXT if score.name in evaluation["synthetic"]]
     rows = [
-        {"Learnt from": title, "Texts": f"{own['rows']:,}"}
-        | dict(_measure(name, own.get(name)) for name in names if name != "rows")
+        [title, f"{own['rows']:,}", *(shown(score, own.get(score.name)) for score in scores)]
         for key, title in _SETS.items()
         if (own := evaluation.get(key))
     ]
-    return Table.of(rows)
-
-
-def _measure(name: str, value: float | None) -> tuple[str, str]:
-    if score := BUILT_IN.get(name):
-        return score.title, shown(score, value)
-    return _TITLES.get(name, name.replace("_", " ").capitalize()), number(value)
-
-
-def counted_tokens(job: StoredJob) -> int | None:
-    """A task that reads no text counts its rows there."""
-    return job.summary["cost"]["tokens"] if (job.output.path / "adapter").exists() else None
+    return Table(["Learnt from", "Texts", *(score.title for score in scores)], rows)
 
 
 def largest_epsilon(job: StoredJob, key: str) -> str | None:
