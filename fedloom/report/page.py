@@ -15,7 +15,7 @@ class Section:
     title: str
     text: str
     plot: str | None = None  # from `fedloom.report.plots`
-    table: Table | None = None
+    table: Table | None = None  # if it has no rows, the section is left out
     folded: bool = False  # until the reader opens it
 
 
@@ -54,7 +54,7 @@ _TEMPLATE = """\
 {% if page.warnings %}<ul class="warnings">{% for warning in page.warnings %}
 <li>{{ warning }}</li>{% endfor %}
 </ul>{% endif %}
-{% for section in page.sections %}
+{% for section in page.sections if section.table is none or section.table.rows %}
 {% if section.folded %}<details><summary>{{ section.title }}</summary>
 {% else %}<h2>{{ section.title }}</h2>{% endif %}
 <p>{{ section.text }}</p>

@@ -1,6 +1,5 @@
 """A table of text, which a page and a terminal show alike."""
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,9 +33,6 @@ class Table:
             grid.add_column(justify="left" if column < self.left else "right")
         for row in (self.header, *self.rows, *self.footer):
             grid.add_row(*map(printable, row))
-        lines = io.StringIO()
-        console = rich.console.Console(
-            file=lines, width=_NEVER_WRAP, markup=False, emoji=False, force_jupyter=False
-        )
-        console.print(grid)
-        return "\n".join(line.rstrip() for line in lines.getvalue().splitlines())
+        console = rich.console.Console(width=_NEVER_WRAP, markup=False, emoji=False)
+        lines = console.render_lines(grid, pad=False)
+        return "\n".join("".join(part.text for part in line).rstrip() for line in lines)

@@ -1,55 +1,83 @@
 """Writes a job's report.html. A section appears if the results hold something for it."""
 
-from rich.filesize import decimal
+from collections.abc import Iterator
+from typing import Any
 
 from fedloom.recipe.task_kinds import NO_MODEL
-from fedloom.report.page import Page
-from fedloom.report.wording import counted
+from fedloom.report.page import Page, Section
+from fedloom.report.table import Row, Table
+from fedloom.report.wording import counted, number
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
-from server_app.report import privacy, scores, synthetic, training
-from server_app.report.text import headline, largest_epsilon
-
-_SECTIONS = (
-    synthetic.usefulness,
-    synthetic.making,
-    scores.by_language,
-    scores.by_site,
-    training.levels,
-    privacy.guarantee,
-    training.activity,
-    training.validation,
-    training.composition,
-    training.merging,
-)
+from server_app.report import scores, synthetic, training
+from server_app.report.text import costs, headline, largest_epsilon
 
 
 def write_report(output: OutputFolder) -> None:
     job = StoredJob(output)
-    summary, recipe = job.summary, job.recipe
+    summary, recipe, epsilon = job.summary, job.recipe, largest_epsilon(job, "epsilon")
     model = "" if recipe.task.model == NO_MODEL else f" on {recipe.task.model}"
     Page(
         subject=f"{recipe.method.name}{model}, {counted(len(summary['sites']), 'site')}",
         headline=headline(job),
-        facts=_facts(job),
+        facts=costs(job) | ({"Largest epsilon": epsilon} if epsilon else {}),
         warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
-        sections=[section for part in _SECTIONS for section in part(job)],
+        sections=[
+            *synthetic.sections(job),
+            *scores.by_language(job),
+            *scores.by_site(job),
+            *training.levels(job),
+            *_privacy(job),
+            *training.activity(job),
+            *training.validation(job),
+            *training.composition(job),
+            *training.merging(job),
+        ],
         recipe=output.recipe.read_text(encoding="utf-8"),
     ).write(output.report)
 
 
-def _facts(job: StoredJob) -> dict[str, str]:
-    summary, cost, facts = job.summary, job.summary["cost"], {}
-    if summary["rounds"]:
-        facts["Rounds to stop" if summary.get("stopped_early") else "Rounds"] = (
-            f"{summary['rounds']:,}"
+def _privacy(job: StoredJob) -> Iterator[Section]:
+    has_trained = job.summary["cost"]["steps"] > 0
+    if job.recipe.privacy is None:
+        seen = "updates, row counts and losses, and the result can memorise rows"
+        yield Section(
+            "Privacy",
+            "This job was not differentially private. The coordinator saw each site's "
+            f"{seen if has_trained else 'row counts and exact figures'}.",
         )
-    if cost["steps"]:
-        facts |= {"Steps": f"{cost['steps']:,}", "Steps saved": f"{cost['steps_saved']:,}"}
-    if cost["tokens"] and job.recipe.task.traits.counts_tokens:
-        facts["Tokens"] = f"{cost['tokens']:,}"
-    if time := cost["train_seconds"]:
-        facts["Training time"] = f"{time:,.0f} s" if time < 600 else f"{time / 60:,.0f} min"
-    if epsilon := largest_epsilon(job, "epsilon"):
-        facts["Largest epsilon"] = epsilon
-    return facts | {"Traffic": decimal(cost["bytes_up"] + cost["bytes_down"])}
+        return
+    spends = {name: site["privacy"] for name, site in job.summary["sites"].items()}
+    held_out = (
+        "Rows in a split that a site declared public are not covered, and their scores are exact. "
+        "All other losses and scores are noised and charged"
+        if any(spend["public_splits"] for spend in spends.values() if spend)
+        else "No split was declared public, so all losses and scores here are noised and charged"
+    )
+    if job.summary.get("synthetic", {}).get("evaluation"):
+        held_out += ", except for the comparison with real rows, which only a simulation can make"
+    rows = [
+        {"Site": name, **(_spend_cells(spend) if spend else {})} for name, spend in spends.items()
+    ]
+    yield Section(
+        "Privacy",
+        f"Each site added its own full noise{', and trained only by DP-SGD' * has_trained}. Its "
+        "epsilon bounds what all its replies together can tell, even to the coordinator, about one "
+        "unit being added to or removed from its data. That covers its updates, counts and votes, "
+        f"its size, its decisions and the job's result. {held_out}. Token counts, training losses "
+        "and timings were withheld. Not covered: when a reply arrived, and whether a site failed.",
+        table=Table.of(rows),
+    )
+
+
+def _spend_cells(spend: dict[str, Any]) -> Row:
+    return {
+        "Unit": spend["unit"] or "row",
+        "Epsilon, this job": number(spend["job_epsilon"]),
+        "Epsilon, all jobs": "unbounded" if spend["epsilon"] is None else number(spend["epsilon"]),
+        "Delta": f"{spend['delta']:g}",
+        "Cap": f"{spend['epsilon_cap']:g}" if spend["epsilon_cap"] else "none",
+        "Noise": number(spend["noise_multiplier"], "g"),
+        "Sample rate": number(spend["sample_rate"], ".3g"),
+        "Public splits": ", ".join(spend["public_splits"]) or "none",
+    }

@@ -39,7 +39,7 @@ def by_language(job: StoredJob) -> Iterator[Section]:
 def by_site(job: StoredJob) -> Iterator[Section]:
     outcome, work = job.outcome, {site: _work(job, site) for site in job.summary["sites"]}
     if not is_scored(job):
-        yield Section("Sites", "None has been asked for a score.", table=Table.of([*work.values()]))
+        yield Section("Sites", f"None was asked for a score: {', '.join(work)}.")
         return
     reference = "the starting model"
     if outcome.against_commonest:
@@ -66,13 +66,16 @@ def by_site(job: StoredJob) -> Iterator[Section]:
 
 
 def _work(job: StoredJob, name: str) -> Row:
-    site, cells = job.summary["sites"][name], {"Site": name}
+    site = job.summary["sites"][name]
+    rows = cut = "withheld" if site["rows"] else "n/a"
     if site["rows"].get("train") is not None:
-        cells["Training rows"] = f"{site['rows']['train']:,}"
-        if "synthetic" not in job.summary:  # whose scores are of a classifier that cuts no rows
-            cells["Rows cut"] = f"{sum(filter(None, site['truncated'].values())):,}"
-    elif site["rows"]:
-        cells |= {"Training rows": "withheld", "Rows cut": "withheld"}
+        rows, cut = (
+            f"{site['rows']['train']:,}",
+            f"{sum(filter(None, site['truncated'].values())):,}",
+        )
+    cells = {"Site": name, "Training rows": rows}
+    if "synthetic" not in job.summary:  # whose rows are scored by a classifier that cuts none
+        cells["Rows cut"] = cut
     return cells | {"Steps": f"{site['steps']:,}"} if job.summary["cost"]["steps"] else cells
 
 

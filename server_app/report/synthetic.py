@@ -18,33 +18,25 @@ _SAMPLES = 3
 _MAX_CODES = 40
 
 
-def usefulness(job: StoredJob) -> Iterator[Section]:
-    if evaluation := job.summary.get("synthetic", {}).get("evaluation"):
-        judge = job.recipe.eval.classifier or "A word classifier"
-        table = comparison(evaluation)
-        notes = [
-            f"{judge} learnt from each set alone, and was scored on all sites' test rows.",
-            *(
-                f"{one.title}: {one.meaning}"
-                for one in OF_SYNTHETIC_TEXT
-                if one.title in table.header
-            ),
-            "The last line shows how often real test rows match by chance.",
-        ]
-        if job.recipe.privacy:
-            notes.append("This table and the headline are exact, and not private.")
-        yield Section("Against real rows", " ".join(notes), table=table)
-    elif "synthetic" in job.summary:
-        yield Section(
-            "Against real rows",
-            "This job made no comparison. Before the text is shared, each site can compare it with "
-            "its own rows, and look for copied records, with `fedloom evaluate`.",
-        )
-
-
-def making(job: StoredJob) -> Iterator[Section]:
+def sections(job: StoredJob) -> Iterator[Section]:
     if not (facts := job.summary.get("synthetic")):
         return
+    table, judge = None, job.recipe.eval.classifier or "A word classifier"
+    text = (
+        "This job made no comparison. Before the text is shared, each site can compare it with its "
+        "own rows, and look for copied records, with `fedloom evaluate`."
+    )
+    if facts["evaluation"]:
+        table = comparison(facts["evaluation"])
+        keys = (f"{s.title}: {s.meaning}" for s in OF_SYNTHETIC_TEXT if s.title in table.header)
+        text = (
+            f"{judge} learnt from each set alone, and was scored on all sites' test rows. "
+            f"{' '.join(keys)} The last line shows how often real test rows match by chance."
+        )
+        if job.recipe.privacy:
+            text += " This table and the headline are exact, and not private."
+    yield Section("Against real rows", text, table=table)
+
     pool, kept = _by_code(job.output.pool), _by_code(job.output.synthetic)
     roles, votes = list(facts["roles"].values()), facts["votes"]
     filtered = ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in facts["filtered"].items())

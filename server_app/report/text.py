@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rich.filesize import decimal
+
 from fedloom.report.table import Row, Table
-from fedloom.report.wording import counted, listed, number
+from fedloom.report.wording import listed, number
 from fedloom.scores import OF_SYNTHETIC_TEXT, Score
 from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.estimates import Estimate, is_within_noise
@@ -22,7 +24,7 @@ _SETS = {
 
 def closing_text(output: OutputFolder) -> str:
     job = StoredJob(output)
-    summary, outcome, cost = job.summary, job.outcome, job.summary["cost"]
+    summary, outcome = job.summary, job.outcome
     lines = ["", headline(job), ""]
     if evaluation := summary.get("synthetic", {}).get("evaluation"):
         lines.append(comparison(evaluation).text())
@@ -32,23 +34,13 @@ def closing_text(output: OutputFolder) -> str:
         rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
         lines += [Table.of(rows).text(), *score_notes(outcome)]
     lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
-    if cost["steps"]:
-        saved = f" ({cost['steps_saved']:,} saved by pausing)" if cost["steps_saved"] else ""
-        has_tokens = cost["tokens"] and job.recipe.task.traits.counts_tokens
-        work = f"{cost['steps']:,} steps{saved}" + (
-            f", {cost['tokens']:,} tokens" if has_tokens else ""
-        )
-        lines.append(f"{counted(summary['rounds'], 'round')}, {work}.")
+    lines.append(" ".join(f"{name}: {value}." for name, value in costs(job).items()))
     if spent := largest_epsilon(job, "job_epsilon"):
         in_all = largest_epsilon(job, "epsilon")
         lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
-    places = {
-        "Adapter": output.path / "adapter",
-        "Model": output.path / "model",
-        "Text": output.synthetic,
-    }
-    held = [f"{name + ':':<8} {path}" for name, path in places.items() if path.exists()]
-    if not held and cost["steps"]:
+    places = [output.path / "adapter", output.path / "model", output.synthetic]
+    held = [f"Result:  {path}" for path in places if path.exists()]
+    if not held and summary["cost"]["steps"]:
         held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]
     return "\n".join([*lines, *held, f"Report:  {output.report}"])
 
@@ -66,6 +58,19 @@ def headline(job: StoredJob) -> str:
         return made
     chosen, others = (score.shown(sets[n][score.name], rough=True) for n in ("synthetic", "random"))
     return f"{made} They teach a classifier {chosen} {score}, and as many unchosen ones {others}."
+
+
+def costs(job: StoredJob) -> dict[str, str]:
+    cost, found = job.summary["cost"], {}
+    if rounds := job.summary["rounds"]:
+        found["Rounds to stop" if job.summary.get("stopped_early") else "Rounds"] = f"{rounds:,}"
+    if cost["steps"]:
+        found |= {"Steps": f"{cost['steps']:,}", "Steps saved": f"{cost['steps_saved']:,}"}
+    if cost["tokens"] and job.recipe.task.traits.counts_tokens:
+        found["Tokens"] = f"{cost['tokens']:,}"
+    if time := cost["train_seconds"]:
+        found["Training time"] = f"{time:,.0f} s" if time < 600 else f"{time / 60:,.0f} min"
+    return found | {"Traffic": decimal(cost["bytes_up"] + cost["bytes_down"])}
 
 
 def is_scored(job: StoredJob) -> bool:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise, product
 from statistics import fmean
-from typing import Any
 
 from fedloom.report import plots
 from fedloom.report.page import Section
@@ -29,7 +28,11 @@ def levels(job: StoredJob) -> Iterator[Section]:
         return
     tried = {name: {one["level"]: one for one in site["levels"]} for name, site in sites.items()}
     kinds = dict(sorted((n, one["kind"]) for own in tried.values() for n, one in own.items()))
-    cells = {site: [_level_cell(own.get(level)) for level in kinds] for site, own in tried.items()}
+    cells = {site: [("white", "")] * len(kinds) for site in tried}  # until a level is judged
+    for site, own in tried.items():
+        for level, one in own.items():
+            cluster = "" if one["cluster"] is None else str(one["cluster"])
+            cells[site][list(kinds).index(level)] = "kept" if one["kept"] else "deleted", cluster
     names = [f"{level}: {kind}" for level, kind in kinds.items()]
     models = fmean(site["models"] for site in sites.values())
     yield Section(
@@ -50,13 +53,6 @@ def levels(job: StoredJob) -> Iterator[Section]:
             "Each site's validation loss with the levels that it has kept so far.",
             plots.curves(losses, "validation loss", "level"),
         )
-
-
-def _level_cell(judged: dict[str, Any] | None) -> tuple[str, str]:
-    if judged is None:
-        return "white", ""
-    cluster = judged["cluster"]
-    return "kept" if judged["kept"] else "deleted", "" if cluster is None else str(cluster)
 
 
 def activity(job: StoredJob) -> Iterator[Section]:

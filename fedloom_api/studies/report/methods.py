@@ -38,10 +38,8 @@ class Partition:
         self.heterogeneity = summary["partitions"][name]
         self.scores = [recorded_scores(summary)[score] for score in summary["scores"]]
         self.methods, self.comparisons = own("methods"), own("comparisons")
-        self.cells = {
-            entry["method"]: [cell for cell in own("cells") if cell["method"] == entry["method"]]
-            for entry in self.methods
-        }
+        names = [entry["method"] for entry in self.methods]
+        self.cells = {m: [cell for cell in own("cells") if cell["method"] == m] for m in names}
         self.jobs = {
             method: [ScoredJob(folder.job(name, method, cell["replicate"])) for cell in cells]
             for method, cells in self.cells.items()
@@ -59,15 +57,13 @@ def verdict(partition: Partition) -> Iterator[Section]:
         }
         for one in sorted(partition.comparisons, key=lambda one: _VERDICTS.index(one["verdict"]))
     ]
-    if rows:
-        yield Section(
-            "Verdict",
-            "A method helps only if the worst-served tenth of the sites is clearly better off, and "
-            f"the average is no worse. Both are by test {score}. A partition is one way of "
-            "dividing the data among the sites, and a replicate is one repeat of the whole "
-            "experiment.",
-            table=Table.of(rows, left=4),
-        )
+    yield Section(
+        "Verdict",
+        "A method helps only if the worst-served tenth of the sites is clearly better off, and "
+        f"the average is no worse. Both are by test {score}. A partition is one way of dividing "
+        "the data among the sites, and a replicate is one repeat of the whole experiment.",
+        table=Table.of(rows, left=4),
+    )
 
 
 def mean_and_tail(partition: Partition) -> Iterator[Section]:
@@ -90,12 +86,10 @@ def spread_of_sites(partition: Partition) -> Iterator[Section]:
         values, rows = {}, []
         for entry in partition.methods:
             if found := entry["scores"].get(score.name):
-                method, percentile = entry["method"], 10 if score.sign > 0 else 90
+                method, worse = entry["method"], 10 if score.sign > 0 else 90
                 sites = (s for job in partition.jobs[method] for s in job.summary["sites"].values())
                 values[method] = [v for s in sites if (v := s["after"].get(score.name)) is not None]
-                cells = {
-                    t.format(percentile): shown(score, found[k]) for k, t in _STATISTICS.items()
-                }
+                cells = {t.format(worse): shown(score, found[k]) for k, t in _STATISTICS.items()}
                 rows.append({"Method": method, **cells, "Jain's index": number(found["jain"])})
         if rows:
             yield Section(
@@ -187,12 +181,11 @@ def statistics(partition: Partition) -> Iterator[Section]:
         for name, test in one["scores"][score.name].items()
         if name in ("mean", TAIL)
     ]
-    if rows:
-        yield Section(
-            "The statistics behind the verdict",
-            f"Gains in {score} over {partition.baseline}, paired by replicate, with 95% bootstrap "
-            "intervals. The test flips signs, and Holm's correction allows for the number of "
-            "methods. Clear means a corrected p of 0.05 or less.",
-            table=Table.of(rows),
-            folded=True,
-        )
+    yield Section(
+        "The statistics behind the verdict",
+        f"Gains in {score} over {partition.baseline}, paired by replicate, with 95% bootstrap "
+        "intervals. The test flips signs, and Holm's correction allows for the number of "
+        "methods. Clear means a corrected p of 0.05 or less.",
+        table=Table.of(rows),
+        folded=True,
+    )

@@ -61,12 +61,11 @@ def details(verdicts: SiteVerdicts) -> Iterator[Section]:
             + [with_interval(verdicts.score, one.scores[n]).replace(" (", "\n(") for n in names]
             for one in findings
         ]
-        if rows:
-            yield Section(
-                f"Test {verdicts.score} of every {noun.lower()}",
-                f"{verdicts.score.description} In brackets are 95% intervals.",
-                table=Table([noun, *(_titled(verdicts, name) for name in names)], rows),
-            )
+        yield Section(
+            f"Test {verdicts.score} of every {noun.lower()}",
+            f"{verdicts.score.description} In brackets are 95% intervals.",
+            table=Table([noun, *(_titled(verdicts, name) for name in names)], rows),
+        )
 
 
 def _drawn(gain: Estimate) -> tuple[float | None, plots.Pair]:
