@@ -11,8 +11,7 @@ from fedloom.recipe.evaluation import asked_scores
 from fedloom.scores import ACCURACY, BUILT_IN, COMMONEST, LOSS, SUM, TOP_SHARE, Mean, Ratio, Score
 from fedloom.scores.histogram import Histogram
 
-DEFINITIONS = "score_definitions"  # the key in summary.json
-
+_DEFINITIONS = "score_definitions"  # the key in summary.json
 _POOLINGS = {"mean": Mean, "ratio": Ratio, "histogram": Histogram}
 
 
@@ -53,26 +52,22 @@ def scores_of(recipe: SiteRecipe) -> JobScores:
 def recorded_scores(summary: Mapping[str, Any], recipe: SiteRecipe | None = None) -> JobScores:
     """Of a job, or without a `recipe` of a study. Imports no code of one's own."""
     try:
-        if DEFINITIONS in summary:
-            return JobScores([_from_definition(**entry) for entry in summary[DEFINITIONS]])
+        if _DEFINITIONS in summary:
+            return JobScores([_from_definition(**entry) for entry in summary[_DEFINITIONS]])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"Cannot read {DEFINITIONS} in summary.json: {first_line(error)}. If a later Fedloom "
+            f"Cannot read {_DEFINITIONS} in summary.json: {first_line(error)}. If a later Fedloom "
             "wrote it, upgrade this one."
         ) from error
+    # An earlier release wrote it, whose scores were all built in, and own tasks all classifiers.
     if recipe is None:
-        return JobScores([JobScores(())[name] for name in summary["scores"]])
-    if recipe.task.is_own:  # without a record, it is a classifier
-        return _with_loss(recipe, [ACCURACY], [])
-    return scores_of(recipe)
+        return JobScores([BUILT_IN[name] for name in summary["scores"] if name in BUILT_IN])
+    return _with_loss(recipe, [ACCURACY], []) if recipe.task.is_own else scores_of(recipe)
 
 
-def record_of(scores: JobScores, recipe: SiteRecipe | None = None) -> dict[str, Any]:
-    """What a summary must hold for `recorded_scores`: nothing, where that would assume the same."""
-    is_built_in = all(score.name in BUILT_IN for score in scores.listed)
-    if is_built_in and (recipe is None or recorded_scores({}, recipe) == scores):
-        return {}
-    return {DEFINITIONS: list(map(_definition, scores.listed))}
+def definitions(scores: Iterable[Score]) -> dict[str, Any]:
+    """What a summary holds for `recorded_scores`."""
+    return {_DEFINITIONS: list(map(_definition, scores))}
 
 
 def guess_for(score: Score) -> Score | None:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from fedloom.report.spreadsheets import as_csv
-from fedloom.scores import Score
-from fedloom.scores.job import JobScores, record_of, recorded_scores
+from fedloom.scores.job import JobScores, definitions, recorded_scores
 from fedloom.storage.files import write_atomically
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.heterogeneity import heterogeneity
@@ -25,15 +25,15 @@ _AVERAGED = ("scores", "models", "rounds", "cost", "epsilon")
 def write_results(
     study: Study, folder: StudyFolder, errors: Mapping[int, str], status: str
 ) -> None:
-    cells, rows = [], []
-    defined: dict[str, Score] = {}
-    for number, cell in enumerate(study.cells):
-        job = folder.job_of(cell).read_summary() if folder.is_finished(cell) else None
-        own = recorded_scores(job, cell.recipe) if job else JobScores(())
-        defined |= {score.name: score for score in own.listed if score.name not in defined}
-        cells.append(_cell(folder, cell, job, own, errors.get(number)))
-        rows += [_row(cell, *site) for site in job["sites"].items()] if job else []
-    known = JobScores(list(defined.values()))
+    done = {
+        number: folder.job_of(cell).read_summary()
+        for number, cell in enumerate(study.cells)
+        if folder.is_finished(cell)
+    }
+    defined = [recorded_scores(job, study.cells[n].recipe).listed for n, job in done.items()]
+    known = JobScores(list(dict.fromkeys(chain(*defined))))
+    cells = [_cell(folder, c, done.get(n), known, errors.get(n)) for n, c in enumerate(study.cells)]
+    rows = [_row(study.cells[n], *site) for n, job in done.items() for site in job["sites"].items()]
     names = known.in_order(name for cell in cells for name in cell.get("scores", ()))
     scores = [known[name] for name in names]
     baseline = study.cells[0].method
@@ -45,7 +45,7 @@ def write_results(
             "status": status,
             "baseline": baseline,
             "scores": names,
-            **record_of(known),
+            **definitions(scores),
             "methods": _over_replicates(cells),
             "partitions": _partitions(cells),
             # Not while it runs: they take seconds, and stopping at a pleasing p would void them.

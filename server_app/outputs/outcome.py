@@ -1,7 +1,7 @@
 """Did a job help? Its result against a fair reference, at each site and over all test rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,13 +59,10 @@ class Comparison:
         return "not measurable" if is_within_noise(self.gain) else standing(self.gain)
 
     def as_json(self) -> Record:
+        parts = {"reference": self.reference, "result": self.result, "gain": self.gain}
         found: Record = {
             name: one and {"value": one.value, "interval": one.interval}
-            for name, one in (
-                ("reference", self.reference),
-                ("result", self.result),
-                ("gain", self.gain),
-            )
+            for name, one in parts.items()
         }
         if is_within_noise(self.gain):
             found["gain"]["value"] = None
@@ -86,8 +83,9 @@ class Outcome:
         self.score = scores.main
         self._guess = guess_of(scores, recipe)
         self._starts_able = not recipe.task.is_own and "prompts" in recipe.task.traits.offers
-        self._replies = {m: {r["site"]: r for r in records if r["stage"] == m} for m in MOMENTS}
-        self._pairs = {site: self._pair(site) for site in sites}
+        scored = {(r["stage"], r["site"]): r for r in records if r["stage"] in MOMENTS}
+        self.replies = {site: [scored.get((m, site), {}) for m in MOMENTS] for site in sites}
+        self._pairs = {s: (b.get("scores"), a.get("scores")) for s, (b, a) in self.replies.items()}
 
     @cached_property
     def against_commonest(self) -> bool:
@@ -115,12 +113,14 @@ class Outcome:
 
     def languages(self, score: Score) -> dict[str, Comparison]:
         score = self.scores[str(score)]
+        return {name: _compare(pairs, score, score) for name, pairs in self.by_language().items()}
+
+    def by_language(self) -> dict[str, list[_Pair]]:
         pairs: dict[str, list[_Pair]] = defaultdict(list)
-        for site in self._pairs:
-            before, after = (self._reply(m, site).get("languages", {}) for m in MOMENTS)
-            for language, scores in before.items():
-                pairs[language].append((scores, after.get(language)))
-        return {name: _compare(pairs[name], score, score) for name in sorted(pairs)}
+        for before, after in self.replies.values():
+            for language, scores in before.get("languages", {}).items():
+                pairs[language].append((scores, after.get("languages", {}).get(language)))
+        return dict(sorted(pairs.items()))
 
     @cached_property
     def gives_one_label(self) -> bool:
@@ -147,7 +147,7 @@ class Outcome:
     def why_unjudged(self, site: str) -> str | None:
         if self.sites[site].gain:
             return None
-        before, after = (self._reply(moment, site) for moment in MOMENTS)
+        before, after = self.replies[site]
         for reply, when in ((after, "the result"), (before, "the start")):
             if "reason" in reply or not reply:
                 return f"{when} has not been scored"
@@ -236,15 +236,8 @@ class Outcome:
         return "{} ({} to {})".format(*figures)
 
     def _reference(self, score: Score) -> Score:
-        return (
-            self._guess if self._guess and self.against_commonest and score == self.score else score
-        )
-
-    def _pair(self, site: str) -> _Pair:
-        return self._reply("before", site).get("scores"), self._reply("after", site).get("scores")
-
-    def _reply(self, moment: str, site: str) -> Mapping[str, Any]:
-        return self._replies[moment].get(site, {})
+        is_guessed = self.against_commonest and score == self.score
+        return self._guess if self._guess and is_guessed else score
 
 
 def _compare(pairs: Sequence[_Pair], score: Score, reference: Score) -> Comparison:
