@@ -11,7 +11,8 @@ from client_app.local.exact_scores import exact_scores
 from client_app.privacy.noisy_sums import BoundedScores
 from fedloom.privacy.budget import COUNT_WEIGHT
 from fedloom.privacy.noisy_means import share_interval
-from fedloom.scores import ACCURACY, BUILT_IN, LOSS
+from fedloom.scores import ACCURACY, BUILT_IN, LOSS, Ratio
+from fedloom.scores.histogram import Histogram
 from fedloom.scores.job import JobScores, names_in
 from server_app.outputs.estimates import estimate, gain, standing
 
@@ -136,3 +137,55 @@ def test_rows_that_go_by_patient_are_covered_and_no_gain_is_made_of_them(chance,
     assert misses(found, 0.5) <= TOO_MANY_MISSES
     gains = [standing(gain(new, old, 1)) for new, old in zip(found, np.roll(found, 1), strict=True)]
     assert DRAWS - gains.count("unclear") <= TOO_MANY_MISSES
+
+
+def recalls(chance, rows):
+    ill = chance.random(rows) < 0.3
+    return zip(ill & (chance.random(rows) < 0.8), ill, strict=True)
+
+
+def rates(chance, rows):
+    return zip(chance.uniform(0, 3, rows), chance.uniform(0, 2, rows), strict=True)
+
+
+def ranks(chance, rows):
+    """The positives' density is 2x, so one of them outranks a negative two times in three."""
+    ill = chance.random(rows) < 0.4
+    return zip(chance.random(rows) ** np.where(ill, 0.5, 1), ill, strict=True)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+@pytest.mark.parametrize(
+    ("score", "draw", "truth"),
+    [
+        (Ratio(name="x", better="higher", percent=True), recalls, 0.8),
+        (Ratio(name="x", better="lower", bound=3), rates, 1.5),
+        (Histogram(name="x", better="higher", bound=1, bins=20), ranks, 2 / 3),
+        (
+            Histogram(name="x", better="lower", bound=4, bins=20, quantile=0.75),
+            lambda chance, rows: chance.uniform(0, 4, rows),
+            3,
+        ),
+    ],
+    ids=["share", "ratio", "auroc", "quantile"],
+)
+def test_ratios_and_histograms_of_two_sites_are_in_their_interval(
+    chance, score, draw, truth, noise
+):
+    bounded, draws = BoundedScores([BOUNDED_LOSS, score]), 100
+
+    def site(rows):
+        values = {"x": [score.checked(given) for given in draw(chance, rows)]}
+        if not noise:
+            return exact_scores(JobScores([score]), values, range(rows))
+        total = rows * bounded.vector(values, rows)  # as that many units of one row add up
+        total += torch.tensor(chance.normal(0, noise * bounded.bound, bounded.size))
+        return bounded.scores(total, noise)
+
+    found = [
+        estimate([site(rows).model_dump(exclude_none=True) for rows in (100, 400)], score)
+        for _ in range(draws)
+    ]
+    assert misses(found, truth) <= stats.binom.ppf(0.999, draws, 0.05)
+    errors = [one.value - truth for one in found]
+    assert np.mean([sum(one.arms()) for one in found]) < 3 * 2 * 1.96 * np.std(errors)
