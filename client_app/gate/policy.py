@@ -50,8 +50,8 @@ class Policy:
         # The hub's client would open any other text as the path of a branch.
         if not (site.is_simulated or _COMMIT.fullmatch(recipe.task.revision or "0" * 40)):
             raise SiteError(Failure.MODEL_REFUSED, "task.revision is not a commit")
-        if "bertscore" in recipe.eval.metrics:
-            self.require_model(recipe.eval.bertscore_model)
+        for name in recipe.eval.models:
+            self.require_model(name)
         require_within(site.allow, recipe)
         require_extras("This job", *extras_at_site(recipe))
 

@@ -76,11 +76,11 @@ class LocalRows:
     def score(self, weights: Tensors) -> None:
         """Measures the test scores, overall, by language and by subgroup, and counts the rows."""
         counted = [s for s in SPLITS if self._min_rows == 1 or self.has_enough(s)]
-        counts = {split: _count(self._rows(split)) for split in counted if self._is_exact(split)}
+        counts = {split: _count(self._splits[split]) for split in counted if self._is_exact(split)}
         self._measured["splits"] = counts or None
         label = self._commonest()
         if not self._is_exact("test"):
-            others = self._scores.summed[1:]
+            others = [score for score in self._scores.listed if score != self._scores.loss]
             self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, others, label)
             return
         self._measured |= self._exact_scores(weights, label)
@@ -221,9 +221,6 @@ class LocalRows:
     def _is_exact(self, split: str) -> bool:
         return not self._privacy or split in self._account.terms.public_splits
 
-    def _rows(self, split: str) -> list[Example]:
-        return [example for unit in self._splits[split] for example in unit]
-
     def _losses(self, weights: Tensors, examples: Sequence[Example]) -> list[float]:
         tokens = self._recipe.train.micro_batch_tokens
         return measure_losses(self._reader, weights, examples, tokens)
@@ -241,8 +238,9 @@ class LocalRows:
         return [examples[row] for row in rows], [units[row] for row in rows]
 
 
-def _count(examples: Sequence[Example]) -> SplitCount:
-    return SplitCount(rows=len(examples), truncated=sum(e.truncated for e in examples))
+def _count(units: Sequence[Unit]) -> SplitCount:
+    is_cut = [example.truncated for unit in units for example in unit]
+    return SplitCount(rows=len(is_cut), truncated=sum(is_cut))
 
 
 def _hits(examples: Sequence[Any], label: int | None) -> dict[str, list[float]]:

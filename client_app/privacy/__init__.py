@@ -1,1 +1,1 @@
-"""Differential privacy at the site: the mechanisms, their randomness, and the ledger."""
+"""Differential privacy at the site: the mechanisms and their randomness."""

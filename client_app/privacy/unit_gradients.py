@@ -83,14 +83,10 @@ class UnitGradients:
                 self._task.losses(rows).sum().backward()  # a checkpointed layer runs again in there
         finally:
             clear_gradients(self._trained)
-
-        gradients = {}
-        for name, parameter in self._trained.items():
-            unused = parameter not in found
-            gradients[name] = (
-                parameter.new_zeros(len(rows), *parameter.shape) if unused else found.pop(parameter)
-            )
-        return gradients
+        return {
+            name: found.pop(p) if p in found else p.new_zeros(len(rows), *p.shape)
+            for name, p in self._trained.items()
+        }
 
     def of_unit(self, unit: Unit) -> Tensors:
         tokens, trained = self._micro_batch_tokens, self._trained

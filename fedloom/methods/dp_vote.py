@@ -9,6 +9,7 @@ from fedloom.methods.base import Plan, Statistic, built_in
 from fedloom.privacy.budget import plan_budget
 from fedloom.recipe.sites import Role
 from fedloom.report.wording import counted
+from fedloom.scores import ACCURACY
 
 if TYPE_CHECKING:
     from fedloom.privacy.terms import Terms
@@ -99,7 +100,7 @@ METHODS = {
         "dp_vote:ACTIONS",
         plan=_plan,
         discloses={"role": "whether the site is strong or weak"},
-        scores=["accuracy"],  # of a classifier that has learnt from the synthetic text
+        scores=[ACCURACY],  # of a classifier that has learnt from the synthetic text
         staged=True,
         needs="codes",
         needs_global_adapter=True,

@@ -55,6 +55,11 @@ class EvalSettings(Section):
     tagger: Text | None = None
     """An entity tagger that [judges synthetic text](synthetic-text.md#judging-the-text)."""
 
+    @property
+    def models(self) -> list[str]:
+        """Those that a site loads to work out `metrics`."""
+        return [self.bertscore_model] * ("bertscore" in self.metrics)
+
 
 def check_scores(recipe: "SiteRecipe") -> None:
     """Raises ValueError if the recipe asks for scores that the job cannot give."""
@@ -87,5 +92,4 @@ def check_scores(recipe: "SiteRecipe") -> None:
 def asked_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
     """Besides the loss: those of the task, and those that eval.metrics adds."""
     added = [BUILT_IN.get(name) or imported(name) for name in recipe.eval.metrics]
-    own = recipe.method.traits.scores or recipe.task.traits.scores
-    return [BUILT_IN[one] if isinstance(one, str) else one for one in own], added
+    return list(recipe.method.traits.scores or recipe.task.traits.scores), added

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fedloom.errors import InputError
 from fedloom.recipe.own_code import imported, is_imported
 from fedloom.recipe.values import Section
+from fedloom.scores import ACCURACY, Score
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe, TaskSettings
@@ -28,7 +29,7 @@ class TaskKind:
     source: str  # module:Class
     offers: tuple[Ability, ...]
     labelled: bool = False  # needs task.labels
-    scores: tuple[Any, ...] = ()  # besides loss, and whatever the recipe says
+    scores: tuple[Score, ...] = ()  # besides loss, and whatever the recipe says
     settings: type[Section] = Section  # its own keys of [task]
     keys: tuple[str, ...] = ()  # shared keys that are an error with a task which does not list them
     networks: tuple[str, ...] = ()  # values of task.model that it builds from code, without files
@@ -46,7 +47,7 @@ class TaskKind:
 
 _causal = partial(TaskKind, keys=("lora.site_ranks",), uses_lora=True)
 _classifier = partial(
-    TaskKind, offers=("weights", "levels", "head"), labelled=True, scores=("accuracy",)
+    TaskKind, offers=("weights", "levels", "head"), labelled=True, scores=(ACCURACY,)
 )
 
 TASKS = {

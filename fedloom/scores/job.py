@@ -33,11 +33,6 @@ class JobScores:
     def loss(self) -> Score:
         return self[LOSS.name]
 
-    @property
-    def summed(self) -> list[Score]:
-        """In the order of their cells in a noisy sum."""
-        return sorted(self.listed, key=lambda score: score.name != LOSS.name)
-
     def in_order(self, names: Iterable[str]) -> list[str]:
         """Each name once: the main score's, the loss's, and then the others as they came."""
         leading = [*(score.name for score in self.listed[:1]), LOSS.name]

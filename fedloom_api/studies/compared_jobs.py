@@ -56,7 +56,8 @@ def judge_jobs(folders: Sequence[Path], question: Question) -> SiteVerdicts:
             )
     plain = [name for name, job in jobs.items() if job.recipe.privacy is None]
     for (one_name, one), (name, job) in combinations(jobs.items(), 2):
-        if not _have_same_sites(one, job):
+        is_mixed = (one_name in plain) != (name in plain)
+        if _sites_of(one, is_mixed) != _sites_of(job, is_mixed):
             raise InputError(
                 f"{one_name} and {name} did not run on the same task and sites, so their scores "
                 "cannot be compared. Give both the same [task], [data], [partition], seed and "
@@ -119,11 +120,6 @@ def _has_drawn_sites(job: ScoredJob) -> bool:
     """Whether the seed decides what a site holds, and not a column, a file or a home language."""
     is_numbered = all(re.fullmatch(r"site-\d+", site) for site in job.summary["sites"])
     return is_numbered and job.recipe.partition.kind not in ("column", "language")
-
-
-def _have_same_sites(one: ScoredJob, other: ScoredJob) -> bool:
-    is_mixed = (one.recipe.privacy is None) != (other.recipe.privacy is None)
-    return _sites_of(one, is_mixed) == _sites_of(other, is_mixed)
 
 
 def _sites_of(job: ScoredJob, is_mixed: bool) -> object:

@@ -1,7 +1,7 @@
 """Who is better off under each method, and the gate that closes if anyone loses too much."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def judge(
         names = [Path(name).name for name in candidates]
         question = Question(baseline and Path(baseline).name, names, score)
         verdicts = [judge_jobs(list(map(absolute, folders)), question)]
-    breaches = [] if margin is None else _breaches(verdicts, margin, strict)
+    breaches = [] if margin is None else [b for v in verdicts for b in _breaches(v, margin, strict)]
     if report:
         from fedloom_api.studies.report.page import write_verdict_report
 
@@ -87,24 +87,26 @@ def _require_all_scores(study: StudyFolder, question: Question) -> None:
             )
 
 
-def _breaches(verdicts: Sequence[SiteVerdicts], margin: float, strict: bool) -> list[str]:
-    lines = []
-    for one in verdicts:
-        place = "" if one.partition is None else f" on {one.partition}"
-        gains = {finding.subject: finding.gains for finding in (*one.findings, one.overall)}
-        for candidate, subject, loss in one.breaches(margin, strict):
-            what = f"has no {one.score} {'with an interval ' * strict}to compare"
-            if loss is not None:
-                is_sure = not strict and not is_within_noise(gains[subject][candidate])
-                what = (
-                    f"{'is' if is_sure else 'may be'} worse off than {baseline_words(one)}, by "
-                    f"{one.score.amount(loss)} of {one.score}"
+def _breaches(verdicts: SiteVerdicts, margin: float, strict: bool) -> Iterator[str]:
+    """Who loses more than `margin` under which candidate, or cannot be shown not to.
+
+    With `strict`, the whole interval must be within the margin.
+    """
+    score, place = verdicts.score, "" if verdicts.partition is None else f" on {verdicts.partition}"
+    for finding in verdicts.findings or [verdicts.overall]:
+        for candidate, gained in finding.gains.items():
+            who = f"{candidate}{place}: {finding.subject}"
+            ends = gained and (gained.interval if strict else [gained.value])
+            if not ends:
+                yield f"{who} has no {score} {'with an interval ' * strict}to compare."
+            elif ends[0] < -margin - 1e-12:  # a loss of just the margin passes
+                yield (
+                    f"{who} {'may be' if strict or is_within_noise(gained) else 'is'} worse off "
+                    f"than {baseline_words(verdicts)}, by {score.amount(ends[0])} of {score}."
                 )
-            lines.append(f"{candidate}{place}: {subject} {what}.")
-        if strict and one.subgroup_column:
-            unknown = f"withholds scores by {one.subgroup_column}."
-            lines += [f"{site}{place} {unknown}" for site in one.withholding]
-    return lines
+    if strict and verdicts.subgroup_column:
+        for site in verdicts.withholding:
+            yield f"{site}{place} withholds scores by {verdicts.subgroup_column}."
 
 
 def _as_json(verdicts: SiteVerdicts) -> dict[str, Any]:

@@ -8,26 +8,13 @@ from fedloom.report.wording import listed
 from fedloom.scores import Score
 from fedloom.scores.job import guess_for
 from fedloom_api.studies.site_scores import EVERYONE, ScoredJob, Subject
-from server_app.outputs.estimates import (
-    Estimate,
-    Standing,
-    gain,
-    over_replicates,
-    standing,
-)
+from server_app.outputs.estimates import Estimate, Standing, gain, over_replicates, standing
 
 START = "start"  # the name of the starting model among the predictors
 GUESS = "commonest"  # and of always giving a site's commonest training label
 
-_ROLES = (
-    "starting model",
-    "commonest label",
-    "untrained",
-    "alone",
-    "federated",
-    "personalised",
-    "pooled",
-)
+_FLOORS = {START: "starting model", GUESS: "commonest label"}  # their roles
+_ROLES = (*_FLOORS.values(), "untrained", "alone", "federated", "personalised", "pooled")
 
 Jobs = Mapping[str, Mapping[int, ScoredJob]]  # by name and replicate
 _ByReplicate = dict[Subject, dict[int, Estimate | None]]
@@ -64,23 +51,6 @@ class SiteVerdicts:
     def subgroups(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.subject.subgroup is not None]
 
-    def breaches(
-        self, margin: float, strict: bool = False
-    ) -> list[tuple[str, Subject, float | None]]:
-        """Who loses more than `margin` under which candidate, or cannot be shown not to (None).
-
-        With `strict`, the whole interval must be within the margin.
-        """
-        found = []
-        for finding in self.findings or [self.overall]:
-            for candidate, change in finding.gains.items():
-                least = change.value if change else None
-                if strict:
-                    least = change.interval[0] if change and change.interval else None
-                if least is None or least < -margin - 1e-12:  # a loss of just the margin passes
-                    found.append((candidate, finding.subject, None if least is None else -least))
-        return found
-
 
 def tally(findings: Iterable[Finding], candidate: str) -> Counter[Standing]:
     return Counter(finding.standing(candidate) for finding in findings)
@@ -95,41 +65,36 @@ def judge_sites(
     partition: str | None = None,
 ) -> SiteVerdicts:
     """If `sites_are_redrawn`, a mean over replicates would hide a loser behind its namesakes."""
-
     first = jobs.get(baseline) or jobs[candidates[0]]
-    sides = [(jobs[name], "after", score) for name in (baseline, *candidates) if name in jobs]
-    guess = guess_for(score)
-    if baseline not in jobs:
-        sides.append((first, "before", guess if guess and baseline == GUESS else score))
+    predictors = {START: (first, "before", score)}
+    if guess := guess_for(score):
+        predictors[GUESS] = first, "before", guess
+    predictors |= {name: (runs, "after", score) for name, runs in jobs.items()}
+    sides = [predictors[name] for name in (baseline, *candidates)]
 
-    def on_all_sides(replicate: int) -> set[str]:
-        """Only these are pooled, or a site that one side lacks would pass for a gain or a loss."""
-        found = [runs[replicate].sites_with(m, s) for runs, m, s in sides if replicate in runs]
-        return set.intersection(*found) if found else set()
-
-    def collect(runs: Mapping[int, ScoredJob], moment: str, score: Score = score) -> _ByReplicate:
+    def collect(runs: Mapping[int, ScoredJob], moment: str, score: Score) -> _ByReplicate:
         found: _ByReplicate = defaultdict(dict)
         for replicate, job in runs.items():
-            for subject, estimate in job.estimates(moment, score, on_all_sides(replicate)).items():
-                is_own = sites_are_redrawn and subject.site is not None
-                found[subject._replace(replicate=replicate if is_own else None)][replicate] = (
-                    estimate
-                )
+            # Only these are pooled, or a site that one side lacks would pass for a gain or a loss.
+            scored = [own[replicate].sites_with(m, s) for own, m, s in sides if replicate in own]
+            on_all_sides = set.intersection(*scored) if scored else set()
+            for subject, estimate in job.estimates(moment, score, on_all_sides).items():
+                if sites_are_redrawn and subject.site is not None:
+                    subject = subject._replace(replicate=replicate)
+                found[subject][replicate] = estimate
         return found
 
-    table, roles = {START: collect(first, "before")}, {START: "starting model"}
-    guessed = collect(first, "before", guess) if guess else {}
-    if baseline == GUESS or any(found for runs in guessed.values() for found in runs.values()):
-        table[GUESS], roles[GUESS] = guessed, "commonest label"
-    table |= {name: collect(runs, "after") for name, runs in jobs.items()}
-    roles |= {name: _any(runs).role for name, runs in jobs.items()}
+    table = {name: collect(*predictor) for name, predictor in predictors.items()}
+    if guess and baseline != GUESS and not any(any(r.values()) for r in table[GUESS].values()):
+        del table[GUESS]
+    roles = {name: _any(jobs[name]).role if name in jobs else _FLOORS[name] for name in table}
     subjects = dict.fromkeys(s for name in (baseline, *candidates) for s in table[name])
     if baseline == GUESS:  # sites do not score it by language
         subjects = {s: None for s in subjects if not (s.subgroup or "").startswith("lang ")}
     findings = {
         subject: Finding(
             subject,
-            {name: _mean(list(table[name][subject].values())) for name in table},
+            {name: _mean(table[name][subject].values()) for name in table},
             {
                 name: _gain(table[name][subject], table[baseline][subject], score.sign)
                 for name in candidates
@@ -139,12 +104,7 @@ def judge_sites(
     }
     overall = findings.pop(EVERYONE)
     compared = [name for name in (baseline, *candidates) if name in jobs]
-    withholding = {
-        site
-        for name in compared
-        for job in jobs[name].values()
-        for site in job.sites_withholding_subgroups()
-    }
+    runs = [job for name in compared for job in jobs[name].values()]
     return SiteVerdicts(
         score=score,
         baseline=baseline,
@@ -152,7 +112,7 @@ def judge_sites(
         candidates=list(candidates),
         findings=list(findings.values()),
         subgroup_column=_any(jobs[candidates[0]]).recipe.eval.subgroup,
-        withholding=sorted(withholding),
+        withholding=sorted({site for job in runs for site in job.sites_withholding_subgroups()}),
         overall=overall,
         notes=[note for name in compared for note in _notes(name, jobs[name])],
         partition=partition,
@@ -176,7 +136,7 @@ def _any(runs: Mapping[int, ScoredJob]) -> ScoredJob:
     return next(iter(runs.values()))
 
 
-def _mean(estimates: Sequence[Estimate | None]) -> Estimate | None:
+def _mean(estimates: Iterable[Estimate | None]) -> Estimate | None:
     known = [estimate for estimate in estimates if estimate]
     return over_replicates(known) if known else None
 
@@ -184,5 +144,4 @@ def _mean(estimates: Sequence[Estimate | None]) -> Estimate | None:
 def _gain(
     new: Mapping[int, Estimate | None], old: Mapping[int, Estimate | None], sign: int
 ) -> Estimate | None:
-    pairs = [(new.get(replicate), old.get(replicate)) for replicate in new]
-    return _mean([gain(mine, base, sign) for mine, base in pairs if mine and base])
+    return _mean(gain(mine, base, sign) for r, mine in new.items() if mine and (base := old.get(r)))

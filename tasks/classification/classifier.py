@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedloom.recipe.task_kinds import Ability
+from fedloom.scores import ACCURACY
 from tasks.base import Columns, Row, Task, targets_of
 from tasks.classification.scores import hits, pooled
 from tasks.data.labels import Labels
@@ -24,7 +25,7 @@ class Classifier(Task):
     images: ClassVar[tuple[str, ...]] = ()  # those of them that hold an image file's bytes
     numbers: ClassVar[tuple[str, ...]] = ()  # and those that must hold a number
 
-    scores: ClassVar[tuple[Any, ...]] = ("accuracy",)
+    scores: ClassVar[tuple[Any, ...]] = (ACCURACY,)
     offers: ClassVar[tuple[Ability, ...]] = ("levels", "head")
     labelled = True
     answers = ("prediction", "probability", "probabilities")
