@@ -19,7 +19,7 @@ SUM = "sum/"
 UNITS = "units"
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Score:
     name: str
     better: Literal["higher", "lower"]
@@ -42,14 +42,6 @@ class Score:
 
     def __str__(self) -> str:
         return self.name
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, str):
-            return other == self.name
-        return type(other) is type(self) and vars(self) | {"of": 0} == vars(other) | {"of": 0}
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     @property
     def sign(self) -> int:
@@ -82,12 +74,12 @@ class Score:
         return number
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Mean(Score):
     """`of` gives a number for each row."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Ratio(Score):
     """`of` gives a row's numerator and denominator, and the score is the ratio of their sums."""
 

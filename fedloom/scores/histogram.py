@@ -12,7 +12,7 @@ from fedloom.scores import Score
 _MAX_BINS = 10_000
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Histogram(Score):
     """`of` gives a number between 0 and `bound`, and the score is a `quantile` of those.
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 from operator import call
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.evaluation import asked_scores
@@ -67,7 +69,7 @@ def definitions(scores: Iterable[Score]) -> dict[str, Any]:
 
 def guess_for(score: Score) -> Score | None:
     """What always giving one label scores, for the one score of which sites report that."""
-    return COMMONEST if score == ACCURACY else None
+    return COMMONEST if score.is_like(ACCURACY) else None
 
 
 def guess_of(scores: JobScores, recipe: SiteRecipe) -> Score | None:
@@ -117,4 +119,4 @@ def _definition(score: Score) -> dict[str, Any]:
 
 
 def _from_definition(pooling: str, **values: Any) -> Score:
-    return _POOLINGS[pooling](**values)
+    return TypeAdapter(_POOLINGS[pooling]).validate_python(values)

@@ -1,18 +1,23 @@
 """Finds the jobs that a verdict compares: a study's cells, or output folders of the same sites."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
 from fedloom.errors import InputError, JobError, suggestion
+from fedloom.recipe.loading import differences
+from fedloom.report.wording import listed
+from fedloom.scores import Score
 from fedloom.scores.job import guess_for, names_in
 from fedloom_api.studies.folder import StudyFolder
-from fedloom_api.studies.privacy_cost import with_privacy_cost
 from fedloom_api.studies.site_scores import ScoredJob
 from fedloom_api.studies.site_verdicts import GUESS, START, Jobs, SiteVerdicts, judge_sites
+from server_app.outputs.estimates import Estimate, standing
 from server_app.outputs.folder import OutputFolder
+
+_NO_PART_IN_A_SCORE = ("privacy", "simulation", "versions")
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ def judge_jobs(folders: Sequence[Path], question: Question) -> SiteVerdicts:
             )
     plain = [name for name, job in jobs.items() if job.recipe.privacy is None]
     for (one_name, one), (name, job) in combinations(jobs.items(), 2):
-        is_mixed = (one_name in plain) != (name in plain)
+        is_mixed = _is_mixed(one, job)
         if _sites_of(one, is_mixed) != _sites_of(job, is_mixed):
             raise InputError(
                 f"{one_name} and {name} did not run on the same task and sites, so their scores "
@@ -67,10 +72,8 @@ def judge_jobs(folders: Sequence[Path], question: Question) -> SiteVerdicts:
         free = [name for name in plain if name not in question.candidates]
         if free and not any(jobs[name].role == "alone" for name in free):
             question = replace(question, baseline=free[0])
-    verdicts = _judge({name: {0: job} for name, job in jobs.items()}, question)
-    first = next(iter(jobs.values()))
-    is_dealt_anew = _has_drawn_sites(first) and first.recipe.partition.kind != "iid"
-    return with_privacy_cost(verdicts, jobs, is_dealt_anew and first.recipe.data.path is not None)
+    runs = {name: {0: job} for name, job in jobs.items()}
+    return _with_privacy_cost(_judge(runs, question), jobs)
 
 
 def _judge(jobs: Jobs, question: Question, partition: str | None = None) -> SiteVerdicts:
@@ -122,6 +125,10 @@ def _has_drawn_sites(job: ScoredJob) -> bool:
     return is_numbered and job.recipe.partition.kind not in ("column", "language")
 
 
+def _is_mixed(one: ScoredJob, other: ScoredJob) -> bool:
+    return (one.recipe.privacy is None) != (other.recipe.privacy is None)
+
+
 def _sites_of(job: ScoredJob, is_mixed: bool) -> object:
     """Equal for two jobs whose sites of one name are the same site, asked the same thing."""
     recipe = job.recipe
@@ -133,3 +140,51 @@ def _sites_of(job: ScoredJob, is_mixed: bool) -> object:
     if recipe.privacy:  # its outputs hold no hash of the rows
         return task, recipe.data, recipe.partition, recipe.simulation.split_key
     return task, job.output.read_partition()["fingerprint"]
+
+
+def _with_privacy_cost(verdicts: SiteVerdicts, jobs: Mapping[str, ScoredJob]) -> SiteVerdicts:
+    """Where a private job is compared with one that is not."""
+    base = jobs.get(verdicts.baseline)
+    others = [name for name in verdicts.candidates if base and _is_mixed(jobs[name], base)]
+    if not (base and others):
+        return verdicts
+    notes = [note for name in others for note in _cost(verdicts, jobs, name)]
+    notes.append(
+        "A private job splits the rows in its own way and counts each unit once, so the intervals "
+        "allow for other test rows as well as for the noise."
+    )
+    findings = verdicts.sites if verdicts.withholding else verdicts.findings
+    if _has_drawn_sites(base) and base.recipe.partition.kind != "iid" and base.recipe.data.path:
+        findings = [finding for finding in findings if finding.subject.site is None]
+        notes.append("It also deals other rows to each site, so single sites are not compared.")
+    return replace(verdicts, findings=findings, notes=[*notes, *verdicts.notes])
+
+
+def _cost(verdicts: SiteVerdicts, jobs: Mapping[str, ScoredJob], name: str) -> Iterator[str]:
+    recipes = jobs[name].recipe, jobs[verdicts.baseline].recipe
+    privacy = recipes[0].privacy or recipes[1].privacy
+    assert privacy is not None
+    subject = f"Privacy at epsilon {privacy.epsilon:g} ({name} against {verdicts.baseline})"
+    sign = 1 if recipes[0].privacy else -1
+    yield f"{subject} {_in_words(verdicts.overall.gains[name], sign, verdicts.score)}."
+    scores = jobs[name if recipes[0].privacy else verdicts.baseline].scores
+    if (score := scores[verdicts.score.name]).ceiling != 1:
+        bound = "privacy.max_loss" if score == scores.loss else "its bound"
+        yield f"A noised {score} counts no row above {bound}, which is {score.ceiling:g}."
+    keys = [key for key in differences(*recipes) if not key.startswith(_NO_PART_IN_A_SCORE)]
+    if keys:
+        yield f"That is not privacy alone: the two also differ in {listed(keys)}."
+
+
+def _in_words(gained: Estimate | None, sign: int, score: Score) -> str:
+    if gained is None or gained.interval is None:
+        return "has a cost that is not measurable: one of the two has too few test units"
+    least, most = sorted(-sign * end for end in gained.interval)
+    if standing(gained) == "unclear":
+        return (
+            f"has no measurable cost in {score}: it may have cost up to {score.amount(most)}, or "
+            f"gained up to {score.amount(least)} (95% interval)"
+        )
+    low, high = (score.amount(end) for end in sorted(map(abs, (least, most))))
+    verb = "cost" if least > 0 else "gained"
+    return f"{verb} {score.amount(gained.value)} of {score} (95% interval: {low} to {high})"

@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, Literal
 
 from fedloom.report.wording import counted
 from fedloom.scores import Score
-from fedloom_api.studies.paired import ALPHA, compare, holm, replicates_needed
+from fedloom_api.studies.statistics import ALPHA, compare, holm, replicates_needed
 
 Record = dict[str, Any]
 Outcome = Literal["helps", "fails", "unclear", "too few replicates"]
@@ -65,7 +64,7 @@ def _tests(pairs: Sequence[tuple[Record, Record]], scores: Sequence[Score]) -> d
             ]
             if not any(None in pair for pair in values):
                 gains[statistic] = [sign * (mine - base) for mine, base in values]
-        by_score[score.name] = {name: asdict(paired) for name, paired in compare(gains).items()}
+        by_score[score.name] = compare(gains)
     return by_score
 
 

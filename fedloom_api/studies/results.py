@@ -10,10 +10,9 @@ from fedloom.report.spreadsheets import as_csv
 from fedloom.scores.job import JobScores, definitions, recorded_scores
 from fedloom.storage.files import write_atomically
 from fedloom_api.studies.folder import StudyFolder
-from fedloom_api.studies.heterogeneity import heterogeneity
 from fedloom_api.studies.method_verdicts import comparisons
 from fedloom_api.studies.plan import Cell, Study
-from fedloom_api.studies.tails import describe
+from fedloom_api.studies.statistics import describe, heterogeneity
 from server_app.outputs.folder import FORMAT
 
 Record = dict[str, Any]

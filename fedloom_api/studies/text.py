@@ -10,8 +10,8 @@ from fedloom.report.wording import counted, number
 from fedloom.scores import Score
 from fedloom.scores.job import recorded_scores
 from fedloom_api.studies.method_verdicts import TAIL
-from fedloom_api.studies.paired import ALPHA
 from fedloom_api.studies.site_verdicts import GUESS, START, Finding, SiteVerdicts, tally
+from fedloom_api.studies.statistics import ALPHA
 from server_app.report.text import gain_text, shown
 
 Record = dict[str, Any]

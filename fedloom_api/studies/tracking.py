@@ -16,7 +16,7 @@ from fedloom.runtime.extras import require_extras
 from fedloom.storage.files import folder_name
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.site_scores import ScoredJob
-from fedloom_api.studies.tails import describe
+from fedloom_api.studies.statistics import describe
 from server_app.outputs.curves import by_round, mean_curve, validation_curves
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.outcome import given_scores

@@ -15,7 +15,6 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.scores import SUM, UNITS, Ratio, Score
 from fedloom.scores.histogram import Histogram
-from fedloom.scores.job import JobScores
 
 Scores = dict[str, Any]  # `fedloom.messages.Scores`, as metrics.jsonl holds it
 Standing = Literal["better", "unclear", "worse", "no score"]
@@ -33,10 +32,6 @@ class Estimate:
         """How far the interval reaches below and above the value."""
         assert self.interval is not None
         return self.value - self.interval[0], self.interval[1] - self.value
-
-
-def direction(score: object) -> int:
-    return score.sign if isinstance(score, Score) else JobScores(())[str(score)].sign
 
 
 def has(part: Scores, score: Score) -> bool:

@@ -112,7 +112,6 @@ class Outcome:
         return _compare(list(self._pairs.values()), score, self._reference(score))
 
     def languages(self, score: Score) -> dict[str, Comparison]:
-        score = self.scores[str(score)]
         return {name: _compare(pairs, score, score) for name, pairs in self.by_language().items()}
 
     def by_language(self) -> dict[str, list[_Pair]]:

@@ -9,8 +9,8 @@ from fedloom.report.wording import number
 from fedloom.scores.job import recorded_scores
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.method_verdicts import TAIL
-from fedloom_api.studies.paired import ALPHA
 from fedloom_api.studies.site_scores import ScoredJob
+from fedloom_api.studies.statistics import ALPHA
 from fedloom_api.studies.text import Record, change, cost_cells
 from server_app.outputs.curves import mean_curve, validation_curves
 from server_app.outputs.estimates import Estimate

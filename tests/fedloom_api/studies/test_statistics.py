@@ -10,10 +10,8 @@ from scipy import stats
 from scipy.spatial.distance import jensenshannon
 
 from fedloom.scores import ACCURACY, BUILT_IN, LOSS
-from fedloom_api.studies.heterogeneity import heterogeneity
 from fedloom_api.studies.method_verdicts import comparisons
-from fedloom_api.studies.paired import compare, holm, replicates_needed
-from fedloom_api.studies.tails import describe
+from fedloom_api.studies.statistics import compare, describe, heterogeneity, holm, replicates_needed
 from server_app.outputs.estimates import Estimate, estimate, gain, over_replicates
 
 
@@ -55,24 +53,25 @@ def test_divergence_is_scipys(counts):
 def test_the_sign_flip_test_equals_counting_by_hand(gains):
     flips = itertools.product((1, -1), repeat=len(gains))
     as_extreme = np.mean([abs(np.dot(signs, gains)) >= abs(sum(gains)) for signs in flips])
-    assert compare({"x": [g / 100 for g in gains]})["x"].p == approx(as_extreme)
+    assert compare({"x": [g / 100 for g in gains]})["x"]["p"] == approx(as_extreme)
 
 
 def test_effect_size_win_rate_and_interval():
     gains = [0.03, 0.01, -0.01, 0.05, 0.02, 0.0, 0.04, 0.02, 0.06, 0.01]
     found = compare({"other": [1.0] * 10, "x": gains})
     draws = np.random.default_rng(7).choice(gains, (50_000, 10)).mean(axis=1)
-    assert found["x"].interval == approx(np.percentile(draws, [2.5, 97.5]), abs=0.0015)
-    assert found["x"].effect_size == approx(stats.ttest_1samp(gains, 0).statistic / math.sqrt(10))
-    assert (found["x"].gain, found["x"].win_rate) == approx((0.023, 0.8))
-    assert (found["other"].effect_size, found["other"].p) == (None, 2 / 1024)
+    assert found["x"]["interval"] == approx(np.percentile(draws, [2.5, 97.5]), abs=0.0015)
+    t = stats.ttest_1samp(gains, 0).statistic
+    assert found["x"]["effect_size"] == approx(t / math.sqrt(10))
+    assert (found["x"]["gain"], found["x"]["win_rate"]) == approx((0.023, 0.8))
+    assert (found["other"]["effect_size"], found["other"]["p"]) == (None, 2 / 1024)
 
 
 def test_holm_and_the_replicates_that_it_needs():
     assert holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.005}) == approx(
         {"a": 0.03, "b": 0.06, "c": 0.06, "d": 0.02}
     )
-    assert compare({"x": [1, 2, 3, 4, 5]})["x"].p == 0.0625
+    assert compare({"x": [1, 2, 3, 4, 5]})["x"]["p"] == 0.0625
     assert [replicates_needed(methods) for methods in (1, 5, 7)] == [6, 8, 9]
 
 
