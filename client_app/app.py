@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 
 from client_app.gate.gate import Gate, refusal
 from client_app.gate.site_file import load_site_file
-from client_app.local import SimulatedLocalData
+from client_app.local.simulated import SimulatedLocalData
 from fedloom.errors import InputError
 from fedloom.messages import Failure
 from fedloom.runtime.code_identity import SOURCE_ROOT, code_digest

@@ -10,16 +10,16 @@ from typing import Any, Literal
 
 import torch
 
+from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
 from client_app.gate.limits import require_steps
 from client_app.gate.min_rows import lasting_steps, spread_batches
 from client_app.gate.site_file import Limits
-from client_app.local import LocalData
+from client_app.local.base import LocalData
 from client_app.local.rows import LocalRows
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.units import or_none, rows_and_units
-from client_app.store.account import Account
 from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, train
 from client_app.training.memory import measure_room
@@ -88,7 +88,7 @@ class Site:
 
     @property
     def device(self) -> str:
-        return self._local.placement(self._asked).device
+        return self._local.placement().device
 
     def rows_for(self, reader: Reader) -> LocalRows:
         local, asked = self._local, self._asked

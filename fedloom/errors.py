@@ -1,7 +1,8 @@
 """Errors meant for the user: each names its cause and carries the exit status."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -22,6 +23,15 @@ class InputError(FedloomError):
     """A recipe, file, model or argument is wrong; running again will not help."""
 
     exit_status = 2
+
+
+@contextmanager
+def file_errors(what: str, advice: str = "") -> Iterator[None]:
+    """Turns an OSError into bad input. `what` begins the message, as in "Cannot read a.csv"."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what}: {error.strerror or error}. {advice}".strip()) from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

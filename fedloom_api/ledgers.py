@@ -12,7 +12,7 @@ from client_app.gate import audit
 from client_app.gate.site_file import FILE_NAME, SiteFile, load_site_file
 from client_app.store.ledger import Event, reading, spent
 from client_app.store.receipts import Receipts
-from client_app.store.same_people import Register
+from client_app.store.same_people import KnownPeople
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.terms import Terms
 from fedloom.storage.site_folder import SiteFolder
@@ -86,11 +86,11 @@ def read_ledger(
     with reading(receipts.folder.store, missing_ok=True) as ledger:
         receipts.require_whole(ledger.totals())
         known = list(dict.fromkeys([*terms, *ledger.data_sets()])) or ["default"]
-        register = Register(ledger.query)  # it also knows those of a job that was refused
-        if data and data not in {*known, *register.stamps()}:
+        people = KnownPeople(ledger.query)  # it also knows those of a job that was refused
+        if data and data not in {*known, *people.stamps()}:
             raise InputError(f"The site has no data set {data!r}. {suggestion(data, known)}")
         for name in [data] if data else known:
-            shared = register.sharing(name, terms)
+            shared = people.sharing(name, terms)
             found[name] = shared, [event for one in (name, *shared) for event in ledger.events(one)]
     ledgers = {}
     for name, (shared, events) in found.items():  # slow, so the store is let go first
@@ -102,7 +102,9 @@ def read_ledger(
 
 def recover_spend(folder: Path, state: Path | None = None) -> Path | None:
     """Charges again what the store has lost, and logs that. Returns the store, if it had."""
-    from client_app.store.data_sets import register_at_stake  # these import torch, unlike reading
+    from client_app.store.data_sets import (
+        note_people_with_a_budget,  # these import torch, unlike reading
+    )
     from client_app.store.site_store import SiteStore
 
     site, receipts = _open(folder, state)
@@ -113,7 +115,7 @@ def recover_spend(folder: Path, state: Path | None = None) -> Path | None:
         with store.transaction():
             lost = receipts.recover(store.ledger)
         if site:
-            register_at_stake(site, store)
+            note_people_with_a_budget(site, store)
     return receipts.folder.store if lost else None
 
 
@@ -128,7 +130,7 @@ def separate_data(folder: Path, one: str | None, other: str, state: Path | None 
     files = _open(folder, state)[1].folder
     with closing(SiteStore(files.store)) as store, store.transaction():
         audit.append(files.audit_log, "separated", data=[one, other])
-        store.register.separate(one, other)
+        store.people.separate(one, other)
 
 
 def _open(folder: StrPath, state: StrPath | None) -> tuple[SiteFile | None, Receipts]:
@@ -139,7 +141,7 @@ def _open(folder: StrPath, state: StrPath | None) -> tuple[SiteFile | None, Rece
     with suppress(InputError):  # the kit has a receipt too
         if (site := load_site_file(path.parent)).state.resolve() == path.resolve():
             return site, Receipts.of_site(site)
-    return None, Receipts.of_simulated(SiteFolder(path))
+    return None, Receipts.of_simulated(path)
 
 
 def _no_store(path: Path, folder: SiteFolder) -> InputError:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fedloom.errors import InputError, JobError
+from fedloom.errors import JobError, file_errors
 from fedloom.storage.files import sync
 
 FORMAT = 1
@@ -33,7 +33,9 @@ def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
         file.truncate(end)  # half a line is a write that failed, so its reply never left
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"format": FORMAT, "time": now, "event": event, **facts}
-        entry["previous"] = _stated_hash(last) if last else _START
+        # A damaged line does not stop the site; `verify` finds it.
+        stated = _parse(last).get("hash", hashlib.sha256(last).hexdigest())
+        entry["previous"] = str(stated) if last else _START
         entry["hash"] = _hash_of(entry)
         file.write(json.dumps(entry).encode() + b"\n")
         file.flush()
@@ -44,24 +46,19 @@ def append(path: Path, event: str, **facts: Any) -> dict[str, Any]:
 def verify(path: Path, earlier_head: str | None = None) -> Chain:
     """Only a head that was noted elsewhere can show that the end was cut or all was rewritten."""
     head, entries, unfinished, found = _START, 0, 0, earlier_head in (None, _START)
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n"):
-                    unfinished = len(line)
-                    break
-                entries += 1
-                entry = _parse(line)
-                if entry.get("hash") != _hash_of(entry):
-                    raise JobError(f"{path}, line {entries}: this entry has been changed.")
-                if entry.get("previous") != head:
-                    raise JobError(
-                        f"{path}, line {entries}: an entry before it was removed, added or changed."
-                    )
-                head = entry["hash"]
-                found |= head == earlier_head
-    except OSError as error:
-        raise InputError(f"Cannot read the audit log {path}: {error.strerror}.") from None
+    with file_errors(f"Cannot read the audit log {path}"), path.open("rb") as file:
+        for line in file:
+            if not line.endswith(b"\n"):
+                unfinished = len(line)
+                break
+            entries += 1
+            entry, where = _parse(line), f"{path}, line {entries}"
+            if entry.get("hash") != _hash_of(entry):
+                raise JobError(f"{where}: this entry has been changed.")
+            if entry.get("previous") != head:
+                raise JobError(f"{where}: an entry before it was removed, added or changed.")
+            head = entry["hash"]
+            found |= head == earlier_head
     if not found:
         raise JobError(f"{path} has no entry {earlier_head}: it was cut short or rewritten.")
     return Chain(entries, head, unfinished)
@@ -70,11 +67,6 @@ def verify(path: Path, earlier_head: str | None = None) -> Chain:
 def _hash_of(entry: dict[str, Any]) -> str:
     rest = {key: value for key, value in entry.items() if key != "hash"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
-
-
-def _stated_hash(line: bytes) -> str:
-    """A damaged line does not stop the site; `verify` finds it."""
-    return str(_parse(line).get("hash", hashlib.sha256(line).hexdigest()))
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -12,13 +12,14 @@ from typing import Any, Self
 from flwr.app import RecordDict
 
 from client_app.gate import audit
+from client_app.gate.account import Account
+from client_app.gate.disclosure import disclosed
 from client_app.gate.errors import SiteError, classify
-from client_app.gate.policy import Policy
 from client_app.gate.site_file import SiteFile
-from client_app.local import LocalData, RealLocalData
+from client_app.local.base import LocalData
+from client_app.local.real import RealLocalData
 from client_app.methods import find_action
 from client_app.site import Site
-from client_app.store.account import Account
 from client_app.store.data_sets import shared_terms
 from client_app.store.receipts import Receipt, Receipts
 from client_app.store.site_store import SiteStore
@@ -26,7 +27,6 @@ from fedloom import __version__, is_compatible
 from fedloom.errors import first_line, frames_of
 from fedloom.kits.keys import read_private_key
 from fedloom.messages import Failure, Instructions, Reply, Report, Request, wire
-from fedloom.privacy.disclosure import disclosed
 from fedloom.tensors import byte_size
 from fedloom.tensors.rounding import as_changes, widened
 
@@ -37,7 +37,7 @@ class Gate:
     def __init__(self, local: LocalData) -> None:
         self._local = local
         self._site = site = local.site
-        self._policy = Policy(site)
+        self._policy = local.policy
         self._receipts = Receipts.of_site(site)
         self._key = None if site.is_simulated else read_private_key(site.key)
 

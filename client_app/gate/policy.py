@@ -11,6 +11,8 @@ from fedloom.recipe import TaskSettings
 from fedloom.recipe.task_kinds import NO_MODEL
 from fedloom.runtime.extras import extras_at_site, require_extras
 from fedloom.tensors import byte_size
+from tasks.data.labels import name_key
+from tasks.data.languages import is_registered_language
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _REFUSALS = {
@@ -61,6 +63,17 @@ class Policy:
 
     def require_model(self, name: str) -> None:
         self._require(name, self._site.allow.models, Failure.MODEL_REFUSED)
+
+    def language_name(self, tag: str) -> str:
+        """That may leave with scores. If a file's columns have slipped, `lang` holds a record."""
+        return tag if self._site.is_simulated or is_registered_language(tag) else "other"
+
+    def subgroup_name(self, data: str, column: str, value: str) -> str:
+        """That may leave with scores: a real site gives only those that its owner has listed."""
+        if self._site.is_simulated:
+            return str(value) or "other"
+        listed = {name_key(name): name for name in self._site.data[data].subgroups[column]}
+        return listed.get(name_key(value), "other")
 
     def release(self, reply: Reply) -> None:
         size = byte_size(reply.tensors) + len(reply.report.model_dump_json(exclude_none=True))

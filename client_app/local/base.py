@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
 from datasets import Dataset
 
@@ -16,17 +19,20 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from tasks.base import Placement, Reader, Row, Task
 from tasks.data.splitting.splits import Numbers
+from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model
 from tasks.registry import columns_of
 
 
 class LocalData(ABC):
-    def __init__(self, site: SiteFile) -> None:
+    def __init__(self, site: SiteFile, feature_cache: Path | None) -> None:
         self.site = site
         self.folder = site.folder
+        self.policy = Policy(site)
+        self._feature_cache = feature_cache
 
-    @abstractmethod
-    def placement(self, asked: Instructions) -> Placement: ...
+    def placement(self) -> Placement:
+        return replace(place(self.site), feature_cache=self._feature_cache)
 
     @abstractmethod
     def terms(self, asked: Instructions) -> Terms:
@@ -44,7 +50,7 @@ class LocalData(ABC):
 
     def model_files(self, name: str, key: str) -> ModelFiles:
         """Of a model besides the task's, which the recipe names under `key`."""
-        Policy(self.site).require_model(name)
+        self.policy.require_model(name)
         return find_model(name, key=key, folders=self.site.model_folders)
 
     def examples(self, asked: Instructions, task: Reader) -> Splits:
@@ -62,20 +68,13 @@ class LocalData(ABC):
 
         def encode() -> Splits:
             rows, splits = self._rows(asked)
-            name_of = self._subgroup_names(asked, column)
+            name_of = cache(partial(self.policy.subgroup_name, asked.recipe.data.name, column))
             groups = defaultdict(list)
             for row in rows.select(splits["test"]).to_list():
-                groups[name_of(row[column]) or "other"].append(row)
+                groups[name_of(row[column])].append(row)
             return {name: self._encoded(asked, task, groups[name]) for name in sorted(groups)}
 
         return CACHE.examples((self._key(asked, task), column), encode)
-
-    def language_label(self, tag: str) -> str:
-        """The name under which scores for rows with this `lang` may leave the site."""
-        return tag
-
-    def _subgroup_names(self, asked: Instructions, column: str) -> Callable[[str], str | None]:
-        return str
 
     @abstractmethod
     def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:

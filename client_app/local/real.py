@@ -1,12 +1,13 @@
 """A real site: its rows, models and terms are those that its owner's file names."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 
 from datasets import Dataset
 
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import spread
+from client_app.gate.site_file import SiteFile
 from client_app.local.base import LocalData
 from client_app.local.cache import CACHE
 from client_app.store.ledger import read_ledgers
@@ -15,9 +16,7 @@ from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.storage.files import write_atomically
-from tasks.base import Placement, Task
-from tasks.data.labels import name_key
-from tasks.data.languages import is_registered_language
+from tasks.base import Task
 from tasks.data.reading import row_labels
 from tasks.data.sources import read_splits
 from tasks.data.splitting.small_sites import split_one_site
@@ -30,7 +29,6 @@ from tasks.data.splitting.splits import (
     split_rows,
     split_units,
 )
-from tasks.models.devices import place
 from tasks.models.hub import find_own_model
 from tasks.registry import columns_of
 
@@ -41,8 +39,8 @@ _GROUP_UNITS: dict[Hashable, str | None] = {}  # so that the file is not read fo
 class RealLocalData(LocalData):
     """The coordinator gives names. Only the site's own file turns them into paths."""
 
-    def placement(self, asked: Instructions) -> Placement:
-        return replace(place(self.site), feature_cache=self.folder.features)
+    def __init__(self, site: SiteFile) -> None:
+        super().__init__(site, site.folder.features)
 
     def at_home(self, recipe: SiteRecipe) -> SiteRecipe:
         folders = self.site.model_folders
@@ -56,19 +54,13 @@ class RealLocalData(LocalData):
     def task(self, asked: Instructions) -> Task:
         settings, folders = asked.recipe.task, self.site.model_folders
         here = find_own_model(settings.model, settings.revision, folders, asked.model)
-        placement = replace(
-            self.placement(asked), model_folders=folders | {settings.model: here.folder}
-        )
+        placement = replace(self.placement(), model_folders=folders | {settings.model: here.folder})
         digests = here.digests()
         if asked.model is None or digests.weights != asked.model.weights:
             raise SiteError(Failure.OTHER_MODEL, f"its copy is in {here.folder}")
         if digests.tokenizer != asked.model.tokenizer:
             raise SiteError(Failure.OTHER_TOKENIZER, f"its copy is in {here.folder}")
         return CACHE.task(digests, asked.recipe, placement)
-
-    def language_label(self, tag: str) -> str:
-        """In a file whose columns have slipped, `lang` holds a record's text."""
-        return tag if is_registered_language(tag) else "other"
 
     def split(self, recipe: SiteRecipe, job: str | None) -> SplitRows:
         """As it is for `job`, or without one, for work whose results stay here."""
@@ -115,46 +107,33 @@ class RealLocalData(LocalData):
             return mark.read_text(encoding="utf-8") == _FIRST_RULES
         return self.folder.rows_digest(job).exists()
 
-    def _subgroup_names(self, asked: Instructions, column: str) -> Callable[[str], str | None]:
-        listed = self.site.data[asked.recipe.data.name].subgroups[column]
-        names = {name_key(name): name for name in listed}
-        return lambda value: names.get(name_key(value))
+    def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
+        recipe, unit = asked.recipe, self.terms(asked).unit
+        split, is_old = self.split(recipe, asked.job), self._keeps_first_rules(asked.job)
+        self._require_unchanged(asked, split, is_old)
+        train, labels = split.numbers["train"], row_labels(split.rows, columns_of(recipe))
+        kept = at_most(train, labels, recipe.data, recipe.seed, asked.site)
+        if not (recipe.privacy or recipe.data.shots or is_old):
+            # Or the few rows that a limit leaves could by chance be of too few patients to train.
+            keys = split.rows[unit][:] if unit else split.keys
+            places = {row: place for place, row in enumerate(train)}
+            drawn, units = [places[row] for row in kept], [keys[row] for row in train]
+            kept = [train[n] for n in spread(drawn, units, self.site.allow.min_rows, recipe.seed)]
+        return split.rows, split.numbers | {"train": kept}
 
-    def _unchanged_split(self, asked: Instructions) -> SplitRows:
-        split, job = self.split(asked.recipe, asked.job), asked.job
-        rows, is_old = split.rows, self._keeps_first_rules(job)
+    def _require_unchanged(self, asked: Instructions, split: SplitRows, is_old: bool) -> None:
+        """By a digest, since a copy for each job would outlive the deletion of a record."""
+        rows = split.rows
         if is_old and not asked.recipe.privacy:  # its digest is of the rows without the unit
             unread = {self.terms(asked).unit} - {None, *columns_of(asked.recipe).names}
             rows = rows.remove_columns(list(unread))
-        if not (mark := self.folder.split_rules(job)).exists():
+        if not (mark := self.folder.split_rules(asked.job)).exists():
             mark.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(mark, _FIRST_RULES if is_old else _RULES)
         # Not of the splits: by varying the shares, a coordinator could then probe for single rows.
         sizes = [len(split.given[name]) for name in ("train", "validation") if name in split.given]
-        self._require_same_rows(job, fingerprint(rows, sizes if sizes[1:] else sizes[0]))
-        return split
-
-    def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
-        recipe, terms, split = asked.recipe, self.terms(asked), self._unchanged_split(asked)
-        labels = row_labels(split.rows, columns_of(recipe))
-        kept = at_most(split.numbers["train"], labels, recipe.data, recipe.seed, asked.site)
-        if not (recipe.privacy or recipe.data.shots or self._keeps_first_rules(asked.job)):
-            kept = self._of_enough_units(kept, split, terms.unit, recipe.seed)
-        return split.rows, split.numbers | {"train": kept}
-
-    def _of_enough_units(
-        self, kept: list[int], split: SplitRows, unit: str | None, seed: int
-    ) -> list[int]:
-        """Or the few rows that a limit leaves could by chance be of too few patients to train."""
-        train, keys = split.numbers["train"], split.rows[unit][:] if unit else split.keys
-        places = {row: place for place, row in enumerate(train)}
-        drawn, units = [places[row] for row in kept], [keys[row] for row in train]
-        return [train[place] for place in spread(drawn, units, self.site.allow.min_rows, seed)]
-
-    def _require_same_rows(self, job: str, digest: str) -> None:
-        """A digest, since a copy for each job would outlive the deletion of a record."""
-        noted = self.folder.rows_digest(job)
-        if not noted.exists():
+        digest = fingerprint(rows, sizes if sizes[1:] else sizes[0])
+        if not (noted := self.folder.rows_digest(asked.job)).exists():
             write_atomically(noted, digest)
         elif noted.read_text(encoding="utf-8") != digest:
             raise SiteError(Failure.DATA_CHANGED, f"to go on with the new rows, delete {noted}")

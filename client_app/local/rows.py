@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import named_if_large, spread, units_by
-from client_app.local import LocalData
+from client_app.local.base import LocalData
 from client_app.local.exact_scores import exact_scores, part_scores
 from client_app.privacy.noisy_sums import BoundedScores, commonest_label, noisy_sum, noisy_tally
 from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
-from client_app.store.account import Account
 from client_app.training.loop import measure_losses
 from fedloom.messages import Failure, Instructions, Scores, SplitCount
 from fedloom.privacy.budget import CHECK, SCORE, SIZE
@@ -151,7 +151,8 @@ class LocalRows:
         values = self._row_scores(weights, examples)
         with_hits = values | _hits(examples, commonest)
         pooled = self._reader.pooled_scores(examples)
-        tags = [self._local.language_label(e.language) if e.language else "" for e in examples]
+        name_of = self._local.policy.language_name
+        tags = [name_of(e.language) if e.language else "" for e in examples]
         tags = named_if_large(tags, units, self._min_rows)
         found: dict[str, Any] = {"scores": exact_scores(self._scores, with_hits, units, **pooled)}
         if cut:

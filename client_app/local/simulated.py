@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,9 @@ from client_app.local.cache import CACHE
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe.toml_file import read_toml, validated
-from tasks.base import Placement, Task
+from tasks.base import Task
 from tasks.data.splitting.site_rows import Source, table_digest, unpack_numbers
 from tasks.data.splitting.splits import Numbers
-from tasks.models.devices import place
 
 _NO_BOUNDS = {key: sys.maxsize for key in Allowed.model_fields if key.startswith("max_")}
 
@@ -37,18 +35,15 @@ class SimulatedLocalData(LocalData):
         """`route` comes with each request, and names the site's folder, file and rows."""
         file = Path(route["site_file"])
         site = validated(SimulatedSiteFile, read_toml(file), str(file), {"folder": file.parent})
-        super().__init__(site.model_copy(update={"state": Path(route["folder"])}))
+        site = site.model_copy(update={"state": Path(route["folder"])})
+        super().__init__(site, Path(route["feature_cache"]) if route["feature_cache"] else None)
         self._route = route
-
-    def placement(self, asked: Instructions) -> Placement:
-        features = self._route["feature_cache"]
-        return replace(place(self.site), feature_cache=Path(features) if features else None)
 
     def terms(self, asked: Instructions) -> Terms:
         return self.site.data[asked.recipe.data.name].privacy
 
     def task(self, asked: Instructions) -> Task:
-        return CACHE.task(asked.job, asked.recipe, self.placement(asked))
+        return CACHE.task(asked.job, asked.recipe, self.placement())
 
     def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
         return _read(self._route["source"]), unpack_numbers(self._route)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from client_app.gate.site_file import DataSet, SiteFile
 from client_app.store.ledger import reading
-from client_app.store.same_people import People, Register
+from client_app.store.same_people import KnownPeople, People
 from client_app.store.site_store import SiteStore
 from fedloom.errors import InputError
 from fedloom.messages import Instructions
@@ -32,32 +32,32 @@ def shared_terms(site: SiteFile, store: SiteStore, asked: Instructions) -> dict[
     """Of the other data sets on the budget of the one that is asked for."""
     name = asked.recipe.data.name
     if asked.basis is None:  # so at the start of every job
-        _register(site, store, name, columns_of(asked.recipe))
-        register_at_stake(site, store, but=name)
-    others = store.register.sharing(name, site.data)
+        _note_people(site, store, name, columns_of(asked.recipe))
+        note_people_with_a_budget(site, store, but=name)
+    others = store.people.sharing(name, site.data)
     if others and asked.basis is None:
         _log.info("The data set %s shares its budget with %s.", name, ", ".join(others))
     return {other: site.data[other].privacy if other in site.data else Terms() for other in others}
 
 
-def register_at_stake(site: SiteFile, store: SiteStore, but: str | None = None) -> None:
+def note_people_with_a_budget(site: SiteFile, store: SiteStore, but: str | None = None) -> None:
     """Notes the people of the data sets that have a spend or a cap."""
     for name, files in site.data.items():
         if name != but and (files.privacy.demands_privacy or name in store.ledger.data_sets()):
             with suppress(InputError):  # what was noted of it earlier still counts
-                _register(site, store, name, likely_columns(files, site)[0])
+                _note_people(site, store, name, likely_columns(files, site)[0])
 
 
 def shared_budgets(site: SiteFile) -> list[list[str]]:
     """As they will be at the next job. Changes nothing."""
     with reading(site.folder.store, missing_ok=True) as ledger:
-        register = Register(ledger.query)
-        known = register.people()
+        people = KnownPeople(ledger.query)
+        known = people.by_name()
         for name, files in site.data.items():
             with suppress(InputError):
                 found = _people(site, files, likely_columns(files, site)[0])
                 known[name] = found | known.get(name, found)
-        groups = {tuple(sorted([n, *register.sharing(n, site.data, known)])) for n in site.data}
+        groups = {tuple(sorted([n, *people.sharing(n, site.data, known)])) for n in site.data}
     return [list(group) for group in sorted(groups) if len(group) > 1]
 
 
@@ -72,15 +72,15 @@ def likely_columns(files: DataSet, site: SiteFile) -> tuple[Columns, list[str]]:
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 
 
-def _register(site: SiteFile, store: SiteStore, name: str, columns: Columns) -> None:
+def _note_people(site: SiteFile, store: SiteStore, name: str, columns: Columns) -> None:
     files = site.data[name]
     states = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _paths(files)]
     settings = [files.columns, files.encoding, files.skip_bad_rows, _id_columns(site, files)]
     stamp = hashlib.sha256(json.dumps([states, settings, columns.content]).encode()).hexdigest()
-    if store.register.stamps().get(name) != stamp:
+    if store.people.stamps().get(name) != stamp:
         people = _people(site, files, columns)
         with store.transaction():
-            store.register.add(name, stamp, people)
+            store.people.add(name, stamp, people)
 
 
 def _people(site: SiteFile, files: DataSet, columns: Columns) -> People:

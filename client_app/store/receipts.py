@@ -76,18 +76,17 @@ class Receipts:
     @classmethod
     def of_site(cls, site: SiteFile) -> Self:
         if site.is_simulated:
-            return cls.of_simulated(site.folder)
+            return cls.of_simulated(site.state)
         return cls(site.folder, site.receipts / f"{site.name}.json", f"KIT --state {site.state}")
 
     @classmethod
-    def of_simulated(cls, folder: SiteFolder) -> Self:
-        root = folder.root
-        return cls(folder, root.parent / ".receipts" / f"{root.name}.json", str(root))
+    def of_simulated(cls, state: Path) -> Self:
+        return cls(SiteFolder(state), state.parent / ".receipts" / f"{state.name}.json", str(state))
 
     def read(self) -> Receipt:
         return Receipt().joined(total for path in self._paths for total in _read(path).totals)
 
-    def note(self, totals: Iterable[Total]) -> Receipt:
+    def note(self, totals: Iterable[Total]) -> None:
         receipt = self.read().joined(totals)
         for path in self._paths:
             try:
@@ -97,7 +96,6 @@ class Receipts:
             except OSError as error:
                 if path != self.elsewhere or error.errno not in _READ_ONLY:
                     raise
-        return receipt
 
     def require_whole(self, totals: Sequence[Total]) -> None:
         if lost := [total for total in self.read().beyond(totals) if total.noise_multiplier]:

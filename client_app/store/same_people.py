@@ -42,13 +42,13 @@ class People:
         return is_copied or np.intersect1d(self.ids, other.ids, assume_unique=True).size > 0
 
 
-class Register:
+class KnownPeople:
     """The people behind each data set's name, and which names their owner has told apart."""
 
     def __init__(self, query: Callable[..., list[Any]]) -> None:
         self._query = query
 
-    def people(self) -> dict[str, People]:
+    def by_name(self) -> dict[str, People]:
         return {
             name: People(np.frombuffer(ids, "<u8"), np.frombuffer(rows, "<u8"))
             for name, ids, rows in self._rows("people", "data, ids, rows")
@@ -60,7 +60,7 @@ class Register:
 
     def add(self, name: str, stamp: str, people: People) -> None:
         """Nobody is taken off: what was spent on them stays spent."""
-        if known := self.people().get(name):
+        if known := self.by_name().get(name):
             people |= known
         values = (name, stamp, people.ids.tobytes(), people.rows.tobytes())
         self._query("INSERT OR REPLACE INTO people VALUES (?, ?, ?, ?)", *values)
@@ -76,7 +76,7 @@ class Register:
         others = {*used, *offered, *self.stamps()} - {name}
         if not others:
             return []
-        known = self.people() if people is None else people
+        known = self.by_name() if people is None else people
         apart = set(self._rows("separate", "one, other"))
 
         # A name whose rows were gone before they could be hashed goes with the next new name.

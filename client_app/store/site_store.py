@@ -42,7 +42,7 @@ class SiteStore:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
         self.ledger = ledger.Ledger(self._database.query)
-        self.register = same_people.Register(self._database.query)
+        self.people = same_people.KnownPeople(self._database.query)
         self.transaction = self._database.transaction
         for statement in same_people.SCHEMA:
             self._database.query(statement)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from client_app.gate.disclosure import disclosed, withheld
 from client_app.store.ledger import Event, read_ledgers
 from fedloom.privacy.accounting import epsilon_of
 from fedloom.privacy.budget import (
@@ -16,7 +17,6 @@ from fedloom.privacy.budget import (
     mean_bound,
     plan_budget,
 )
-from fedloom.privacy.disclosure import disclosed, withheld
 from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Recipe, Role
 from fedloom.recipe.loading import BUILT_IN_DATA

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from client_app.gate.site_file import load_site_file
-from client_app.local import RealLocalData
+from client_app.local.real import RealLocalData
 from fedloom.errors import InputError
 from fedloom.recipe import Hardware, Recipe, public_name
 from fedloom.recipe.loading import load_recipe

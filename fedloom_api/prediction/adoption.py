@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from client_app.gate.site_file import load_site_file
-from client_app.local import RealLocalData
+from client_app.local.real import RealLocalData
 from client_app.methods.late_site import Choice, LateSite
 from client_app.training.loop import measure_losses
 from fedloom.errors import InputError

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from client_app.gate.gate import Gate
-from client_app.local import SimulatedLocalData
+from client_app.local.simulated import SimulatedLocalData
 from fedloom.errors import FedloomError
 from fedloom.messages import Request
 from fedloom.messages.wire import RequestPacker

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from client_app import site as site_module
 from client_app.gate.gate import Gate
+from client_app.gate.policy import Policy
 from client_app.gate.site_file import SiteFile
-from client_app.local import SimulatedLocalData
+from client_app.local.simulated import SimulatedLocalData
 from client_app.methods.shared_model import FEDAVG
 from client_app.store.site_store import SiteStore
 from fedloom.messages import Instructions, Reply, Report, Request
@@ -50,6 +51,7 @@ class OneSite:
             table |= {"data": {data: {"path": self.simulation.recipe.data.path}}}
             table |= {"allow": usual | {"min_rows": 1} | allow}
             local.site = SiteFile.model_validate(table, context={"folder": self.folder.root})
+            local.policy = Policy(local.site)
         return Gate(local)
 
     def ask(self, request, **file):

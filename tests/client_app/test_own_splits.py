@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from client_app.gate.site_file import SiteFile
-from client_app.local import RealLocalData
+from client_app.local.real import RealLocalData
 from client_app.store.ledger import Event
 from client_app.store.site_store import SiteStore
 from fedloom.errors import InputError

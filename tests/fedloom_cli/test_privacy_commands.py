@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from client_app.gate.disclosure import WEIGHTS, disclosed
 from fedloom.messages import Report
 from fedloom.privacy.budget import DEFAULT_SAMPLE_RATE, TRAINING, plan_budget
-from fedloom.privacy.disclosure import WEIGHTS, disclosed
 from fedloom.privacy.terms import Terms
 from fedloom_cli.main import main
 from tests.support.in_process import run_job
