@@ -39,7 +39,7 @@ from tasks.models.hub import find_model
 from tasks.registry import columns_of
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts, random_part
-from tasks.synthesis.word_classifier import TextReader
+from tasks.synthesis.word_classifier import WordClassifier
 
 
 @contextmanager
@@ -66,7 +66,7 @@ class Election:
     def __init__(self, output: OutputFolder) -> None:
         self.recipe = recipe = load_recipe(output.recipe)
         self.facts = output.read_summary()["synthetic"]
-        reader, dealt = TextReader(recipe.task), partition_data(recipe, columns_of(recipe))
+        reader, dealt = WordClassifier(recipe), partition_data(recipe, columns_of(recipe))
         rows = dealt.pooled()
         self.judge = Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
         self.real = reader.encode(rows["train"])

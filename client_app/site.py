@@ -22,7 +22,7 @@ from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.units import or_none, rows_and_units
 from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, train
-from client_app.training.memory import measure_room
+from client_app.training.memory import measure_capacity
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.budget import TRAINING
 from fedloom.recipe import Role, TrainSettings
@@ -30,7 +30,7 @@ from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.files import replacing_folder
 from fedloom.tensors import Snapshot, Tensors
 from fedloom.tensors.levels import stacked
-from tasks.base import Example, Reader, Task
+from tasks.base import Example, Task
 from tasks.models.hub import ModelFiles
 from tasks.predictor import save_predictor
 
@@ -77,7 +77,7 @@ class Site:
         if self.role == "weak":
             raise SiteError(Failure.WEAK_SITE)
         task = self._local.task(self._asked)
-        self._require_room(measure_room(task, self._privacy is not None).holds_any_row)
+        self._require_room(measure_capacity(task, self._privacy is not None).holds_any_row)
         if self._privacy:
             require_sound(task)
         return task
@@ -90,7 +90,7 @@ class Site:
     def device(self) -> str:
         return self._local.placement().device
 
-    def rows_for(self, reader: Reader) -> LocalRows:
+    def rows_for(self, reader: Task) -> LocalRows:
         local, asked = self._local, self._asked
         return LocalRows(reader, local, asked, self._account, self.measured, self._min_rows)
 
@@ -178,9 +178,9 @@ class Site:
 
     def _workers(self) -> ParallelWorkers | None:
         if workers := self._local.workers(self.task):
-            workers.assemble()
+            workers.start()
             if self._privacy and not workers.holds_any_row:
-                workers.dismiss()  # so that the next request measures again
+                workers.stop()  # so that the next request measures again
             self._require_room(workers.holds_any_row)
         return workers
 

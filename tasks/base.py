@@ -13,6 +13,7 @@ from torch import nn
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import Precision, Section, SiteRecipe, TaskSettings
 from fedloom.recipe.task_kinds import Ability, TaskKind
+from fedloom.scores import Score
 from fedloom.tensors import Tensors, save_tensors
 from tasks import self_test
 from tasks.columns import Columns as Columns
@@ -57,24 +58,6 @@ class Example(Protocol):
     def language(self) -> str | None: ...
 
 
-class Reader(Protocol):
-    """As much of a task as it takes to measure weights on rows. `Task` describes each part."""
-
-    def encode(self, rows: Sequence[Row]) -> Sequence[Example]: ...
-
-    def dummy_examples(self) -> Sequence[Example]: ...
-
-    def load(self, weights: Tensors, training: bool) -> Tensors: ...
-
-    def losses(self, examples: Sequence[Any]) -> torch.Tensor: ...
-
-    def predictions(self, examples: Sequence[Any]) -> list[tuple[Any, Any]]: ...
-
-    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[float]]: ...
-
-    def pooled_scores(self, examples: Sequence[Any]) -> dict[str, float]: ...
-
-
 class Task(ABC):
     """Only `columns` must be defined, and to train, `build_model` and `loss`.
 
@@ -82,7 +65,7 @@ class Task(ABC):
     """
 
     Settings: ClassVar[type[Section]] = Section  # its own keys of [task]
-    scores: ClassVar[tuple[Any, ...]] = ()  # besides loss; the first is the main one
+    scores: ClassVar[tuple[Score, ...]] = ()  # besides loss; the first is the main one
     offers: ClassVar[tuple[Ability, ...]] = ()  # to methods, besides a model's weights
     labelled: ClassVar[bool] = False  # whether it needs task.labels
     answers: ClassVar[tuple[str, ...]] = ("prediction",)  # the keys that `predict` gives
@@ -124,7 +107,7 @@ class Task(ABC):
         return 1, False
 
     @classmethod
-    def scores_for(cls, settings: Any) -> tuple[Any, ...]:
+    def scores_for(cls, settings: Any) -> tuple[Score, ...]:
         """For scores that depend on the settings, as a bound in the data's own units does."""
         return cls.scores
 
@@ -206,8 +189,12 @@ class Task(ABC):
             return self.build_model().eval()
 
     @cached_property
+    def _tensors(self) -> Tensors:
+        return trainable_tensors(self.network)
+
+    @cached_property
     def _running(self) -> Network:
-        return Network(self.network, trainable_tensors(self.network), self.outputs)
+        return Network(self.network, self._tensors, self.outputs)
 
     # Measuring the loaded weights.
 
@@ -215,6 +202,14 @@ class Task(ABC):
         """One for each example, and independent of the others."""
         outputs = self._running.outputs(examples)
         return self.loss(outputs, targets_of(examples).to(outputs.device))
+
+    def packs(self) -> bool:
+        """Whether a pass now would put its examples in one row, without padding."""
+        return False
+
+    def is_coarse(self) -> bool:
+        """Whether it computes in bfloat16, in which padding shows in a row's third digit."""
+        return False
 
     def fixed_outputs(self, examples: Sequence[Any]) -> torch.Tensor:
         """Without gradients, and on the CPU."""
@@ -287,20 +282,12 @@ class LargeModel(Task):
     """A task whose model may fill a GPU, and which heeds all of its `Placement`."""
 
     @abstractmethod
-    def is_coarse(self) -> bool:
-        """Whether it computes in bfloat16, in which padding shows in a row's third digit."""
-
-    @abstractmethod
     def longest_example(self) -> Example:
         """Made up, so that no real row needs more memory."""
 
     @abstractmethod
     def save_memory(self) -> bool:
         """Trades time for memory from now on. False if it cannot, or may not."""
-
-
-def is_coarse(reader: Reader) -> bool:
-    return isinstance(reader, LargeModel) and reader.is_coarse()
 
 
 def targets_of(examples: Sequence[Prepared]) -> torch.Tensor:

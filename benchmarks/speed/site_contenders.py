@@ -147,7 +147,7 @@ class Fedloom:
 
     def close(self) -> None:
         if self._workers:
-            self._workers.dismiss()
+            self._workers.stop()
 
 
 def site_recipe(model: str, private: bool) -> SiteRecipe:

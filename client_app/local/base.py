@@ -17,7 +17,7 @@ from client_app.training.data_parallel import ParallelWorkers
 from fedloom.messages import Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
-from tasks.base import Placement, Reader, Row, Task
+from tasks.base import Placement, Row, Task
 from tasks.data.splitting.splits import Numbers
 from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model
@@ -53,7 +53,7 @@ class LocalData(ABC):
         self.policy.require_model(name)
         return find_model(name, key=key, folders=self.site.model_folders)
 
-    def examples(self, asked: Instructions, task: Reader) -> Splits:
+    def examples(self, asked: Instructions, task: Task) -> Splits:
         def encode() -> Splits:
             rows, splits = self._rows(asked)
             return {
@@ -63,7 +63,7 @@ class LocalData(ABC):
 
         return CACHE.examples(self._key(asked, task), encode)
 
-    def subgroups(self, asked: Instructions, task: Reader, column: str) -> Splits:
+    def subgroups(self, asked: Instructions, task: Task, column: str) -> Splits:
         """The test rows, by the name under which their value in `column` may leave the site."""
 
         def encode() -> Splits:
@@ -80,14 +80,14 @@ class LocalData(ABC):
     def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
         """A table, and the numbers of the job's rows in it, by split."""
 
-    def _encoded(self, asked: Instructions, task: Reader, rows: Sequence[Row]) -> list[Unit]:
+    def _encoded(self, asked: Instructions, task: Task, rows: Sequence[Row]) -> list[Unit]:
         unit = self.terms(asked).unit_for(asked.recipe)
         if asked.recipe.privacy:
             return encode_units(task, rows, unit)
         group = "group" if columns_of(asked.recipe).has_plain("group") else None
         return encode_rows(task, rows, unit or group)
 
-    def _key(self, asked: Instructions, task: Reader) -> Hashable:
+    def _key(self, asked: Instructions, task: Task) -> Hashable:
         recipe = asked.recipe
         files = self.site.data[recipe.data.name]
         rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))

@@ -34,7 +34,7 @@ class WorkerCache:
             self._examples.clear()
             self._rows = 0
             if self._workers is not None:
-                self._workers.dismiss()
+                self._workers.stop()
             release_memory()
             self._built_for, self._task = wanted, build_task(recipe, placement)
             is_shared = placement.other_devices and isinstance(self._task, LargeModel)

@@ -26,13 +26,13 @@ from fedloom.scores import COMMONEST, LOSS, Score
 from fedloom.scores.job import guess_of, row_values, scores_of
 from fedloom.storage.site_folder import SPLITS
 from fedloom.tensors import Tensors
-from tasks.base import Example, Reader, is_coarse
+from tasks.base import Example, Task
 
 
 class LocalRows:
     def __init__(
         self,
-        reader: Reader,
+        reader: Task,
         local: LocalData,
         asked: Instructions,
         account: Account,
@@ -56,7 +56,7 @@ class LocalRows:
         if not self._privacy:
             return True
         terms = self._account.terms
-        return bool(terms.share_passes) if is_coarse(self._reader) else terms.shares_passes
+        return bool(terms.share_passes) if self._reader.is_coarse() else terms.shares_passes
 
     def has_enough(self, split: str) -> bool:
         return len(set(rows_and_units(self._splits[split])[1])) >= self._min_rows

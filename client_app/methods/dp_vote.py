@@ -20,7 +20,7 @@ from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
 from fedloom.methods.dp_vote import PROFILE, VOTE
 from tasks.synthesis.embedder import KEY, Embedder
-from tasks.synthesis.word_classifier import CodedText, TextReader
+from tasks.synthesis.word_classifier import CodedText, WordClassifier
 
 _CODE = attrgetter("code")
 
@@ -31,7 +31,7 @@ def profile(site: Site, request: Request) -> Answer:
         site.task.dummy_examples()
     if site.recipe.synthesis.votes_as(site.role):
         _embedder(site, request)
-    texts = site.rows_for(TextReader(site.recipe.task))
+    texts = site.rows_for(WordClassifier(site.recipe))
     codes = len(site.recipe.task.labels)
     counts = texts.noisy_tally(PROFILE, lambda rows: _codes(rows)[:, None], codes, 1, _CODE)
     return Answer(upload={"counts": counts}, role=site.role)
@@ -46,7 +46,7 @@ def vote(site: Site, request: Request) -> Answer:
         raise SiteError(Failure.BAD_REQUEST, "a strong site does not vote in this job")
     embedder = _embedder(site, request)
     candidates, codes = request.tensors["vectors"], request.tensors["codes"]
-    texts, picks = site.rows_for(TextReader(site.recipe.task)), site.recipe.synthesis.neighbours
+    texts, picks = site.rows_for(WordClassifier(site.recipe)), site.recipe.synthesis.neighbours
     # Checked without rows, so that a malformed request fails alike whatever the site holds.
     _require_comparable(embedder.embed([]), candidates, codes)
 
@@ -59,7 +59,7 @@ def vote(site: Site, request: Request) -> Answer:
 
 def score(site: Site, request: Request) -> Answer:
     """Scores a classifier that the coordinator has trained on synthetic text."""
-    site.rows_for(TextReader(site.recipe.task)).score(request.tensors)
+    site.rows_for(WordClassifier(site.recipe)).score(request.tensors)
     return Answer()
 
 

@@ -33,7 +33,7 @@ class DpSgd:
     ) -> Iterator[None]:
         """Sets the parameters' gradients once per step. An empty batch gives noise alone.
 
-        With workers too there is one sample and one draw of noise, both in this process.
+        With several devices too there is one sample and one draw of noise, both in this process.
         """
         work = partial(_clipped_sum, self.clip_norm, self.share_passes, micro_batch_tokens)
         deviation = self.release.noise_multiplier * self.clip_norm

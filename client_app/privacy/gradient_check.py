@@ -14,7 +14,7 @@ from client_app.privacy.unit_gradients import UnitGradients
 from fedloom.errors import first_line
 from fedloom.messages import Failure
 from fedloom.tensors import Tensors
-from tasks.base import Task, is_coarse
+from tasks.base import Task
 
 _TOLERANCE = 1e-2  # rounding gives about 1e-5, and a real fault about 1
 _COARSE_TOLERANCE = 0.3  # for bfloat16, whose rounding gave up to 0.06 on SmolLM2-135M
@@ -57,7 +57,7 @@ def check_gradients(task: Task, weights: Tensors, trainable: Collection[str]) ->
             Failure.SELF_TEST,
             "Private training cannot use this model: its gradients are zero or NaN.",
         )
-    tolerance = _COARSE_TOLERANCE if is_coarse(task) else _TOLERANCE
+    tolerance = _COARSE_TOLERANCE if task.is_coarse() else _TOLERANCE
     for name, value in expected.items():
         allowed = tolerance * (value.norm() + 1e-3 * overall)
         if together[name].shape != value.shape or not (together[name] - value).norm() <= allowed:

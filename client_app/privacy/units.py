@@ -10,7 +10,7 @@ import torch
 from client_app.gate.errors import classify
 from client_app.training.memory import in_passes, pass_tokens
 from fedloom.messages import Failure
-from tasks.base import Example, Reader, Row
+from tasks.base import Example, Row, Task
 from tasks.models.batching import micro_batches
 
 Unit = Sequence[Example]  # all rows of one patient, or a single row
@@ -27,7 +27,7 @@ class RowOf(list[Example]):
         self.key = key
 
 
-def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
+def encode_units(task: Task, rows: Sequence[Row], column: str | None) -> list[Unit]:
     """Rows that share a value in `column` are one unit. Without a column, each row is one.
 
     A row that cannot be encoded is left out. The coordinator chooses the prompts, so with an
@@ -47,7 +47,7 @@ def encode_units(task: Reader, rows: Sequence[Row], column: str | None) -> list[
     return [unit for unit in units.values() if unit]
 
 
-def encode_rows(task: Reader, rows: Sequence[Row], column: str | None) -> list[Unit]:
+def encode_rows(task: Task, rows: Sequence[Row], column: str | None) -> list[Unit]:
     """For a job without privacy, in which a row that cannot be encoded is an error.
 
     A row without a value in `column` is a unit by itself.
@@ -83,7 +83,7 @@ def or_none(measure: Callable[..., Result], *arguments: object) -> Result | None
 
 @torch.no_grad()
 def unit_losses(
-    task: Reader, units: Sequence[Unit], micro_batch_tokens: int | None
+    task: Task, units: Sequence[Unit], micro_batch_tokens: int | None
 ) -> list[torch.Tensor]:
     """The loaded weights' loss on each unit's rows, finite or not."""
 

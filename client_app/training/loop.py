@@ -16,12 +16,12 @@ from client_app.gate.errors import SiteError
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.training.data_parallel import ParallelWorkers, deal_evenly
 from client_app.training.gradients import Sum, load_for_training, loss_gradient
-from client_app.training.memory import in_passes, measure_room, plan_passes
+from client_app.training.memory import in_passes, measure_capacity, plan_passes
 from fedloom.messages import Failure
 from fedloom.recipe import TrainSettings
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors, is_statistic
-from tasks.base import Example, Reader, Task
+from tasks.base import Example, Task
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def train(
 ) -> Fit:
     """One step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
     names, is_plain = [n for n in trainable if not is_statistic(n)], not isinstance(batches, DpSgd)
-    measure_room(task, is_private=not is_plain)
+    measure_capacity(task, is_private=not is_plain)
     parameters, trained = load_for_training(task, weights, names, training=is_plain)
     workers = None if rule.losses else workers  # a method's own loss exists in this process only
     if workers is not None:
@@ -140,7 +140,7 @@ def train(
 
 @torch.no_grad()
 def measure_losses(
-    task: Reader, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int | None
+    task: Task, weights: Tensors, examples: Sequence[Example], micro_batch_tokens: int | None
 ) -> list[float]:
     task.load(weights, training=False)
     losses: dict[int, float] = {}

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS
-from tasks.base import Example, LargeModel, Reader, Task
+from tasks.base import Example, LargeModel, Task
 from tasks.models import devices
-from tasks.models.batching import packs, passes_for
+from tasks.models.batching import micro_batches, packed_batches
 
 Result = TypeVar("Result")
 
@@ -25,34 +25,37 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     tokens: int | None = None  # that a pass may have; None if unknown
     holds_any_row: bool = True
 
 
-_rooms: WeakKeyDictionary[Reader, Room] = WeakKeyDictionary()
+_capacities: WeakKeyDictionary[Task, Capacity] = WeakKeyDictionary()
 
 
-def measure_room(task: Task, is_private: bool = False) -> Room:
+def measure_capacity(task: Task, is_private: bool = False) -> Capacity:
     """Trains on a made-up row of the greatest length, once for each model on a GPU.
 
     No real row is involved, so what follows from this tells nothing of a site's data. It
     overwrites the trainable weights.
     """
     # A private job is refused for lack of room, and the memory may have been freed since.
-    if task not in _rooms or (is_private and not _rooms[task].holds_any_row):
-        _rooms[task] = _measure(task, is_private) if isinstance(task, LargeModel) else Room()
-    return _rooms[task]
+    if task not in _capacities or (is_private and not _capacities[task].holds_any_row):
+        _capacities[task] = (
+            _measure(task, is_private) if isinstance(task, LargeModel) else Capacity()
+        )
+    return _capacities[task]
 
 
-def pass_tokens(reader: Reader, wanted: int | None) -> int:
+def pass_tokens(task: Task, wanted: int | None) -> int:
     """`wanted` is the recipe's limit, if it sets one."""
-    limits = [limit for limit in (wanted, _rooms.get(reader, Room()).tokens) if limit]
-    return min(limits, default=_PACKED_TOKENS if packs(reader) else DEFAULT_MICRO_BATCH_TOKENS)
+    limits = [limit for limit in (wanted, _capacities.get(task, Capacity()).tokens) if limit]
+    return min(limits, default=_PACKED_TOKENS if task.packs() else DEFAULT_MICRO_BATCH_TOKENS)
 
 
-def plan_passes(reader: Reader, examples: Sequence[Example], wanted: int | None) -> list[list[int]]:
-    return passes_for(reader, examples, pass_tokens(reader, wanted))
+def plan_passes(task: Task, examples: Sequence[Example], wanted: int | None) -> list[list[int]]:
+    cut = packed_batches if task.packs() else micro_batches
+    return cut([example.length for example in examples], pass_tokens(task, wanted))
 
 
 def in_passes(
@@ -80,19 +83,19 @@ def in_passes(
         waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
 
 
-def _measure(task: LargeModel, is_private: bool) -> Room:
+def _measure(task: LargeModel, is_private: bool) -> Capacity:
     if (limit := devices.claim_memory(task.placement.device)) is None:
-        return Room()
+        return Capacity()
     use = _use_by_longest_row(task, limit, is_private)
     if use is None and task.save_memory():
         _log.info("Gradient checkpointing is on, as the longest row does not fit without it.")
         use = _use_by_longest_row(task, limit, is_private)
     if use is None:
-        return Room(holds_any_row=False)
+        return Capacity(holds_any_row=False)
     before, peak = use
     rows = max(int(_USABLE_SHARE * (limit - before) / max(peak - before, 1)), 1)
     rows = 2 ** (rows.bit_length() - 1)  # so that a little more or less memory changes nothing
-    return Room(min(rows * task.longest_example().length, _MOST_TOKENS))
+    return Capacity(min(rows * task.longest_example().length, _MOST_TOKENS))
 
 
 def _use_by_longest_row(task: LargeModel, limit: int, is_private: bool) -> tuple[int, int] | None:

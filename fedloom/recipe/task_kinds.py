@@ -36,14 +36,6 @@ class TaskKind:
     uses_lora: bool = False  # on a pretrained model
     why_not_private: str | None = None
 
-    @property
-    def counts_tokens(self) -> bool:
-        return "responses" in self.offers or "codes" in self.offers
-
-    @property
-    def classifies(self) -> bool:
-        return self.labelled and not self.counts_tokens
-
 
 _causal = partial(TaskKind, keys=("lora.site_ranks",), uses_lora=True)
 _classifier = partial(

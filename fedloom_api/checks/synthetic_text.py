@@ -20,7 +20,7 @@ from tasks.data.reading import read_rows
 from tasks.models.devices import place
 from tasks.registry import columns_of
 from tasks.synthesis.evaluation import Judge
-from tasks.synthesis.word_classifier import TextReader
+from tasks.synthesis.word_classifier import WordClassifier
 
 
 def evaluate(folder: Path, kit: Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def evaluate(folder: Path, kit: Path | None, overrides: Sequence[str] = ()) -> d
     overridden = {override.partition("=")[0].strip() for override in overrides}
     judge = _judge(recipe, output, kit, overridden)
     columns = columns_of(recipe).read_from(recipe.data.columns)
-    reader = TextReader(recipe.task)
+    reader = WordClassifier(recipe)
     synthetic, pool = (
         reader.encode(read_rows(str(path), columns).to_list())
         for path in (output.synthetic, output.pool)

@@ -17,7 +17,6 @@ from tasks.classification.model_card import write_model_card
 from tasks.data.labels import Labels
 from tasks.models.adapters import AdaptedModel
 from tasks.models.mixture import is_mixture
-from tasks.models.network import Network
 from tasks.models.pretrained import Pretrained, quietly
 from tasks.models.serving import add_adapter
 
@@ -84,10 +83,6 @@ class AdaptedClassifier(Classifier):
     @cached_property
     def _tensors(self) -> Tensors:
         return dict(sorted((self._adapted.factors | self._adapted.head).items()))
-
-    @cached_property
-    def _running(self) -> Network:
-        return Network(self.network, self._tensors, self.outputs, len(self.labels))
 
 
 def with_label_names(model: Any, labels: Labels) -> Any:

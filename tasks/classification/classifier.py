@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedloom.recipe.task_kinds import Ability
-from fedloom.scores import ACCURACY
+from fedloom.scores import ACCURACY, Score
 from tasks.base import Columns, Row, Task, targets_of
-from tasks.classification.scores import hits, pooled
+from tasks.classification.scores import hits, label_pairs, pooled
 from tasks.data.labels import Labels
 from tasks.models.examples import Prepared, in_blocks
-from tasks.models.network import Model, Network, trainable_tensors
+from tasks.models.network import Network
 
 
 class Classifier(Task):
@@ -25,7 +25,7 @@ class Classifier(Task):
     images: ClassVar[tuple[str, ...]] = ()  # those of them that hold an image file's bytes
     numbers: ClassVar[tuple[str, ...]] = ()  # and those that must hold a number
 
-    scores: ClassVar[tuple[Any, ...]] = (ACCURACY,)
+    scores: ClassVar[tuple[Score, ...]] = (ACCURACY,)
     offers: ClassVar[tuple[Ability, ...]] = ("levels", "head")
     labelled = True
     answers = ("prediction", "probability", "probabilities")
@@ -36,9 +36,6 @@ class Classifier(Task):
 
     @abstractmethod
     def prepare(self, row: Row) -> Any: ...
-
-    def logits(self, network: Model, inputs: list[Any]) -> torch.Tensor:
-        return super().outputs(network, inputs)
 
     @cached_property
     def labels(self) -> Labels:
@@ -51,9 +48,6 @@ class Classifier(Task):
 
     def build_model(self) -> nn.Module:
         return self.build(len(self.labels))
-
-    def outputs(self, model: Model, inputs: list[Any]) -> torch.Tensor:
-        return self.logits(model, inputs)
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return cross_entropy(outputs, targets, reduction="none")
@@ -92,13 +86,4 @@ class Classifier(Task):
 
     @cached_property
     def _running(self) -> Network:
-        tensors = trainable_tensors(self.network)
-        return Network(self.network, tensors, self.outputs, len(self.labels))
-
-
-def label_pairs(
-    labels: Labels, logits: torch.Tensor, numbers: torch.Tensor
-) -> list[tuple[Any, Any]]:
-    """For each example, each label's probability and its own label."""
-    pairs = zip(logits.softmax(dim=1).tolist(), numbers.tolist(), strict=True)
-    return [(labels.merged(chances), labels.name(number)) for chances, number in pairs]
+        return Network(self.network, self._tensors, self.outputs, len(self.labels))

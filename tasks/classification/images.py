@@ -33,7 +33,7 @@ class FromScratch(Classifier):
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
         return max(1, (self.recipe.task.image_size // 32) ** 2), False
 
-    def logits(self, network: Model, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def outputs(self, model: Model, inputs: list[torch.Tensor]) -> torch.Tensor:
         pixels = torch.stack(inputs).to(self.placement.device)  # kept as bytes, to save memory
-        found: torch.Tensor = network(pixels / 64 - 2)
+        found: torch.Tensor = model(pixels / 64 - 2)
         return found

@@ -37,9 +37,9 @@ class WithLora(AdaptedClassifier):
     def extent(self, prepared: bytes) -> tuple[int, bool]:
         return _TOKENS_PER_IMAGE, False
 
-    def logits(self, network: Model, inputs: list[bytes]) -> torch.Tensor:
+    def outputs(self, model: Model, inputs: list[bytes]) -> torch.Tensor:
         pixels = _pixels(self.pretrained, inputs).to(self.placement.device)
-        found: torch.Tensor = network(pixel_values=pixels).logits
+        found: torch.Tensor = model(pixel_values=pixels).logits
         return found
 
     def lines_for_inputs(self) -> str:

@@ -1,8 +1,11 @@
 """How well logits predict labels."""
 
+from typing import Any
+
 import torch
 
 from fedloom.scores import TOP_SHARE
+from tasks.data.labels import Labels
 
 
 def hits(logits: torch.Tensor, labels: torch.Tensor) -> list[float]:
@@ -20,3 +23,11 @@ def macro_f1(logits: torch.Tensor, labels: torch.Tensor) -> float:
 def pooled(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
     top_share = int(logits.argmax(dim=1).bincount().max()) / len(labels)
     return {"macro_f1": macro_f1(logits, labels), TOP_SHARE: top_share}
+
+
+def label_pairs(
+    labels: Labels, logits: torch.Tensor, numbers: torch.Tensor
+) -> list[tuple[Any, Any]]:
+    """For each example, each label's probability and its own label."""
+    pairs = zip(logits.softmax(dim=1).tolist(), numbers.tolist(), strict=True)
+    return [(labels.merged(chances), labels.name(number)) for chances, number in pairs]

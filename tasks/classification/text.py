@@ -46,11 +46,11 @@ class TextClassification(AdaptedClassifier):
     def extent(self, prepared: Tokens) -> tuple[int, bool]:
         return len(prepared[0]), prepared[1]
 
-    def logits(self, network: Model, inputs: list[Tokens]) -> torch.Tensor:
+    def outputs(self, model: Model, inputs: list[Tokens]) -> torch.Tensor:
         rows, device = [tokens for tokens, _ in inputs], self.placement.device
         padded = pad_sequence(rows, True, self.pretrained.tokenizer.pad_token_id)
         mask = pad_sequence([torch.ones_like(tokens) for tokens in rows], True)
-        found: torch.Tensor = network(
+        found: torch.Tensor = model(
             input_ids=padded.to(device), attention_mask=mask.to(device)
         ).logits
         return found

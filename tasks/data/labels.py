@@ -33,6 +33,7 @@ class Labels:
         given = settings.label_set
         firsts = [self._numbers.setdefault(label_key(one), n) for n, one in enumerate(given)]
         self.values: list[Label] = [given[first] for first in firsts]
+        self.names = [", ".join(label) for label in self.values]
         self._has_warned = False
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class Labels:
             raise InputError(f"task.labels: a classifier needs two or more, not {count}.")
 
     def name(self, number: int) -> str:
-        return ", ".join(self.values[number])
+        return self.names[number]
 
     def cells(self, number: int) -> dict[str, str]:
         return dict(zip(self.columns, self.values[number], strict=True))

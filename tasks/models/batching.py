@@ -1,34 +1,13 @@
 """Cuts a batch into micro-batches, with as little padding as the task allows."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
-
-if TYPE_CHECKING:  # the base itself cuts batches
-    from tasks.base import Example, Reader
 
 _MAX_PADDING_SHARE = 0.2
 
 
-@runtime_checkable
-class Packing(Protocol):
-    def packs(self) -> bool:
-        """Whether a pass now would put its examples in one row, without padding."""
-
-
-def packs(reader: Reader) -> bool:
-    return isinstance(reader, Packing) and reader.packs()
-
-
-def passes_for(reader: Reader, examples: Sequence[Example], max_tokens: int) -> list[list[int]]:
-    """Indices into `examples`. Only a lone example may exceed `max_tokens`."""
-    lengths = [example.length for example in examples]
-    return (packed_batches if packs(reader) else micro_batches)(lengths, max_tokens)
-
-
 def micro_batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
-    """Of like length, longest first."""
+    """Indices of like length, longest first. Only a lone one may exceed `max_tokens`."""
     batches: list[list[int]] = []
     real = 0
     for index in _longest_first(lengths):
@@ -45,16 +24,21 @@ def micro_batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
 
 def packed_batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     """Few, and of like size: a small last one would read all the weights for little work."""
-    batches: list[list[int]] = [[] for _ in range(-(-sum(lengths) // max_tokens))]
-    sizes = [0] * len(batches)
+    return list(filter(None, even_shares(lengths, -(-sum(lengths) // max_tokens), max_tokens)))
+
+
+def even_shares(lengths: Sequence[int], count: int, limit: float = math.inf) -> list[list[int]]:
+    """The longest first, each to the share that holds least, or to a new one past `limit`."""
+    batches: list[list[int]] = [[] for _ in range(count)]
+    sizes = [0] * count
     for index in _longest_first(lengths):
-        if not sizes or 0 < min(sizes) > max_tokens - lengths[index]:
+        if not sizes or 0 < min(sizes) > limit - lengths[index]:
             batches.append([])
             sizes.append(0)
         smallest = sizes.index(min(sizes))
         batches[smallest].append(index)
         sizes[smallest] += lengths[index]
-    return [batch for batch in batches if batch]
+    return batches
 
 
 def _longest_first(lengths: Sequence[int]) -> list[int]:

@@ -18,7 +18,7 @@ from tasks.synthesis.copies import Records
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.entities import Tagger, entity_f1
 from tasks.synthesis.transformer_classifier import transformer_logits
-from tasks.synthesis.word_classifier import CodedText, TextReader, learn, logits_of
+from tasks.synthesis.word_classifier import CodedText, WordClassifier, learn, logits_of
 
 Texts = Sequence[CodedText]
 Scores = dict[str, float | None]
@@ -39,7 +39,7 @@ class Judge:
     def of_rows(
         cls, recipe: SiteRecipe, train: Sequence[Row], test: Sequence[Row], placement: Placement
     ) -> Self:
-        reader = TextReader(recipe.task)
+        reader = WordClassifier(recipe)
         return cls(recipe, reader.encode(train), reader.encode(test), placement)
 
     def compare(self, synthetic: Texts, pool: Texts) -> dict[str, Scores]:

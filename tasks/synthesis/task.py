@@ -28,7 +28,7 @@ _BATCH_ROWS, _BATCH_TOKENS = 256, 2**14
 class TextGenerationTask(CausalTask):
     @cached_property
     def columns(self) -> Columns:
-        return Columns.labelled("text", self.recipe.task.label_columns)
+        return Columns.of(["text"], labels=self._labels.columns)
 
     @property
     def input_columns(self) -> Columns:
@@ -88,7 +88,7 @@ class TextGenerationTask(CausalTask):
 
     def _code(self, *parts: str) -> int:
         """Of a label's cells, or of its whole name."""
-        name, names = ", ".join(parts), [*map(self._labels.name, range(len(self._labels)))]
+        name, names = ", ".join(parts), self._labels.names
         if (found := names.index(name) if name in names else self._labels.find(parts)) is None:
             raise InputError(f"The model knows no label {name!r}. {suggestion(name, names)}")
         return found

@@ -7,6 +7,7 @@ site's rows with it needs no pretrained model and no training there.
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,9 @@ from sklearn.preprocessing import normalize
 from torch.nn.functional import cross_entropy
 
 from fedloom.errors import InputError
-from fedloom.recipe import TaskSettings
 from fedloom.tensors import Layout, Tensors, find_defect
-from tasks.base import Row
-from tasks.classification.classifier import label_pairs
-from tasks.classification.scores import hits, macro_f1
+from tasks.base import Columns, Row, Task
+from tasks.classification.scores import hits, label_pairs, macro_f1
 from tasks.data.labels import Labels
 from tasks.data.words import words_of
 
@@ -64,12 +63,18 @@ def logits_of(classifier: Tensors, texts: Sequence[CodedText]) -> torch.Tensor:
     return _tensor(features @ classifier["weight"].numpy().T) + classifier["bias"]
 
 
-class TextReader:
-    """Reads rows as texts with their codes, and scores a word classifier on them."""
+class WordClassifier(Task):
+    """Reads rows as texts with their codes, and scores what `learn` has made on them."""
 
-    def __init__(self, settings: TaskSettings) -> None:
-        self.labels = Labels(settings)
-        self._classifier: Tensors = {}
+    _classifier: Tensors
+
+    @cached_property
+    def labels(self) -> Labels:
+        return Labels(self.recipe.task)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns.of(["text"], labels=self.labels.columns)
 
     def encode(self, rows: Sequence[Row]) -> list[CodedText]:
         return [CodedText(row["text"], code) for row, code in self.labels.known(rows)]

@@ -15,7 +15,7 @@ from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from client_app.local.cache import CACHE
 from client_app.privacy import dp_sgd
-from client_app.training import data_parallel as crew_module
+from client_app.training import data_parallel
 from client_app.training.data_parallel import ParallelWorkers, deal_evenly
 from client_app.training.loop import StepRule
 from fedloom.messages import Failure, Instructions, Request, wire
@@ -35,7 +35,7 @@ def pair(request, recipe):
     placement = Placement(request.param[0], other_devices=request.param[1:])
     workers = ParallelWorkers(settings, placement)
     yield build_task(settings, placement), settings, workers
-    workers.dismiss()
+    workers.stop()
 
 
 def test_two_processes_equal_one(pair):
@@ -77,10 +77,10 @@ def test_two_processes_equal_one(pair):
 @pytest.mark.thorough
 def test_a_silent_helper_is_given_up_and_replaced(pair, monkeypatch):
     task, settings, workers = pair
-    workers.assemble()
+    workers.start()
     helper = workers.helpers[0].process
     with monkeypatch.context() as patch:
-        patch.setattr(crew_module, "_PATIENCE_SECONDS", 1)
+        patch.setattr(data_parallel, "_PATIENCE_SECONDS", 1)
         helper.send_signal(signal.SIGSTOP)
         with pytest.raises(SiteError, match="gave no answer in 1 s"):
             update(task, settings, plain_steps, workers=workers)
@@ -89,7 +89,7 @@ def test_a_silent_helper_is_given_up_and_replaced(pair, monkeypatch):
     assert distance(again, update(task, settings, plain_steps)) < 1e-4
 
     helper = workers.helpers[0]
-    helper.line.close()  # as when the leader dies
+    helper.connection.close()  # as when the leader dies
     assert helper.process.wait(60) == 0
 
 
@@ -131,12 +131,12 @@ def test_a_site_with_two_devices_answers_as_with_one(kits, recipe, model, device
     assert ledger() == before
     assert ask("private", list(devices), *PRIVATE).report.state == "done"
     assert sum(event.steps for event in ledger() if event.sample_rate < 1) == 2
-    CACHE._workers.dismiss()
+    CACHE._workers.stop()
 
 
 @given(st.lists(st.integers(1, 50)), st.integers(1, 5))
-def test_even_shares_hold_every_row_once(sizes, hands):
-    shares = deal_evenly(range(len(sizes)), sizes, hands)
+def test_even_shares_hold_every_row_once(sizes, devices):
+    shares = deal_evenly(range(len(sizes)), sizes, devices)
     assert sorted(row for share in shares for row in share) == list(range(len(sizes)))
     loads = [sum(sizes[row] for row in share) for share in shares]
     assert max(loads) - min(loads) <= max(sizes, default=0)

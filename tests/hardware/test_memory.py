@@ -12,7 +12,7 @@ from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import unit_losses
 from client_app.training import memory
 from client_app.training.loop import measure_losses
-from client_app.training.memory import in_passes, measure_room, pass_tokens
+from client_app.training.memory import in_passes, measure_capacity, pass_tokens
 from fedloom.errors import JobError
 from tasks.base import Placement
 from tasks.models import devices
@@ -152,12 +152,12 @@ def test_a_batch_with_statistics_of_its_own_is_not_halved():
 
 def test_passes_are_sized_to_the_memory_and_never_beyond_the_recipes_limit(recipe, pretend_gpu):
     on_cpu, task = build_task(recipe()), build_task(recipe())
-    measure_room(on_cpu)
+    measure_capacity(on_cpu)
     for is_plain, default in ((True, 768), (False, 320)):
         on_cpu.load(on_cpu.initial_weights(0), training=is_plain)
         assert (pass_tokens(on_cpu, None), pass_tokens(on_cpu, 5000)) == (default, 5000)
     pretend_gpu(7 * bytes_of_longest_row(on_cpu))  # room for five rows and a half
-    measure_room(task)
+    measure_capacity(task)
     assert [pass_tokens(task, wish) for wish in (None, 5000, 100)] == [4 * 256, 4 * 256, 100]
 
 
@@ -165,15 +165,15 @@ def test_passes_are_sized_to_the_memory_and_never_beyond_the_recipes_limit(recip
 def test_checkpointing_starts_if_the_longest_row_needs_it(recipe, pretend_gpu, wish, expected):
     pretend_gpu(bytes_of_longest_row(build_task(recipe())))
     task = build_task(recipe(), Placement(gradient_checkpointing=wish))
-    assert measure_room(task).holds_any_row == expected
+    assert measure_capacity(task).holds_any_row == expected
 
 
 def test_a_private_job_finds_memory_that_has_been_freed(recipe, pretend_gpu):
     task = build_task(recipe())
     pretend_gpu(1000)
-    assert not measure_room(task, is_private=True).holds_any_row
+    assert not measure_capacity(task, is_private=True).holds_any_row
     pretend_gpu(10**9)
-    assert measure_room(task, is_private=True).holds_any_row
+    assert measure_capacity(task, is_private=True).holds_any_row
 
 
 def test_without_room_for_the_longest_row_only_a_private_job_is_refused(
@@ -191,7 +191,7 @@ def test_a_real_gpu_that_runs_out_of_memory_recovers(recipe, monkeypatch):
     settings = recipe(*SGD, "train.micro_batch_tokens=10000")
     task = build_task(settings, Placement("cuda:0"))
     expected, losses = update(task, settings, private_steps), task.losses
-    assert measure_room(task).tokens == memory._MOST_TOKENS
+    assert measure_capacity(task).tokens == memory._MOST_TOKENS
 
     def greedy(rows):
         torch.empty(len(rows) * devices.total_bytes("cuda:0") // 3, dtype=torch.uint8, device=0)

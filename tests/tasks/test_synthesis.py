@@ -23,7 +23,7 @@ from tasks.synthesis.copies import Records
 from tasks.synthesis.entities import Tagger, entity_f1, spans
 from tasks.synthesis.evaluation import Judge, code_distance
 from tasks.synthesis.sampling import draw, sample
-from tasks.synthesis.word_classifier import CodedText, TextReader, learn, logits_of
+from tasks.synthesis.word_classifier import CodedText, WordClassifier, learn, logits_of
 from tests.support import labelled, tiny
 from tests.support.privacy import moved_weights
 
@@ -90,7 +90,7 @@ def test_the_word_classifier_is_scikit_learns_pipeline(codes):
 def test_the_judges_tell_like_text_from_unlike(recipes, monkeypatch):
     monkeypatch.setattr(transformer_classifier, "_LEARNING_RATE", 0.01)  # it is not pretrained
     recipe = recipes("text-generation", LABELS, f"eval.classifier={recipes.encoder}")
-    rows = TextReader(recipe.task).encode(labelled.texts(80))
+    rows = WordClassifier(recipe).encode(labelled.texts(80))
     judge, digits = Judge(recipe, rows[:80], rows[80:160]), random.Random(0)
     like = judge.scores(rows[160:])
     unlike = judge.scores([CodedText(str(digits.random()), 0) for _ in range(80)])
@@ -147,7 +147,7 @@ def test_a_word_is_tagged_by_its_first_token(tmp_path):
     ],
 )
 def test_a_classifier_that_could_fail_on_some_rows_only_is_refused_for_all(recipes, change):
-    reader = TextReader(recipes("text-generation", LABELS).task)
+    reader = WordClassifier(recipes("text-generation", LABELS))
     reader.load(sound := learn([CodedText("a", 0), CodedText("b", 1)], 3), training=False)
     with pytest.raises(InputError, match="cannot be used"):
         reader.load(sound | change, training=False)
