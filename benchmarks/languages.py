@@ -20,7 +20,7 @@ from client_app.training.loop import measure_losses
 from fedloom.recipe import Hardware
 from fedloom.recipe.loading import load_recipe
 from server_app.outputs.folder import OutputFolder
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.models.devices import place
 from tasks.predictor import DESCRIPTION, load_predictor
 from tasks.registry import columns_of

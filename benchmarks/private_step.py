@@ -27,7 +27,7 @@ from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.runtime.allocator import keep_freed_memory
 from fedloom.tensors.lora import trained_part
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.registry import build_task, columns_of
 
 

@@ -20,7 +20,7 @@ from client_app.training.loop import measure_losses
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.tensors import Tensors
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.registry import build_task, columns_of
 
 

@@ -21,7 +21,7 @@ from pyarrow import parquet
 
 from fedloom.recipe import Recipe
 from tasks.base import Columns
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.data.splitting.federated import partition_data
 
 COLUMNS = Columns.labelled("text", ["label"])

@@ -33,7 +33,7 @@ from server_app.outputs.folder import OutputFolder
 from server_app.rounds.progress import print_event
 from strategies import voting
 from tasks.base import Placement
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.data.splitting.federated import partition_data
 from tasks.models.hub import find_model
 from tasks.registry import columns_of

@@ -86,14 +86,12 @@ def _note_people(site: SiteFile, store: SiteStore, name: str, columns: Columns) 
 def _people(site: SiteFile, files: DataSet, columns: Columns) -> People:
     units = [name for name in _id_columns(site, files) if name not in columns.labels]
     columns = replace(columns, optional=(*columns.optional, *sorted({*units} - {*columns.names})))
-    given = read_splits(files, columns, warn=lambda note: None)
-    parts = [part for part in (given.train, given.validation, given.test) if part is not None]
-    ids = [name_key(cell) for part in parts for name in units for cell in part[name][:]]
+    rows = read_splits(files, columns, warn=lambda note: None).rows
+    ids = [name_key(cell) for name in units for cell in rows[name][:]]
     if files.path.is_file():  # another task reads other columns of the same file
         with files.path.open("rb") as file:
             ids.append(hashlib.file_digest(file, "sha256").hexdigest())
-    rows = (json.dumps(row) for part in parts for row in contents(part, columns))
-    return People.of(filter(None, ids), rows)
+    return People.of(filter(None, ids), map(json.dumps, contents(rows, columns)))
 
 
 def _id_columns(site: SiteFile, files: DataSet) -> Sequence[str]:

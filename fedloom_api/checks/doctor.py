@@ -192,16 +192,14 @@ def _data(name: str, files: DataSet, site: SiteFile) -> Iterator[Finding]:
     notes: list[str] = []
     try:
         columns, kinds = likely_columns(files, site)
-        given = read_splits(files, columns, warn=notes.append)
+        rows = read_splits(files, columns, warn=notes.append).rows
     except FedloomError as error:
         yield _failure("data", error)
         return
-    parts = [part for part in (given.train, given.validation, given.test) if part is not None]
-    labels = [label for rows in parts for label in row_labels(rows, columns)]
-    languages = (tag for rows in parts for tag in row_languages(rows, columns) if tag)
+    labels, languages = row_labels(rows, columns), filter(None, row_languages(rows, columns))
     names = Counter(map(", ".join, labels) if labels else languages)
     named = "; ".join(name for name, _ in names.most_common(8))
-    text = f"{name}: {sum(map(len, parts)):,} rows for {' or '.join(kinds)}"
+    text = f"{name}: {len(rows):,} rows for {' or '.join(kinds)}"
     yield Finding("data", "ok", text + (f" ({named})." if named else "."))
     yield from (Finding("data", "warning", note) for note in notes)
 

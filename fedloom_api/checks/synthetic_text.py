@@ -16,7 +16,7 @@ from server_app.federation.simulated_sites import partition_rows
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.checkpoint import Checkpoint
 from server_app.rounds.resume import Identity
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.models.devices import place
 from tasks.registry import columns_of
 from tasks.synthesis.evaluation import Judge

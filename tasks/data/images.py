@@ -10,12 +10,13 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from fedloom.errors import first_line
-from tasks.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
+
+MAX_PIXELS = 100_000_000
+MAX_IMAGE_BYTES = 500_000_000
 
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _ON_ITS_SIDE = (5, 6, 7, 8)
-_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Scale it down."
 _NEEDS_DECODING = (b"iCCP", b"iTXt", b"zTXt", b"acTL")  # in a PNG: packed metadata, or frames
 
 # Editors keep an image's history in it, and that can pass Pillow's 1 MB.
@@ -76,7 +77,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise ValueError(_TOO_LARGE) from None
+        raise ValueError(f"has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise ValueError(f"is not a file of a known format ({', '.join(_FORMATS)}).") from None
     except MemoryError:

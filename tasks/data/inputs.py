@@ -10,9 +10,9 @@ from typing import Any
 from fedloom.errors import InputError
 from tasks.columns import Columns
 from tasks.data.folders.parts import Part
+from tasks.data.reading import checked_row, records_of
 from tasks.data.rows.cells import Number, Unusable, is_filled
 from tasks.data.rows.problems import BlankError
-from tasks.data.rows.records import checked_row, records_of
 from tasks.data.rows.schema import Schema
 
 _log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def read_inputs(
     inputs, headers = [], dict[str, Any]()
     for place, record in records_of(Part(source), schema, notes):
         try:
-            row = checked_row(record, schema, folder, [])
+            row = checked_row(record, schema, folder)
         except BlankError:
             row = None
         except ValueError as error:

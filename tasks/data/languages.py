@@ -1,10 +1,12 @@
 """Language tags."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from babel import Locale
 
 from tasks.data.labels import name_key
+
+_ENGLISH = Locale("en")
 
 
 @lru_cache(maxsize=1024)
@@ -18,11 +20,5 @@ def normalise_language(tag: str) -> str:
 def is_registered_language(tag: str) -> bool:
     """Whether Unicode CLDR knows the language, and its script and region if it has them."""
     language, *subtags = tag.split("-")
-    names = _english()
-    known = (part in names.scripts or part in names.territories for part in subtags)
-    return language in names.languages and len(subtags) <= 2 and all(known)
-
-
-@cache
-def _english() -> Locale:
-    return Locale("en")
+    known = (part in _ENGLISH.scripts or part in _ENGLISH.territories for part in subtags)
+    return language in _ENGLISH.languages and len(subtags) <= 2 and all(known)

@@ -1,10 +1,7 @@
-"""Reads one source into a `datasets.Dataset` of text and image columns, checking every row."""
+"""Reads one file, image folder or named data set into a table, checking every row."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,93 +11,86 @@ from datasets import Dataset
 
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Label
+from fedloom.recipe.loading import BUILT_IN_DATA
 from tasks.columns import Columns
+from tasks.data.built_in.cldr import cldr_rows
+from tasks.data.built_in.digits import digit_rows
+from tasks.data.built_in.icd10 import icd10_rows
+from tasks.data.folders.image_folders import image_records
+from tasks.data.folders.listing import is_image_file
 from tasks.data.folders.parts import Part
 from tasks.data.folders.split_names import splits_in
-from tasks.data.rows.conversations import EARLIER_TURNS
-from tasks.data.rows.problems import AmbiguityError, NoColumnError, ReadLog, how_to_ignore
-from tasks.data.rows.records import checked_row, records_of
+from tasks.data.formats.files import file_records, hub_records, is_saved_data_set
+from tasks.data.languages import normalise_language
+from tasks.data.rows import cells, conversations
+from tasks.data.rows.conversations import EARLIER_TURNS, LOST_TURNS, REASONING
+from tasks.data.rows.problems import AmbiguityError, BlankError, ReadLog, how_to_ignore
 from tasks.data.rows.schema import Records, Schema, column_key
-from tasks.data.rows.turns import REASONING
 
+_BUILT_IN = {"builtin:cldr": cldr_rows, "builtin:digits": digit_rows, "builtin:icd10": icd10_rows}
 _BATCH_ROWS = 5000  # held as Python objects, which take several times the room
 _SLIP_LIKENESS = 0.8
 
-_log = logging.getLogger(__name__)
+
+def read_part(part: Part, schema: Schema, log: ReadLog) -> pa.Table:
+    """The rows that can be used, with "" for an absent value. `log` hears of the others."""
+    arrow_schema = pa.schema(
+        (name, pa.large_binary() if name in schema.columns.images else pa.large_string())
+        for name in dict.fromkeys((*schema.columns.names, EARLIER_TURNS, REASONING))
+    )
+    rows = _usable_rows(part, schema, log)
+    batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+    return pa.Table.from_batches(
+        (pa.RecordBatch.from_pylist(batch, arrow_schema) for batch in batches), arrow_schema
+    )
 
 
-def read_rows(
-    source: str,
-    columns: Columns,
-    hub_split: str = "train",
-    warn: Callable[[str], None] | None = None,
-    encoding: str | None = None,
-    skip_bad_rows: bool = False,
-) -> Dataset:
-    """`source` is an absolute path, a built-in name or a hub name. Absent values become ""."""
-    findings = ReadLog(goes_on=skip_bad_rows)
-    table = read_part(Part(source, hub_split), Schema(columns, encoding), findings)
-    require_rows(source, table, findings)
-    for warning in findings.warnings():
-        (warn or _log.warning)(warning)
-    return as_dataset(table)
+def records_of(part: Part, schema: Schema, notes: list[str]) -> Records:
+    source, path = part.source, Path(part.source)
+    if source.startswith(BUILT_IN_DATA):
+        if source not in _BUILT_IN:
+            raise InputError(f"There is no data set {source}. {suggestion(source, _BUILT_IN)}")
+        return ((f"row {n}", row) for n, row in enumerate(_BUILT_IN[source](), start=1))
+    if not path.is_absolute():
+        return hub_records(source, part.split)
+    is_folder = path.is_dir() and not is_saved_data_set(path)
+    if schema.columns.images and (is_folder or is_image_file(path)):
+        return image_records(path, part.within, schema, notes)
+    return file_records(path, schema, notes)
 
 
-def read_part(part: Part, schema: Schema, findings: ReadLog) -> pa.Table:
-    """The rows that can be used. `findings` hears of the others."""
-    source, folder = part.name, Path(part.source).parent
-    headers: dict[str, str | None] = {}
-    notes: list[str] = []
-    counts, first_places = Counter[str](), dict[str, str]()  # of what rows had passed over
-
-    def usable() -> Iterator[dict[str, Any]]:
-        has_rows = False
-        for place, record in _of_one_split(records_of(part, schema, notes), part, schema):
-            if isinstance(record, dict) and not record.keys() <= headers.keys():
-                sources = schema.sources(record).items()
-                read_as = {claim: name for name, claims in sources for claim in claims}
-                headers.update({header: read_as.get(header) for header in record})
-            passed_over: list[str] = []
-            try:
-                row = checked_row(record, schema, folder, passed_over)
-            except AmbiguityError as error:
-                raise InputError(f"{source}, {place}: {error}") from None
-            except ValueError as error:
-                may_be_alone = has_rows or not isinstance(error, NoColumnError)
-                findings.refuse(source, place, error, may_be_alone)
-                continue
-            has_rows = True
-            yield row
-            for what in passed_over:
-                counts[what] += 1
-                first_places.setdefault(what, place)
-
-    table = _as_table(usable(), schema.columns)
-    if len(table):
-        _require_named_columns(source, schema, list(headers))
-    notes += [f"In {n:,} of the rows, {w} (first: {first_places[w]})." for w, n in counts.items()]
-    findings.notes += [f"{source}: {note}" for note in notes]
-    findings.headers |= headers
-    return table
-
-
-def require_rows(source: str, table: pa.Table, findings: ReadLog) -> None:
-    if not len(table):
-        raise InputError(str(next(iter(findings.problems_of(source)), f"{source} has no rows.")))
-
-
-def as_dataset(table: pa.Table) -> Dataset:
-    """Without the columns that only conversations have, unless some row fills them."""
-    names = {EARLIER_TURNS, REASONING}.intersection(table.column_names)
-    unused = [name for name in names if table[name].null_count == len(table)]
-    return Dataset(table.drop_columns(unused), fingerprint="rows")
+def checked_row(record: Any, schema: Schema, folder: Path) -> dict[str, Any]:
+    """Raises a `ValueError` that says why the record cannot be used. No other record has a say."""
+    if isinstance(record, cells.Unusable):
+        raise ValueError(record.reason)
+    if not isinstance(record, dict):
+        raise ValueError("a row must be an object with named columns.")
+    columns, found = schema.columns, schema.cells(record)
+    if schema.takes_conversations:
+        found = conversations.with_conversation(found, schema)
+    if not all(map(found.__contains__, columns.required)):
+        is_empty = schema.fits(record)
+        raise BlankError("the conversation is empty." if is_empty else schema.missing(record))
+    row = {name: _checked_cell(found.get(name), name, schema, folder) for name in columns.names}
+    if row.get("file") == "" and columns.images and isinstance(found[columns.images[0]], str):
+        row["file"] = cells.as_text(found[columns.images[0]], "file")
+    if row.get("lang") and columns.has_plain("lang"):
+        row["lang"] = normalise_language(row["lang"])
+    if schema.takes_conversations:
+        conversations.require_good_response(record, schema)
+        for name in (EARLIER_TURNS, REASONING, LOST_TURNS):
+            if name in found and name not in row and cells.as_text(found[name], name).strip():
+                row[name] = cells.as_text(found[name], name)
+    if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > cells.MAX_ROW_CHARACTERS:
+        raise ValueError(cells.ROW_TOO_LONG)
+    return row
 
 
 def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Columns:
     """Refuses a name that the task does not read, which is most likely a slip."""
     schema = Schema(columns)
-    for name in _unknown(mapping, schema):
-        if mapping[name] or not (schema.is_mark(name) or schema.gives_splits(name)):
+    for name in schema.unknown(mapping):
+        if mapping[name] or column_key(name) not in (*schema.marks, "split"):
             hint = suggestion(name, schema.names)
             raise InputError(f"{key}: the task has no column {name!r}. {hint}")
     return columns.read_from(mapping)
@@ -115,11 +105,61 @@ def row_languages(rows: Dataset, columns: Columns) -> list[str]:
     return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
 
 
+def _usable_rows(part: Part, schema: Schema, log: ReadLog) -> Iterator[dict[str, Any]]:
+    headers: dict[str, str | None] = {}
+    notes, shortened = list[str](), list[str]()
+    folder, has_rows = Path(part.source).parent, False
+    for place, record in _of_one_split(records_of(part, schema, notes), part, schema):
+        if isinstance(record, dict) and not record.keys() <= headers.keys():
+            read_as = {c: name for name, claims in schema.sources(record).items() for c in claims}
+            headers |= {header: read_as.get(header) for header in record}
+        try:
+            row = checked_row(record, schema, folder)
+        except AmbiguityError as error:
+            raise InputError(f"{part.name}, {place}: {error}") from None
+        except ValueError as error:
+            lacks_column = isinstance(error, BlankError) and not schema.fits(record)
+            log.refuse(part.name, place, error, may_be_alone=has_rows or not lacks_column)
+            continue
+        has_rows = True
+        if LOST_TURNS in row:
+            shortened.append(place)
+        yield row
+    if has_rows:
+        _require_named_columns(part.name, schema, list(headers))
+    if shortened:
+        notes.append(
+            f"In {len(shortened):,} of the rows, the last turns have no response to learn, and so "
+            f"teach nothing (first: {shortened[0]})."
+        )
+    log.notes += [f"{part.name}: {note}" for note in notes]
+    log.headers |= headers
+
+
+def _checked_cell(value: Any, name: str, schema: Schema, folder: Path) -> str | bytes:
+    cell: str | bytes
+    if name in schema.columns.images:
+        cell = cells.as_image(value, name, folder)
+    elif name in schema.columns.numbers:
+        cell = cells.as_number(value, name)
+    else:
+        cell = cells.as_name(value, name) if name in schema.naming else cells.as_text(value, name)
+    if name not in schema.columns.required or cell.strip():
+        return cell
+    if isinstance(value, cells.Unquoted):
+        raise BlankError(
+            f"{name!r} is {value} without quotes, which stands for a missing value. Fill it in, or "
+            "put it in double quotes if it is meant as written."
+        )
+    raise BlankError(f"{name!r} is empty. Fill it in, or remove the row.")
+
+
 def _of_one_split(records: Records, part: Part, schema: Schema) -> Records:
     """Such a column is not read as the splits, or one unit's row could move all the others."""
-    gives_splits, found = lru_cache(maxsize=4096)(schema.gives_splits), set[str]()
+    found = set[str]()
     for place, record in records:
-        for header in filter(gives_splits, record if isinstance(record, dict) else ()):
+        headers = record if isinstance(record, dict) and not schema.has_other_split else ()
+        for header in [name for name in headers if column_key(name) == "split"]:
             found |= splits_in(str(record[header])) or {part.split}
             if "train" in found and len(found) > 1:
                 raise InputError(
@@ -130,28 +170,12 @@ def _of_one_split(records: Records, part: Part, schema: Schema) -> Records:
         yield place, record
 
 
-def _unknown(mapping: Mapping[str, str], schema: Schema) -> list[str]:
-    known = set(map(column_key, schema.names))
-    return [name for name in mapping if column_key(name) not in known]
-
-
 def _require_named_columns(source: str, schema: Schema, headers: list[str]) -> None:
     """A slip in the name of `group` would part each patient's rows without a sign."""
     if schema.unfound(headers):
         raise InputError(f"{source}: {schema.missing(headers)}")
     # A real site's names serve every task, so there an unknown one need not be a slip.
     unread = set(schema.columns.names) - schema.sources(headers).keys() - schema.mapped.keys()
-    for name in _unknown(schema.columns.sources, schema):
+    for name in schema.unknown(schema.columns.sources):
         if meant := get_close_matches(column_key(name), unread, n=1, cutoff=_SLIP_LIKENESS):
             raise InputError(f"columns: the task has no column {name!r}. Did you mean {meant[0]}?")
-
-
-def _as_table(rows: Iterator[dict[str, Any]], columns: Columns) -> pa.Table:
-    arrow_schema = pa.schema(
-        (name, pa.large_binary() if name in columns.images else pa.large_string())
-        for name in dict.fromkeys((*columns.names, EARLIER_TURNS, REASONING))
-    )
-    batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
-    return pa.Table.from_batches(
-        (pa.RecordBatch.from_pylist(b, arrow_schema) for b in batches), arrow_schema
-    )

@@ -10,58 +10,42 @@ import pyarrow as pa
 from datasets import Dataset
 
 from fedloom.errors import InputError
-from fedloom.recipe import Label
-from fedloom.report.wording import listed
+from fedloom.recipe import DataSettings, Label
+from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns
+from tasks.data import spellings
 from tasks.data.folders.parts import Part, parts_of, require_trained_sites
-from tasks.data.labels import name_key
-from tasks.data.reading import as_dataset, read_part, require_rows
+from tasks.data.reading import read_part, records_of
+from tasks.data.rows.conversations import EARLIER_TURNS, REASONING
 from tasks.data.rows.problems import ReadLog
-from tasks.data.rows.records import records_of
 from tasks.data.rows.schema import Schema
-from tasks.data.spellings import (
-    NO_LABEL,
-    id_spellings,
-    is_on_scale,
-    label_spellings,
-    respelled,
-    spelling_groups,
-)
 
 SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's name
-
-Tables = dict[Part, pa.Table]
-
-_IF_A_CLASS = "If it is a class, list it with the others in task.labels."
 
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)  # so that these are read-only, and a narrower type will do
 class Files(Protocol):
     """A recipe's [data], or a data set of a site's file."""
 
-    @property
-    def path(self) -> str | Path | None: ...
-
-    @property
-    def test_path(self) -> str | Path | None: ...
-
-    @property
-    def columns(self) -> Mapping[str, str]: ...
-
-    @property
-    def encoding(self) -> str | None: ...
-
-    @property
-    def skip_bad_rows(self) -> bool: ...
+    path: str | Path | None
+    test_path: str | Path | None
+    columns: Mapping[str, str]
+    encoding: str | None
+    skip_bad_rows: bool
 
 
 @dataclass(frozen=True)
 class SourceRows:
-    train: Dataset  # all that is left for Fedloom to split
-    validation: Dataset | None = None
-    test: Dataset | None = None
-    named: frozenset[str] = frozenset()  # the task's columns that some file has, even if empty
+    rows: Dataset  # those to split, then any given validation rows, then any given test rows
+    parts: dict[str, range]  # where those three are
+    named: frozenset[str]  # the task's columns that some file has, even if empty
+
+
+def read_rows(source: str, columns: Columns) -> Dataset:
+    """`source` is an absolute path, a built-in name or a hub name."""
+    return read_splits(DataSettings(path=source, columns=dict(columns.sources)), columns).rows
 
 
 def is_by_site(files: Files, columns: Columns) -> bool:
@@ -72,7 +56,7 @@ def is_by_site(files: Files, columns: Columns) -> bool:
 def read_splits(
     files: Files,
     columns: Columns,
-    warn: Callable[[str], None] | None = None,
+    warn: Callable[[str], None] = _log.warning,
     labels: Sequence[Label] | None = None,
     private: bool = False,
 ) -> SourceRows:
@@ -81,53 +65,57 @@ def read_splits(
     `labels` are a simulation's, and empty if the rows are to decide. A real site gives none, or
     its rows' fingerprint would tell a coordinator which labels it holds.
     """
-    findings = ReadLog(goes_on=files.skip_bad_rows)
-    tables = read_parts(files, columns, findings, labels, private)
-    for part, table in tables.items():
-        require_rows(part.name, table, findings)
-    for warning in findings.warnings():
-        (warn or _log.warning)(warning)
-
-    def joined(split: str) -> Dataset | None:
-        own = [table for part, table in tables.items() if part.split == split]
-        return as_dataset(pa.concat_tables(own)) if own else None
-
-    if (train := joined("train")) is None:
+    log = ReadLog(goes_on=files.skip_bad_rows)
+    tables = read_parts(files, columns, log, labels, private)
+    if empty := [part.name for part, table in tables.items() if not len(table)]:
+        raise InputError(str(next(iter(log.problems_of(empty[0])), f"{empty[0]} has no rows.")))
+    for warning in log.warnings():
+        warn(warning)
+    joined, parts, start = [], {}, 0
+    for split in SPLITS:
+        if own := [table for part, table in tables.items() if part.split == split]:
+            joined.append(pa.concat_tables(own))
+            parts[split] = range(start, start + len(joined[-1]))
+            start = parts[split].stop
+    if "train" not in parts:
         raise InputError(f"{files.path} has no rows to train on: its names give only other splits.")
-    named = frozenset(filter(None, findings.headers.values()))
-    return SourceRows(train, joined("validation"), joined("test"), named)
+    return SourceRows(as_dataset(joined), parts, frozenset(filter(None, log.headers.values())))
 
 
 def read_parts(
-    files: Files,
-    columns: Columns,
-    findings: ReadLog,
-    labels: Sequence[Label] | None = None,
-    private: bool = False,
-) -> Tables:
+    files: Files, columns: Columns, log: ReadLog, labels: Sequence[Label] | None, private: bool
+) -> spellings.Tables:
     schema, tables = _schema(files, columns), {}
     parts = _parts(files, schema)
     require_trained_sites(parts)
     # Training rows first, since an id keeps its first spelling.
     for part in sorted(parts, key=lambda part: part.split != "train"):
-        table = read_part(part, schema, findings)
+        table = read_part(part, schema, log)
         if part.site is not None:
             table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))
         tables[part] = table
     for place, column in enumerate(columns.labels):
-        own = None if labels is None else [label[place] for label in labels]
-        tables = _with_one_spelling(tables, column, own or [], findings)
-        tables = _without_missing_labels(tables, column, own, findings)
+        spellings.respell_labels(tables, column, [label[place] for label in labels or ()], log)
+        missing = spellings.missing_labels(tables, column)
+        # Where the job lists its labels, that list says what -1 is, and sites leave others out.
+        if missing and labels is not None and not labels:
+            spellings.refuse_unlabelled(tables, column, missing, log)
     # A unit's rows may respell each other. In a private job, no other row may.
     ids = schema.naming.difference(columns.labels, ["lang"], columns.optional if private else ())
-    for column in sorted(ids) + [SITE_COLUMN] * any(part.site for part in tables):
-        if changes := id_spellings(spelling_groups(tables.values(), column)):
-            tables = {part: respelled(table, column, changes) for part, table in tables.items()}
-            findings.notes.append(
-                f"{'Site names' if column == SITE_COLUMN else f'Values of {column}'} that differ "
-                f"only as P1 and p1 do, or 1 and 1.0, are read as one ({len(changes):,} of them)."
-            )
+    for column in sorted(ids):
+        spellings.respell_ids(tables, column, f"Values of {column}", log)
+    if any(part.site for part in tables):
+        spellings.respell_ids(tables, SITE_COLUMN, "Site names", log)
     return tables
+
+
+def as_dataset(tables: Sequence[pa.Table]) -> Dataset:
+    """Without the columns that only conversations have, unless some row fills them."""
+    used = []
+    for table in tables:
+        names = {EARLIER_TURNS, REASONING}.intersection(table.column_names)
+        used.append(table.drop_columns([n for n in names if table[n].null_count == len(table)]))
+    return Dataset(pa.concat_tables(used, promote_options="default"), fingerprint="rows")
 
 
 def count_missing(files: Files, columns: Columns) -> int:
@@ -168,45 +156,3 @@ def _parts(files: Files, schema: Schema) -> list[Part]:
             f"data.test_path gives the test rows, and so does {rivals[0]} in data.path. Remove one."
         )
     return kept + own
-
-
-def _with_one_spelling(
-    tables: Tables, column: str, given: Sequence[str], findings: ReadLog
-) -> Tables:
-    if changes := label_spellings(spelling_groups(tables.values(), column), given):
-        merged = listed([f"{other[:40]!r} as {one[:40]!r}" for other, one in changes.items()])
-        findings.notes.append(f"A label has one spelling, so these are read alike: {merged}.")
-    return {part: respelled(table, column, changes) for part, table in tables.items()}
-
-
-def _without_missing_labels(
-    tables: Tables, column: str, given: Sequence[str] | None, findings: ReadLog
-) -> Tables:
-    """Where the job lists its labels, that list says what -1 is, and sites leave others out."""
-    held = {part: set(spelling_groups([table], column)) for part, table in tables.items()}
-    trained = set[str]().union(*(held[part] for part in tables if part.split == "train"))
-    if not trained:
-        return tables
-    for split in ("validation", "test"):
-        own = [part for part in tables if part.split == split]
-        if (codes := {key for part in own for key in held[part]}) and codes <= NO_LABEL:
-            raise InputError(
-                f"{own[0].name}: the {split} rows have no labels, since {column!r} is "
-                f"{' or '.join(sorted(codes))} in all of them. Give labelled rows, or the training "
-                "rows alone."
-            )
-    every = set[str]().union(*held.values())
-    missing = {
-        code for code in every & NO_LABEL if not (code in trained and is_on_scale(code, every))
-    }
-    if given is None or given or not missing:
-        return tables
-    kept = {}
-    for part, table in tables.items():
-        keys = [name_key(cell) for cell in table[column].to_pylist()]
-        for number, key in enumerate(keys, 1):
-            if key in missing:
-                cause = f"{column!r} is {key}, which stands for no label. {_IF_A_CLASS}"
-                findings.refuse(part.name, f"record {number}", cause)
-        kept[part] = table.filter(pa.array([key not in missing for key in keys], pa.bool_()))
-    return kept

@@ -13,10 +13,10 @@ from fedloom.errors import InputError
 from tasks.columns import Columns
 from tasks.data.images import image_size
 from tasks.data.languages import is_registered_language
-from tasks.data.reading import as_dataset, row_labels, row_languages
+from tasks.data.reading import row_labels, row_languages
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
 from tasks.data.rows.problems import ReadLog
-from tasks.data.sources import SITE_COLUMN, Files, Tables, read_parts
+from tasks.data.sources import SITE_COLUMN, Files, as_dataset, read_parts
 from tasks.data.splitting.splits import contents
 
 if TYPE_CHECKING:  # reading a data file needs no torch
@@ -52,32 +52,29 @@ class DataSummary:
 
 def summarise(files: Files, columns: Columns) -> tuple[DataSummary, Dataset]:
     """Raises an `InputError` only for a fault of a whole file."""
-    findings = ReadLog(goes_on=True)
-    tables = read_parts(files, columns, findings, labels=[])
-    found = DataSummary(columns=findings.headers)
-    found.notes = [note.removeprefix(f"{files.path}: ") for note in findings.notes]
+    log = ReadLog(goes_on=True)
+    tables = read_parts(files, columns, log, labels=[], private=False)
+    found = DataSummary(columns=log.headers)
+    found.notes = [note.removeprefix(f"{files.path}: ") for note in log.notes]
     for part, table in tables.items():
-        if not len(table) and not findings.problems_of(part.name):
+        if not len(table) and not log.problems_of(part.name):
             found.add_problem(f"{part.name} has no rows.")
         if any(other.split != "train" for other in tables):
             found.splits[part.split] = found.splits.get(part.split, 0) + len(table)
         if part.site:
             found.sites[part.site] = found.sites.get(part.site, 0) + len(table)
     emptied = {part.name for part, table in tables.items() if not len(table)}
-    for number, problem in enumerate(findings.problems.values()):
-        found.bad_rows += problem.rows
+    for number, problem in enumerate(log.problems.values()):
+        found.bad_rows += len(problem.places)
         if not files.skip_bad_rows or problem.source in emptied:
             found.add_problem(str(problem))
         elif number < _PROBLEMS_KEPT:
             found.notes.append(f"Left out: {problem}")
-    rows = as_dataset(pa.concat_tables(tables.values()).select(_own_columns(tables)))
+    whole = pa.concat_tables(tables.values())
+    rows = as_dataset([whole.select([name for name in whole.column_names if name != SITE_COLUMN])])
     if len(rows):
         _describe(found, rows, columns)
     return found, rows
-
-
-def _own_columns(tables: Tables) -> list[str]:
-    return [name for name in next(iter(tables.values())).column_names if name != SITE_COLUMN]
 
 
 def count_tokens(found: DataSummary, rows: Dataset, task: "Task") -> None:

@@ -18,7 +18,7 @@ from client_app.methods.shared_model import FEDAVG
 from fedloom import __version__
 from fedloom.errors import InputError
 from fedloom.messages import Instructions, Reply, Report, Request, wire
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows
 from tasks.instruction.task import InstructionTask
 from tasks.models import hub
 from tasks.models.hub import find_model

@@ -9,8 +9,10 @@ from tokenizers import AddedToken
 from transformers import ByT5Tokenizer
 
 from fedloom.errors import InputError
+from fedloom.recipe import DataSettings
 from tasks.base import Columns
-from tasks.data.reading import read_rows, with_mapping
+from tasks.data.reading import with_mapping
+from tasks.data.sources import read_splits
 from tasks.data.splitting.federated import partition_data
 from tasks.data.splitting.splits import unit_keys
 from tasks.instruction.prompts import Prompter
@@ -31,9 +33,8 @@ def chat(*turns):
 def read(tmp_path):
     def read_records(*records, columns=COLUMNS, notes=None, **options):
         path = tiny.save_rows(tmp_path / "rows.jsonl", records)
-        return read_rows(
-            str(path), columns, warn=([] if notes is None else notes).append, **options
-        )
+        data = DataSettings(path=str(path), columns=columns.sources, **options)
+        return read_splits(data, columns, ([] if notes is None else notes).append).rows
 
     return read_records
 

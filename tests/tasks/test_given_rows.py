@@ -44,7 +44,7 @@ def read(tmp_path):
         tests = None if test_path is None else str(tmp_path / test_path)
         files = DataSettings(path=str(tmp_path / path), test_path=tests, **dict(settings))
         given = read_splits(files, task, ([] if notes is None else notes).append, **options)
-        assert is_by_site(files, task) == (SITE_COLUMN in given.train.column_names)
+        assert is_by_site(files, task) == (SITE_COLUMN in given.rows.column_names)
         return given
 
     return read_given
@@ -58,9 +58,13 @@ def places(given, column=SITE_COLUMN):
 
     return {
         name(row): " ".join(filter(None, (split, row.get(column))))
-        for split in ("train", "validation", "test")
-        for row in getattr(given, split) or ()
+        for split, rows in given.parts.items()
+        for row in given.rows.select(rows)
     }
+
+
+def labels_of(given, split):
+    return given.rows.select(given.parts[split])["label"][:]
 
 
 def table(*labels):
@@ -162,7 +166,7 @@ def test_test_path_takes_only_the_test_rows_of_a_folder(write, read):
     expected = {"a/train.csv": "train", "a/test.csv": "test"}
     for path, test_path in (("a", "a"), ("a", "a/test.csv"), ("a/train.csv", "a")):
         given = read(path, test_path)
-        assert (places(given), len(given.test)) == (expected, 1)
+        assert (places(given), len(given.parts["test"])) == (expected, 1)
     with pytest.raises(InputError, match=r"and so does .*test\.csv"):
         read("a", "b.csv")
 
@@ -193,7 +197,7 @@ def test_a_column_of_splits_is_not_passed_over(write, read, splits):
 def test_a_split_column_that_mixes_no_splits_is_harmless(write, read):
     write(texts={"a.csv": split_table("train", "left", ""), "b.csv": split_table("test", "dev")})
     given = read("a.csv", "b.csv")
-    assert (len(given.train), len(given.test)) == (3, 2)
+    assert (len(given.parts["train"]), len(given.parts["test"])) == (3, 2)
 
 
 def test_saved_data_sets(read, tmp_path):
@@ -262,7 +266,7 @@ def test_an_image_folders_splits_and_labels(write, read, expected, texts):
     write(*expected, texts=texts)
     given = read(task=IMAGES)
     assert places(given, "label") == expected
-    assert SITE_COLUMN not in given.train.column_names
+    assert SITE_COLUMN not in given.rows.column_names
 
 
 @pytest.mark.parametrize(
@@ -326,8 +330,8 @@ def test_a_label_has_one_spelling_over_sites_and_splits(write, read):
     write(texts=files)
     notes = []
     given = read(notes=notes)
-    assert given.train["label"][:] == ["1", "yes", "1", "yes"]
-    assert given.test["label"][:] == ["yes", "2.0"]
+    assert labels_of(given, "train") == ["1", "yes", "1", "yes"]
+    assert labels_of(given, "test") == ["yes", "2.0"]
     assert notes == [
         "A label has one spelling, so these are read alike: '1.0' as '1', 'Yes' as 'yes'."
     ]
@@ -388,8 +392,8 @@ def test_a_code_for_no_label_is_a_class_only_on_a_scale_or_in_the_list(
 ):
     write(texts={"train.csv": table(*trained), "test.csv": table(1, code)})
     given = read(labels=[], settings={"skip_bad_rows": True})
-    assert given.test["label"][:] == (["1", code] if is_class else ["1"])
-    assert (code in given.train["label"][:]) == is_class
+    assert labels_of(given, "test") == (["1", code] if is_class else ["1"])
+    assert (code in labels_of(given, "train")) == is_class
     assert len(read(labels=[("1",), (code,)]).test) == 2
     if not is_class:
         with pytest.raises(InputError, match=rf"{code}, which .*task\.labels.*skip_bad_rows"):

@@ -11,10 +11,10 @@ from PIL.PngImagePlugin import PngInfo
 from pyarrow import parquet
 
 from fedloom.errors import InputError
-from fedloom.recipe import Recipe
+from fedloom.recipe import DataSettings, Recipe
 from tasks.base import Columns
 from tasks.data.images import image_size, open_image
-from tasks.data.reading import read_rows
+from tasks.data.sources import read_rows, read_splits
 from tasks.data.splitting.federated import partition_data
 
 COLUMNS = Columns.labelled("image", ["label"], is_image=True)
@@ -108,7 +108,8 @@ def test_without_labels_any_folder_or_one_file_will_do(tmp_path):
 
 def test_files_that_are_no_images_are_counted(tmp_path):
     notes, files = [], {"cat/a.png": grey(0), "cat/b.XML": b"", "cat/c": b"", "Thumbs.db": b""}
-    assert len(read_rows(str(write(tmp_path, files)), COLUMNS, warn=notes.append)) == 1
+    data = DataSettings(path=str(write(tmp_path, files)))
+    assert len(read_splits(data, COLUMNS, notes.append).rows) == 1
     assert notes == [f"{tmp_path}: 2 of the files are no images (endings: .xml, none)."]
 
 
@@ -131,7 +132,7 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.u
         ({"cat/a.png": vast()}, "more than 100,000,000 pixels"),
         ({"cat/a.png": grey(0), "b.png": grey(0)}, "b.png has no label"),
         ({"north/cat/a.png": grey(0), "south/cat/a.png": grey(0)}, "cannot tell which folder"),
-        ({"Train/cat/a.png": grey(0), "test/b.png": grey(0)}, "name splits"),
+        ({"Train/cat/a.png": grey(0), "test/b.png": grey(0)}, "b.png has no label"),
         ({"cat/a.png": grey(0), "cat/b.nii.gz": b"scan"}, "b.nii.gz: .*not a file of a known"),
         *(
             (

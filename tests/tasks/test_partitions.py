@@ -8,7 +8,7 @@ from fedloom.errors import InputError
 from fedloom.recipe.data import PartitionSettings
 from fedloom.recipe.loading import load_recipe
 from tasks.data.splitting.federated import partition_data
-from tasks.data.splitting.partitions import deal_by_language, deal_iid, numbered_sites
+from tasks.data.splitting.partitions import deal_by_language, deal_iid
 from tasks.instruction.task import InstructionTask
 from tests.support import tiny
 
@@ -17,7 +17,7 @@ COLUMNS = InstructionTask.columns
 
 def composition(rows_per_language, own_share):
     languages = [language for language in "abcdefgh" for _ in range(rows_per_language)]
-    dealt = deal_by_language(range(len(languages)), languages, numbered_sites(8), own_share, 0)
+    dealt = deal_by_language(range(len(languages)), languages, list("ABCDEFGH"), own_share, 0)
     return [Counter(languages[row] for row in rows) for rows in dealt.values()]
 
 
@@ -43,7 +43,7 @@ def test_the_two_ends_are_monolingual_and_fully_mixed():
 
 @given(st.lists(st.sampled_from("abcde")), st.integers(1, 12), st.floats(0, 1), st.integers(0, 9))
 def test_every_row_is_dealt_once_whatever_the_number_of_sites(languages, count, share, seed):
-    rows, sites = range(len(languages)), numbered_sites(count)
+    rows, sites = range(len(languages)), list(map(str, range(count)))
     for dealt in (deal_by_language(rows, languages, sites, share, seed), deal_iid(rows, sites, 0)):
         assert list(dealt) == sites
         assert sorted(row for part in dealt.values() for row in part) == list(rows)

@@ -23,8 +23,9 @@ from fedloom.recipe import DataSettings
 from fedloom.recipe.loading import anchored
 from tasks.columns import Columns
 from tasks.data.formats import files, json_files, workbooks
-from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
-from tasks.data.reading import read_rows
+from tasks.data.formats.json_files import MAX_NESTING
+from tasks.data.rows.cells import MAX_ROW_CHARACTERS
+from tasks.data.sources import read_splits
 from tasks.instruction.task import InstructionTask
 
 ROWS = [
@@ -37,8 +38,8 @@ LABELLED = Columns.labelled("text", ["label"])
 
 
 def read(path, columns=InstructionTask.columns, notes=None, **options):
-    warn = ([] if notes is None else notes).append
-    return read_rows(str(path), columns, warn=warn, **options).to_list()
+    data = DataSettings(path=str(path), columns=columns.sources, **options)
+    return read_splits(data, columns, ([] if notes is None else notes).append).rows.to_list()
 
 
 def as_workbook(*sheets, formats=(), as_text=False, merged=()):

@@ -22,7 +22,7 @@ ROWS = [{"text": str(n), "label": n % 10, "patient": n // 3} for n in range(1000
 
 
 def drawn(labels, seed=0, **settings):
-    return draw_skew(PartitionSettings(**settings), np.full(labels, 1000), seed).counts
+    return draw_skew(PartitionSettings(**settings), np.full(labels, 1000), seed)[1]
 
 
 def owned(counts):
@@ -59,7 +59,7 @@ def test_rounding_is_right_on_average():
 @given(st.sampled_from(KINDS), st.integers(7, 40), st.integers(5, 25), st.integers(0, 99))
 def test_every_row_is_dealt_and_no_site_is_tiny(kind, labels, sites, seed):
     sizes = np.random.default_rng(seed).integers(100, 400, labels)
-    counts = draw_skew(PartitionSettings(kind=kind, sites=sites), sizes, seed).counts
+    counts = draw_skew(PartitionSettings(kind=kind, sites=sites), sizes, seed)[1]
     assert counts.min() >= 0
     assert counts.sum(axis=1).tolist() == sizes.tolist()
     assert counts.sum(axis=0).min() >= 0.1 * sizes.sum() / sites
@@ -73,7 +73,7 @@ def test_dirichlet_shares_have_the_textbook_variance(alpha):
 
 def test_quantity_sizes_are_log_normal():
     settings = PartitionSettings(kind="quantity", sites=2000, sigma=0.7, min_share=0)
-    sizes = draw_skew(settings, np.array([10**8]), 0).counts
+    sizes = draw_skew(settings, np.array([10**8]), 0)[1]
     assert np.log(sizes).std() == pytest.approx(0.7, rel=0.05)
 
 

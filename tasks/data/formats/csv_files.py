@@ -10,8 +10,7 @@ from typing import Any
 from fedloom.errors import InputError
 from tasks.data.formats.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
 from tasks.data.formats.text_files import open_text
-from tasks.data.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.rows.cells import Absent, Unquoted
+from tasks.data.rows.cells import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Absent, Unquoted
 from tasks.data.rows.schema import Records, Schema
 
 _DELIMITERS = ",;\t|"

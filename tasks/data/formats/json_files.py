@@ -9,10 +9,10 @@ from typing import IO, Any
 
 from fedloom.errors import InputError
 from tasks.data.formats.text_files import open_text
-from tasks.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from tasks.data.rows.cells import Number
+from tasks.data.rows.cells import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Number
 from tasks.data.rows.schema import Records, Schema
 
+MAX_NESTING = 100
 _CHUNK = 2**20
 _MARK = re.compile(r"[^\s,\ufeff]")  # files that were joined keep their byte-order marks
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{])|([\]}])')

@@ -15,10 +15,10 @@ from openpyxl.utils import column_index_from_string
 
 from fedloom.errors import InputError, first_line
 from tasks.data.formats.tables import HEADER_SEARCH_LINES, Line, header_rank, table_records
-from tasks.data.limits import MAX_WORKBOOK_BYTES
 from tasks.data.rows.cells import Number, Unusable
 from tasks.data.rows.schema import Records, Schema
 
+MAX_WORKBOOK_BYTES = 2_000_000_000  # unpacked
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _SHOWN_DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # a number format such as 000, 0.00 or 0%
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")

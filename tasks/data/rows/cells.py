@@ -9,10 +9,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from tasks.data.images import check_image
-from tasks.data.limits import MAX_IMAGE_BYTES
+from tasks.data.images import MAX_IMAGE_BYTES, check_image
+
+MAX_ROW_CHARACTERS = 10_000_000
+ROW_TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters."
 
 _ZERO_FRACTION = re.compile(r"\.0+$")
+_HALF_PAIR = re.compile("[\ud800-\udfff]")
 _LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\xa0 "  # what pasting from a page brings along
 _IF_AN_ID = "An id without an ending is looked up only in a folder of images with one table."
@@ -47,23 +50,17 @@ def is_filled(value: Any) -> bool:
 def as_text(value: Any, name: str) -> str:
     if type(value) is str and value.isascii():  # most cells, and quick to tell
         return value
-    if not isinstance(value, str):
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return ""
-        if isinstance(value, Unusable):
-            raise ValueError(f"{name!r} {value.reason}")
-        if isinstance(value, list | dict | bytes):
-            fix = "" if isinstance(value, bytes) else _IF_WHOLE_COLUMN
-            raise ValueError(f"{name!r} must be text, not {type(value).__name__}.{fix}")
-        return str(value).lower() if isinstance(value, bool) else str(value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
+    if isinstance(value, Unusable):
+        raise ValueError(f"{name!r} {value.reason}")
+    if isinstance(value, list | dict | bytes):
+        fix = "" if isinstance(value, bytes) else _IF_WHOLE_COLUMN
+        raise ValueError(f"{name!r} must be text, not {type(value).__name__}.{fix}")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if half := _HALF_PAIR.search(text):
         raise ValueError(
-            f"{name!r} holds {value[error.start]!a}, the half of an emoji or of another pair. "
-            "Remove it."
-        ) from None
-    return "" if isinstance(value, Absent) else str(value)
+            f"{name!r} holds {half[0]!a}, the half of an emoji or of another pair. Remove it."
+        )
+    return text if is_filled(value) else ""
 
 
 def as_name(value: Any, name: str) -> str:

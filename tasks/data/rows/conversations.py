@@ -7,16 +7,30 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tasks.data.limits import MAX_TURNS
+from tasks.data.labels import name_key
 from tasks.data.rows.cells import as_text, is_filled
-from tasks.data.rows.marks import says_to_learn
 from tasks.data.rows.problems import AmbiguityError, BlankError, how_to_ignore, how_to_name
-from tasks.data.rows.schema import Schema, column_key
-from tasks.data.rows.turns import REASONING as REASONING
-from tasks.data.rows.turns import Turn as Turn
-from tasks.data.rows.turns import as_turn, as_turns, parsed
+from tasks.data.rows.schema import LEARNT_IF, Schema, column_key
 
 EARLIER_TURNS = "earlier_turns"  # JSON text; only files with such turns have the column
+REASONING = "reasoning"  # a key of a turn, and the column for that of a row's last response
+LOST_TURNS = "lost_turns"  # set in a row whose last turns have no response, and are left out
+MAX_TURNS = 10_000
+
+# Role, content and perhaps reasoning. "weight" marks a response that is not to be learnt.
+Turn = dict[str, str]
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+}
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "1", "good", "chosen", "desirable"), True),
+    **dict.fromkeys(("false", "no", "0", "-1", "bad", "rejected", "undesirable"), False),
+}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PARTLY_LEARNT = ("train_detail", "training_detail")
 
 
 def earlier_turns(row: Mapping[str, Any]) -> list[Turn]:
@@ -47,32 +61,31 @@ def beginnings(rows: Iterable[Mapping[str, Any]]) -> list[int]:
 
 def require_good_response(record: dict[str, Any], schema: Schema) -> None:
     """An error and not a row less, since a `label` of false may as well be the right answer."""
-    for header, cell in schema.marks(record).items():
+    for header, cell in record.items():
+        if column_key(header) not in schema.marks:
+            continue
         key, value = column_key(header).replace(" ", "_"), str(cell).strip().lower()
         # Beside other shapes than that of preference data, a label of 0 or "no" is a class.
         is_class = key == "label" and "completion" not in map(column_key, record)
         is_measured = key == "loss" and not value.isalpha()
-        if says_to_learn(key, cell) is False and (
-            value == "false" or not (is_class or is_measured)
-        ):
+        is_mark = value == "false" or not (is_class or is_measured)
+        if is_mark and _says_to_learn(key, cell) is False:
             raise ValueError(
                 f"{header!r} is {value}, which marks a response as not to be learnt. If the column "
                 f"means something else, {how_to_ignore(key)}."
             )
 
 
-def with_conversation(
-    cells: dict[str, Any], schema: Schema, passed_over: list[str]
-) -> dict[str, Any]:
+def with_conversation(cells: dict[str, Any], schema: Schema) -> dict[str, Any]:
     """Fills in `instruction`, `output` and the earlier turns, from whichever shape a row has."""
     ask, answer, messages = cells.get("instruction"), cells.get("output"), cells.get("messages")
     if isinstance(ask, list) and ask and isinstance(ask[0], dict):  # a prompt made of messages
-        reply = [as_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
-        turns = as_turns(ask) + as_turns(reply or [])
-        if is_filled(messages) and as_turns(messages) != turns:
+        reply = [_as_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
+        turns = _as_turns(ask) + _as_turns(reply or [])
+        if is_filled(messages) and _as_turns(messages) != turns:
             raise _two_versions("instruction")
     elif is_filled(messages):
-        turns = _with_text_beside(as_turns(messages), ask, answer)
+        turns = _with_text_beside(_as_turns(messages), ask, answer)
         if is_filled(ask) and is_filled(answer) and _is_within(cells.get("input"), turns):
             cells = cells | {"input": None}
     elif "system" not in cells and "history" not in cells:
@@ -82,7 +95,8 @@ def with_conversation(
 
     turns = _with_beginning(turns, cells)
     if schema.learns_responses:
-        turns = _through_last_response(turns, passed_over)
+        end = _last_response(turns)
+        turns, cells = turns[:end], cells | {LOST_TURNS: "yes" if turns[end:] else ""}
     response = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
     if not turns and not response:
         raise BlankError("the conversation is empty.")
@@ -98,7 +112,7 @@ def with_conversation(
 def _with_text_beside(turns: list[Turn], ask: Any, answer: Any) -> list[Turn]:
     """Some files keep the last response apart, and others copy a turn into a column."""
     if is_filled(answer) and turns and turns[-1]["role"] == "user":
-        turns = [*turns, as_turn("assistant", answer)]
+        turns = [*turns, _as_turn("assistant", answer)]
     for name, cell in (("instruction", ask), ("output", answer)):
         if is_filled(cell) and not _is_within(cell, turns):
             raise _two_versions(name)
@@ -128,16 +142,14 @@ def _with_beginning(turns: list[Turn], cells: dict[str, Any]) -> list[Turn]:
     return turns
 
 
-def _through_last_response(turns: list[Turn], passed_over: list[str]) -> list[Turn]:
-    """Logs of real chats often end with a question that got no answer."""
+def _last_response(turns: list[Turn]) -> int:
+    """Its number. Logs of real chats often end with a question that got no answer."""
     ends = [n for n, t in enumerate(turns, 1) if t["role"] == "assistant" and "weight" not in t]
     if not ends:
         is_marked = any("weight" in turn for turn in turns)
         marks = ": each is marked as not for training" if is_marked else ""
         raise ValueError(f"the conversation has no response to learn{marks}.")
-    if ends[-1] < len(turns):
-        passed_over.append("the last turns have no response to learn, and so teach nothing")
-    return turns[: ends[-1]]
+    return ends[-1]
 
 
 def _packed(turns: list[Turn]) -> dict[str, str]:
@@ -148,7 +160,7 @@ def _packed(turns: list[Turn]) -> dict[str, str]:
 
 
 def _system(cells: dict[str, Any]) -> list[Turn]:
-    return [as_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
+    return [_as_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
 
 
 def _plain_system(cells: dict[str, Any], schema: Schema) -> list[Turn]:
@@ -167,16 +179,96 @@ def _history(pairs: Any) -> list[Turn]:
     """Alpaca files keep earlier exchanges as pairs."""
     if isinstance(pairs, str) and is_filled(pairs):
         is_list = "".join(pairs[:20].split()).startswith(("[[", "[{", "[(", "[]"))
-        pairs = parsed(pairs) if is_list else pairs.strip()
+        pairs = _parsed(pairs) if is_list else pairs.strip()
     if not is_filled(pairs):
         return []
     if isinstance(pairs, list) and isinstance(pairs[0], dict) and {"role", "from"} & set(pairs[0]):
-        return as_turns(pairs)
+        return _as_turns(pairs)
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise AmbiguityError(
             "the column 'history' is no list of earlier turns. If the model is to see it, name it "
             f'in {how_to_name("input")}. If not, set data.columns.history to "".'
         )
     return [
-        turn for ask, reply in pairs for turn in (as_turn("user", ask), as_turn("assistant", reply))
+        turn
+        for ask, reply in pairs
+        for turn in (_as_turn("user", ask), _as_turn("assistant", reply))
     ]
+
+
+def _as_turn(role: str, content: Any, reasoning: Any = None) -> Turn:
+    if isinstance(content, list):
+        content, within = _joined(content)
+        reasoning = reasoning or within
+    turn = {"role": role, "content": as_text(content, "content")}
+    if not (thought := as_text(reasoning, REASONING)).strip():
+        return turn
+    if role != "assistant":
+        raise ValueError(f"a {role}'s turn has reasoning, which only a response can have.")
+    return turn | {REASONING: thought}
+
+
+def _as_turns(messages: Any) -> list[Turn]:
+    if isinstance(messages, str):  # a cell of a table
+        messages = _parsed(messages)
+    if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
+        raise ValueError("a conversation must be a list of turns, each with a role and content.")
+    return [_named_turn(number, message) for number, message in enumerate(messages, start=1)]
+
+
+def _parsed(cell: str) -> Any:
+    try:
+        return json.loads(cell, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        fix = " Write it with json.dumps, not as Python prints it." if "'" in cell[:3] else ""
+        raise ValueError(f"the conversation is not valid JSON.{fix}") from None
+
+
+def _named_turn(number: int, message: dict[str, Any]) -> Turn:
+    named = {key.strip().lower(): value for key, value in message.items() if value is not None}
+    role = str(named.get("role", named.get("from", ""))).strip().lower()
+    if role not in _ROLES:
+        raise ValueError(
+            f"turn {number} has the role {role[:40]!r}, not system, user or assistant."
+        )
+    if named.get("tool_calls") or named.get("function_call"):
+        raise ValueError(f"turn {number} calls a tool, and only text can be trained on.")
+    if "content" not in named and "value" not in named:
+        raise ValueError(f"turn {number} has no content.")
+    thoughts = [named[key] for key in _REASONING_KEYS if is_filled(named.get(key))]
+    if any(thought != thoughts[0] for thought in thoughts):
+        raise ValueError(f"turn {number} has two kinds of reasoning that differ.")
+    turn = _as_turn(_ROLES[role], named.get("content", named.get("value")), *thoughts[:1])
+    is_context = turn["role"] == "assistant" and not _is_to_be_learnt(number, named)
+    return turn | {"weight": "0"} if is_context else turn
+
+
+def _is_to_be_learnt(number: int, named: dict[str, Any]) -> bool:
+    keys = [key for key in (*LEARNT_IF, *_PARTLY_LEARNT) if is_filled(named.get(key))]
+    said = {key: _says_to_learn(key, named[key]) for key in keys}
+    for key, verdict in said.items():
+        if verdict is None and key != "label":  # which may as well be the turn's topic
+            raise ValueError(
+                f"turn {number} has a {key!r} that says neither yes nor no. A response is learnt "
+                "in full or not at all."
+            )
+    return False not in said.values()
+
+
+def _joined(parts: list[Any]) -> tuple[str, str]:
+    """The text and the reasoning of a turn that comes in parts."""
+    texts: list[str] = []
+    thoughts: list[str] = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "thinking", "reasoning"):
+            raise ValueError("a turn has a part that is not text.")
+        held = (part[key] for key in (kind, "text", "content", "value") if part.get(key))
+        (texts if kind == "text" else thoughts).append(as_text(next(held, ""), "content"))
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _says_to_learn(mark: str, value: Any) -> bool | None:
+    """None for a value that says neither yes nor no, such as a patient's weight."""
+    truth = _TRUTH.get(name_key(str(value)))
+    return None if truth is None or mark not in LEARNT_IF else truth == LEARNT_IF[mark]

@@ -1,6 +1,7 @@
 """What the readers have to say of the files: how they were read, and which rows cannot be used."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from fedloom.errors import InputError
@@ -11,15 +12,11 @@ SKIP_THEM = (
     "site.toml)."
 )
 _PARTICULARS = re.compile(r"/.*(?=: | must )|\d+")  # a path or a number
-_PLACES_KEPT = 4
+_PLACES_SHOWN = 3  # beside the first
 
 
 class BlankError(ValueError):
     """A row has nothing in a column that the task needs."""
-
-
-class NoColumnError(BlankError):
-    """A row does not even have that column."""
 
 
 class AmbiguityError(ValueError):
@@ -30,10 +27,8 @@ def how_to_name(name: str) -> str:
     return f"data.columns.{name} (for a command: with --column; at a site: in site.toml)"
 
 
-def how_to_ignore(name: str) -> str:
-    return (
-        f'set data.columns.{name} = "" (for a command: --column {name}=; at a site: in site.toml)'
-    )
+def how_to_ignore(key: str) -> str:
+    return f'set data.columns.{key} = "" (for a command: --column {key}=; at a site: in site.toml)'
 
 
 @dataclass
@@ -42,18 +37,13 @@ class Problem:
 
     source: str
     cause: str  # of the first
-    places: list[str] = field(default_factory=list)  # the first few
-    rows: int = 0
+    places: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         first, *others = self.places
-        text = f"{self.source}, {first}: {self.cause}"
-        if not others:
-            return text
-        more = ", …" if self.rows > len(self.places) else ""
-        return (
-            f"{text} The same in {counted(self.rows - 1, 'more row')} ({', '.join(others)}{more})."
-        )
+        shown = ", ".join(others[:_PLACES_SHOWN] + ["…"] * (len(others) > _PLACES_SHOWN))
+        more = f" The same in {counted(len(others), 'more row')} ({shown})." if others else ""
+        return f"{self.source}, {first}: {self.cause}{more}"
 
 
 @dataclass
@@ -68,20 +58,14 @@ class ReadLog:
             advice = f" {SKIP_THEM}" if may_be_alone else ""
             raise InputError(f"{source}, {place}: {cause}{advice}") from None
         kind = source, _PARTICULARS.sub("", str(cause))
-        problem = self.problems.setdefault(kind, Problem(source, str(cause)))
-        problem.rows += 1
-        if len(problem.places) < _PLACES_KEPT:
-            problem.places.append(place)
+        self.problems.setdefault(kind, Problem(source, str(cause))).places.append(place)
 
     def problems_of(self, source: str) -> list[Problem]:
         return [problem for problem in self.problems.values() if problem.source == source]
 
     def warnings(self) -> list[str]:
         """For a job's outputs, so without causes and places, which may quote a row."""
-        counts = {
-            source: sum(problem.rows for problem in self.problems_of(source))
-            for source in dict.fromkeys(source for source, _ in self.problems)
-        }
+        counts = Counter(one.source for one in self.problems.values() for _ in one.places)
         return self.notes + [
             f"{source}: skip_bad_rows leaves out {counted(rows, 'row')}. fedloom check says why."
             for source, rows in counts.items()

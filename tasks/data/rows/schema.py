@@ -9,7 +9,6 @@ from typing import Any
 
 from tasks.columns import Columns
 from tasks.data.rows.cells import is_filled
-from tasks.data.rows.marks import LEARNT_IF
 from tasks.data.rows.problems import AmbiguityError, how_to_name
 
 Records = Iterator[tuple[str, Any]]  # each with the place that it came from
@@ -24,11 +23,18 @@ _INSTRUCTION_NAMES = {
     "system": ("system",),
     "reasoning": (),  # only where the user names its column
 }
+# The keys by which a row or a turn says whether its response is to be learnt, and what says so.
+LEARNT_IF = {
+    **dict.fromkeys(("label", "kto_tag", "train", "training", "trainable"), True),
+    **dict.fromkeys(("weight", "loss", "loss_mask", "loss_weight"), True),
+    **dict.fromkeys(("mask", "masked"), False),
+}
 _FILE_NAMES = ("file_name", "filename", "image_path")  # if there is no column `image`
 _SPACING = re.compile(r"[\s_\ufeff\u200b]+")
 _NAMES_SHOWN = 20
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """What "Patient ID" and "patient_id" have in common."""
     return _SPACING.sub(" ", unicodedata.normalize("NFC", name)).strip().lower()
@@ -53,36 +59,21 @@ class Schema:
             if column_key(asked) == column_key(name)
         }
         self._accepted |= {name: (own,) if own else () for name, own in self.mapped.items()}
+        self.names = list(self._accepted)  # those that a mapping can give a source
         # A column that the user has given a meaning has no other.
-        self._explained = {
-            column_key(name) for name in (*columns.names, *chain(*columns.sources.items()))
-        }
-        self.has_other_system = "system" in self._explained and "system" not in self.mapped
+        explained = set(map(column_key, (*columns.names, *chain(*columns.sources.items()))))
+        self.has_other_system = "system" in explained and "system" not in self.mapped
+        self.has_other_split = "split" in explained
         self.learns_responses = self.takes_conversations and "output" in columns.required
-        self._marks = lru_cache(maxsize=256)(self._find_marks)
+        self.marks = set(map(column_key, LEARNT_IF if self.learns_responses else ())) - explained
         # Labels and ids, as opposed to text that must stay exactly as it is.
         ids = set(columns.names) - {*columns.content, "file"} if columns.content else set()
         self.naming = {*columns.labels, *ids.difference(columns.numbers)}
         self._sources = lru_cache(maxsize=256)(self._find_sources)
 
-    @property
-    def names(self) -> list[str]:
-        """Those that a mapping can give a source."""
-        return list(self._accepted)
-
     def sources(self, found: Iterable[str]) -> dict[str, list[str]]:
         """For each column of the task, the names in `found` that claim to be it."""
         return self._sources(tuple(found))
-
-    def marks(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The cells that may mark a response as not to be learnt."""
-        return {name: record[name] for name in self._marks(tuple(record))}
-
-    def is_mark(self, name: str) -> bool:
-        return self.learns_responses and column_key(name).replace(" ", "_") in LEARNT_IF
-
-    def gives_splits(self, name: str) -> bool:
-        return column_key(name) == "split" and "split" not in self._explained
 
     def lacking(self, found: Iterable[str]) -> list[str]:
         """The needed columns that are not in `found`."""
@@ -98,6 +89,10 @@ class Schema:
         sources = self.sources(found)
         return [name for name, own in self.mapped.items() if own and name not in sources]
 
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that are no columns of the task."""
+        return [name for name in names if column_key(name) not in map(column_key, self.names)]
+
     def cells(self, record: dict[str, Any]) -> dict[str, Any]:
         return {
             name: record[claims[0]] if len(claims) == 1 else _choose(record, name, claims)
@@ -109,16 +104,9 @@ class Schema:
         first, *more = dict.fromkeys([*self.lacking(found), *self.unfound(found)])
         absent = " or ".join(repr(self.mapped.get(name) or name) for name in (first, *more))
         others = ", ".join(repr(other[:40]) for other in found[:_NAMES_SHOWN]) or "none"
-        keys = " and .".join((first, *more))
-        fix = (
-            "the ones that hold them, or name those"
-            if more
-            else "the one that holds it, or name it"
-        )
-        return f"there is no column {absent}, only {others}. Rename {fix} in {how_to_name(keys)}."
-
-    def _find_marks(self, found: tuple[str, ...]) -> list[str]:
-        return [n for n in found if self.is_mark(n) and column_key(n) not in self._explained]
+        key = how_to_name(" and .".join((first, *more)))
+        fix = "ones that hold them, or name those" if more else "one that holds it, or name it"
+        return f"there is no column {absent}, only {others}. Rename the {fix} in {key}."
 
     def _find_sources(self, found: tuple[str, ...]) -> dict[str, list[str]]:
         by_key: dict[str, list[str]] = {}

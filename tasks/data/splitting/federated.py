@@ -17,21 +17,10 @@ from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns, Row
 from tasks.data.reading import row_labels, row_languages, with_mapping
 from tasks.data.sources import SITE_COLUMN, SourceRows, is_by_site, read_splits
-from tasks.data.splitting import partitions
-from tasks.data.splitting.partitions import Partition
-from tasks.data.splitting.skews import SKEWED_KINDS, Counts, draw_skew, planted_groups, whole_rows
+from tasks.data.splitting import partitions, skews, splits
+from tasks.data.splitting.partitions import Partition, Units, grouped
 from tasks.data.splitting.small_sites import fill_splits, usable_rows
-from tasks.data.splitting.splits import (
-    Numbers,
-    SplitKey,
-    SplitRows,
-    at_most,
-    fingerprint,
-    group_unit,
-    split_rows,
-    split_units,
-    unit_keys,
-)
+from tasks.data.splitting.splits import Numbers, SplitRows
 
 _MAX_SITE_NAME_BYTES = 80  # escaped, it must still fit a folder's name
 _ASSUMED_LABEL_SIZE = 10**6  # in a private job, whose partition may not follow the real sizes
@@ -61,11 +50,8 @@ class FederatedData:
 
     def unit_counts(self, split: str) -> dict[str, int]:
         """By site: the privacy units, or in a job without any, the groups."""
-        keys = self.divided.keys
-        return {
-            site: len({keys[row] for row in splits[split] if self.usable[row]})
-            for site, splits in self.sites.items()
-        }
+        keys, held = self.divided.keys, self.sites.items()
+        return {site: len({keys[r] for r in own[split] if self.usable[r]}) for site, own in held}
 
     def label_set(self) -> list[Label]:
         return sorted(self.given_labels or set(row_labels(self.rows, self.columns)))
@@ -76,46 +62,33 @@ class FederatedData:
 
     def composition(self) -> dict[str, dict[str, int]]:
         """Training rows by site and label, or by language if the task has no labels."""
-        if not self.columns.labels:
-            return self.languages()
-        return self._count([", ".join(label) for label in row_labels(self.rows, self.columns)])
+        labels = [", ".join(label) for label in row_labels(self.rows, self.columns)]
+        names = labels if self.columns.labels else row_languages(self.rows, self.columns)
 
-    def languages(self) -> dict[str, dict[str, int]]:
-        """Training rows by site and language."""
-        return self._count(row_languages(self.rows, self.columns))
+        def counted(rows: list[int]) -> dict[str, int]:
+            counts = Counter(names[row] for row in rows if names[row] and self.usable[row])
+            return dict(sorted(counts.items()))
+
+        return {site: counted(own["train"]) for site, own in self.sites.items()}
 
     def pooled(self) -> dict[str, list[Row]]:
         """All sites' rows, by split."""
-        numbers = {
-            s: sorted(row for held in self.sites.values() for row in held[s]) for s in SPLITS
-        }
+        numbers = {s: sorted(row for own in self.sites.values() for row in own[s]) for s in SPLITS}
         return {split: self.rows.select(rows).to_list() for split, rows in numbers.items()}
 
     def assignment(self) -> pa.Table:
         """Where each dealt row went. Rows count from 0, through the splits as they were given."""
-        places = sorted(
-            (row, site, split)
-            for site, splits in self.sites.items()
-            for split, rows in splits.items()
+        places = [
+            {"row": row, "site": site, "split": split}
+            for site, own in self.sites.items()
+            for split, rows in own.items()
             for row in rows
-        )
-        arrow_schema = pa.schema(
-            {"row": pa.int64(), "site": pa.string(), "split": pa.string()}, {"format": "1"}
-        )
-        return pa.table(
-            [[place[n] for place in places] for n in range(len(arrow_schema))], schema=arrow_schema
-        )
+        ]
+        types = {"row": pa.int64(), "site": pa.string(), "split": pa.string()}
+        return pa.Table.from_pylist(places, pa.schema(types, {"format": "1"})).sort_by("row")
 
     def fingerprint(self) -> str:
-        return fingerprint(self.rows, self.sites)
-
-    def _count(self, names: list[str]) -> dict[str, dict[str, int]]:
-        def counted(rows: list[int]) -> Counter[str]:
-            return Counter(names[row] for row in rows if names[row] and self.usable[row])
-
-        return {
-            site: dict(sorted(counted(own["train"]).items())) for site, own in self.sites.items()
-        }
+        return splits.fingerprint(self.rows, self.sites)
 
 
 def partition_data(
@@ -126,51 +99,40 @@ def partition_data(
     Given `terms` settle the unit. A job that began under the `first_rules` keeps them: the hash
     alone decides its splits, and its unit is the row unless the recipe names another.
     """
-    data = recipe.data
-    finds_unit = terms is None and not first_rules
+    # The groups of a built-in data set are no people: they only keep like rows in one split.
+    finds_unit = not (terms or first_rules or str(recipe.data.path).startswith(BUILT_IN_DATA))
     terms = terms or simulated_terms(recipe)
-    site_column = _site_column(recipe, columns, first_rules)
-    columns = columns.requiring(terms.unit)
-    columns = with_mapping(columns, data.columns, "data.columns")
-    if site_column != SITE_COLUMN:
-        columns = columns.requiring(site_column)
+    site_column = recipe.partition.column if recipe.partition.kind == "column" else None
+    is_by_file = (first_rules or not site_column) and is_by_site(recipe.data, columns)
+    columns = with_mapping(columns.requiring(terms.unit), recipe.data.columns, "data.columns")
+    columns = columns.requiring(None if is_by_file else site_column)
     given, notes = _read(recipe, columns)
-    if finds_unit and (unit := _implied_unit(recipe, given, columns)):
+    lacks_unit = finds_unit and recipe.privacy and not recipe.privacy.unit
+    if lacks_unit and (unit := splits.group_unit(given, columns)):
         terms = terms.model_copy(update={"unit": unit})
         columns = columns.requiring(unit)
         given, notes = _read(recipe, columns)  # a row without one is now a bad row
 
     if recipe.privacy:
-        divided = split_units(given, columns, recipe, terms)
+        divided = splits.split_units(given, columns, recipe, terms)
     else:
-        divided = split_rows(given, columns, data, recipe.seed, first_rules=first_rules)
-    if divided.left_out:
+        divided = splits.split_rows(given, columns, recipe.data, recipe.seed, None, first_rules)
+    if left_out := len(given.rows) - sum(map(len, divided.numbers.values())):
         notes.append(
-            f"{divided.left_out} rows of data.path share a group or their text with a row that "
-            "was given for validation or testing, and are left out."
+            f"{left_out} rows of data.path share a group or their text with a row that was given "
+            "for validation or testing, and are left out."
         )
-    usable = usable_rows(divided.rows, columns, recipe.task)
+    usable = usable_rows(given.rows, columns, recipe.task)
     listed = recipe.task.label_set if columns.labels else []
-    result = FederatedData(
-        divided, columns, terms, usable, site_column == SITE_COLUMN, listed, notes
-    )
-    result.sites = _partition(recipe, result, site_column)
+    result = FederatedData(divided, columns, terms, usable, is_by_file, listed, notes)
+    result.sites = _partition(recipe, result, SITE_COLUMN if is_by_file else site_column)
     if not (recipe.privacy or first_rules):
-        fill_splits(
-            result.sites, divided.keys, usable, dict.fromkeys(divided.drawn, 1), recipe.seed
-        )
-    labels = row_labels(result.rows, columns)
-    for site, splits in result.sites.items():
-        splits["train"] = at_most(splits["train"], labels, data, recipe.seed, site)
+        wanted = dict.fromkeys(divided.drawn, 1)
+        fill_splits(result.sites, divided.keys, usable, wanted, recipe.seed)
+    labels = row_labels(given.rows, columns)
+    for site, own in result.sites.items():
+        own["train"] = splits.at_most(own["train"], labels, recipe.data, recipe.seed, site)
     return result
-
-
-def _site_column(recipe: Recipe, columns: Columns, first_rules: bool) -> str | None:
-    """The column that names each row's site, if the data decides that and not the recipe."""
-    named = recipe.partition.column if recipe.partition.kind == "column" else None
-    if (first_rules or not named) and is_by_site(recipe.data, columns):
-        return SITE_COLUMN
-    return named
 
 
 def _read(recipe: Recipe, columns: Columns) -> tuple[SourceRows, list[str]]:
@@ -179,26 +141,18 @@ def _read(recipe: Recipe, columns: Columns) -> tuple[SourceRows, list[str]]:
     return read_splits(recipe.data, columns, notes.append, labels, is_private), notes
 
 
-def _implied_unit(recipe: Recipe, given: SourceRows, columns: Columns) -> str | None:
-    """The groups of a built-in data set are no people: they only keep like rows in one split."""
-    if not recipe.privacy or recipe.privacy.unit or str(recipe.data.path).startswith(BUILT_IN_DATA):
-        return None
-    return group_unit(given, columns)
-
-
-def _partition(
-    recipe: Recipe, result: FederatedData, site_column: str | None
-) -> dict[str, Numbers]:
-    by_split, sites = result.divided.numbers, partitions.numbered_sites(recipe.partition.sites)
-    if site_column:
-        values = [value.strip() for value in result.rows[site_column][:]]
+def _partition(recipe: Recipe, result: FederatedData, column: str | None) -> dict[str, Numbers]:
+    """`column` names each row's site, if the data decides that and not the recipe."""
+    sites = [f"site-{number}" for number in range(recipe.partition.sites)]
+    if column:
+        values = [value.strip() for value in result.rows[column][:]]
         given = len(result.divided.given["train"])
         sites = _named_sites(values[:given], values[given:])
-        dealt = {split: partitions.deal_by_value(by_split[split], values) for split in SPLITS}
-    elif recipe.partition.kind in SKEWED_KINDS:
-        dealt = _deal_skewed(recipe, result, by_split, sites)
+        dealt = {split: grouped(rows, values) for split, rows in result.divided.numbers.items()}
+    elif recipe.partition.kind in skews.SKEWED_KINDS:
+        dealt = _deal_skewed(recipe, result, sites)
     else:
-        dealt = {split: _deal_unskewed(recipe, result, sites, split) for split in SPLITS}
+        dealt = _deal_unskewed(recipe, result, sites)
     return {site: {split: dealt[split].get(site, []) for split in SPLITS} for site in sites}
 
 
@@ -218,58 +172,58 @@ def _named_sites(names: list[str], held_out_names: list[str]) -> list[str]:
     return sites
 
 
-def _deal_unskewed(
-    recipe: Recipe, result: FederatedData, sites: list[str], split: str
-) -> Partition:
-    rows, columns, chosen = result.rows, result.columns, result.divided.numbers[split]
-    seed = derive_seed(recipe.seed, "deal", split)
+def _deal_unskewed(recipe: Recipe, result: FederatedData, sites: list[str]) -> dict[str, Partition]:
     by_language, own_share = recipe.partition.kind == "language", recipe.partition.own_share
-    languages = [""] * len(rows)
-    if by_language:  # a label named lang will do here
-        languages = rows["lang"][:] if "lang" in columns.names else languages
+    has_tags = by_language and "lang" in result.columns.names  # a label named lang will do here
+    tags = result.rows["lang"][:] if has_tags else [""] * len(result.rows)
     if recipe.privacy:
-        units = _units(rows, columns, result.unit, [(tag,) for tag in languages])
         key = recipe.simulation.split_key
-        return partitions.deal_by_hash(chosen, units, languages, sites, own_share, key)
-    if by_language:
-        return partitions.deal_by_language(chosen, languages, sites, own_share, seed)
-    return partitions.deal_iid(chosen, sites, seed)
+        return {
+            split: partitions.deal_by_hash(units, tags, sites, own_share, key)
+            for split, units in _units(result, [(tag,) for tag in tags]).items()
+        }
+    dealt = {}
+    for split, rows in result.divided.numbers.items():
+        seed = derive_seed(recipe.seed, "deal", split)
+        if by_language:
+            dealt[split] = partitions.deal_by_language(rows, tags, sites, own_share, seed)
+        else:
+            dealt[split] = partitions.deal_iid(rows, sites, seed)
+    return dealt
 
 
-def _deal_skewed(
-    recipe: Recipe, result: FederatedData, by_split: Numbers, sites: list[str]
-) -> dict[str, Partition]:
+def _deal_skewed(recipe: Recipe, result: FederatedData, sites: list[str]) -> dict[str, Partition]:
     """Deals by a drawn table of shares, and notes the table and its groups in `result`."""
     labels, known = _skewed_labels(recipe, result)
     line_of = {label: line for line, label in enumerate(known)}
     lines = [line_of.get(label, len(known)) for label in labels]  # unlisted labels share the last
 
-    def sizes(split: str) -> Counts:
-        found = np.array([lines[row] for row in by_split[split]], np.int64)
+    def sizes(split: str) -> skews.Counts:
+        found = np.array([lines[row] for row in result.divided.numbers[split]], np.int64)
         return np.bincount(found, minlength=len(known) + 1)
 
     key = recipe.simulation.split_key if recipe.privacy else recipe.seed
     planned = np.full(len(known), _ASSUMED_LABEL_SIZE) if recipe.privacy else sizes("train")[:-1]
-    skew = draw_skew(recipe.partition, planned, derive_seed(key, "skew"))
-    result.shares = dict(zip(known, skew.shares.tolist(), strict=True))
-    result.groups = dict(zip(sites, planted_groups(recipe.partition, len(known)), strict=False))
-    shares = np.vstack([skew.shares, np.full(len(sites), 1 / len(sites))])
+    drawn, trained = skews.draw_skew(recipe.partition, planned, derive_seed(key, "skew"))
+    result.shares = dict(zip(known, drawn.tolist(), strict=True))
+    planted = skews.planted_groups(recipe.partition, len(known))
+    result.groups = dict(zip(sites, planted, strict=False))
+    shares = np.vstack([drawn, np.full(len(sites), 1 / len(sites))])
     if recipe.privacy:
-        units = _units(result.rows, result.columns, result.unit, labels)
         return {
-            split: partitions.deal_by_hashed_shares(rows, units, lines, sites, shares, key)
-            for split, rows in by_split.items()
+            split: partitions.deal_by_hashed_shares(units, lines, sites, shares, key)
+            for split, units in _units(result, labels).items()
         }
 
     # Held-out rows follow the training rows as they were dealt, and not as they were drawn.
     is_trained = np.flatnonzero(planned)
-    shares[is_trained] = skew.counts[is_trained] / planned[is_trained, None]
+    shares[is_trained] = trained[is_trained] / planned[is_trained, None]
     dealt = {}
-    for split, rows in by_split.items():
+    for split, rows in result.divided.numbers.items():
         seed = derive_seed(key, "deal", split)
-        counts = whole_rows(shares, sizes(split), np.random.default_rng(seed))
+        counts = skews.whole_rows(shares, sizes(split), np.random.default_rng(seed))
         if split == "train":
-            counts[:-1] = skew.counts
+            counts[:-1] = trained
         dealt[split] = partitions.deal_by_counts(rows, lines, sites, counts, seed)
     return dealt
 
@@ -291,11 +245,8 @@ def _skewed_labels(recipe: Recipe, result: FederatedData) -> tuple[list[Label], 
     return [(tag,) for tag in languages], [(tag,) for tag in sorted(set(languages))]
 
 
-def _units(
-    rows: Dataset, columns: Columns, unit: str | None, labels: list[Label]
-) -> list[SplitKey]:
-    keys = unit_keys(rows, columns, unit)
-    if unit:
-        return keys
-    # With the label, or a copy that has another one could move a row's copies.
-    return [(*key, *label) for key, label in zip(keys, labels, strict=True)]
+def _units(result: FederatedData, labels: list[Label]) -> dict[str, Units]:
+    keys = splits.unit_keys(result.rows, result.columns, result.unit)
+    if not result.unit:  # with the label, or a copy that has another one could move a row's copies
+        keys = [(*key, *label) for key, label in zip(keys, labels, strict=True)]
+    return {split: grouped(rows, keys) for split, rows in result.divided.numbers.items()}

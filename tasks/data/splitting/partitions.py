@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,22 +11,22 @@ from fedloom.recipe.seeds import derive_seed, unit_interval
 from tasks.data.splitting.skews import Counts, Shares
 
 Partition = dict[str, list[int]]
+Units = dict[tuple[str, ...], list[int]]  # the rows of each privacy unit
+Value = TypeVar("Value")
 
 
-def numbered_sites(count: int) -> list[str]:
-    return [f"site-{number}" for number in range(count)]
+def grouped(
+    rows: Sequence[int], values: Sequence[Value] | dict[int, Value]
+) -> dict[Value, list[int]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[values[row]].append(row)
+    return groups
 
 
 def deal_iid(rows: Sequence[int], sites: Sequence[str], seed: int) -> Partition:
     shuffled = random.Random(seed).sample(list(rows), len(rows))
     return {site: shuffled[turn :: len(sites)] for turn, site in enumerate(sites)}
-
-
-def deal_by_value(rows: Sequence[int], values: Sequence[str]) -> Partition:
-    partition: Partition = defaultdict(list)
-    for row in rows:
-        partition[values[row]].append(row)
-    return dict(partition)
 
 
 def deal_by_language(
@@ -40,7 +41,7 @@ def deal_by_language(
     known = sorted(set(languages) - {""})
     generator = random.Random(seed)
     partition: Partition = {site: [] for site in sites}
-    for language, own_rows in sorted(deal_by_value(rows, languages).items()):
+    for language, own_rows in sorted(grouped(rows, languages).items()):
         position = known.index(language) if language else -1
         homes = _homes(language, known, sites)
         # Starting after its own home, so that each language's remainder lands somewhere else.
@@ -57,12 +58,7 @@ def deal_by_language(
 
 
 def deal_by_hash(
-    rows: Sequence[int],
-    units: Sequence[tuple[str, ...]],
-    languages: Sequence[str],
-    sites: Sequence[str],
-    own_share: float,
-    key: int,
+    units: Units, languages: Sequence[str], sites: Sequence[str], own_share: float, key: int
 ) -> Partition:
     """As `deal_by_language`, but each unit goes whole to a site that no other unit affects.
 
@@ -70,7 +66,7 @@ def deal_by_hash(
     """
     known = sorted(set(languages) - {""})
     partition: Partition = {site: [] for site in sites}
-    for unit, members in _by_unit(rows, units).items():
+    for unit, members in units.items():
         spoken = sorted({languages[row] for row in members})
         language = spoken[derive_seed(key, "language", *unit) % len(spoken)]
         homes = _homes(language, known, sites)
@@ -89,25 +85,18 @@ def deal_by_counts(
     by_label = sorted(shuffled, key=labels.__getitem__)
     receivers = np.repeat(np.tile(np.arange(len(sites)), len(counts)), counts.ravel())
     site_of = dict(zip(by_label, receivers.tolist(), strict=True))
-    partition: Partition = {site: [] for site in sites}
-    for row in shuffled:  # so that a site's first rows are not all of one label
-        partition[sites[site_of[row]]].append(row)
-    return partition
+    # In shuffled order, so that a site's first rows are not all of one label.
+    return {sites[place]: own for place, own in grouped(shuffled, site_of).items()}
 
 
 def deal_by_hashed_shares(
-    rows: Sequence[int],
-    units: Sequence[tuple[str, ...]],
-    labels: Sequence[int],
-    sites: Sequence[str],
-    shares: Shares,
-    key: int,
+    units: Units, labels: Sequence[int], sites: Sequence[str], shares: Shares, key: int
 ) -> Partition:
     """As `deal_by_counts`, but each unit goes whole to a site that no other unit affects."""
     edges = np.cumsum(shares, axis=1)
     edges /= edges[:, -1:]
     partition: Partition = {site: [] for site in sites}
-    for unit, members in _by_unit(rows, units).items():
+    for unit, members in units.items():
         held = sorted({labels[row] for row in members})
         label = held[derive_seed(key, "label", *unit) % len(held)]
         place = edges[label].searchsorted(unit_interval(key, "site", *unit), side="right")
@@ -117,12 +106,3 @@ def deal_by_hashed_shares(
 
 def _homes(language: str, known: list[str], sites: Sequence[str]) -> list[str]:
     return list(sites[known.index(language) :: len(known)]) if language else []
-
-
-def _by_unit(
-    rows: Sequence[int], units: Sequence[tuple[str, ...]]
-) -> dict[tuple[str, ...], list[int]]:
-    members = defaultdict(list)
-    for row in rows:
-        members[units[row]].append(row)
-    return members

@@ -17,7 +17,7 @@ from fedloom.recipe.data import DataSettings
 from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns
 from tasks.data.sources import read_splits
-from tasks.data.splitting.splits import Numbers, joined
+from tasks.data.splitting.splits import Numbers
 
 _NUMBER = "<u4"
 
@@ -36,8 +36,7 @@ class Source(BaseModel, frozen=True):
         """Its remarks have been heard from the coordinator."""
         if self.copies:
             return read_copies(self.copies)
-        given = read_splits(self.data, self.columns, lambda note: None, self.labels, self.private)
-        return joined(given)[0]
+        return read_splits(self.data, self.columns, lambda _: None, self.labels, self.private).rows
 
 
 def pack_numbers(numbers: Numbers) -> dict[str, bytes]:

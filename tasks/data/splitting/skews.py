@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
@@ -21,14 +20,8 @@ _MAX_DRAWS = 20_000
 _MAX_DRAWN_SHARES = 20_000_000  # so that a hopeless search of a large table ends in seconds too
 
 
-@dataclass(frozen=True)
-class Skew:
-    shares: Shares
-    counts: Counts  # the shares of the given label sizes, in whole rows
-
-
-def draw_skew(settings: PartitionSettings, sizes: Counts, seed: int) -> Skew:
-    """Draws until the smallest site is large enough. `sizes` are the rows of each label."""
+def draw_skew(settings: PartitionSettings, sizes: Counts, seed: int) -> tuple[Shares, Counts]:
+    """The shares, also in whole rows of each label's size. Draws until no site is too small."""
     draw, remedy = _KINDS[settings.kind]
     generator = np.random.default_rng(seed)
     total = int(sizes.sum())
@@ -45,7 +38,7 @@ def draw_skew(settings: PartitionSettings, sizes: Counts, seed: int) -> Skew:
         shares = draw(settings, sizes, generator)
         counts = whole_rows(shares, sizes, generator)
         if counts.sum(axis=0).min() >= least:
-            return Skew(shares, counts)
+            return shares, counts
     raise InputError(
         f'partition.kind = "{settings.kind}": in each of {draws:,} draws, one of the '
         f"{settings.sites} sites was empty or had less than {settings.min_share:g} of an even "

@@ -3,9 +3,9 @@
 Never in a private job, where one unit's split may not depend on another's.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from itertools import product
 
 from datasets import Dataset
 
@@ -60,59 +60,25 @@ def fill_splits(
     An earlier split of `wanted` goes before a later one, and takes the groups that a larger share
     would have taken next. A row stays at its site, and counts only if it is `usable`.
     """
-    groups, order = _Groups(sites, keys, usable, wanted), list(wanted)
-    for rank, split in enumerate(order):
-        for site in sites:
-            if groups.counts[site, split] >= wanted[split]:
-                continue
-            nearest = sorted(
-                groups.held[site], key=lambda key: abs(position_of(key, seed) - _NEAREST[split])
-            )
-            for gives_way in ((), order[rank + 1 :]):  # first those that no site needs
-                for key in nearest:
-                    is_free = groups.splits[key] in gives_way or not groups.is_needed(key)
-                    if is_free and groups.counts[site, split] < wanted[split]:
-                        groups.move(key, split)
-    for held in sites.values():
-        rows = [row for split in order for row in held[split]]
-        held.update({split: [] for split in order})
-        for row in rows:
-            held[groups.splits[keys[row]]].append(row)
-
-
-class _Groups:
-    """Each group's split, and the sites at which it has a usable row."""
-
-    def __init__(
-        self,
-        sites: Mapping[str, Numbers],
-        keys: Sequence[SplitKey],
-        usable: Sequence[bool],
-        wanted: Mapping[str, int],
-    ) -> None:
-        self._wanted = wanted
-        self.splits = {keys[row]: s for own in sites.values() for s in wanted for row in own[s]}
-        self.held = {
-            site: {keys[row] for split in wanted for row in own[split] if usable[row]}
-            for site, own in sites.items()
-        }
-        self.counts = Counter((s, self.splits[key]) for s in sites for key in self.held[s])
-
-    def is_needed(self, key: SplitKey) -> bool:
-        """Whether some site would have too few groups in this one's split without it."""
-        split = self.splits[key]
-        return any(self.counts[site, split] <= self._wanted[split] for site in self._holders[key])
-
-    def move(self, key: SplitKey, split: str) -> None:
-        for site in self._holders[key]:
-            self.counts[site, self.splits[key]] -= 1
-            self.counts[site, split] += 1
-        self.splits[key] = split
-
-    @cached_property
-    def _holders(self) -> dict[SplitKey, list[str]]:
-        holders = defaultdict(list)
-        for site, keys in self.held.items():
-            for key in keys:
-                holders[key].append(site)
-        return holders
+    order = list(wanted)
+    split_of = {keys[row]: s for own in sites.values() for s in order for row in own[s]}
+    held = {
+        site: {keys[row] for split in order for row in own[split] if usable[row]}
+        for site, own in sites.items()
+    }
+    counts = Counter((site, split_of[key]) for site in sites for key in held[site])
+    for (rank, split), site in product(enumerate(order), sites):
+        if counts[site, split] >= wanted[split]:
+            continue
+        nearest = sorted(held[site], key=lambda key: abs(position_of(key, seed) - _NEAREST[split]))
+        for gives_way, key in product(((), order[rank + 1 :]), nearest):  # first what none needs
+            old, holders = split_of[key], [other for other in sites if key in held[other]]
+            if old in gives_way or all(counts[other, old] > wanted[old] for other in holders):
+                counts.subtract((other, old) for other in holders)
+                counts.update((other, split) for other in holders)
+                split_of[key] = split
+            if counts[site, split] >= wanted[split]:
+                break
+    for own in sites.values():
+        rows = [row for split in order for row in own[split]]
+        own.update({s: [row for row in rows if split_of[keys[row]] == s] for s in order})

@@ -8,11 +8,11 @@ rows to a file moves none of the old ones.
 import hashlib
 import json
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from datasets import Dataset, concatenate_datasets
+from datasets import Dataset
 from scipy.cluster.hierarchy import DisjointSet
 
 from fedloom.errors import InputError
@@ -23,6 +23,7 @@ from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns, Row
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings
 from tasks.data.sources import SourceRows
+from tasks.data.splitting.partitions import grouped
 
 SplitKey = tuple[str, ...]
 Numbers = dict[str, list[int]]  # of rows, by split
@@ -30,16 +31,11 @@ Numbers = dict[str, list[int]]  # of rows, by split
 
 @dataclass(frozen=True)
 class SplitRows:
-    rows: Dataset  # those to split, then any given validation rows, then any given test rows
+    rows: Dataset
     numbers: Numbers
-    given: dict[str, range]  # where those three parts are
+    given: dict[str, range]  # the rows that the source gave for each split
     keys: list[SplitKey]  # equal for rows that must share a split
     drawn: list[str]  # the splits that the hash fills, and that are meant to have rows
-
-    @property
-    def left_out(self) -> int:
-        """Rows that repeat a row of a given split, or share its group."""
-        return len(self.rows) - sum(map(len, self.numbers.values()))
 
     def of(self, split: str) -> list[Row]:
         rows: list[Row] = self.rows.select(self.numbers[split]).to_list()
@@ -55,15 +51,13 @@ def split_rows(
     first_rules: bool = False,
 ) -> SplitRows:
     """For a job without privacy. Rows that share a value in `unit` stay together, as groups do."""
-    rows, parts = joined(given)
-    found = contents(rows, columns)
+    rows, found = given.rows, contents(given.rows, columns)
     keys = _group_keys(rows, columns, found)
     if EARLIER_TURNS in rows.column_names and not first_rules:
         keys = _with_continuations(keys, beginnings(rows))
     if unit:
         keys = _linked(keys, unit_keys(rows, columns, unit))
-    reserved = {split: _keys_of_copies(keys, found, part) for split, part in _held_out(parts)}
-    return _assign(rows, parts, keys, reserved, seed, (data.validation_share, data.test_share))
+    return _assign(given, keys, found, seed, (data.validation_share, data.test_share))
 
 
 def split_units(given: SourceRows, columns: Columns, recipe: SiteRecipe, terms: Terms) -> SplitRows:
@@ -71,30 +65,17 @@ def split_units(given: SourceRows, columns: Columns, recipe: SiteRecipe, terms: 
 
     So a given test row keeps only its own unit out of training, and not others with its text.
     """
-    rows, parts = joined(given)
     if unit := terms.unit_for(recipe):
-        keys = unit_keys(rows, columns, unit)
-        reserved = {split: {keys[row] for row in part} for split, part in _held_out(parts)}
-    elif recipe.task.model_extra and set(terms.public_splits) - set(parts):
+        keys = unit_keys(given.rows, columns, unit)
+    elif recipe.task.model_extra and set(terms.public_splits) - set(given.parts):
         # Its settings may choose the columns that are hashed.
         raise InputError(
             "A task with settings of its own needs privacy.unit or a file of its own for a public "
             "split, or a recipe could move rows into that split."
         )
     else:
-        keys, reserved = _group_keys(rows, columns, contents(rows, columns)), {}
-    return _assign(rows, parts, keys, reserved, terms.split_key, terms.shares_for(recipe))
-
-
-def joined(given: SourceRows) -> tuple[Dataset, dict[str, range]]:
-    """All rows in one table, and where each split's are."""
-    named = zip(SPLITS, (given.train, given.validation, given.test), strict=True)
-    tables = {split: rows for split, rows in named if rows is not None}
-    parts, start = {}, 0
-    for split, rows in tables.items():
-        parts[split] = range(start, start + len(rows))
-        start += len(rows)
-    return (concatenate_datasets([*tables.values()]) if len(tables) > 1 else given.train), parts
+        keys = _group_keys(given.rows, columns, contents(given.rows, columns))
+    return _assign(given, keys, keys if unit else None, terms.split_key, terms.shares_for(recipe))
 
 
 def group_unit(given: SourceRows, columns: Columns) -> str | None:
@@ -119,9 +100,7 @@ def at_most(
     """A site's training rows, within `data.shots` for each label and `data.max_train_rows`."""
     chooser = random.Random(derive_seed(seed, "keep", site))
     if data.shots:
-        by_label = defaultdict(list)
-        for row in chooser.sample(rows, len(rows)):
-            by_label[labels[row]].append(row)
+        by_label = grouped(chooser.sample(rows, len(rows)), labels)
         rows = sorted(row for own in by_label.values() for row in own[: data.shots])
     if data.max_train_rows is None or len(rows) <= data.max_train_rows:
         return rows
@@ -151,31 +130,32 @@ def contents(rows: Dataset, columns: Columns) -> list[tuple[str, ...]]:
 
 
 def _assign(
-    rows: Dataset,
-    parts: dict[str, range],
+    given: SourceRows,
     keys: list[SplitKey],
-    reserved: dict[str, set[SplitKey]],
+    copies: list[SplitKey] | None,
     seed: int,
     shares: tuple[float, float],
 ) -> SplitRows:
-    """A given split takes the place of its share. What it has `reserved` is in no earlier one."""
+    """A given split takes the place of its share, and keeps its rows' copies out of earlier ones.
+
+    `copies` is equal for such rows. They may carry another group or none, which goes with them.
+    """
+    parts = given.parts
     low, high = (0.0 if s in parts else share for s, share in zip(SPLITS[1:], shares, strict=True))
     numbers: Numbers = {split: [] for split in SPLITS}
     taken: set[SplitKey] = set()
-    for split, part in reversed(_held_out(parts)):
-        numbers[split] += (row for row in part if keys[row] not in taken)
-        taken |= reserved.get(split, set())
+    for split in ("test", "validation"):
+        numbers[split] += (row for row in parts.get(split, ()) if keys[row] not in taken)
+        if copies and split in parts:
+            held = {copies[row] for row in parts[split]}
+            taken |= {key for key, copy in zip(keys, copies, strict=True) if copy in held}
     for row in parts["train"]:
         if keys[row] not in taken:
             position = position_of(keys[row], seed)
             split = "validation" if position < low else "test" if position >= 1 - high else "train"
             numbers[split].append(row)
     drawn = ["train", *["test"] * bool(high), *["validation"] * bool(low)]
-    return SplitRows(rows, numbers, parts, keys, drawn)
-
-
-def _held_out(parts: dict[str, range]) -> list[tuple[str, range]]:
-    return [(split, part) for split, part in parts.items() if split != "train"]
+    return SplitRows(given.rows, numbers, parts, keys, drawn)
 
 
 def _group_keys(rows: Dataset, columns: Columns, found: list[tuple[str, ...]]) -> list[SplitKey]:
@@ -214,14 +194,6 @@ def _linked(groups: list[SplitKey], units: list[SplitKey]) -> list[SplitKey]:
     [(largest, rows)] = Counter(keys).most_common(1)
     chained = {unit for unit, key in zip(units, keys, strict=True) if key == largest}
     return units if 2 * rows > len(keys) and len(chained) > 1 else keys
-
-
-def _keys_of_copies(
-    keys: list[SplitKey], found: list[tuple[str, ...]], part: range
-) -> set[SplitKey]:
-    """The keys of the rows in `part` and of their copies, which may carry another group or none."""
-    held = {found[row] for row in part}
-    return {key for key, content in zip(keys, found, strict=True) if content in held}
 
 
 def _digest(image: bytes) -> str:

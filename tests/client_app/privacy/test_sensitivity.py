@@ -120,7 +120,7 @@ def test_a_patient_stays_whole_whatever_its_groups_and_the_seed(recipe, tmp_path
 def test_dealing_by_hash_keeps_the_shares_on_average(recipe, tmp_path, kind, at_home):
     path = tiny.save_rows(tmp_path / "rows.jsonl", by_row(tiny.rows(600)))
     job = recipe(f"data.path={path}", "privacy.epsilon=1", f"partition.kind={kind}")
-    held = partition_data(job, columns_of(job)).languages()
+    held = partition_data(job, columns_of(job)).composition()
     for site, language in zip(held, tiny.WORDS, strict=True):
         total = sum(counts[language] for counts in held.values())
         assert held[site][language] / total == pytest.approx(at_home, abs=0.07)
