@@ -196,9 +196,11 @@ def _series(index: int) -> dict[str, Any]:
 
 
 def _legend(axes: Axes, marks: Mapping[str, Artist], beside: bool = False) -> None:
-    if marks:
-        place, columns = ("right upper", 1) if beside else ("upper right", len(marks))
-        axes.figure.legend(marks.values(), _short(marks), loc=f"outside {place}", ncols=columns)
+    handles, names = marks.values(), _short(marks)
+    if marks and beside:
+        axes.figure.legend(handles, names, loc="outside right upper")
+    elif marks:
+        axes.figure.legend(handles, names, loc="outside upper right", ncols=len(marks))
 
 
 def _name_rows(
