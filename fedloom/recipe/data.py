@@ -54,7 +54,8 @@ class DataSettings(SiteData):
     columns: dict[Text, str] = {}
     """In simulation: [your own names for the task's columns](data.md#your-own-column-names)."""
     encoding: Encoding | None = None
-    """In simulation: [the encoding](data.md#encodings) of text files. Default: UTF-8."""
+    """In simulation: [the encoding](data.md#encodings) of text files that have no byte-order mark.
+    Default: UTF-8."""
     skip_bad_rows: bool = False
     """In simulation: leave out and count [the rows that cannot be used](data.md#bad-rows), where
     the first would stop the job."""

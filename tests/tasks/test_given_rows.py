@@ -147,17 +147,9 @@ def test_a_folder_whose_meaning_is_in_doubt(write, read, names, message):
         read()
 
 
-@pytest.mark.parametrize("encoding", [None, "cp1252"])
-def test_a_table_in_another_encoding_is_not_taken_for_notes(write, read, tmp_path, encoding):
-    write("north.csv")
-    (tmp_path / "south.txt").write_text("text,label\nc,a\n", "utf-16")
-    with pytest.raises(InputError, match=r"south\.txt is not .* text.*utf-16"):
-        read(settings={"encoding": encoding})
-
-
-def test_a_sites_file_may_have_a_copy_or_be_plain_text(write, read, tmp_path):
+def test_a_sites_file_may_have_a_copy_or_be_unicode_text(write, read, tmp_path):
     write("north.csv", "north.xls", "north.csv.zip", "east.txt", texts={"out/log.jsonl": "{}"})
-    (tmp_path / "south.txt").write_text("Export\ntext\tlabel\nc\ta\n")
+    (tmp_path / "south.txt").write_text("Export\ntext\tlabel\nc\ta\n", "utf-16")
     assert read().train[SITE_COLUMN][:] == ["east", "north", "south"]
 
 

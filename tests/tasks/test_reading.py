@@ -79,17 +79,18 @@ FILES = {
     "rows.jsonl": lambda rows: as_lines(rows).encode(),
     "rows.JSONL.gz": lambda rows: gzip.compress(as_lines(rows).encode()),
     "windows.jsonl": lambda rows: as_lines(rows).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-    "unpacked.jsonl.gz": lambda rows: as_lines(rows).encode(),
+    "wide.jsonl": lambda rows: as_lines(rows).encode("utf-16"),
     "array.json": lambda rows: json.dumps(rows, indent=2).encode(),
     "array.jsonl": lambda rows: json.dumps(rows).encode(),
     "lines.json": lambda rows: as_lines(rows).encode(),
     "rows.csv": lambda rows: as_csv(rows).encode(),
     "semicolons.csv": lambda rows: as_csv(rows, ";").encode("utf-8-sig"),
     "rows.tsv": lambda rows: as_csv(rows, "\t").encode(),
-    "excel.txt": lambda rows: as_csv(rows, "\t").encode(),
+    "excel.txt": lambda rows: as_csv(rows, "\t").encode("utf-16"),
     "wrapped.json": lambda rows: json.dumps({"version": 2, "data": rows}).encode(),
     "indented.json": lambda rows: "".join(json.dumps(row, indent=1) for row in rows).encode(),
-    "quoted.csv": lambda rows: as_csv(rows, quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "widest.csv": lambda rows: as_csv(rows).encode("utf-32"),
+    "quoted.csv": lambda rows: as_csv(rows, quoting=csv.QUOTE_ALL).encode(),
     "declared.csv": lambda rows: ("sep=~\r\n" + as_csv(rows, "~")).encode("utf-8-sig"),
     "titled.csv": lambda rows: ("Ward 3, 4, 5, 6, 7, 8\n;;;;\n" + as_csv(rows, ";")).encode(),
     "joined.csv": lambda rows: b"".join(as_csv([row]).encode("utf-8-sig") for row in rows),
@@ -150,7 +151,6 @@ def test_rows_and_line_numbers_do_not_depend_on_where_reading_pauses(tmp_path, m
         ("„groß“ für 5 €", "cp1252"),
         ("Привет", "windows-1251"),
         ("発熱", "shift_jis"),
-        ("plain", "utf-16"),
         ("plain", "utf-16-le"),
     ],
 )
@@ -167,12 +167,10 @@ def test_other_text_than_utf_8_is_read_only_as_its_owner_says(tmp_path, name, te
     assert not notes
 
 
-def test_a_file_that_is_marked_as_utf_8_is_never_garbled_by_the_setting(tmp_path):
-    (tmp_path / "a.csv").write_text('"group","text","label"\n7,č,a\n', "utf-8-sig")
-    (row,) = read(tmp_path / "a.csv", LABELLED, encoding="UTF8")
-    assert (row["group"], row["text"]) == ("7", "č")
-    with pytest.raises(InputError, match=r"marked as UTF-8, but data\.encoding is cp1252"):
-        read(tmp_path / "a.csv", LABELLED, encoding="cp1252")
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_setting(tmp_path, marked):
+    (tmp_path / "a.csv").write_text("text,label\nč,a\n", marked)
+    assert read(tmp_path / "a.csv", LABELLED, encoding="cp1252")[0]["text"] == "č"
 
 
 def test_an_encoding_must_exist_and_suit_the_file(tmp_path):
@@ -458,7 +456,7 @@ GOOD = b'{"instruction": "a", "output": "b"}\n'
         ("a.csv", b'"instruction","output"\n"q",NA\n', "'output' is NA without quotes"),
         ("a.csv", b"Export\nask,output\na,b\n", "line 3: .*only 'ask', 'output'.*data.columns"),
         ("a.csv", b"instruction,output\nq,a\noutput,instruction\n", "line 3: .*another order"),
-        ("a.csv", as_workbook([["a"]]), "correct its ending"),
+        ("a.csv", as_workbook([["a"]]), "Correct its ending"),
         ("a.xlsx", GOOD, "as a workbook"),
         ("a.xlsx", as_workbook(as_table(ROWS), as_table(ROWS)), "'Sheet' and 'S1' all have"),
         ("a.xlsx", as_workbook([list(ROWS[0]), ["a", "b", "=A1"]]), "row 2: 'input' is a formula"),
