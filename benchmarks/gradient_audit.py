@@ -41,6 +41,9 @@ class CanaryTask:
     def __init__(self) -> None:
         self.network = torch.nn.Linear(_CANARIES_AT_ONCE, 1, bias=False)
 
+    def packs(self) -> bool:
+        return False
+
     def losses(self, canaries: list[Canary]) -> torch.Tensor:
         inputs = torch.zeros(len(canaries), _CANARIES_AT_ONCE)
         inputs[range(len(canaries)), [canary.coordinate for canary in canaries]] = 10.0

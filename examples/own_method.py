@@ -7,19 +7,25 @@ Leaves the site: the same tensors as in FedAvg, with most entries as they were r
 """
 
 from collections.abc import Mapping
-from typing import ClassVar
 
 import torch
 
-from client_app.methods import Action, steps
-from client_app.site import Answer, Site
-from fedloom.messages import Reply, Request
-from fedloom.tensors import Snapshot, Tensors
-from server_app.job import Job
-from server_app.methods import Result, stages
-from strategies.base import RoundResult
-from strategies.fedavg import LoraFedAvg
-from strategies.merger import Merger
+from fedloom_api.extensions import (
+    Answer,
+    Job,
+    LoraFedAvg,
+    Merger,
+    Method,
+    Reply,
+    Request,
+    Result,
+    RoundResult,
+    Site,
+    Snapshot,
+    Tensors,
+    stages,
+    steps,
+)
 
 
 def train_sparsely(site: Site, request: Request) -> Answer:
@@ -62,17 +68,12 @@ class Momentum(LoraFedAvg):
         self._velocity = snapshot.part("momentum").tensors["velocity"]
 
 
-class SparseMomentum:
-    actions: ClassVar[dict[str, Action]] = {
-        "train": train_sparsely,
-        "check": steps.check,
-        "score": steps.score,
-    }
+def run(job: Job, start: Tensors) -> Result:
+    stages.score_before(job, start)
+    momentum = float(job.recipe.method.options.get("momentum", 0.5))
+    strategy = Momentum(Merger.from_recipe(job.recipe), start, momentum)
+    rounds = job.run_rounds("train", strategy)
+    return stages.end_together(job, rounds, strategy.model)
 
-    @staticmethod
-    def run(job: Job, start: Tensors) -> Result:
-        stages.score_before(job, start)
-        momentum = float(job.recipe.method.options.get("momentum", 0.5))
-        strategy = Momentum(Merger.from_recipe(job.recipe), start, momentum)
-        rounds = job.run_rounds("train", strategy)
-        return stages.end_together(job, rounds, strategy.model)
+
+SparseMomentum = Method(run=run, actions=steps.actions(train_sparsely), fixed_basis=True)

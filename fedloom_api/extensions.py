@@ -1,42 +1,33 @@
 """All that a task, a score or a method of your own imports from Fedloom."""
 
-from client_app.methods import Action, steps
-from client_app.site import Answer, Site
-from fedloom.messages import Reply, Request
-from fedloom.recipe import Section
-from fedloom.scores import ACCURACY, Mean, Ratio
-from fedloom.scores.histogram import Histogram
-from fedloom.tensors import Snapshot, Tensors
-from server_app.job import Job
-from server_app.methods import Result, stages
-from strategies.base import RoundResult
-from strategies.fedavg import LoraFedAvg
-from strategies.merger import Merger
-from tasks.base import Columns, Row, Task
-from tasks.classification.classifier import Classifier
-
-__all__ = [
-    "ACCURACY",
-    "Action",
-    "Answer",
-    "Classifier",
-    "Columns",
-    "Histogram",
-    "Job",
-    "LoraFedAvg",
-    "Mean",
-    "Merger",
-    "Ratio",
-    "Reply",
-    "Request",
-    "Result",
-    "RoundResult",
-    "Row",
-    "Section",
-    "Site",
-    "Snapshot",
-    "Task",
-    "Tensors",
-    "stages",
-    "steps",
-]
+from client_app.methods import Action as Action
+from client_app.methods import steps as steps
+from client_app.site import Answer as Answer
+from client_app.site import Site as Site
+from client_app.training.loop import StepRule as StepRule
+from fedloom.messages import Reply as Reply
+from fedloom.messages import Request as Request
+from fedloom.methods.base import Method as Method
+from fedloom.methods.base import Plan as Plan
+from fedloom.methods.base import Statistic as Statistic
+from fedloom.recipe import Section as Section
+from fedloom.scores import ACCURACY as ACCURACY
+from fedloom.scores import Mean as Mean
+from fedloom.scores import Ratio as Ratio
+from fedloom.scores.histogram import Histogram as Histogram
+from fedloom.tensors import Snapshot as Snapshot
+from fedloom.tensors import Tensors as Tensors
+from fedloom.tensors import layout_of as layout_of
+from server_app.job import Job as Job
+from server_app.methods import Result as Result
+from server_app.methods import stages as stages
+from strategies.base import Order as Order
+from strategies.base import RoundResult as RoundResult
+from strategies.base import RoundStrategy as RoundStrategy
+from strategies.fedavg import LoraFedAvg as LoraFedAvg
+from strategies.merger import Merger as Merger
+from tasks.base import Task as Task
+from tasks.classification.classifier import Classifier as Classifier
+from tasks.columns import Columns as Columns
+from tasks.columns import Row as Row
+from tasks.models.network import Model as Model

@@ -15,7 +15,7 @@ from fedloom.recipe import Precision, Section, SiteRecipe, TaskSettings
 from fedloom.recipe.task_kinds import Ability, TaskKind
 from fedloom.scores import Score
 from fedloom.tensors import Tensors, save_tensors
-from tasks import self_test
+from tasks import trial_run
 from tasks.columns import Columns as Columns
 from tasks.columns import Row as Row
 from tasks.data.images import made_up_image
@@ -148,7 +148,7 @@ class Task(ABC):
 
     def check(self, languages: Collection[str]) -> None:
         """Raises an `InputError` now for whatever would fail at a site later."""
-        self_test.run(self)
+        trial_run.run(self)
 
     def initial_weights(self, seed: int) -> Tensors:
         """The trainable weights. An adapter starts so that it changes no prediction."""

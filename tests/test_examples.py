@@ -76,6 +76,15 @@ def test_the_api_example_runs(model, tmp_path, monkeypatch, capsys):
     assert f"Answer: {answer!r}" in printed
 
 
+def test_the_own_method_as_released_gives_the_same_adapter(recipe, tmp_path):
+    released = f"method.name={ROOT}/tests/released/own_method.py:SparseMomentum"
+    now, then = (
+        run_job(recipe(*OWN, "method.rounds=2", method), tmp_path / name)
+        for name, method in (("now", OWN[0]), ("then", released))
+    )
+    assert now.outcome() == then.outcome()
+
+
 def test_the_own_method_is_fedavg_without_its_two_ideas(recipe, tmp_path):
     own = run_job(recipe(*OWN, "method.options={share=1, momentum=0}"), tmp_path / "own")
     fedavg = run_job(recipe(*OWN, "method.name=fedavg"), tmp_path / "fedavg")

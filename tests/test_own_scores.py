@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 import fedloom_api
 from fedloom.errors import InputError, JobError
 from tests.support import labelled, tiny
+from tests.support.extensions import BRIER
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.hospital import Hospital
 from tests.support.in_process import run_job
@@ -15,7 +16,6 @@ from tests.support.pages import Page
 from tests.support.processes import ROOT
 from tests.support.studies import run_study, save_study, summary_of
 
-BRIER = f"{ROOT}/examples/own_score.py:BRIER"
 ROWS = labelled.points(2, 150)
 LEARNING = ("method.rounds=3", "train.learning_rate=0.5", "data.test_share=0.4")
 SCORES = """

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 EXTRAS = {
     "report": ("matplotlib",),
     "coordinator": ("matplotlib", "sklearn"),
-    "simulation": ("matplotlib", "sklearn", "ray"),
+    "simulation": ("matplotlib", "sklearn", "ray", "joblib"),
     "votes": ("sklearn", "sentence_transformers"),
     "synthetic-text": ("sklearn", "sentence_transformers", "mauve"),
     "examples": ("simple_icd_10_cm",),

@@ -66,7 +66,7 @@ def costs(job: StoredJob) -> dict[str, str]:
         found["Rounds to stop" if job.summary.get("stopped_early") else "Rounds"] = f"{rounds:,}"
     if cost["steps"]:
         found |= {"Steps": f"{cost['steps']:,}", "Steps saved": f"{cost['steps_saved']:,}"}
-    if cost["tokens"] and job.recipe.task.traits.counts_tokens:
+    if cost["tokens"] and {"responses", "codes"} & set(job.recipe.task.traits.offers):
         found["Tokens"] = f"{cost['tokens']:,}"
     if time := cost["train_seconds"]:
         found["Training time"] = f"{time:,.0f} s" if time < 600 else f"{time / 60:,.0f} min"

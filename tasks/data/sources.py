@@ -10,7 +10,8 @@ import pyarrow as pa
 from datasets import Dataset
 
 from fedloom.errors import InputError
-from fedloom.recipe import DataSettings, Label
+from fedloom.recipe import Label
+from fedloom.recipe.data import DataSettings
 from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns
 from tasks.data import spellings
@@ -25,15 +26,19 @@ SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)  # so that these are read-only, and a narrower type will do
 class Files(Protocol):
     """A recipe's [data], or a data set of a site's file."""
 
-    path: str | Path | None
-    test_path: str | Path | None
-    columns: Mapping[str, str]
-    encoding: str | None
-    skip_bad_rows: bool
+    @property
+    def path(self) -> str | Path | None: ...
+    @property
+    def test_path(self) -> str | Path | None: ...
+    @property
+    def columns(self) -> Mapping[str, str]: ...
+    @property
+    def encoding(self) -> str | None: ...
+    @property
+    def skip_bad_rows(self) -> bool: ...
 
 
 @dataclass(frozen=True)

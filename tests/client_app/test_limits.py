@@ -68,7 +68,7 @@ def hospital(tmp_path, recipe, model):
         (["method.name=per-fedavg"], "TOO_FEW_ROWS"),  # six of its twelve rows only look ahead
         (["task.image_size=513"], "IMAGE_TOO_LARGE"),
         (["train.steps=10001"], "TOO_MANY_STEPS"),
-        (["method.adapt_steps=10001"], "TOO_MANY_STEPS"),
+        (["method.name=per-fedavg", "method.adapt_steps=10001"], "TOO_MANY_STEPS"),
         (["method.rounds=100001"], "TOO_MANY_ROUNDS"),
         (["train.batch_size=4097"], "BATCH_TOO_LARGE"),
         (["lora.rank=1025"], "RANK_TOO_HIGH"),

@@ -50,7 +50,7 @@ def test_the_script_runs_the_real_command():
     [line] = [line for line in SCRIPT.read_text().splitlines() if line.startswith("fedloom ")]
     asked = parse(shlex.split(line.replace('"$@"', "--set seed=1")))
     assert (asked.command, asked.resume) == ("simulate", True)
-    assert asked.set == ["seed=1", "simulation.ray_address=$head:$port"]
+    assert asked.overrides == ("seed=1", "simulation.ray_address=$head:$port")
 
 
 @pytest.mark.end_to_end

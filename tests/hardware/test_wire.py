@@ -13,6 +13,7 @@ from fedloom.tensors.rounding import Rounder, as_changes, widened, with_changes
 from tests.support.hardware import SGD, distance
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.privacy import flat
+from tests.support.processes import ROOT
 
 HALVED = "federation.wire=bfloat16"
 JOB = ("method.name=fedavg", "method.rounds=2", "partition.sites=2", "eval.test_rows=4")
@@ -26,7 +27,7 @@ def round_trip(model, step):
 
 def test_a_method_of_ones_own_is_not_rounded(recipe):
     with pytest.raises(InputError, match="would spoil a gradient"):
-        recipe(HALVED, "method.name=own_method:SparseMomentum")
+        recipe(HALVED, f"method.name={ROOT}/examples/own_method.py:SparseMomentum").load_own_code()
 
 
 def test_updates_far_below_the_wires_precision_add_up():

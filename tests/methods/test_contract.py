@@ -120,7 +120,7 @@ def test_the_methods_that_the_papers_make_private_are():
         ("image-classification", ["task.model=resnet18-bn", *PRIVATE], "batch normalisation"),
         ("image-classification", ["method.name=dp-vote"], "These do: text-generation"),
         ("image-classification", ["method={name='femam', rounds=2}"], "each of its 3 stages"),
-        ("instruction", ["method.name=fedper"], "a classifier with a last layer"),
+        ("instruction", ["method.name=fedper"], "a model with a last layer"),
         ("instruction", ["method.name=scaffold", "lora.merge=fedsvd"], "average or frozen-a"),
         ("instruction", ["method.name=krum", "lora.site_ranks.site-0=2"], "one shape"),
     ],

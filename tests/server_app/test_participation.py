@@ -67,7 +67,7 @@ def test_the_draw_is_uniform_and_follows_from_seed_and_round(recipe):
     [
         pytest.param(name, marks=[] if name in DISTINCT else [pytest.mark.thorough])
         for name, traits in METHODS.items()
-        if not (traits.why_not_sampled or traits.shares_nothing or traits.role == "untrained")
+        if not (traits.why_not_sampled or traits.role in ("alone", "pooled", "untrained"))
     ],
 )
 def test_only_the_chosen_train_all_are_scored_and_resuming_is_exact(
@@ -131,7 +131,7 @@ def test_the_report_tells_a_site_that_was_not_chosen_from_one_that_was_missing(s
 def test_pairs_without_meaning_are_refused_before_anything_is_written(sampled, tmp_path):
     for method in ("early-stop", "femam"):
         with pytest.raises(InputError, match=r"needs federation\.participation = 1"):
-            sampled(method, "method.rounds=5")
+            run_job(sampled(method, "method.rounds=5"), tmp_path / "out")
     with pytest.raises(InputError, match="chooses 2 of the 5 sites"):
         run_job(sampled("fesem", "method.clusters=3"), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -19,9 +19,9 @@ PRIVATE = (
 )
 
 
-def ledger_of(folder):
+def ledger_of(folder, data="default"):
     store = SiteFolder(folder).store
-    return read_ledgers(store).get("default", []) if store.exists() else []
+    return read_ledgers(store).get(data, []) if store.exists() else []
 
 
 def releases_in(events):

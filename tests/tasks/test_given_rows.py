@@ -3,13 +3,14 @@
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 from PIL import Image
 
 from fedloom.errors import InputError
-from fedloom.recipe import DataSettings
+from fedloom.recipe.data import DataSettings
 from tasks.columns import Columns
 from tasks.data.reading import with_mapping
 from tasks.data.sources import SITE_COLUMN, is_by_site, read_splits
@@ -45,7 +46,8 @@ def read(tmp_path):
         files = DataSettings(path=str(tmp_path / path), test_path=tests, **dict(settings))
         given = read_splits(files, task, ([] if notes is None else notes).append, **options)
         assert is_by_site(files, task) == (SITE_COLUMN in given.rows.column_names)
-        return given
+        splits = {split: given.rows.select(part) for split, part in given.parts.items()}
+        return SimpleNamespace(**vars(given), **splits)
 
     return read_given
 

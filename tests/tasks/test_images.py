@@ -14,6 +14,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import DataSettings, Recipe
 from tasks.base import Columns
 from tasks.data.images import image_size, open_image
+from tasks.data.inputs import read_inputs
 from tasks.data.sources import read_rows, read_splits
 from tasks.data.splitting.federated import partition_data
 
@@ -101,9 +102,13 @@ def test_every_source_gives_the_files_bytes(tmp_path):
 def test_without_labels_any_folder_or_one_file_will_do(tmp_path):
     write(tmp_path, {"a.png": grey(1), "more/b.png": grey(2)})
     (tmp_path / "list.csv").write_text("image\nmore/b.png")
-    assert [row["file"] for row in read(tmp_path, UNLABELLED)] == ["a.png", "more/b.png"]
-    assert read(tmp_path / "more/b.png", UNLABELLED) == [{"image": grey(2), "file": "b.png"}]
-    assert read(tmp_path / "list.csv", UNLABELLED) == [{"image": grey(2), "file": "more/b.png"}]
+
+    def inputs(name):
+        return [one.row for one in read_inputs(str(tmp_path / name), UNLABELLED)]
+
+    assert [row["file"] for row in inputs("")] == ["a.png", "more/b.png"]
+    assert inputs("more/b.png") == [{"image": grey(2), "file": "b.png"}]
+    assert inputs("list.csv") == [{"image": grey(2), "file": "more/b.png"}]
 
 
 def test_files_that_are_no_images_are_counted(tmp_path):
