@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -51,7 +52,9 @@ def test_its_statistic_is_foretold_charged_and_noised(recipes, tmp_path):
     absent = [label.startswith("absent") for (label,) in recipe.task.label_set]
     drawn = torch.cat([counts[absent] for counts in noised.values()])
     assert drawn.std().item() == pytest.approx(noise, rel=0.15)  # six standard errors
-    assert f"{noise:.3g} units with each label" in fedloom_api.dry_run(job.path / "recipe.toml")
+    unseen = shutil.copy(EXAMPLES / "label_prior.py", tmp_path)  # as in a new process
+    plan = fedloom_api.dry_run(job.path / "recipe.toml", {"method.name": f"{unseen}:LabelPrior"})
+    assert f"{noise:.3g} units with each label" in plan
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def dry_run(recipe: RecipeSource, overrides: Overrides = None, *, real_sites: bool = False) -> str:
-    _, settings = read_recipe(recipe, None, overrides)
+    settings = read_recipe(recipe, None, overrides)[1].load_own_code()
     return dry_run_submission(settings) if real_sites else dry_run_simulation(settings)
 
 
