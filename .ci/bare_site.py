@@ -30,7 +30,7 @@ for module in (
     *(m.actions.partition(":")[0] for m in METHODS.values() if not m.site_extras),
     *(task.source.partition(":")[0] for task in TASKS.values()),
     *(f"fedloom_api.{name}" for name in ("daemons.site", "ledgers", "checks.data_file")),
-    *(f"fedloom_api.prediction.{name}" for name in ("adoption", "export", "files", "rows")),
+    *(f"fedloom_api.prediction.{name}" for name in ("adoption", "export", "predictor")),
     *(f"fedloom_api.{name}" for name in ("remote.jobs", "studies.gate", "studies.tracking")),
     *("fedloom_api.provisioning.site_kit", "fedloom_cli.display", "fedloom_cli.main"),
     *(

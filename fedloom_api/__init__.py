@@ -4,6 +4,7 @@
 the LoRA strategy for a Flower app of one's own.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,13 @@ from fedloom.errors import JobError as JobError
 from fedloom_api.name_clashes import prefer_own_packages
 
 prefer_own_packages()
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the hub's client reads it on import
 
 _HOMES = {
     "fedloom_api.checks.dry_run": ("dry_run",),
     "fedloom_api.jobs": ("Result", "load_result", "simulate", "write_report"),
     "fedloom_api.ledgers": ("Ledger", "read_ledger"),
-    "fedloom_api.predictors": ("Predictor", "load_predictor"),
+    "fedloom_api.prediction.predictor": ("Predictor", "load_predictor"),
     "fedloom_api.provisioning.kits": ("provision",),
     "fedloom_api.remote.jobs": ("RemoteJob", "find_job", "status", "submit"),
     "fedloom_api.studies.gate": ("Verdict", "judge"),
@@ -37,8 +39,8 @@ if TYPE_CHECKING:
     from fedloom_api.jobs import write_report as write_report
     from fedloom_api.ledgers import Ledger as Ledger
     from fedloom_api.ledgers import read_ledger as read_ledger
-    from fedloom_api.predictors import Predictor as Predictor
-    from fedloom_api.predictors import load_predictor as load_predictor
+    from fedloom_api.prediction.predictor import Predictor as Predictor
+    from fedloom_api.prediction.predictor import load_predictor as load_predictor
     from fedloom_api.provisioning.kits import provision as provision
     from fedloom_api.remote.jobs import RemoteJob as RemoteJob
     from fedloom_api.remote.jobs import find_job as find_job

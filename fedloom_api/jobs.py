@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import fedloom_api
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.runtime.extras import require_extras
 from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, read_recipe
 from fedloom_api.launcher import supervisor
-from fedloom_api.predictors import Predictor, load_predictor
 from server_app.outputs.folder import OutputFolder, fresh_output_path
 from server_app.report.text import closing_text
 from server_app.rounds.progress import Watcher, print_event
@@ -45,8 +45,10 @@ class Result:
         found = {name: site[moment] for name, site in self.summary["sites"].items()}
         return {name: scores for name, scores in found.items() if set(scores.values()) - {None}}
 
-    def predictor(self, site: str | None = None, *, model: StrPath | None = None) -> Predictor:
-        return load_predictor(self.path, site, model=model)
+    def predictor(
+        self, site: str | None = None, *, model: StrPath | None = None
+    ) -> "fedloom_api.Predictor":
+        return fedloom_api.load_predictor(self.path, site, model=model)  # which imports torch
 
 
 def load_result(folder: StrPath) -> Result:

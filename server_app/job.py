@@ -13,7 +13,7 @@ from fedloom.tensors import Snapshot
 from server_app.federation.base import Federation
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.checkpoint import Checkpoint, Record
-from server_app.rounds.exchange import Briefing, Exchange
+from server_app.rounds.exchange import Exchange, RequestBuilder
 from server_app.rounds.participation import chosen_for, per_round
 from server_app.rounds.progress import Progress, SiteState
 from server_app.transport.grid import Transport
@@ -26,7 +26,7 @@ from tasks.models.devices import using_threads
 class Setting:
     """What a job runs with, from its start to its end."""
 
-    briefing: Briefing
+    request_builder: RequestBuilder
     recipe: Recipe
     task: Task
     placement: Placement
@@ -49,7 +49,7 @@ class Job:
         self.placement = setting.placement
         self.warnings: list[str] = []
         self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it
-        self._briefing = setting.briefing
+        self._request_builder = setting.request_builder
         self._checkpoint = setting.checkpoint
         self._progress = setting.progress
         self._spare_cores = setting.spare_cores
@@ -173,7 +173,7 @@ class Job:
         activity: SiteState,
     ) -> Exchange:
         wire = self.recipe.federation.wire
-        requests = self._briefing.requests(stage, number, orders, self._basis, wire)
+        requests = self._request_builder.requests(stage, number, orders, self._basis, wire)
         exchange = Exchange(stage, number, title, members, orders, requests)
         folder = self.output.checkpoint.parent  # a temporary folder may itself be in memory
         exchange.carry_out(

@@ -21,7 +21,7 @@ from fedloom.storage.files import write_atomically
 from fedloom_api.daemons import nginx
 from fedloom_api.daemons.children import Child, flower_command
 from fedloom_api.daemons.executor import Executor
-from fedloom_api.daemons.maintenance import JobKeeper, register_roster
+from fedloom_api.daemons.maintenance import JobResumer, register_roster
 from fedloom_api.daemons.service import Service
 from fedloom_api.daemons.state_folder import AT_COORDINATOR, close_secrets
 from fedloom_api.provisioning.certificates import days_left, read_certificate
@@ -94,19 +94,19 @@ class _Coordinator:
             stack.callback(self._nginx.stop)
             executor = stack.enter_context(closing(Executor(service, places)))
             control = stack.enter_context(closing(Control.local(service.socket)))
-            keeper = JobKeeper(control, self._state)
+            resumer = JobResumer(control, self._state)
             for _ in service.ticks([self._file, kit.ca, kit.certificate, kit.key]):
                 if self._superlink.keep_running():
                     self._roster = None
-                self._tend(control, executor, keeper)
+                self._maintain(control, executor, resumer)
                 is_up = self._superlink.running and self._nginx.running
                 service.show(ready=is_up and self._roster is not None and executor.is_answered)
 
-    def _tend(self, control: Control, executor: Executor, keeper: JobKeeper) -> None:
+    def _maintain(self, control: Control, executor: Executor, resumer: JobResumer) -> None:
         troubles = [_trouble_in(partial(self._apply_roster, control))]
         if self._roster is not None:  # no door opens before the revocations hold
             self._nginx.keep_running()
-            troubles += map(_trouble_in, (executor.look, keeper.look))
+            troubles += map(_trouble_in, (executor.look, resumer.look))
         self._service.report(next(filter(None, troubles), None))
 
     def _apply_roster(self, control: Control) -> None:
@@ -125,9 +125,9 @@ class _Coordinator:
         )
 
 
-def _trouble_in(chore: Callable[[], None]) -> str | None:
+def _trouble_in(step: Callable[[], None]) -> str | None:
     try:
-        chore()
+        step()
     except httpx.ConnectError:
         pass  # the SuperLink is starting
     except httpx.HTTPStatusError as error:

@@ -25,7 +25,7 @@ class Executor:
         return time.monotonic() - self._answered_at < SILENCE_SECONDS
 
     def look(self) -> None:
-        """A ServerApp that dies is not started again: `JobKeeper` resumes its job in a new run."""
+        """A ServerApp that dies is not started again: `JobResumer` resumes its job in a new run."""
         for app in [app for app in self._apps if not app.running]:
             app.stop()
             self._apps.remove(app)

@@ -1,4 +1,4 @@
-"""The coordinator's chores: the SuperLink's keys follow the roster, and cut-off jobs resume."""
+"""Makes the SuperLink's keys follow the roster, and resumes jobs that were cut off."""
 
 import logging
 from contextlib import suppress
@@ -33,7 +33,7 @@ def register_roster(control: Control, roster: Roster) -> None:
             _log.warning("The key of site %s was revoked earlier. It needs a new one.", name)
 
 
-class JobKeeper:
+class JobResumer:
     """Finds runs whose ServerApp is gone without a last word. Every step is safe to repeat."""
 
     def __init__(self, control: Control, state: CoordinatorState) -> None:

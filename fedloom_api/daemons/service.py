@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.storage.files import try_lock
 from fedloom_api.daemons import state_folder
 
@@ -35,16 +35,13 @@ class Service:
         _start_log()
         with ExitStack() as stack:
             stack.callback(os.umask, os.umask(0o077))
-            try:
+            with file_errors(
+                f"Cannot use {self.folder.parent} for state", "Choose another folder with --state."
+            ):
                 state_folder.prepare(self.folder, sqlite)
                 lock = stack.enter_context(self._alive.open("a"))
                 if not any(try_lock(lock.fileno()) for _ in _moments()):
                     raise InputError(f"Another Fedloom is running on {self.folder.parent}.")
-            except OSError as error:
-                raise InputError(
-                    f"Cannot use {self.folder.parent} for state: {error.strerror}. Choose another "
-                    "folder with --state."
-                ) from None
             stack.callback(self.socket.unlink, missing_ok=True)
             self.show(ready=False)
             for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.report.spreadsheets import Record, as_csv, as_workbook
 
 _WRITERS: dict[str, Callable[[Sequence[Record]], bytes]] = {
@@ -28,10 +28,8 @@ def require_writable(path: Path, inputs: Sequence[Record]) -> None:
 
 def write_predictions(path: Path, lines: Sequence[Record]) -> None:
     content = _WRITERS[path.suffix.lower()](lines)
-    try:
+    with file_errors(f"Cannot write {path}"):
         path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _flat(lines: Sequence[Record]) -> list[Record]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import tomli_w
 
 from client_app.gate import site_file
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.kits import keys
 from fedloom.kits.settings import address_of
 from fedloom.recipe.toml_file import read_toml, validated
@@ -220,8 +220,6 @@ class Provisioning:
 
 
 def _read_public_key(path: Path) -> str:
-    try:
+    with file_errors(f"Cannot read the public key {path}"):
         text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"Cannot read the public key {path}: {error.strerror}.") from None
     return keys.public_text(keys.parse_public_key(text, str(path)))

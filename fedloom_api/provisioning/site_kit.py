@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from client_app.gate.site_file import Limits
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.kits import keys
 from fedloom.methods.catalog import METHODS
 from fedloom.storage.files import write_atomically, write_secret
@@ -81,10 +81,8 @@ def site_file_text(name: str, address: str, models: Sequence[str], split_key: in
 def make_key(folder: Path) -> None:
     if (folder / KEY_NAME).exists():
         raise InputError(f"{folder / KEY_NAME} exists, and a private key is never overwritten.")
-    try:
+    with file_errors(f"Cannot write a key in {folder}"):
         key_pair(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write a key in {folder}: {error.strerror}.") from None
 
 
 def key_pair(folder: Path) -> keys.PublicKey:

@@ -12,7 +12,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.recipe import Recipe
 from fedloom.storage.files import folder_name, write_atomically
 from fedloom.storage.site_folder import remove_row_copies
@@ -56,14 +56,12 @@ class StudyFolder(OutputFolder):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        try:
+        with file_errors(f"Cannot use {self.path} for output"):
             if self.path.exists() and not self.holds_study() and any(self.path.iterdir()):
                 raise InputError(
                     f"{self.path} is not empty and holds no study. Choose a new output folder."
                 )
             self._cells.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot use {self.path} for output: {error.strerror}.") from None
         try:
             held = FileLock(self._cells / _LOCK, blocking=False).acquire()
         except Timeout:

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from fedloom.errors import InputError, first_line
+from fedloom.errors import InputError, file_errors, first_line
 from fedloom.recipe.loading import leaves
 from fedloom.runtime.extras import require_extras
 from fedloom.storage.files import folder_name
@@ -111,10 +111,8 @@ class TensorBoard:
             self._begun.add(run)
             for earlier in run.glob("events.out.tfevents.*"):
                 earlier.unlink()
-        try:
+        with file_errors(f"Cannot write to {self._folder}"):
             run.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write to {self._folder}: {error.strerror}.") from None
         writer = self._open(str(run))
         for (tag, step), value in points.items():
             writer.add_scalar(tag, value, step)

@@ -7,7 +7,8 @@ from typing import Any
 
 from click import Choice, argument, command, option
 
-from fedloom.errors import InputError, JobError
+import fedloom_api as api
+from fedloom.errors import InputError
 from fedloom.report.wording import counted, print_warning, printable
 from fedloom_cli.options import (
     PATH,
@@ -55,32 +56,19 @@ def predict(
         raise InputError("Give either an instruction (or a text, image or label) or --file.")
     if out and not file:
         raise InputError("--out needs --file, the rows to predict.")
-    from fedloom_api.prediction.files import require_writable, write_predictions
-    from fedloom_api.prediction.folders import in_job, job_columns, open_predictor
-    from fedloom_api.prediction.rows import LoadedPredictor
-    from tasks.data.inputs import InputRow
-
-    own = in_job(folder, site, print_warning)
-    predictor = LoadedPredictor(open_predictor(own, folder, model), job_columns(own), base)
+    predictor = api.Predictor(folder, site, model=model, base=base, warn=print_warning)
     if file is None:
-        if (row := predictor.input_of(text or "").row) is None:
-            raise InputError("The input is blank.")
-        [line] = predictor.predict([InputRow({}, {**cells, **row})], max_new_tokens)
-        if (prediction := line["prediction"]) is None:
-            raise JobError("The text did not end within task.max_tokens. Try again.")
+        prediction = predictor.ask(text or "", max_new_tokens, **cells)
         print(printable(str(prediction)) if sys.stdout.isatty() else prediction)
-        return
-    inputs = predictor.inputs_in(file, columns, encoding, print_warning)
-    if blank := sum(one.row is None for one in inputs):
-        print_warning(f"no prediction for {counted(blank, 'blank row')} of {len(inputs):,}.")
-    lines = predictor.predict(inputs, max_new_tokens)
-    if out:
-        require_writable(out, [one.cells for one in inputs])
-        write_predictions(out, list(lines))
-        say(f"Wrote {counted(len(inputs), 'row')} to {out}")
-        return
-    for line in lines:
-        print(json.dumps(line, ensure_ascii=False))
+    elif out:
+        lines = predictor.predict_file(file, columns, max_new_tokens, encoding=encoding, out=out)
+        say(f"Wrote {counted(len(lines), 'row')} to {out}")
+    else:
+        predictor.predict_file(file, columns, max_new_tokens, encoding=encoding, each=_print_line)
+
+
+def _print_line(line: object) -> None:
+    print(json.dumps(line, ensure_ascii=False))
 
 
 @command()

@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from fedloom import __version__
-from fedloom.errors import InputError
+from fedloom.errors import InputError, file_errors
 from fedloom.recipe import Recipe
 from fedloom.storage.files import try_lock, write_atomically
 
@@ -77,11 +77,9 @@ class OutputFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps a second process out. The lock dies with its process, so none is ever stale."""
-        try:
+        with file_errors(f"Cannot use {self.path} for output"):
             self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.checkpoint.parent, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"Cannot use {self.path} for output: {error.strerror}.") from None
         try:
             give_up_at = time.monotonic() + _LOCK_WAIT_SECONDS
             while not try_lock(descriptor):

@@ -19,7 +19,7 @@ from strategies.upload_store import UploadStore
 
 
 @dataclass(frozen=True)
-class Briefing:
+class RequestBuilder:
     """What a job's requests say, by site."""
 
     job: str
@@ -82,10 +82,10 @@ class Exchange:
         federation: FederationSettings,
         progress: Progress,
         activity: SiteState,
-        spool_folder: Path,
+        upload_folder: Path,
     ) -> None:
         """Each upload goes to disk as it arrives."""
-        members, upload_store = len(self.members), UploadStore(spool_folder)
+        members, upload_store = len(self.members), UploadStore(upload_folder)
         progress.at_once = min(transport.capacity(), members)
         progress.stage(self.title)
         for site in self.members:
@@ -99,7 +99,7 @@ class Exchange:
             on_state=lambda site, is_up: progress.site(site, activity if is_up else "offline"),
             has_quorum=lambda: members - len(self.requests) + len(self.replies) >= needed,
         ):
-            site, outcome = delivery.site, _vetted(delivery.outcome, self.orders[delivery.site])
+            site, outcome = delivery.site, _validated(delivery.outcome, self.orders[delivery.site])
             progress.request_took(delivery.seconds)
             if isinstance(outcome, Reply):
                 sent = self.requests[site].tensors
@@ -130,7 +130,7 @@ class Exchange:
         return {site: self.requests[site].digest for site in self.replies}
 
 
-def _vetted(outcome: Reply | Absence, order: Order) -> Reply | Absence:
+def _validated(outcome: Reply | Absence, order: Order) -> Reply | Absence:
     if isinstance(outcome, Absence):
         return outcome
     report = outcome.report

@@ -29,7 +29,7 @@ from server_app.outputs.folder import OutputFolder
 from server_app.outputs.summary import summarise, truncation_warnings
 from server_app.report.page import write_report
 from server_app.rounds.checkpoint import Checkpoint, Record
-from server_app.rounds.exchange import Briefing
+from server_app.rounds.exchange import RequestBuilder
 from server_app.rounds.participation import per_round, turns_of
 from server_app.rounds.progress import Progress, Watcher
 from server_app.rounds.resume import Identity, require_same_inputs, require_same_recipe
@@ -52,7 +52,7 @@ class OpenJob(Setting):
 
     @property
     def name(self) -> str:
-        return self.briefing.job
+        return self.request_builder.job
 
     @property
     def sites(self) -> list[str]:
@@ -199,11 +199,19 @@ def open_job(
             models = dict.fromkeys(federation.sites, model) | others
             recipes = {POOL: told.for_site(POOL, 0)}
             recipes |= {site: told.for_site(site, n) for n, site in enumerate(federation.sites)}
-            briefing = Briefing(
+            request_builder = RequestBuilder(
                 name, recipes, federation.digests(models), turns_of(recipe, federation.sites)
             )
             job = OpenJob(
-                briefing, recipe, task, placement, federation, output, checkpoint, progress, start
+                request_builder,
+                recipe,
+                task,
+                placement,
+                federation,
+                output,
+                checkpoint,
+                progress,
+                start,
             )
             job.publish("running")
 

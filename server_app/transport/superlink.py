@@ -48,19 +48,19 @@ class RunEndedError(JobError):
 
 
 @dataclass
-class _Errand:
+class _Pending:
     site: str
     request: Request
     content: RecordDict
     due: float
     room: Semaphore
-    called_off: Event = field(default_factory=Event)
-    offline_since: float | None = None  # only once this errand has found the site offline
+    cancelled: Event = field(default_factory=Event)
+    offline_since: float | None = None  # only once this request has found the site offline
     room_since: float | None = None
 
     def take_room(self) -> None:
-        """For its reply. Returns without any if the errand is called off."""
-        while self.room_since is None and not self.called_off.is_set():
+        """For its reply. Returns without any if the request is cancelled."""
+        while self.room_since is None and not self.cancelled.is_set():
             if self.room.acquire(timeout=_POLL_SECONDS):
                 self.room_since = time.monotonic()
 
@@ -104,39 +104,39 @@ class SuperLinkTransport:
         started = time.monotonic()
         news: SimpleQueue[tuple[str, bool | Reply | Absence | Exception]] = SimpleQueue()
         packer, room = wire.RequestPacker(), Semaphore(_REPLIES_AT_ONCE)
-        errands = {
-            site: _Errand(site, request, packer.pack(request), started + deadline, room)
+        under_way = {
+            site: _Pending(site, request, packer.pack(request), started + deadline, room)
             for site, request in requests.items()
         }
         self._online = None
 
-        def run(errand: _Errand) -> None:
+        def run(pending: _Pending) -> None:
             try:
-                outcome = self._deliver(errand, lambda is_up: news.put((errand.site, is_up)))
-                news.put((errand.site, outcome))
+                outcome = self._deliver(pending, lambda is_up: news.put((pending.site, is_up)))
+                news.put((pending.site, outcome))
             except RunNotRunning:
-                news.put((errand.site, RunEndedError("Flower has ended the job's run.")))
+                news.put((pending.site, RunEndedError("Flower has ended the job's run.")))
             except Exception as error:
-                news.put((errand.site, error))
-            errand.called_off.wait()  # until the caller takes the reply
-            errand.give_room_back()
+                news.put((pending.site, error))
+            pending.cancelled.wait()  # until the caller takes the reply
+            pending.give_room_back()
 
         def settle(site: str, outcome: Reply | Absence) -> Delivery:
-            errands.pop(site).called_off.set()
+            under_way.pop(site).cancelled.set()
             return Delivery(site, outcome, time.monotonic() - started)
 
-        for errand in errands.values():
-            Thread(target=run, args=[errand], daemon=True).start()
+        for pending in under_way.values():
+            Thread(target=run, args=[pending], daemon=True).start()
         try:
-            while errands:
+            while under_way:
                 try:
                     site, item = news.get(timeout=_POLL_SECONDS)
                 except Empty:
-                    for site in list(errands):
-                        if absence := self._overdue(errands[site], deadline, has_quorum()):
+                    for site in list(under_way):
+                        if absence := self._overdue(under_way[site], deadline, has_quorum()):
                             yield settle(site, absence)
                     continue
-                if site not in errands:
+                if site not in under_way:
                     continue
                 if isinstance(item, Exception):
                     raise item
@@ -145,50 +145,50 @@ class SuperLinkTransport:
                 else:
                     yield settle(site, item)
         finally:
-            for errand in errands.values():
-                errand.called_off.set()
+            for pending in under_way.values():
+                pending.cancelled.set()
 
-    def _overdue(self, errand: _Errand, deadline: float, has_quorum: bool) -> Absence | None:
-        now, since = time.monotonic(), errand.offline_since
-        if now > errand.due:
+    def _overdue(self, pending: _Pending, deadline: float, has_quorum: bool) -> Absence | None:
+        now, since = time.monotonic(), pending.offline_since
+        if now > pending.due:
             verb = "answer" if since is None else "connect"
             return Absence("late", f"it did not {verb} within {deadline:g} s")
         if since is not None and has_quorum and now - since >= self._rejoin_seconds:
             return Absence("late", "it is not connected")
         return None
 
-    def _deliver(self, errand: _Errand, on_state: Callable[[bool], None]) -> Reply | Absence:
-        content, losses = errand.content, 0
+    def _deliver(self, pending: _Pending, on_state: Callable[[bool], None]) -> Reply | Absence:
+        content, losses = pending.content, 0
         with suppress(FileNotFoundError):  # from it a wiped site learns what it has spent
-            wire.attach_receipt(content, (self._receipts / errand.site).read_text("utf-8"))
-        while losses < _MAX_LOSSES and not errand.called_off.is_set():
-            errand.give_room_back()
-            key = self._site_keys().get(errand.site)
+            wire.attach_receipt(content, (self._receipts / pending.site).read_text("utf-8"))
+        while losses < _MAX_LOSSES and not pending.cancelled.is_set():
+            pending.give_room_back()
+            key = self._site_keys().get(pending.site)
             if key is None:
                 return Absence("failed", "it has been revoked")
             try:
                 node = self._nodes().get(public_text(key))
                 if node is None:
-                    if errand.offline_since is None:
+                    if pending.offline_since is None:
                         on_state(False)
-                    since = self._offline_since.setdefault(errand.site, time.monotonic())
-                    errand.offline_since = since
-                    errand.called_off.wait(2 * _POLL_SECONDS)
+                    since = self._offline_since.setdefault(pending.site, time.monotonic())
+                    pending.offline_since = since
+                    pending.cancelled.wait(2 * _POLL_SECONDS)
                     continue
-                self._offline_since.pop(errand.site, None)
-                errand.offline_since = None
+                self._offline_since.pop(pending.site, None)
+                pending.offline_since = None
                 on_state(True)
-                patience = (_FETCH_SECONDS + byte_size(errand.request.tensors) / 1e6) * 2**losses
-                message = self._round_trip(errand, content, node, patience)
+                patience = (_FETCH_SECONDS + byte_size(pending.request.tensors) / 1e6) * 2**losses
+                message = self._round_trip(pending, content, node, patience)
             except httpx.HTTPError:  # those that Flower does not retry, such as a busy database
-                errand.called_off.wait(2 * _POLL_SECONDS)
+                pending.cancelled.wait(2 * _POLL_SECONDS)
                 continue
             except (KeyError, TypeError, ValueError):  # Flower cannot put the reply together
                 message = None
             if message is None or (message.has_error() and message.error.code in _LOST):
                 losses += 1
-            elif self._site_keys().get(errand.site) == key:  # else revoked while it worked
-                return self._open(errand.site, message, content, key)
+            elif self._site_keys().get(pending.site) == key:  # else revoked while it worked
+                return self._open(pending.site, message, content, key)
         return Absence("failed", f"it lost the request {losses} times; its worker may be crashing")
 
     def _nodes(self) -> dict[str, int]:
@@ -201,7 +201,7 @@ class SuperLinkTransport:
             return online[1]
 
     def _round_trip(
-        self, errand: _Errand, content: RecordDict, node: int, fetch_seconds: float
+        self, pending: _Pending, content: RecordDict, node: int, fetch_seconds: float
     ) -> Message | None:
         """None if the request or its reply was lost.
 
@@ -209,21 +209,21 @@ class SuperLinkTransport:
         over a broken upload. But a node works in order, so once it has answered a probe that was
         sent after the request, the reply is either whole at the SuperLink or will never be.
         """
-        asked, sent_at = self._send(errand, content, node), time.monotonic()
+        asked, sent_at = self._send(pending, content, node), time.monotonic()
         probes: list[str] = []
         is_passed = False
         fetch: Future[Message | None] | None = None
         while asked:
             waited = time.monotonic() - sent_at
-            if errand.called_off.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
+            if pending.cancelled.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
                 break
             if not is_passed and waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
-                probes.append(self._send(errand, wire.probe(), node))
+                probes.append(self._send(pending, wire.probe(), node))
             is_passed = is_passed or self._any_reply(probes) is not None
             is_last_look = is_passed and fetch is None
             if fetch is None:
-                errand.take_room()
-                if errand.called_off.is_set():
+                pending.take_room()
+                if pending.cancelled.is_set():
                     break
                 fetch = in_background(lambda: self._any_reply([asked]))
             if wait([fetch], fetch_seconds if is_passed else _MAX_POLL_SECONDS).done:
@@ -233,7 +233,7 @@ class SuperLinkTransport:
             elif is_passed:
                 break
             # An upload that stalls must not keep the others out.
-            errand.give_room_back(if_held_for=fetch_seconds if fetch else 0.0)
+            pending.give_room_back(if_held_for=fetch_seconds if fetch else 0.0)
         return None
 
     def _any_reply(self, message_ids: Sequence[str]) -> Message | None:
@@ -242,12 +242,12 @@ class SuperLinkTransport:
         pulled = self._grid.pull_messages(wanted) if wanted else []
         return next((m for m in pulled if m.metadata.reply_to_message_id in wanted), None)
 
-    def _send(self, errand: _Errand, content: RecordDict, node: int) -> str:
+    def _send(self, pending: _Pending, content: RecordDict, node: int) -> str:
         """Empty if Flower refuses it. It expires with the deadline, so no site starts it later."""
         with self._sending:
-            ttl = errand.due - time.monotonic()
-            if ttl <= 0 or errand.called_off.is_set():
-                errand.called_off.wait()
+            ttl = pending.due - time.monotonic()
+            if ttl <= 0 or pending.cancelled.is_set():
+                pending.cancelled.wait()
                 return ""
             message = Message(content, node, wire.MESSAGE_TYPE, ttl=ttl)
             return next(iter(self._grid.push_messages([message])), "")

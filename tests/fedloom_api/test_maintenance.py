@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fedloom.flower.internals import RunRecord
-from fedloom_api.daemons.maintenance import JobKeeper
+from fedloom_api.daemons.maintenance import JobResumer
 from server_app.federation.coordinator_kit import CoordinatorState
 from server_app.outputs.run_log import RunLog
 
@@ -18,7 +18,7 @@ class Link:
         self.summary.parent.mkdir(parents=True)
         self.summary.write_text('{"format": 1, "status": "running"}')
         self.state.runs.mkdir()
-        self.keeper = JobKeeper(self, self.state)
+        self.resumer = JobResumer(self, self.state)
         self.start({}, {"job": "job", "resume": False, "attempt": 0})
 
     def start(self, files, config):
@@ -41,9 +41,9 @@ class Link:
             for key in said:
                 log.write({key: True})
             started = len(self.runs)
-            self.keeper.look()
+            self.resumer.look()
             assert len(self.runs) == started  # it is alive until here
-        self.keeper.look()
+        self.resumer.look()
 
     @property
     def status(self):
@@ -77,10 +77,10 @@ def test_a_run_that_never_claimed_its_folder_does_not_take_over_anothers(link):
 )
 def test_a_successor_that_ends_before_it_has_a_log_is_settled_too(link, stopped, expected):
     link.crash("claimed")
-    link.keeper.look()
+    link.resumer.look()
     link.stop(2, stopped)
     for _ in range(3):
-        link.keeper.look()
+        link.resumer.look()
     assert (len(link.runs), link.status) == expected
 
 
@@ -92,6 +92,6 @@ def test_a_full_disk_or_a_new_supervisor_starts_no_second_successor(link, monkey
         patch.setattr(RunLog, "append", full)
         with pytest.raises(OSError, match="No space"):
             link.crash("claimed")
-    JobKeeper(link, link.state).look()
+    JobResumer(link, link.state).look()
     assert RunLog(link.state.runs, 1).lines()[-1] == {"resumed_as": 2}
     assert (len(link.runs), link.status) == (2, "running")

@@ -28,6 +28,6 @@ def test_help_imports_nothing_but_click():
 
 def test_the_api_imports_torch_only_when_it_is_used():
     [modules] = printed_by(
-        "import sys; from fedloom_api import simulate, load_predictor; print(*sys.modules)"
+        "import sys; from fedloom_api import simulate, load_result; print(*sys.modules)"
     )
     assert not {"torch", "flwr", "transformers"} & set(modules.split())

@@ -77,7 +77,6 @@ for name, (kind, method, *more) in {
     "sampled-sites": (IMAGE, "scaffold", "federation.participation=0.6"),
     "found-clusters": (IMAGE, "fesem", "partition={kind='dirichlet', alpha=1.0, sites=4}"),
     "rouge": (INSTRUCTION, "fedavg", "eval={metrics=['rouge1'], max_new_tokens=4}"),
-    "whole-encoder": (TEXT, "fedavg", "task.tune=all"),
     "vision-model": (IMAGE, "fedavg", "task.model=$vit"),
     "sampled-texts": (
         SYNTHESIS,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedloom.errors import InputError
+from fedloom.errors import file_errors
 from fedloom.recipe.loading import differences
 from fedloom.report.page import Page, Section
 from fedloom.report.wording import counted
@@ -74,10 +74,8 @@ def write_verdict_report(
     ]
     headline = headline if first.sites else first.notes[0]
     warnings = [*breaches, *dict.fromkeys(notes)]
-    try:
+    with file_errors(f"Cannot write {path}"):
         Page("a verdict for each site", headline, warnings, sections).write(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _headline(summary: text.Record) -> str:
