@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from fedloom.errors import InputError, JobError
 from fedloom.messages.wire import unpack_reply
 from fedloom.recipe.loading import load_recipe
-from tests.support import reference, tiny
+from tests.support import labelled, reference, tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
@@ -83,6 +83,12 @@ def test_the_own_method_as_released_gives_the_same_adapter(recipe, tmp_path):
         for name, method in (("now", OWN[0]), ("then", released))
     )
     assert now.outcome() == then.outcome()
+
+
+def test_the_own_task_as_released_gives_the_same_model(recipes, tmp_path):
+    rows, released = labelled.points(), f"task.kind={ROOT}/tests/released/own_task.py:Points"
+    now = run_job(recipes.on_points(rows), tmp_path / "now")
+    assert now.outcome() == run_job(recipes.on_points(rows, released), tmp_path / "then").outcome()
 
 
 def test_the_own_method_is_fedavg_without_its_two_ideas(recipe, tmp_path):

@@ -71,6 +71,7 @@ def recorder_digest():
 
 def record(checkout, inputs, out, names):
     environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+    environment["PYTHONHASHSEED"] = "0"  # PEFT writes its target modules in the order of a set
     command = [sys.executable, HERE / "record.py", inputs, out, *names]
     if subprocess.run(command, cwd=checkout, env=environment).returncode:
         sys.exit(f"The code in {checkout} could not be run.")

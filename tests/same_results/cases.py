@@ -47,7 +47,7 @@ def add(name, kind, method, *more, private=True, how="simulated"):
 
 
 def add_recipe(name, *stand_ins):
-    CASES[f"recipe.{name.replace('/', '.')}"] = ("simulated", name, stand_ins)
+    CASES[f"recipe.{name.replace('/', '.').lstrip('$')}"] = ("simulated", name, stand_ins)
 
 
 METHODS = {
@@ -88,11 +88,11 @@ for name, (kind, method, *more) in {
 add("option.subgroups", INSTRUCTION, "fedavg", "eval={subgroup='lang', test_rows=30}")
 add("option.public-test", IMAGE, "fedavg", "simulation.public_splits=validation,test")
 
-add("example.own-method", IMAGE, "$examples/own_method.py:SparseMomentum")
+add("example.own-method", IMAGE, "$released/own_method.py:SparseMomentum")
 add(
     "example.own-task",
     *(INSTRUCTION, "fedavg", "data.path=$points"),
-    "task={kind='$examples/own_task.py:Points', model='none'}",
+    "task={kind='$released/own_task.py:Points', model='none'}",
 )
 
 add("sites.instruction", INSTRUCTION, "ldes", "lora.merge=fedsvd", how="at_real_sites")
@@ -115,7 +115,7 @@ add_recipe(
 add_recipe(
     "paper/synthetic-text",
     *(*TEXTS, "task.label_columns=label", "simulation.declared_size=20", "data.test_share=0.2"),
-    "eval={classifier='$encoder', tagger=''}",
+    "eval={classifier='$encoder', tagger='$tagger'}",
 )
 add_recipe(
     "paper/femam",
@@ -128,7 +128,7 @@ add_recipe(
     *("partition.sites=3", "prompt={length=8, local_length=[4, 8]}"),
 )
 add_recipe(
-    "paper/fairness/recipe",
+    "$fairness",
     *("data={path='$images', test_path='$test_images'}", "task.image_size=8", *FEW),
     *("partition={kind='iid', sites=5}", "federation.participation=0.4"),
 )

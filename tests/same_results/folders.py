@@ -12,12 +12,14 @@ import safetensors
 from pyarrow import parquet
 
 _TIMES = re.compile(r"(.*_)?seconds|time")
+_SITE_SETTINGS = re.compile(r"/jobs/[^/]+/(terms.json|site.toml)$")  # written anew at every start
 _COVER_TIMES = {"hash", "previous", "reply"}  # digests in an audit log
 
 
 def read_folder(folder):
     """In the order in which a change spreads, so that the first difference is near its cause."""
     paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix in _READERS]
+    paths = [path for path in paths if not _SITE_SETTINGS.search(str(path))]
     paths.sort(key=lambda path: (list(_READERS).index(path.suffix), len(path.parts), path))
     return {str(path.relative_to(folder)): _READERS[path.suffix](path) for path in paths}
 

@@ -10,6 +10,7 @@ import json
 import os
 import random
 import secrets
+import shutil
 import sys
 import tempfile
 import time
@@ -23,6 +24,7 @@ import pyarrow as pa
 from cases import CASES, file_of
 from folders import flattened, read_folder
 from pyarrow import parquet
+from transformers import AutoModelForTokenClassification
 
 import tests.conftest  # sets up Flower and torch
 
@@ -37,7 +39,8 @@ from tests.support.studies import run_study, save_study
 
 CHECKOUT = Path.cwd()
 INPUTS, OUT = map(Path, sys.argv[1:3])
-PATHS = {"examples": CHECKOUT / "examples"}
+RELEASED = Path(__file__).parents[1] / "released"  # its examples run on every later commit
+PATHS = {"released": RELEASED, "fairness": next(CHECKOUT.glob("[fr]*/**/fairness/recipe.toml"))}
 NOISE = random.Random()
 
 
@@ -49,6 +52,10 @@ def save_inputs():
         if not (INPUTS / "tiny.toml").exists():
             tiny.save_model(INPUTS / "gpt2", "gpt2")
             labelled.save_encoder(INPUTS / "encoder")
+            tags = {"id2label": {0: "O", 1: "B-PER", 2: "I-PER"}}
+            labelled.save_encoder(
+                INPUTS / "tagger", "bert", AutoModelForTokenClassification, **tags
+            )
             labelled.save_vision_model(INPUTS / "vit")
             labelled.save_two_towers(INPUTS / "towers")
             tiny.save_rows(INPUTS / "texts.jsonl", labelled.texts())
@@ -94,7 +101,7 @@ def seed_noise(asked):
 def command(*arguments):
     with redirect_stdout(io.StringIO()) as printed:
         status = main([*map(str, arguments), "--json"])
-    return {"status": status, "printed": json.loads(printed.getvalue())}
+    return {"status": status, "printed": json.loads(printed.getvalue() or "null")}
 
 
 def predictions(recipe, out):
@@ -149,7 +156,7 @@ def study(folder, methods, replicates, settings):
     out, options = folder / "out", [f"--set={filled(setting)}" for setting in settings]
     status, _ = run_study(path, out, *(one for one in options if "method.name" not in one))
     assert status == 0
-    jobs = [out / "cells" / "default" / method / "0" for method in methods]
+    jobs = [shutil.copytree(out / "cells/default" / name / "0", folder / name) for name in methods]
     return read_folder(out) | {
         "fedloom verdict": command("verdict", out),
         "fedloom verdict --gate": command("verdict", out, "--gate=100", "--judge=fedavg"),
