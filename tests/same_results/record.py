@@ -168,7 +168,8 @@ def record(name):
     how, *arguments = CASES[name]
     with tempfile.TemporaryDirectory() as folder, seeded_randomness():
         text = json.dumps(dict(flattened(globals()[how](Path(folder), *arguments))), indent=0)
-    for path, shown in ((folder, "$out"), (INPUTS, "$inputs"), (CHECKOUT, "$checkout")):
+    names = {folder: "$out", INPUTS: "$inputs", RELEASED: "$released", CHECKOUT: "$checkout"}
+    for path, shown in names.items():
         text = text.replace(str(path), shown)
     partial = OUT / f"{name}.{os.getpid()}"
     partial.write_text(text)
