@@ -3,6 +3,7 @@
 import pytest
 import tomli_w
 
+from fedloom_api import judge
 from tests.support import labelled, tiny
 from tests.support.extensions import BRIER, EXAMPLES, LABEL_PRIOR, PROGRESSION, patients
 from tests.support.federation import MARKS, Federation
@@ -61,5 +62,4 @@ def test_they_run_with_and_without_privacy(tmp_path, model, monkeypatch):
     assert "labels" in {
         event.purpose for event in ledger_of(kits.site("north") / "state", "points")
     }
-    gate = ("verdict", tmp_path / "prior", "--score=brier", "--gate=0.02")
-    assert "The gate is open" in federation.run("north", *gate)[1]
+    assert judge(tmp_path / "prior", score="brier", margin=0.02).breaches == []
