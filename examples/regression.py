@@ -14,13 +14,21 @@ from fedloom_api.extensions import Columns, Mean, Model, Row, Section, Task
 SCALES = {"age": (50, 15), "bmi": (26, 4), "bp": (95, 15)}
 TARGET, TARGET_SCALE = "progression", 100
 
+MAE = Mean(
+    name="mae",
+    better="lower",
+    of=lambda prediction, target: abs(prediction - target),
+    bound=200,
+    title="Mean absolute error",
+)
+
 
 class Progression(Task):
     class Settings(Section):
         hidden: PositiveInt = 16
 
     columns = Columns.of(inputs=[*SCALES], targets=[TARGET], numbers=[*SCALES, TARGET])
-    scores = (Mean(name="mae", better="lower", of=lambda guess, y: abs(guess - y), bound=200),)
+    scores = (MAE,)
 
     def build_model(self) -> nn.Module:
         hidden = self.settings.hidden
