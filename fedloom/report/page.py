@@ -88,7 +88,8 @@ dd { font-size: 1.25rem; font-weight: 600; margin: 0; }
 table { border-collapse: collapse; font-size: .95rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid #e3e6ea; }
 li, td { white-space: pre-line; overflow-wrap: anywhere; vertical-align: top; min-width: 7rem; }
-.number { text-align: right; overflow-wrap: normal; min-width: 0; }
+.number { text-align: right; white-space: pre; min-width: 0; }
+th.number { white-space: normal; }
 tfoot { font-weight: 600; }
 details { margin-top: 2.4rem; }
 details + details { margin-top: .6rem; }

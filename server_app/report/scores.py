@@ -53,16 +53,22 @@ def by_site(job: StoredJob) -> Iterator[Section]:
     for score in outcome.scores.listed:
         found, is_main = outcome.by_site(score), score == outcome.score
         rows = [
-            {**(work[site] if is_main else {"Site": site}), **score_cells(outcome, one)}
+            {**(work[site] if is_main else {"Site": site}), **_cells(outcome, one)}
             for site, one in found.items()
         ]
-        footer = [{"Site": "All rows", **score_cells(outcome, outcome.over_all_sites(score))}]
+        footer = [{"Site": "All rows", **_cells(outcome, outcome.over_all_sites(score))}]
         table = Table.of(rows, footer)
         is_plotted = is_main if outcome.against_commonest else not job.summary["languages"]
         plot = _changes(outcome, found) if is_plotted else None
         notes = [text, score.description, *score_notes(outcome)] if is_main else [score.description]
         if is_main or any(one.result for one in found.values()):
             yield Section(f"{score.title} by site", " ".join(notes), plot, table, not is_main)
+
+
+def _cells(outcome: Outcome, one: Comparison) -> Row:
+    """Intervals go below their scores, or the change would not fit on the page."""
+    cells = score_cells(outcome, one)
+    return {k: text.replace(" (", "\n(") for k, text in cells.items()} if one.is_noised else cells
 
 
 def _work(job: StoredJob, name: str) -> Row:
