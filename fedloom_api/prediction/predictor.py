@@ -134,6 +134,7 @@ class Predictor:
     def _input(self, given: Any, subject: str, extra: Mapping[str, str]) -> InputRow:
         """A row's values are read as the same cells of a data file are."""
         columns, record = self._columns, {}
+        job_names = self._job_names if isinstance(given, Mapping) else {}  # a text has no headers
         if isinstance(given, str | os.PathLike) and columns.images and len(columns.required) == 1:
             if absolute(given).is_dir():
                 raise InputError("For a folder of images, use --file.")
@@ -143,7 +144,7 @@ class Predictor:
         if not isinstance(given, Mapping):
             given = {} if is_filled(given) else dict.fromkeys(columns.required)
         for name in columns.names:
-            own = self._job_names.get(name, name)
+            own = job_names.get(name, name)
             if (key := own if own in given else name) not in given and name in columns.required:
                 needed = ", ".join(columns.required)
                 raise InputError(f"{subject} has no {own!r}. A row needs: {needed}.")

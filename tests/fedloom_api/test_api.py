@@ -138,3 +138,20 @@ def test_a_job_runs_from_another_thread(recipe_file, tmp_path):
         )
     assert job.result().summary["status"] == "completed"
     assert {event.site for event in events} == {None, "site-0", "site-1", "site-2"}
+
+
+def test_a_bare_text_is_the_instruction_whatever_the_job_called_its_columns(
+    recipe, model, tmp_path
+):
+    """In many files the column named input holds the instruction."""
+    rows = [{"input": r["instruction"] + r["input"], "output": r["output"]} for r in tiny.rows()]
+    settings = [f"data.path={tiny.save_rows(tmp_path / 'rows.jsonl', rows)}", "method.rounds=1"]
+    settings += ["data.columns={instruction='input', input=''}", "partition.kind=iid"]
+    job = run_job(recipe(*settings), tmp_path / "job")
+    predictor, stock = (
+        fedloom_api.load_predictor(job.path),
+        reference.load(model, job.path / "adapter"),
+    )
+    for about in ("", "12"):  # the command always passes its --input
+        expected = reference.respond(*stock, {"instruction": "de?", "input": about}, 6)
+        assert predictor.ask("de?", 6, input=about, lang="") == expected
