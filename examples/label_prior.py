@@ -25,7 +25,8 @@ def count(site: fl.Site, request: fl.Request) -> fl.Answer:
 
     def shares(unit: Sequence[Any]) -> torch.Tensor:
         """They add up to 1, so a unit stays within the statistic's bound."""
-        return torch.eye(size)[[example.label for example in unit]].mean(dim=0)
+        labels = torch.tensor([example.label for example in unit])
+        return labels.bincount(minlength=size) / len(unit)
 
     return fl.Answer(upload={"counts": site.noisy_sum("labels", shares, size)})
 

@@ -102,9 +102,8 @@ def read_ledger(
 
 def recover_spend(folder: Path, state: Path | None = None) -> Path | None:
     """Charges again what the store has lost, and logs that. Returns the store, if it had."""
-    from client_app.store.data_sets import (
-        note_people_with_a_budget,  # these import torch, unlike reading
-    )
+    # These import torch, unlike reading.
+    from client_app.store.data_sets import note_people_with_a_budget
     from client_app.store.site_store import SiteStore
 
     site, receipts = _open(folder, state)

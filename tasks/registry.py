@@ -1,7 +1,7 @@
 """Builds the task that a recipe names."""
 
 from dataclasses import replace
-from importlib import import_module
+from pkgutil import resolve_name
 
 from fedloom.errors import InputError
 from fedloom.recipe import SiteRecipe
@@ -16,8 +16,7 @@ def build_task(recipe: SiteRecipe, placement: Placement | None = None) -> Task:
         import_own("task.kind", recipe.task.kind)
         found = own_task(recipe.task.kind)
     else:
-        module, _, name = recipe.task.traits.source.rpartition(":")
-        found = getattr(import_module(module), name)
+        found = resolve_name(recipe.task.traits.source)
         found = found if isinstance(found, type) else found(recipe.task)  # it depends on the model
     task: Task = found(recipe, placement)
     return task

@@ -17,12 +17,12 @@ from fedloom.errors import InputError, JobError
 from fedloom.messages.wire import unpack_reply
 from fedloom.recipe.loading import load_recipe
 from tests.support import labelled, reference, tiny
+from tests.support.extensions import EXAMPLES
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
 from tests.support.processes import ROOT
 
-EXAMPLES = ROOT / "examples"
 OWN = (f"method.name={EXAMPLES}/own_method.py:SparseMomentum", "lora.merge=frozen-a")
 
 

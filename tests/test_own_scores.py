@@ -7,13 +7,12 @@ from sklearn.preprocessing import normalize
 import fedloom_api
 from fedloom.errors import InputError, JobError
 from tests.support import labelled, tiny
-from tests.support.extensions import BRIER
+from tests.support.extensions import BRIER, EXAMPLES
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.hospital import Hospital
 from tests.support.in_process import run_job
 from tests.support.kits import LANGUAGES
 from tests.support.pages import Page
-from tests.support.processes import ROOT
 from tests.support.studies import run_study, save_study, summary_of
 
 ROWS = labelled.points(2, 150)
@@ -105,7 +104,7 @@ def test_under_privacy_the_score_is_noised_at_no_further_charge(recipes, tmp_pat
 
 
 def test_real_sites_give_the_score_once_they_list_it(recipes, kits, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.syspath_prepend(EXAMPLES)
     settings = (f"eval.metrics={BRIER}", "task.labels=cat,dog,owl", "method.rounds=1")
     recipe = recipes.on_points(ROWS, *settings).without_simulation()
     allow = {"methods": ["fedavg"], "models": [kits.model_name], "tasks": ["own_task:Points"]}

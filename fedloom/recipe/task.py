@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from fedloom.errors import suggestion
-from fedloom.recipe.own_code import OpenSection, is_import_path
+from fedloom.recipe.own_code import OWN_CODE_KEYS, OpenSection, is_import_path
 from fedloom.recipe.task_kinds import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKind, task_kind
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
@@ -55,7 +55,7 @@ class PromptTemplate(Section):
 class TaskSettings(OpenSection):
     """The model, and what it learns. A task of your own [adds its keys](own-task.md#settings)."""
 
-    naming_key = ("task", "kind")
+    naming_key = OWN_CODE_KEYS["tasks"]
 
     kind: Text = "instruction"
     """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from operator import call
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedloom.scores.histogram import Histogram
 
 _DEFINITIONS = "score_definitions"  # the key in summary.json
 _POOLINGS = {"mean": Mean, "ratio": Ratio, "histogram": Histogram}
+_adapter = cache(TypeAdapter)  # slow to build, and a study reads every job's scores after each cell
 
 
 @dataclass(frozen=True)
@@ -119,4 +121,5 @@ def _definition(score: Score) -> dict[str, Any]:
 
 
 def _from_definition(pooling: str, **values: Any) -> Score:
-    return TypeAdapter(_POOLINGS[pooling]).validate_python(values)
+    score: Score = _adapter(_POOLINGS[pooling]).validate_python(values)
+    return score

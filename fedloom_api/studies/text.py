@@ -97,7 +97,8 @@ def closing_text(summary: Record) -> str:
         if any(cell.get("noised") for cell in summary["cells"]):
             return "No difference is measurable: every site's test scores are all privacy noise."
         return "No run has any scores."
-    main, *others = (recorded_scores(summary)[name] for name in summary["scores"])
+    recorded = recorded_scores(summary)
+    main, *others = (recorded[name] for name in summary["scores"])
     lines = ["", *idle_classifiers(summary["cells"])]
     lines += [f"Test {main} over the sites ({main.better} is better), as means over replicates."]
     if any(cell.get("noised") for cell in summary["cells"]):

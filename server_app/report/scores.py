@@ -7,7 +7,7 @@ from fedloom.report.page import Section
 from fedloom.report.table import Row, Table
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
-from server_app.report.text import is_scored, score_cells, score_notes, shown
+from server_app.report.text import interval_below, is_scored, score_cells, score_notes, shown
 
 
 def by_language(job: StoredJob) -> Iterator[Section]:
@@ -66,9 +66,8 @@ def by_site(job: StoredJob) -> Iterator[Section]:
 
 
 def _cells(outcome: Outcome, one: Comparison) -> Row:
-    """Intervals go below their scores, or the change would not fit on the page."""
     cells = score_cells(outcome, one)
-    return {k: text.replace(" (", "\n(") for k, text in cells.items()} if one.is_noised else cells
+    return {k: interval_below(text) for k, text in cells.items()} if one.is_noised else cells
 
 
 def _work(job: StoredJob, name: str) -> Row:

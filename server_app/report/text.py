@@ -108,6 +108,11 @@ def with_interval(score: Score, one: Estimate | None, if_noised: bool = False) -
     return "{} ({} to {})".format(*figures)
 
 
+def interval_below(text: str) -> str:
+    """For a page's table, which would otherwise be too wide to show its last column."""
+    return text.replace(" (", "\n(")
+
+
 def gain_text(score: Score, gain: Estimate | None) -> str:
     if gain is None:
         return "n/a"

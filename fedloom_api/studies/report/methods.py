@@ -36,7 +36,8 @@ class Partition:
 
         self.name, self.baseline = name, summary["baseline"]
         self.heterogeneity = summary["partitions"][name]
-        self.scores = [recorded_scores(summary)[score] for score in summary["scores"]]
+        recorded = recorded_scores(summary)
+        self.scores = [recorded[score] for score in summary["scores"]]
         self.methods, self.comparisons = own("methods"), own("comparisons")
         names = [entry["method"] for entry in self.methods]
         self.cells = {m: [cell for cell in own("cells") if cell["method"] == m] for m in names}

@@ -8,7 +8,7 @@ from fedloom.report.table import Table
 from fedloom_api.studies.site_verdicts import GUESS, START, SiteVerdicts, tally
 from fedloom_api.studies.text import baseline_words, worst_first
 from server_app.outputs.estimates import Estimate, is_within_noise
-from server_app.report.text import with_interval
+from server_app.report.text import interval_below, with_interval
 
 
 def overview(verdicts: SiteVerdicts) -> Iterator[Section]:
@@ -58,7 +58,7 @@ def details(verdicts: SiteVerdicts) -> Iterator[Section]:
     for noun, findings in subjects.items():
         rows = [
             [str(one.subject)]
-            + [with_interval(verdicts.score, one.scores[n]).replace(" (", "\n(") for n in names]
+            + [interval_below(with_interval(verdicts.score, one.scores[n])) for n in names]
             for one in findings
         ]
         yield Section(
