@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint check-install same-results install docs pins
 
 demo: install
-	$(BIN)/fedloom simulate multilingual
+	$(BIN)/fedloom simulate demo
 
 # Three processes even on two cores: the federation's tests spend most of their time waiting.
 test: install

@@ -3,6 +3,7 @@
 Privacy lives here and in `LocalRows`, so that every method gets it in the same way.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -31,6 +32,7 @@ from fedloom.storage.files import replacing_folder
 from fedloom.tensors import Snapshot, Tensors
 from fedloom.tensors.levels import stacked
 from tasks.base import Example, Task
+from tasks.classification.classifier import Classifier
 from tasks.models.hub import ModelFiles
 from tasks.predictor import save_predictor
 
@@ -69,6 +71,7 @@ class Site:
         self._privacy = instructions.recipe.privacy
         self._frozen: Tensors = {}
         self._limits = limits
+        self._whole = self  # the one that the gate knows
         self._min_rows = limits.min_rows if limits and not self._privacy else 1
 
     @cached_property
@@ -104,6 +107,21 @@ class Site:
         """In a private job always, or the answer would tell of the rows."""
         return self._privacy is not None or self._rows.has_enough("train")
 
+    def steps(self, stands_for: int = 1) -> int:
+        """Of one round. A site that `stands_for` several may take as many as they all."""
+        train, most = self.recipe.train, self.recipe.train.steps * stands_for
+        if self._privacy or not train.passes:
+            return most
+        return min(math.ceil(train.passes * self._rows.size() / train.batch_size), most)
+
+    def head_alone(self) -> "Site":
+        """The same site, whose task is the last layer on the starting model's features."""
+        assert isinstance(self.task, Classifier)
+        site = Site(self._local, self._asked, self.state, self._account, self._limits)
+        site.task = self.task.head_alone(derive_seed(self.recipe.seed, "start"))
+        site.measured, site._whole = self.measured, self
+        return site
+
     def fit(
         self,
         weights: Tensors,
@@ -115,7 +133,7 @@ class Site:
         settings: TrainSettings | None = None,
     ) -> Fit:
         """One round of training. Unless private, it follows from seed, site and round."""
-        steps, settings = steps or self.recipe.train.steps, settings or self.recipe.train
+        steps, settings = steps or self.steps(), settings or self.recipe.train
         if self._limits:  # a request's options can scale the recipe's steps
             require_steps(self._limits, steps)
         workers = self._workers()  # before anything is charged
@@ -131,6 +149,7 @@ class Site:
             workers=workers,
         )
         if self.trained_on_too_few:
+            self._whole.trained_on_too_few = True
             fit = replace(fit, loss=None, tokens=None, seconds=None)
         self.measured |= {"train_rows": self._rows.size(), "train_loss": fit.loss}
         costs = {"steps": fit.steps, "tokens": fit.tokens, "train_seconds": fit.seconds}
@@ -205,7 +224,7 @@ class Site:
 
     def _batches(self, steps: int, settings: TrainSettings, rule: StepRule) -> list[list[Example]]:
         rows, units = rows_and_units(self._local.examples(self._asked, self.task)["train"])
-        first, size = (self._asked.round - 1) * steps, self.recipe.train.batch_size
+        first, size = (self._asked.round - 1) * steps, settings.batch_size
         drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
         if self._min_rows > 1:
             pull = self.recipe.method.mu

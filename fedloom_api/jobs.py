@@ -1,6 +1,6 @@
 """Runs a recipe, and reads a job's output folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +11,15 @@ from fedloom.recipe.loading import load_recipe
 from fedloom.runtime.extras import require_extras
 from fedloom_api.arguments import Overrides, RecipeSource, StrPath, absolute, read_recipe
 from fedloom_api.launcher import supervisor
+from server_app.outputs.comparison import (
+    YARDSTICKS,
+    add_comparison,
+    require_comparable,
+    yardstick_recipe,
+)
 from server_app.outputs.folder import OutputFolder, fresh_output_path
-from server_app.report.text import closing_text
-from server_app.rounds.progress import Watcher, print_event
+from server_app.report.closing import closing_text
+from server_app.rounds.progress import Event, Watcher, print_event
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,10 @@ class Result:
     """A job's output folder. It is read on each use, so it can follow a running job."""
 
     path: Path
+    examples: str = field(default="", compare=False, repr=False)  # which no file holds
 
     def __str__(self) -> str:
-        return closing_text(OutputFolder(self.path))
+        return closing_text(OutputFolder(self.path), self.examples)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -64,6 +71,7 @@ def simulate(
     overrides: Overrides = None,
     *,
     resume: bool = False,
+    compare: bool = False,
     watch: Watcher | None = print_event,
     debug: bool = False,
 ) -> Result:
@@ -77,8 +85,22 @@ def simulate(
     name, settings = read_recipe(recipe, out, overrides)
     path = fresh_output_path(name) if out is None else absolute(out)
     OutputFolder(path).require_usable(resume)
-    supervisor.simulate(settings, path, resume, watch, debug)
-    return Result(path)
+    if compare:
+        require_comparable(settings)
+    result = Result(path, supervisor.simulate(settings, path, resume, watch, debug))
+    if compare:
+        _compare(settings, result, watch or (lambda event: None), debug)
+    return result
+
+
+def _compare(stated: Recipe, job: Result, watch: Watcher, debug: bool) -> None:
+    output = OutputFolder(job.path)
+    for way, title in zip(YARDSTICKS, ("each site alone", "all rows pooled"), strict=True):
+        watch(Event("note", f"To compare with: {title}."))
+        recipe = yardstick_recipe(stated, job.recipe, way)
+        supervisor.simulate(recipe, output.beside(way).path, True, watch, debug, beside=job.path)
+    add_comparison(output)
+    write_report(job.path)
 
 
 def write_report(folder: StrPath) -> Path:

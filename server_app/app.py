@@ -27,7 +27,7 @@ from server_app.federation.real import open_federated_job
 from server_app.federation.simulated import open_simulation
 from server_app.outputs.folder import fresh_output_path
 from server_app.outputs.run_log import RunLog, end_line
-from server_app.report.text import closing_text
+from server_app.report.closing import closing_text
 from server_app.rounds.progress import Event, print_event
 from server_app.transport.superlink import RunEndedError
 

@@ -150,6 +150,23 @@ class Job:
         self.rounds_used = asked
         return trained
 
+    def run_opening(
+        self, stage: str, title: str, strategy: RoundStrategy, sites: Sequence[str], rounds: int
+    ) -> None:
+        """Rounds before the method's own, which they do not count towards."""
+        asked = 0
+        if saved := self._checkpoint.stage(stage):
+            strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
+            asked = saved.values["asked"]
+        for number in range(asked + 1, rounds + 1):
+            chosen = chosen_for(self.recipe, number, sites)
+            orders, shown = strategy.plan(number, chosen), f"{title} ({number} of {rounds})"
+            done = self._exchange(stage, shown, number, orders, chosen, "training")
+            strategy.apply(number, done.replies)
+            state = strategy.save()
+            values = {"asked": number, "strategy": state.values}
+            self._save(stage, Snapshot(values, state.tensors), list(map(done.record, chosen)))
+
     def _round(
         self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]
     ) -> tuple[RoundResult, list[Record]]:

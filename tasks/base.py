@@ -267,6 +267,10 @@ class Task(ABC):
         """The predictor as one transformers model, and the auto class that loads that."""
         raise cannot_merge("it is a whole network already, and not one that transformers defines")
 
+    def save_merged(self, merged: Any, folder: Path) -> None:
+        merged.save_pretrained(folder)
+        self.save_preprocessing(merged, folder)
+
     def save_preprocessing(self, merged: Any, folder: Path) -> None:
         """Writes what prepares the inputs of the `merged` model."""
         if self.columns.images:

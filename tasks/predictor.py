@@ -6,8 +6,12 @@ from pathlib import Path
 
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
-from fedloom.tensors import Tensors, from_bytes
+from fedloom.recipe.wire_form import without_new_defaults
+from fedloom.tensors import FEATURE_MEAN, Tensors, from_bytes
+from fedloom.tensors.levels import stacked, unstacked
+from fedloom.tensors.standardising import folded
 from tasks.base import Task
+from tasks.models.mixture import is_mixture
 
 FORMAT = 1
 DESCRIPTION = "predictor.json"
@@ -20,12 +24,20 @@ class Predictor:
 
 
 def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
-    task.export(weights, folder)
-    tables = recipe.model_dump(include={"task", "lora", "prompt"}, exclude_none=True)
+    task.export(_plain(task, weights), folder)
+    tables = without_new_defaults(recipe, include={"task", "lora", "prompt"})
     # With their defaults, which a later version of the task's code may change.
     tables["task"] |= task.settings.model_dump(mode="json", exclude_none=True)
     text = json.dumps({"format": FORMAT} | tables, indent=2, ensure_ascii=False)
     (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+
+
+def _plain(task: Task, weights: Tensors) -> Tensors:
+    """Other libraries know of no standardisation. They cannot load a mixture in any case."""
+    if FEATURE_MEAN not in weights or is_mixture(weights):
+        return weights
+    (frozen, current), last = unstacked(weights), task.last_layer(weights)
+    return stacked([folded(level, last) for level in frozen], folded(current, last))
 
 
 def load_predictor(folder: Path) -> Predictor:

@@ -72,7 +72,7 @@ class Gate:
     def _serve(self, request: Request, handed: Receipt | None) -> tuple[Reply, str]:
         asked, role = request.instructions, self._site.role
         self._policy.admit(asked)
-        action = find_action(asked.recipe.method, asked.action)
+        action = find_action(asked.recipe, asked.action)
         with self._store(asked, handed) as store:
             if reply := store.stored_reply(request):
                 self._policy.release(reply)

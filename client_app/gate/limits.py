@@ -4,6 +4,7 @@ from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import lasting_steps
 from client_app.gate.site_file import Limits
 from fedloom.messages import Failure
+from fedloom.methods.head import HEAD_BATCH
 from fedloom.recipe import SiteRecipe
 
 
@@ -12,7 +13,8 @@ def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     train, method = recipe.train, recipe.method
     require_steps(limits, max(train.steps, recipe.plan().most_steps))
     _at_most(method.rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
-    _at_most(train.batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
+    batch_size = max(train.batch_size, HEAD_BATCH if train.head_rounds else 0)
+    _at_most(batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
     _at_most(recipe.lora.rank, limits.max_rank, Failure.RANK_TOO_HIGH)
     _at_most(recipe.task.image_size, limits.max_image_size, Failure.IMAGE_TOO_LARGE)
     lengths = (recipe.task.max_tokens, recipe.eval.max_new_tokens, *recipe.prompt.all_lengths)

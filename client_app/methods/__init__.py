@@ -3,17 +3,21 @@
 from collections.abc import Callable
 
 from client_app.gate.errors import SiteError
+from client_app.methods import head
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
 from fedloom.methods.base import resolved
-from fedloom.recipe import MethodSettings
+from fedloom.recipe import SiteRecipe
 
 Action = Callable[[Site, Request], Answer]
 
 
-def find_action(method: MethodSettings, name: str) -> Action:
+def find_action(recipe: SiteRecipe, name: str) -> Action:
     """Only for a method that the site's policy has admitted: it imports the method's half."""
+    method = recipe.method
     actions: dict[str, Action] = resolved(method.traits.actions)
+    if recipe.train.standardise:
+        actions = actions | head.actions(recipe)
     if name not in actions:
         raise SiteError(Failure.BAD_REQUEST, f"{method.name} has no action {name!r}")
     return actions[name]

@@ -47,7 +47,7 @@ def _train_scaffold(site: Site, request: Request) -> Answer:
 
     def correct(trained: Tensors) -> None:
         for name, gradient in gradient_of(trained).items():
-            mean[name].add_(gradient.cpu(), alpha=1 / site.recipe.train.steps)
+            mean[name].add_(gradient.cpu(), alpha=1 / site.steps())
             trained[name].grad = gradient + (common[name] - own[name]).to(gradient.device)
 
     weights = replace(request, tensors=without(CONTROL, request.tensors))

@@ -42,8 +42,9 @@ def plan_budget(
     assert privacy is not None
     statistics = plan_statistics(recipe, terms, role, turns)
     size = terms.declared_size
-    rate = privacy.sample_rate or (min(train.batch_size / size, 1.0) if size else None)
-    rate = rate or DEFAULT_SAMPLE_RATE
+    by_passes = train.passes and train.passes / train.steps
+    by_size = size and train.batch_size / size
+    rate = min(privacy.sample_rate or by_passes or by_size or DEFAULT_SAMPLE_RATE, 1.0)
     rounds = min(turns or recipe.method.rounds, recipe.method.rounds)
     if plan.trains:
         rest = {TRAINING: plan.fits(rounds) * train.steps}

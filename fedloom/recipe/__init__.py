@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 from fedloom.errors import InputError
 from fedloom.methods.base import Plan
 from fedloom.methods.catalog import METHODS, check_method
+from fedloom.methods.head import with_head_stage
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.evaluation import EvalSettings, check_scores
 from fedloom.recipe.hardware import Hardware, Precision
@@ -150,7 +151,7 @@ class SiteRecipe(Section):
         return self
 
     def plan(self, role: Role = "strong") -> Plan:
-        return self.method.traits.plan(self, role)
+        return with_head_stage(self.method.traits.plan(self, role), self)
 
     def at_revision(self, revision: str | None) -> Self:
         return self._with_task(revision=revision)
@@ -197,7 +198,8 @@ class Recipe(SiteRecipe):
     federation: FederationSettings = FederationSettings()
     simulation: SimulationSettings = SimulationSettings()
     versions: dict[str, str] = {}
-    """Written into an output folder's `recipe.toml` as a record, and ignored when read."""
+    """Written into an output folder's `recipe.toml`. A recipe that has it is a record, for which
+    nothing [is chosen](#what-is-chosen)."""
 
     def _check(self) -> None:
         super()._check()
@@ -210,6 +212,15 @@ class Recipe(SiteRecipe):
                 "rounding takes every upload for new weights, and would spoil a gradient or a "
                 "difference."
             )
+
+    @property
+    def is_record(self) -> bool:
+        """Of a job. A key that it lacks is newer than the job, and must stay "as before"."""
+        return "versions" in self.model_fields_set
+
+    def stated(self) -> dict[str, Any]:
+        """For another process, which must still be able to tell what was left out."""
+        return self.model_dump(exclude_unset=True)
 
     @property
     def samples_sites(self) -> bool:
@@ -230,9 +241,10 @@ class Recipe(SiteRecipe):
         told = self.for_sites()
         if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
             told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
-        tables = told.model_dump()
+        tables = told.model_dump(exclude_unset=True)
         for table, key in OWN_CODE_KEYS.values():
-            value = tables[table][key]
+            value = getattr(getattr(told, table), key)
             is_one = isinstance(value, str)
             tables[table][key] = as_installed(value) if is_one else list(map(as_installed, value))
-        return Recipe(**tables, federation=self.federation)
+        own = self.model_dump(include={"federation", "versions"}, exclude_unset=True)
+        return Recipe.model_validate(tables | own)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, PositiveInt
 from fedloom.errors import suggestion
 from fedloom.recipe.own_code import imported, is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
-from fedloom.scores import BUILT_IN, OF_RESPONSES, TOP_SHARE, UNITS, Score
+from fedloom.scores import BUILT_IN, LOSS, OF_RESPONSES, TOP_SHARE, UNITS, Score
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
@@ -42,7 +42,9 @@ class EvalSettings(Section):
     """A column by whose values [test scores are divided](studies.md#subgroups), besides `lang`."""
     metrics: Annotated[list[Metric], CommaSeparated] = []
     """More [scores](outputs.md#scores): [your own](own-score.md), and for `instruction` also
-    `rouge1`, `rougeL` and `bertscore`."""
+    `exact_match`, `rouge1`, `rougeL` and `bertscore`."""
+    main_score: Text | None = None
+    """The score that the headline and verdicts go by. Default: the task's first, else `loss`."""
     max_new_tokens: PositiveInt = 64
     """The longest response that is generated for `eval.metrics`."""
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"
@@ -72,6 +74,10 @@ def check_scores(recipe: "SiteRecipe") -> None:
                 f"eval.metrics: {source} must be a Mean, Ratio or Histogram with a function `of`."
             )
     names = [*map(str, of_task + added)]
+    if (main := recipe.eval.main_score) and main not in (known := [LOSS.name, *names]):
+        raise ValueError(
+            f"eval.main_score: the job has no score {main!r}. {suggestion(main, known)}"
+        )
     for score in of_task + added:
         if score is BUILT_IN.get(name := str(score)):
             continue

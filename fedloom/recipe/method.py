@@ -32,7 +32,8 @@ class _SharedKeys(OpenSection):
     [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md), [`femam` and its
     baselines](personalised.md), or [`module:Class`](own-method.md)."""
     rounds: PositiveInt = 3
-    """The number of rounds, or the cap for a method that stops by itself."""
+    """The number of rounds, or the cap for a method that stops by itself. Default:
+    [chosen](recipes.md#what-is-chosen)."""
     weights: Weighting | None = None
     """[What a site's update weighs](methods.md#weights) in the average. Default: `equal` for
     `ldes`, else `size`."""
@@ -136,19 +137,29 @@ class TrainSettings(Section):
     """A site's own steps."""
 
     steps: PositiveInt = 10
-    """Optimiser steps per site and round."""
+    """Optimiser steps per site and round; with `passes`, the most. Default:
+    [chosen](recipes.md#what-is-chosen)."""
+    passes: PositiveFloat | None = None
+    """Passes over its rows that a site makes in a round. In a private job, it makes the sample
+    rate `passes / steps`. Default: [chosen](recipes.md#what-is-chosen)."""
     batch_size: PositiveInt = 4
-    """Rows per step."""
+    """Rows per step. Default: [chosen](recipes.md#what-is-chosen)."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
-    """What takes the steps."""
+    """What takes the steps. Default: [chosen](recipes.md#what-is-chosen)."""
     learning_rate: PositiveFloat = 1e-3
-    """The same at every step."""
+    """The same at every step. Default: [chosen](recipes.md#what-is-chosen)."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For `sgd` only."""
     weight_decay: NonNegativeFloat = 0.0
     """As the optimiser defines it in PyTorch."""
     clip_norm: PositiveFloat = 1.0
     """The gradient's largest norm."""
+    standardise: bool = False
+    """For a pretrained classifier: centre and scale the features that its head reads. Default:
+    [chosen](classification.md#what-is-chosen)."""
+    head_rounds: int = Field(default=0, ge=0, le=1000)
+    """For a pretrained classifier: rounds that fit the head alone, before `method.rounds`. Default:
+    [chosen](classification.md#what-is-chosen)."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in a forward pass, padding included. A 32-pixel image counts as 1, and one
     for a pretrained model as 64. Lower it to save memory. Default: 320, 768 if packed, or [what

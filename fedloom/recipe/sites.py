@@ -22,8 +22,8 @@ class PrivacySettings(Section):
     unit: Text | None = None
     """The column that names the patient. Default: `group` if the rows have it, else the row."""
     sample_rate: float | None = Field(default=None, ge=1e-6, le=1)
-    """Each unit's chance of being in a step. Default: `train.batch_size` / a declared size, else
-    0.02."""
+    """Each unit's chance of being in a step. Default: `train.passes / train.steps`, else
+    `train.batch_size` / a declared size, else 0.02."""
     # Bounded, since far outside this range a norm under- or overflows in float32.
     clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
     """The largest norm of one unit's gradient. `train.clip_norm` still applies, after the noise."""
@@ -80,6 +80,8 @@ class SimulationSettings(Section):
     ray_address: Text = "local"
     """`HOST:PORT` of [a Ray cluster](manifests.md#joining-any-ray-cluster) for `fedloom simulate`
     to join."""
+    examples: int = Field(default=0, ge=0, le=100)
+    """How many test rows `fedloom simulate` prints with the model's answers. No file gets them."""
     strong_share: Share = 0.25
     """For `dp-vote`: the share of sites that train; at least one unless it is 0."""
     epsilon_cap: PositiveFloat | None = None

@@ -59,7 +59,7 @@ class TaskSettings(OpenSection):
 
     kind: Text = "instruction"
     """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md),
-    [`text-classification`, `image-classification`](personalised.md#tasks), or
+    [`text-classification`, `image-classification`](classification.md), or
     [`module:Class`](own-task.md)."""
     model: Text
     """A hub name or a folder; for images also `cnn`, `resnet18` or `resnet18-bn`. Models that need
@@ -83,7 +83,11 @@ class TaskSettings(OpenSection):
     image_size: int = Field(default=32, ge=8, le=1024)
     """For `cnn` and the ResNets: the side to which images are resized."""
     tune: Literal["lora", "head"] = "lora"
-    """For a pretrained image model: whether to train an adapter, or the head alone."""
+    """For a pretrained classifier: whether to train an adapter, or the head alone. Default:
+    [chosen](classification.md#what-is-chosen)."""
+    pooling: Literal["model", "mean"] = "model"
+    """For `text-classification` with an adapter: whether the head is the `model`'s usual one, or
+    one layer on the `mean` of the tokens. Default: [chosen](classification.md#what-is-chosen)."""
 
     @classmethod
     def takes_own_keys(cls, name: str) -> bool:

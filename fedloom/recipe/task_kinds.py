@@ -50,7 +50,9 @@ TASKS = {
         "tasks.synthesis.task:TextGenerationTask", ("weights", "codes"), labelled=True
     ),
     "text-classification": _classifier(
-        "tasks.classification.text:TextClassification", uses_lora=True
+        "tasks.classification.text:text_classifier",
+        keys=("task.tune", "task.pooling"),
+        uses_lora=True,
     ),
     "image-classification": _classifier(
         "tasks.classification.images:image_classifier",
@@ -118,5 +120,12 @@ def check_task(recipe: "SiteRecipe") -> None:
             raise ValueError(f'{key} is for {suited} only, and task.kind is "{task.kind}".')
     if recipe.data.shots and not traits.labelled:
         raise ValueError("data.shots counts rows by label, and this task has no labels.")
+    fits_a_head = "head" in traits.offers and task.is_pretrained
+    if (recipe.train.standardise or recipe.train.head_rounds) and not fits_a_head:
+        raise ValueError(
+            "train.standardise and train.head_rounds are for a classifier on a pretrained model."
+        )
+    if recipe.train.head_rounds and not recipe.train.standardise:
+        raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
     if recipe.privacy and traits.why_not_private:
         raise ValueError(f'task.kind = "{task.kind}" cannot be private: {traits.why_not_private}.')

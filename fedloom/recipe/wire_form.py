@@ -40,6 +40,16 @@ def starting_form(recipe: BaseModel) -> dict[str, Any]:
     return _form(recipe, "recipe", recipe.model_dump(exclude_defaults=True))
 
 
+def without_new_defaults(recipe: BaseModel, **options: Any) -> dict[str, Any]:
+    """Its tables for a file, which a site that is not yet upgraded may have to read."""
+    tables = recipe.model_dump(exclude_none=True, **options)
+    for name in tables.keys() & _FORMAT_1.keys() - {"data"}:
+        for key, field in type(getattr(recipe, name)).model_fields.items():
+            if key not in _FORMAT_1[name].split() and tables[name].get(key) == field.default:
+                tables[name].pop(key, None)
+    return tables
+
+
 def header_text(instructions: BaseModel) -> str:
     return to_json(_without_nulls(_as_stated(instructions))).decode()
 

@@ -88,6 +88,27 @@ def intervals(
 
 
 @_embedded
+def side_by_side(
+    axes: Axes,
+    rows: Sequence[tuple[str, Sequence[tuple[float, Pair | None] | None]]],
+    ways: Sequence[str],
+    score: Score,
+) -> None:
+    """For each name, a value with its interval for each of three `ways`. The middle stands out."""
+    marks = {}
+    for index, (way, colour) in enumerate(zip(ways, (ORANGE, BLUE, GREY), strict=True)):
+        own = [
+            (n + 0.24 * (index - 1), *one) for n, (_, row) in enumerate(rows) if (one := row[index])
+        ]
+        for height, value, interval in own:
+            axes.hlines(height, *interval or (value, value), color=colour, alpha=0.6)
+        heights, values = [one[0] for one in own], [one[1] for one in own]
+        marks[way] = axes.scatter(values, heights, s=24, color=colour, marker=_MARKERS[index])
+    _legend(axes, marks)
+    _name_rows(axes, [name for name, _ in rows], _scale(axes.xaxis, score), inches=0.42)
+
+
+@_embedded
 def dots(axes: Axes, values: Mapping[str, Sequence[float]], score: Score) -> None:
     """A row of dots for each name, and a bar at their mean."""
     for row, own in enumerate(values.values()):

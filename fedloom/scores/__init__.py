@@ -127,6 +127,7 @@ COMMONEST = _built_in(
 MACRO_F1 = _built_in("macro_f1", "Macro-F1", "The mean of each label's F1.", True)
 # Those that eval.metrics can name.
 OF_RESPONSES = (
+    _built_in("exact_match", "Exact match", "The share of responses that are the reference.", True),
     _built_in("rouge1", "ROUGE-1", "Words shared with the reference, as F1."),
     _built_in("rougeL", "ROUGE-L", "The longest common word sequence, as F1."),
     _built_in("bertscore", "BERTScore", "Likeness in meaning to the reference, as F1."),

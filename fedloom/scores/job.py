@@ -111,7 +111,8 @@ def _column(score: Score, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
 
 def _with_loss(recipe: SiteRecipe, of_task: Sequence[Score], added: Sequence[Score]) -> JobScores:
     loss = replace(LOSS, bound=recipe.privacy.max_loss) if recipe.privacy else LOSS
-    return JobScores([*of_task[:1], loss, *of_task[1:], *added])
+    listed = [*of_task[:1], loss, *of_task[1:], *added]
+    return JobScores(sorted(listed, key=lambda score: score.name != recipe.eval.main_score))
 
 
 def _definition(score: Score) -> dict[str, Any]:

@@ -16,6 +16,8 @@ TensorView = Mapping[str, torch.Tensor]  # to be read one at a time, as they may
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 Value = TypeVar("Value")
 
+FEATURE_MEAN, FEATURE_SPREAD = "features.mean", "features.spread"  # see standardising.py
+
 
 @dataclass
 class Snapshot:
@@ -69,8 +71,8 @@ def without(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def is_statistic(name: str) -> bool:
-    """A batch normalisation's running values travel with the weights, but have no gradient."""
-    return name.endswith((".running_mean", ".running_var"))
+    """A normalisation's values travel with the weights, but have no gradient."""
+    return name.endswith((".running_mean", ".running_var", FEATURE_MEAN, FEATURE_SPREAD))
 
 
 def from_bytes(packed: bytes) -> Tensors:

@@ -15,13 +15,16 @@ from fedloom.tensors import byte_size
 from fedloom_api.launcher.child import reporting_errors
 from fedloom_api.launcher.pool import Machine, Pool
 from fedloom_api.launcher.workers import start_workers
+from server_app.federation.examples import with_answers
 from server_app.federation.simulated import SimulatedFederation, open_simulation
 from server_app.outputs.run_log import Writer
 from server_app.rounds.lifecycle import OpenJob
+from tasks.models.devices import using_threads
 
 
-def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool) -> None:
-    with open_simulation(Recipe.model_validate(recipe), Path(out), resume, log.show) as job:
+def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool, beside: str) -> None:
+    given, other = Recipe.model_validate(recipe), Path(beside) if beside else None
+    with open_simulation(given, Path(out), resume, log.show, beside=other) as job:
         log.write({"claimed": True})
         pool, server_app = _start_workers(job), ServerApp()
 
@@ -29,11 +32,20 @@ def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool) -> None:
         def serve(grid: Grid, context: Context) -> None:
             with reporting_errors(log):  # here, since Flower's engine may never return
                 replace(job, spare_cores=Machine.detect().cores).run(grid)
+                if job.recipe.simulation.examples:
+                    log.write({"examples": _examples(job)})
                 log.write({"exit": 0})
 
         each: dict[str, Any] = {"num_cpus": pool.share, "num_gpus": pool.gpu_share}
         backend = {"client_resources": each}
         run_simulation(server_app, client_app, num_supernodes=pool.workers, backend_config=backend)
+
+
+def _examples(job: OpenJob) -> str:
+    assert isinstance(job.federation, SimulatedFederation)
+    count, result = job.recipe.simulation.examples, job.output.path / job.recipe.task.result_name
+    with using_threads(Machine.detect().cores):
+        return with_answers(job.task, job.federation.test_rows(count), count, result)
 
 
 def _start_workers(job: OpenJob) -> Pool:

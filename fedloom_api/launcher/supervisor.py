@@ -26,19 +26,37 @@ _LOG_LINES_SHOWN = 15
 _MAX_TEMP_PATH = 20  # Ray's sockets go below it, and a socket's path holds about 100 bytes
 
 
-def simulate(recipe: Recipe, out: Path, resume: bool, watch: Watcher | None, debug: bool) -> None:
-    """Returns when the job has completed, and raises otherwise."""
+def simulate(
+    recipe: Recipe,
+    out: Path,
+    resume: bool,
+    watch: Watcher | None,
+    debug: bool,
+    beside: Path | None = None,
+) -> str:
+    """Returns the examples when the job has completed, and raises otherwise."""
     require_extras("Simulating this recipe", *extras_in_simulation(recipe))
-    job = {"recipe": recipe.model_dump(), "out": str(out), "resume": resume}
-    claimed, how_to_resume = False, f"to continue, add: --out {out} --resume"
+    job = {
+        "recipe": recipe.stated(),
+        "out": str(out),
+        "resume": resume,
+        "beside": str(beside or ""),
+    }
+    claimed, examples, how_to_resume = (
+        False,
+        "",
+        f"to continue, add: --out {beside or out} --resume",
+    )
     try:
         with supervise("fedloom_api.launcher.engine", job, debug, how_to_resume) as log:
             for line in follow(log, watch):
                 claimed |= "claimed" in line
+                examples = line.get("examples", examples)
     except BaseException as error:
         if claimed:
             _record_end(OutputFolder(out), error)
         raise
+    return examples
 
 
 @contextmanager

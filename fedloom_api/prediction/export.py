@@ -21,7 +21,7 @@ def copy_predictor(folder: Path, out: Path, site: str | None, job: str | None) -
 def merge_predictor(
     folder: Path, out: Path, site: str | None, job: str | None, model: Path | None, dtype: str
 ) -> str:
-    """Returns the name of the class in transformers that loads the merged model."""
+    """Returns what loads the merged model."""
     source = _source(folder, out, site, job)
     from tasks.models.serving import save_merged  # transformers takes seconds to import
 

@@ -8,12 +8,11 @@ import tomli_w
 from fedloom import __version__
 from fedloom.flower.internals import Control, RunConfig
 from fedloom.recipe import Recipe
-from fedloom.recipe.wire_form import starting_form
 
 
 def job_config(name: str, recipe: Recipe, resume: bool) -> RunConfig:
     """Flower shows it to every site, so the operator's data paths are left out."""
-    text = json.dumps(starting_form(recipe.without_simulation()))  # which an older release reads
+    text = json.dumps(recipe.without_simulation().stated())
     return {"job": name, "recipe": text, "resume": resume, "version": __version__, "attempt": 0}
 
 

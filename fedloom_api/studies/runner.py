@@ -85,7 +85,7 @@ def _run_cells(study: Study, folder: StudyFolder, watch: Watcher, debug: bool) -
     try:
         if tracker.ended < len(study.cells):
             write_results(study, folder, tracker.errors, "running")
-            cells = [cell.model_dump() for cell in study.cells]
+            cells = [cell.model_dump(exclude_unset=True) for cell in study.cells]
             given = {"out": str(folder.path), "cells": cells}
             with supervise("fedloom_api.studies.engine", given, debug, _HOW_TO_RESUME) as log:
                 for line in follow(log, watch):

@@ -40,6 +40,7 @@ def init(name: str, out: Path | None, flower: bool) -> None:
 
 @command()
 @job_options
+@option("--compare", is_flag=True, help="also train each site alone, and all rows pooled")
 def simulate(dry_run: bool, **given: Any) -> None:
     """Run a recipe with simulated sites."""
     if dry_run:

@@ -87,7 +87,7 @@ def export(out: Path, merged: bool, dtype: str | None, model: Path | None, **sou
 
     if merged:
         loader = merge_predictor(out=out, model=model, dtype=dtype or "float32", **source)
-        say(f"Wrote {out}. Load it with transformers' {loader}.from_pretrained.")
+        say(f"Wrote {out}. Load it with {loader}.")
     else:
         found = copy_predictor(out=out, **source)
         say(f"Copied the predictor in {found} to {out}. Use it with `fedloom predict`.")

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,12 +15,15 @@ from pyarrow import parquet
 
 from fedloom.errors import InputError
 from fedloom.messages import ModelDigests
+from fedloom.privacy.terms import Terms
 from fedloom.recipe import Label, Recipe, SiteRecipe
 from fedloom.storage.files import folder_name, replacing_folder, write_atomically
 from fedloom.storage.site_folder import POOL, SiteFolder, remove_row_copies
 from server_app.federation.base import Federation
 from server_app.federation.partition_record import PartitionRecord
 from server_app.federation.simulated_sites import check_sites, partition_or_copies, weak_sites
+from server_app.outputs.folder import OutputFolder
+from server_app.rounds.checkpoint import Checkpoint
 from server_app.rounds.lifecycle import OpenJob, open_job
 from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
@@ -32,13 +35,23 @@ from tasks.models.hub import ModelFiles
 
 @contextmanager
 def open_simulation(
-    recipe: Recipe, out: Path, resume: bool, watcher: Watcher, first_rules: bool = False
+    recipe: Recipe,
+    out: Path,
+    resume: bool,
+    watcher: Watcher,
+    first_rules: bool = False,
+    beside: Path | None = None,
 ) -> Iterator[OpenJob]:
-    """A new job follows the `first_rules` only to be comparable with one that began under them."""
+    """A new job follows the `first_rules` only to be comparable with one that began under them.
+
+    A yardstick gets the very rows of the job that it stands `beside`, even if that is private.
+    """
+    other = _identity_in(beside) if beside else None
+    first_rules = other.first_rules if other else first_rules
     features = recipe.simulation.feature_cache
     if features and Path(features).is_relative_to(out.resolve()):
         raise InputError("simulation.feature_cache must be outside the output folder.")
-    find_federation = partial(SimulatedFederation, recipe, out, first_rules)
+    find_federation = partial(SimulatedFederation, recipe, out, first_rules, other)
     with open_job(recipe, out, resume, watcher, find_federation, first_rules) as job:
         assert isinstance(job.federation, SimulatedFederation)
         for warning in job.federation.for_the_screen:
@@ -46,9 +59,19 @@ def open_simulation(
         yield replace(job, on_completed=partial(remove_row_copies, job.federation.root, job.name))
 
 
+def _identity_in(out: Path) -> Identity:
+    with closing(Checkpoint(OutputFolder(out).checkpoint)) as checkpoint:
+        return Identity.model_validate(checkpoint.identity())
+
+
 class SimulatedFederation(Federation):
     def __init__(
-        self, recipe: Recipe, out: Path, first_rules: bool, saved: Identity | None
+        self,
+        recipe: Recipe,
+        out: Path,
+        first_rules: bool,
+        beside: Identity | None,
+        saved: Identity | None,
     ) -> None:
         self._recipe = recipe
         self._first_rules = first_rules = saved.first_rules if saved else first_rules
@@ -58,7 +81,14 @@ class SimulatedFederation(Federation):
                 "Remove one of the two."
             )
         self.root = Path(recipe.simulation.site_root or out / "sites")
-        self._data, self._digest = partition_or_copies(recipe, first_rules, saved, self.root, out)
+        self._dealt_as = dealt = beside.recipe if beside else recipe
+        self._data, self._digest = partition_or_copies(dealt, first_rules, saved, self.root, out)
+        if beside:
+            if self._digest != beside.data:
+                raise InputError("Cannot compare: data.path has changed since the job began.")
+            self._data.terms = Terms(
+                unit=self._data.unit
+            )  # no cap binds a site's use of its own rows
         # In a private job's outputs they would tell of the rows.
         found = check_sites(recipe, self._data)
         self.warnings, self.for_the_screen = ([], found) if recipe.privacy else (found, [])
@@ -93,6 +123,11 @@ class SimulatedFederation(Federation):
 
     def real_rows(self) -> dict[str, list[Row]]:
         return self._data.pooled()
+
+    def test_rows(self, most: int) -> dict[str, list[Row]]:
+        """Each site's first."""
+        rows, sites = self._data.rows, self._data.sites
+        return {site: rows.select(own["test"][:most]).to_list() for site, own in sites.items()}
 
     def check(self, task: Task) -> None:
         task.check(self._data.language_set())
@@ -152,8 +187,8 @@ class SimulatedFederation(Federation):
         source = Source(
             data=self._recipe.data,
             columns=self._data.columns,
-            labels=self._recipe.task.label_set,
-            private=self._recipe.privacy is not None,
+            labels=self._dealt_as.task.label_set,
+            private=self._dealt_as.privacy is not None,
             digest=table_digest(self._data.rows),
             copies=self._data.copies,
         )

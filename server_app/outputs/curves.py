@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fedloom.methods.head import HEAD
 from fedloom.recipe import SiteRecipe
 from server_app.outputs.estimates import Estimate, noised_check
 
@@ -17,7 +18,8 @@ def by_round(records: Sequence[Mapping[str, Any]], measure: str) -> dict[str, di
     """Each site's curve."""
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for record in records:
-        if measure in record and "kept" not in record:  # that is of a level which may be deleted
+        # A judged level may be deleted, and the head's rounds have numbers of their own.
+        if measure in record and "kept" not in record and record["stage"] != HEAD:
             # A check that rides with a round's training measures the round before.
             is_early = "counted" in record and measure == "validation_loss"
             curves[record["site"]][record["round"] - is_early] = record[measure]

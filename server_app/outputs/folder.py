@@ -16,6 +16,7 @@ import tomli_w
 from fedloom import __version__
 from fedloom.errors import InputError, file_errors
 from fedloom.recipe import Recipe
+from fedloom.recipe.wire_form import without_new_defaults
 from fedloom.storage.files import try_lock, write_atomically
 
 FORMAT = 1
@@ -54,6 +55,10 @@ class OutputFolder:
         self._metrics = path / "metrics.jsonl"
         self._partition = path / "partition.json"
         self._metrics_written: list[dict[str, Any]] = []
+
+    def beside(self, way: str) -> "OutputFolder":
+        """That of a job which this one is compared with."""
+        return OutputFolder(self.path / "comparison" / way)
 
     def require_usable(self, resume: bool) -> None:
         """Refuses a folder whose contents the job would overwrite."""
@@ -95,9 +100,11 @@ class OutputFolder:
         for name in _LIBRARIES:
             with suppress(PackageNotFoundError):  # some come with an extra
                 versions[name] = version(name)
-        table = recipe.model_dump(exclude_none=True) | {"versions": versions}
+        table = without_new_defaults(recipe) | {"versions": versions}
         if not recipe.data.skip_bad_rows:  # a site that has yet to upgrade refuses the key
             del table["data"]["skip_bad_rows"]
+        if not recipe.simulation.examples:
+            del table["simulation"]["examples"]
         write_atomically(self.recipe, tomli_w.dumps(table))
 
     def write_partition(self, partition: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 A line is a progress event, a study's news of a cell, or one of:
   {"claimed": true}           the input is sound, and the job's folder is this run's
   {"saved": true}             a round is safe
+  {"examples": "…"}           test rows with their answers; only down a pipe
   {"exit": N, "error": "…"}   the end
   {"resumed_as": RUN_ID}      the end, as the job goes on in another run
 """

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, pstdev
 
 from fedloom.messages import Failure, Spend
+from fedloom.methods.head import HEAD
 from fedloom.recipe import Recipe
 from fedloom.report.wording import listed
 from fedloom.scores.job import definitions, names_in
@@ -30,8 +31,11 @@ def summarise(
     cost: Record = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
     if recipe.privacy:
         cost |= dict.fromkeys(("tokens", "train_seconds"))
-    cost["steps_saved"] = recipe.train.steps * sum(r["state"] == "paused" for r in counted)
-    cost["steps_discarded"] = cost["steps"] - sum(record.get("steps", 0) for record in counted)
+    a_round = {r["site"]: r["steps"] for r in counted if recipe.train.passes and "steps" in r}
+    paused = [record["site"] for record in counted if record["state"] == "paused"]
+    cost["steps_saved"] = sum(a_round.get(site, recipe.train.steps) for site in paused)
+    kept = [r for r in records if r.get("counted") or r["stage"] == HEAD]
+    cost["steps_discarded"] = cost["steps"] - sum(record.get("steps", 0) for record in kept)
     by_site = defaultdict(list)
     for record in records:
         by_site[record["site"]].append(record)

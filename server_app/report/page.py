@@ -23,6 +23,7 @@ def write_report(output: OutputFolder) -> None:
         facts=costs(job) | ({"Largest epsilon": epsilon} if epsilon else {}),
         warnings=[*filter(None, [summary.get("error")]), *summary["warnings"]],
         sections=[
+            *scores.worth_joining(job),
             *synthetic.sections(job),
             *scores.by_language(job),
             *scores.by_site(job),

@@ -5,9 +5,25 @@ from collections.abc import Iterator, Mapping
 from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.table import Row, Table
+from server_app.outputs.comparison import WAYS
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
+from server_app.report import joining
 from server_app.report.text import interval_below, is_scored, score_cells, score_notes, shown
+
+
+def worth_joining(job: StoredJob) -> Iterator[Section]:
+    if not (rows := joining.estimates(job)):
+        return
+    marks = [(name, [x and (x.value, x.interval) for x in ways.values()]) for name, ways in rows]
+    table = joining.table(job, rows)
+    cells = [[name, *map(interval_below, figures)] for name, *figures in table.rows]
+    yield Section(
+        "Was it worth joining?",
+        f"{joining.finding(job, rows)} {joining.how_compared(job)}",
+        plots.side_by_side([marks[-1], *marks[:-1]], WAYS, job.scores.main),
+        Table(table.header, cells[:-1], cells[-1:]),
+    )
 
 
 def by_language(job: StoredJob) -> Iterator[Section]:

@@ -1,4 +1,4 @@
-"""A job's closing text, and the sentences and tables that its page shares with it."""
+"""The sentences and tables that a job's page and its closing text share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,7 @@ from rich.filesize import decimal
 from fedloom.report.table import Row, Table
 from fedloom.report.wording import listed, number
 from fedloom.scores import OF_SYNTHETIC_TEXT, Score
-from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.estimates import Estimate, is_within_noise
-from server_app.outputs.folder import OutputFolder
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
 
@@ -20,29 +18,6 @@ _SETS = {
     "pool": "Whole pool",
     "real": "Real rows",
 }
-
-
-def closing_text(output: OutputFolder) -> str:
-    job = StoredJob(output)
-    summary, outcome = job.summary, job.outcome
-    lines = ["", headline(job), ""]
-    if evaluation := summary.get("synthetic", {}).get("evaluation"):
-        lines.append(comparison(evaluation).text())
-    elif is_scored(job):
-        languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
-        named = [*(languages or outcome.sites).items(), ("all rows", outcome.overall)]
-        rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
-        lines += [Table.of(rows).text(), *score_notes(outcome)]
-    lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
-    lines.append(" ".join(f"{name}: {value}." for name, value in costs(job).items()))
-    if spent := largest_epsilon(job, "job_epsilon"):
-        in_all = largest_epsilon(job, "epsilon")
-        lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
-    places = [output.path / "adapter", output.path / "model", output.synthetic]
-    held = [f"Result:  {path}" for path in places if path.exists()]
-    if not held and summary["cost"]["steps"]:
-        held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]
-    return "\n".join([*lines, *held, f"Report:  {output.report}"])
 
 
 def headline(job: StoredJob) -> str:

@@ -16,6 +16,7 @@ from fedloom.methods.base import resolved
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
+from fedloom.recipe.defaults import as_chosen_for, as_settings, choices_in, with_choices
 from fedloom.recipe.seeds import derive_seed
 from fedloom.runtime.allocator import keep_freed_memory
 from fedloom.runtime.extras import extras_at_coordinator, require_extras
@@ -25,6 +26,7 @@ from fedloom.tensors import Tensors
 from server_app.federation.base import Federation
 from server_app.job import Job, Setting
 from server_app.methods import Result
+from server_app.methods.head import with_fitted_head
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.summary import summarise, truncation_warnings
 from server_app.report.page import write_report
@@ -35,6 +37,7 @@ from server_app.rounds.progress import Progress, Watcher
 from server_app.rounds.resume import Identity, require_same_inputs, require_same_recipe
 from server_app.transport.grid import Transport
 from tasks.models.devices import is_out_of_memory, place
+from tasks.models.facts import model_facts
 from tasks.models.hub import find_model
 from tasks.predictor import save_predictor
 from tasks.registry import build_task
@@ -83,7 +86,8 @@ class OpenJob(Setting):
         job = Job(self, transport, saved)
         try:
             with _disk_errors(self.output.path), _memory_errors(self.placement.device):
-                result = resolved(self.recipe.method.traits.run)(job, self.start)
+                start = with_fitted_head(job, self.start)
+                result = resolved(self.recipe.method.traits.run)(job, start)
                 self._export(result)
                 self.on_completed()
                 self.publish(
@@ -147,7 +151,9 @@ def open_job(
         checkpoint = claim() if output.checkpoint.exists() else None
         values = checkpoint.identity() if checkpoint else None
         saved = Identity.model_validate(values) if values else None
+        stated = given
         if saved:
+            given = as_chosen_for(saved.recipe, given)
             require_same_recipe(saved, given)
 
         if given.privacy:
@@ -155,16 +161,18 @@ def open_job(
         federation = find_federation(saved)
         sites = len(federation.sites)
         given.method.traits.check_sites(given.method, per_round(given, sites), sites)
+        placement = replace(place(federation.hardware), model_folders=federation.model_folders)
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=federation.model_folders)
         others = {
             site: find_model(name, key=f"task.site_models.{site}", folders=federation.model_folders)
             for site, name in given.task.site_models.items()
         }
+        if not (saved or first_rules):
+            given = with_choices(given, model_facts(given.at_revision(model.revision), placement))
         recipe = given.at_revision(model.revision)
         if recipe.task.traits.labelled and not recipe.task.labels:
             recipe = recipe.with_labels(federation.label_set())
-        placement = replace(place(federation.hardware), model_folders=federation.model_folders)
         task = build_task(recipe, placement)
         federation.check(task)
         first_rules = saved.first_rules if saved else first_rules
@@ -219,6 +227,8 @@ def open_job(
             f"{'Resuming' if saved else 'Starting'} {recipe.method.name} on {recipe.task.model}: "
             f"{federation.describe()}."
         )
+        if choices := "" if saved else as_settings(choices_in(given, stated)):
+            progress.note(f"Chosen, as the recipe leaves them out: {choices}.")
         for warning in federation.warnings:
             progress.warn(warning)
         yield job

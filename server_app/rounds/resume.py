@@ -16,6 +16,7 @@ _FREE_TO_CHANGE = (
     "simulation.ray_address",
     "simulation.device",
     "simulation.epsilon_cap",
+    "simulation.examples",
     "simulation.feature_cache",
     "simulation.gradient_checkpointing",
     "simulation.threads",

@@ -9,16 +9,18 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fedloom.tensors import Tensors
+from fedloom.tensors import FEATURE_MEAN, Tensors
 from fedloom.tensors.levels import unstacked
 from tasks.base import cannot_merge
 from tasks.classification.classifier import Classifier
-from tasks.classification.model_card import write_model_card
+from tasks.classification.model_card import loading_lines, write_model_card
 from tasks.data.labels import Labels
 from tasks.models.adapters import AdaptedModel
 from tasks.models.mixture import is_mixture
 from tasks.models.pretrained import Pretrained, quietly
 from tasks.models.serving import add_adapter
+
+_LOGITS = "logits = model(**inputs).logits"
 
 
 class AdaptedClassifier(Classifier):
@@ -35,6 +37,8 @@ class AdaptedClassifier(Classifier):
         return self._with_head(self._adapted.initial_weights(seed, with_towers=True), seed)
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
+        # Dropout is sized for the features themselves, and would drown their differences.
+        training &= FEATURE_MEAN not in weights or self.recipe.lora.dropout > 0
         own = super().load(self._adapted.without_idle(weights), training)
         return own | self._adapted.idle(weights)
 
@@ -43,7 +47,7 @@ class AdaptedClassifier(Classifier):
         if weights.keys() == self._tensors.keys():
             self._adapted.export(weights, folder, task)
             labels = [self.labels.name(number) for number in range(len(self.labels))]
-            write_model_card(folder, task, self.auto_class, labels, self.lines_for_inputs())
+            write_model_card(folder, task, labels, *self.lines_for_the_card())
         else:  # several networks, which no one PEFT adapter can stand for
             super().export(weights, folder)
 
@@ -54,9 +58,16 @@ class AdaptedClassifier(Classifier):
             raise cannot_merge(
                 f"it adds up the outputs of {len(frozen) + 1} networks, which no one network equals"
             )
-        model, _ = with_new_head(self.pretrained, self.auto_class, len(self.labels))
+        model, _ = self.with_new_head()
         add_adapter(model, weights, self.recipe.lora)
         return with_label_names(model, self.labels), self.auto_class
+
+    def with_new_head(self) -> tuple[Any, list[str]]:
+        return with_new_head(self.pretrained, self.auto_class, len(self.labels))
+
+    def lines_for_the_card(self) -> tuple[str, str]:
+        """Those that load the model, and those that find an input's logits."""
+        return loading_lines(self.auto_class), f"{self.lines_for_inputs().strip()}\n{_LOGITS}"
 
     @abstractmethod
     def lines_for_inputs(self) -> str:
@@ -74,7 +85,7 @@ class AdaptedClassifier(Classifier):
 
     @cached_property
     def _adapted(self) -> AdaptedModel:
-        base, head = with_new_head(self.pretrained, self.auto_class, len(self.labels))
+        base, head = self.with_new_head()
         if not any(isinstance(layer, nn.Linear | Conv1D) for layer in base.base_model.modules()):
             raise self.pretrained.refusal('has no linear layer for LoRA. Set task.tune = "head"')
         base.to(self.placement.device)

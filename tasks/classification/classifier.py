@@ -84,6 +84,23 @@ class Classifier(Task):
             lines.append(dict(zip(self.answers, (best, rounded[best], rounded), strict=True)))
         return lines
 
+    def head_alone(self, seed: int) -> "Classifier":
+        """Its last layer as a task, on the features that it has at the start from that `seed`."""
+        from tasks.classification.head import Head  # which is a classifier itself
+
+        if seed not in self._heads:
+            self._heads.clear()
+            self._heads[seed] = Head(self.recipe, self.placement, self, seed)
+        return self._heads[seed]
+
+    def features(self, examples: Sequence[Prepared]) -> torch.Tensor:
+        """What the last layer reads, under the loaded weights."""
+        return self._running.features(examples)
+
+    @cached_property
+    def _heads(self) -> dict[int, "Classifier"]:
+        return {}
+
     @cached_property
     def _running(self) -> Network:
         return Network(self.network, self._tensors, self.outputs, len(self.labels))

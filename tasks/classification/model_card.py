@@ -17,43 +17,50 @@ This folder holds a LoRA adapter and a head with {count} outputs. `fedloom predi
 `fedloom export --merged` makes one model of it. To load it with PEFT alone, run this in the folder:
 
 ```python
+import torch
+import transformers
 from peft import PeftModel
-from transformers import {auto_class}
 
 name, revision = {model!r}, {revision!r}
 labels = {labels!r}
-base = {auto_class}.from_pretrained(
-    name,
-    revision=revision,
-    dtype="float32",
-    id2label=dict(enumerate(labels)),
-    label2id={{label: number for number, label in enumerate(labels)}},
-    ignore_mismatched_sizes=True,  # the adapter brings its own head
-)
+{loading}
 model = PeftModel.from_pretrained(base, ".").eval()
 ```
 
 Then classify:
 
 ```python
-{inputs}
-probabilities = model(**inputs).logits.softmax(dim=1)[0]
-print(model.config.id2label[int(probabilities.argmax())])
+{logits}
+probabilities = torch.softmax(logits, dim=1)[0]
+print(labels[probabilities.argmax()])
 ```
 """
+_LOADING = """\
+base = transformers.{auto_class}.from_pretrained(
+    name,
+    revision=revision,
+    dtype="float32",
+    id2label=dict(enumerate(labels)),
+    label2id={{label: number for number, label in enumerate(labels)}},
+    ignore_mismatched_sizes=True,  # the adapter brings its own head
+)"""
+
+
+def loading_lines(auto_class: type) -> str:
+    return _LOADING.format(auto_class=auto_class.__name__)
 
 
 def write_model_card(
-    folder: Path, task: TaskSettings, auto_class: type, labels: Sequence[str], inputs: str
+    folder: Path, task: TaskSettings, labels: Sequence[str], loading: str, logits: str
 ) -> None:
-    """`inputs` are lines that set a variable of that name. Users' names appear only as literals."""
+    """The two sets of lines set `base` and `logits`. Users' names appear only as literals."""
     card = _CARD.format(
         kind=task.kind,
         count=len(labels),
-        auto_class=auto_class.__name__,
         model=task.model,
         revision=task.revision,
         labels=list(labels),
-        inputs=inputs.strip(),
+        loading=loading.strip(),
+        logits=logits.strip(),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -54,6 +54,9 @@ class HeadAlone(Classifier):
     def build(self, classes: int) -> nn.Module:
         return nn.Linear(len(self.dummy_examples()[0].input), classes)
 
+    def head_alone(self, seed: int) -> Classifier:
+        return self
+
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self._body.parameters())
 

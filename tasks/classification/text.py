@@ -1,15 +1,17 @@
 """The text-classification task: a pretrained model with LoRA, on rows of text and label."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
+from fedloom.recipe import TaskSettings
 from fedloom.tensors import Tensors
 from tasks.base import Row
 from tasks.classification.adapted import AdaptedClassifier
+from tasks.classification.classifier import Classifier
 from tasks.models.network import Model
 
 Tokens = tuple[torch.Tensor, bool]  # and whether the text was cut
@@ -24,9 +26,17 @@ inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, ret
 """
 
 
+def text_classifier(settings: TaskSettings) -> type[Classifier]:
+    from tasks.classification import mean_pooled  # which builds on this module
+
+    if settings.tune == "head":
+        return mean_pooled.HeadAlone
+    return mean_pooled.WithLora if settings.pooling == "mean" else TextClassification
+
+
 class TextClassification(AdaptedClassifier):
-    auto_class = AutoModelForSequenceClassification
-    peft_task_type = "SEQ_CLS"
+    auto_class: ClassVar[Any] = AutoModelForSequenceClassification
+    peft_task_type: ClassVar[str | None] = "SEQ_CLS"
 
     def build(self, classes: int) -> torch.nn.Module:
         self.pretrained.tell_padding(self._adapted.peft.get_base_model())
@@ -50,10 +60,9 @@ class TextClassification(AdaptedClassifier):
         rows, device = [tokens for tokens, _ in inputs], self.placement.device
         padded = pad_sequence(rows, True, self.pretrained.tokenizer.pad_token_id)
         mask = pad_sequence([torch.ones_like(tokens) for tokens in rows], True)
-        found: torch.Tensor = model(
-            input_ids=padded.to(device), attention_mask=mask.to(device)
-        ).logits
-        return found
+        found = model(input_ids=padded.to(device), attention_mask=mask.to(device))
+        logits: torch.Tensor = found["logits"]
+        return logits
 
     def merged(self, weights: Tensors) -> tuple[Any, Any]:
         model, auto_class = super().merged(weights)

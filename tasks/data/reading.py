@@ -14,6 +14,7 @@ from fedloom.recipe import Label
 from fedloom.recipe.loading import BUILT_IN_DATA
 from tasks.columns import Columns
 from tasks.data.built_in.cldr import cldr_rows
+from tasks.data.built_in.dates import date_rows
 from tasks.data.built_in.digits import digit_rows
 from tasks.data.built_in.icd10 import icd10_rows
 from tasks.data.folders.image_folders import image_records
@@ -27,7 +28,12 @@ from tasks.data.rows.conversations import EARLIER_TURNS, LOST_TURNS, REASONING
 from tasks.data.rows.problems import AmbiguityError, BlankError, ReadLog, how_to_ignore
 from tasks.data.rows.schema import Records, Schema, column_key
 
-_BUILT_IN = {"builtin:cldr": cldr_rows, "builtin:digits": digit_rows, "builtin:icd10": icd10_rows}
+_BUILT_IN = {
+    "builtin:cldr": cldr_rows,
+    "builtin:dates": date_rows,
+    "builtin:digits": digit_rows,
+    "builtin:icd10": icd10_rows,
+}
 _BATCH_ROWS = 5000  # held as Python objects, which take several times the room
 _SLIP_LIKENESS = 0.8
 

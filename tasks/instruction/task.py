@@ -1,5 +1,6 @@
 """The instruction task: a causal model, LoRA adapters, and rows of instruction and response."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import filterfalse
@@ -59,7 +60,9 @@ class InstructionTask(CausalTask):
         scores: dict[str, list[float]] = {}
         for metric in filterfalse(is_import_path, self.recipe.eval.metrics):
             responses, references = map(list, zip(*self.predictions(examples), strict=True))
-            if metric == "bertscore":
+            if metric == "exact_match":
+                scores[metric] = list(map(_is_same, responses, references))
+            elif metric == "bertscore":
                 scores[metric] = self._bert_scorer.f1(responses, references)
             else:
                 from tasks.instruction.rouge import rouge_f1  # an optional extra
@@ -124,3 +127,9 @@ class InstructionTask(CausalTask):
         settings = self.recipe.eval
         model = self.placement.model_folders.get(settings.bertscore_model, settings.bertscore_model)
         return BertScorer(str(model), settings.bertscore_layer)
+
+
+def _is_same(response: str, reference: str) -> float:
+    """Apart from what no reader sees: the kind of white space, and how accents are encoded."""
+    one, other = (unicodedata.normalize("NFC", text).split() for text in (response, reference))
+    return float(one == other)

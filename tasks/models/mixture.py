@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import linear
 
 from fedloom.tensors import Tensors, is_statistic, prefixed, under
+from fedloom.tensors.standardising import without_standardisation
 
 _EXPERT, _GATE_WEIGHT, _GATE_BIAS = "expert/", "gate/weight", "gate/bias"
 
@@ -22,7 +23,8 @@ def is_mixture(weights: Tensors) -> bool:
 def second_expert(weights: Tensors, last_layer: Collection[str]) -> Tensors:
     """What makes `weights` a mixture that predicts as before: a copy of the body, an even gate."""
     features = next(weights[name].shape[1] for name in last_layer if weights[name].ndim == 2)
-    body = {name: tensor for name, tensor in weights.items() if name not in last_layer}
+    plain = without_standardisation(weights)  # which both experts share, as they do the last layer
+    body = {name: tensor for name, tensor in plain.items() if name not in last_layer}
     gate = {_GATE_WEIGHT: torch.zeros(2, 2 * features), _GATE_BIAS: torch.zeros(2)}
     return prefixed(_EXPERT, body) | gate
 

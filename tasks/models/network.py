@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fedloom.errors import InputError
-from fedloom.tensors import Tensors, is_statistic, layout_of
+from fedloom.tensors import FEATURE_MEAN, FEATURE_SPREAD, Tensors, is_statistic, layout_of
 from fedloom.tensors.levels import is_lasting, unstacked
+from fedloom.tensors.standardising import without_standardisation
 from tasks.models.examples import FrozenLevels, Prepared, in_passes
 from tasks.models.mixture import Mixture, is_mixture
 
 Model = Callable[..., Any]  # a module, or the same with other weights
+
+_STANDARDISATION = (FEATURE_MEAN, FEATURE_SPREAD)
 
 
 class Network:
@@ -31,6 +35,7 @@ class Network:
         self._module, self._tensors, self._run, self._width = module, tensors, run, width
         self._frozen = FrozenLevels([], lasting=True)
         self._is_mixture = False
+        self._hook: RemovableHandle | None = None
         self._last_scored: tuple[Sequence[Prepared], torch.Tensor] | None = None
 
         paths = {id(t): path for path, t in module.state_dict(keep_vars=True).items()}
@@ -44,6 +49,7 @@ class Network:
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
         frozen, current = unstacked(weights)
+        frozen = list(map(without_standardisation, frozen))  # all of a job's levels share one
         # Other shapes could broadcast, so that one row's result depended on its place in a batch.
         if any(layout_of(level) != layout_of(self._tensors) for level in frozen):
             raise InputError("A frozen level does not have the shapes of the task's network.")
@@ -62,7 +68,7 @@ class Network:
             for buffer, start in self._other_buffers:
                 buffer.copy_(start)
         self._set_mode(training)
-        return tensors
+        return tensors | self._standardise(current)
 
     def outputs(self, examples: Sequence[Prepared]) -> torch.Tensor:
         below = self._frozen.outputs(examples, self._frozen_outputs)
@@ -80,10 +86,30 @@ class Network:
             self._last_scored = examples, in_passes(examples, self.outputs).cpu()
         return self._last_scored[1]
 
+    @torch.no_grad()
+    def features(self, examples: Sequence[Prepared]) -> torch.Tensor:
+        """What the last layer reads. It passes them on, so the network still picks the token."""
+        with self._last_linear.register_forward_hook(lambda _, inputs, __: inputs[0]):
+            return in_passes(examples, self.outputs).cpu()
+
     @property
     def last_layer(self) -> list[str]:
         own = list(self._last_linear.parameters())
         return [name for name, t in self._tensors.items() if any(t is other for other in own)]
+
+    def _standardise(self, weights: Tensors) -> Tensors:
+        if self._hook is not None:
+            self._hook.remove()
+        if FEATURE_MEAN not in weights:
+            return {}
+        layer = self._last_linear
+        own = {n: weights[n].to(layer.weight.device, copy=True) for n in _STANDARDISATION}
+        # Other shapes could broadcast over a batch, as in a frozen level.
+        if any(vector.shape != (layer.in_features,) for vector in own.values()):
+            raise InputError("The standardisation does not have the shape of the model's features.")
+        mean, spread = own.values()
+        self._hook = layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] - mean) / spread)
+        return own
 
     @torch.no_grad()
     def _frozen_outputs(self, level: Tensors, examples: Sequence[Prepared]) -> torch.Tensor:

@@ -75,6 +75,15 @@ class Pretrained:
             return AutoModelForImageTextToText
         raise self.refusal(f"is a {config.model_type} model, not a causal language model")
 
+    @property
+    def is_sentence_embedder(self) -> bool:
+        """Whether sentence-transformers has trained it to be read by the mean of its tokens."""
+        files = self._folder.glob("[0-9]*_Pooling/config.json")
+        found = [json.loads(path.read_bytes()) for path in files]
+        return any(
+            s.get("pooling_mode_mean_tokens") or s.get("pooling_mode") == "mean" for s in found
+        )
+
     @cached_property
     def positions(self) -> int | None:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)

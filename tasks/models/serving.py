@@ -21,7 +21,7 @@ _PEFT_PREFIX = "base_model.model."
 
 @torch.no_grad()
 def save_merged(predictor: Predictor, out: Path, dtype: str) -> str:
-    """Returns the name of the class that loads the folder. The merge itself is in float32."""
+    """Returns what loads the folder. The merge itself is in float32."""
     task = build_task(predictor.recipe)
     model, loader = task.merged(predictor.weights)
     model.to(getattr(torch, dtype))
@@ -30,14 +30,13 @@ def save_merged(predictor: Predictor, out: Path, dtype: str) -> str:
     try:
         with replacing_folder(out) as folder:
             try:
-                model.save_pretrained(folder)
-                task.save_preprocessing(model, folder)
+                task.save_merged(model, folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)  # it is large, and its name is hidden
                 raise
     except Exception as error:  # safetensors reports a full disk with an error of its own
         raise JobError(f"Cannot write {out}: {first_line(error)}") from error
-    return str(loader.__name__)
+    return loader if isinstance(loader, str) else f"transformers' {loader.__name__}.from_pretrained"
 
 
 def add_adapter(model: Any, adapter: Tensors, lora: LoraSettings) -> None:

@@ -12,8 +12,8 @@ from fedloom.messages import Report, Scores, Spend
 from fedloom.scores import COMMONEST, TOP_SHARE
 from server_app.outputs.folder import FORMAT, OutputFolder
 from server_app.outputs.summary import summarise
+from server_app.report.closing import closing_text
 from server_app.report.page import write_report
-from server_app.report.text import closing_text
 from server_app.rounds.progress import Progress, plain_line
 from tests.support import labelled, tiny
 from tests.support.fleet import FleetGrid, run_federated

@@ -1,0 +1,42 @@
+"""The stage before any method in which a pretrained classifier gets a head that works.
+
+An adapter under a random head spends its first rounds undoing that head. So the sites first add up
+their features, to standardise them, and then fit the head alone, with one pass through the model.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from fedloom.methods.base import Plan, Statistic
+
+if TYPE_CHECKING:
+    from fedloom.recipe import SiteRecipe
+
+HEAD = "head"  # the stage
+FEATURES = "features"  # the statistic
+
+# Standardised features have one norm for every model, so these need no tuning.
+HEAD_FIT = {"optimiser": "sgd", "learning_rate": 0.7, "momentum": 0.9}
+HEAD_STEPS, HEAD_BATCH = 30, 32
+# Adam divides by the noise, so a site moves as far as its rows stand out from that.
+PRIVATE_HEAD_FIT = {"optimiser": "adamw", "learning_rate": 0.08}
+
+SIDE_WEIGHT = 0.3  # in a private sum: of a row's length and of the count, beside its direction
+_PRIVATE_BOUND, _NO_BOUND = math.sqrt(1 + 2 * SIDE_WEIGHT**2), 1e30
+_SHARE = 0.04
+
+
+def with_head_stage(plan: Plan, recipe: "SiteRecipe") -> Plan:
+    if not recipe.train.standardise:
+        return plan
+    features = Statistic(
+        meaning="in the sum of the rows' features",
+        share=_SHARE,
+        bound=_PRIVATE_BOUND if recipe.privacy else _NO_BOUND,
+    )
+    changes = {"statistics": {**plan.statistics, FEATURES: features}}
+    if rounds := recipe.train.head_rounds:
+        # In a private job they have train.steps, since all its steps share one noise level.
+        steps = {} if recipe.privacy else {"most_steps": max(plan.most_steps, HEAD_STEPS)}
+        return plan.model_copy(update={**changes, **steps, "extra_fits": plan.extra_fits + rounds})
+    return plan.model_copy(update=changes)

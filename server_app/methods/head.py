@@ -1,0 +1,50 @@
+"""The head stage at the coordinator. Any method then starts from its result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import torch
+
+from fedloom.errors import JobError
+from fedloom.methods.head import FEATURES, HEAD
+from fedloom.recipe.seeds import derive_seed
+from fedloom.storage.site_folder import POOL
+from fedloom.tensors import Tensors
+from server_app.job import Job
+from server_app.methods import stages
+from strategies.base import Order
+from strategies.fedavg import LoraFedAvg
+from strategies.merger import Merger
+from tasks.classification.classifier import Classifier
+from tasks.classification.head import blank_head, with_head
+
+
+class _HeadRounds(LoraFedAvg):
+    def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
+        orders = self.training_orders(dict.fromkeys(sites, self.model), check=False)
+        return {site: replace(order, action="head-train") for site, order in orders.items()}
+
+
+def with_fitted_head(job: Job, start: Tensors) -> Tensors:
+    recipe, method = job.recipe, job.recipe.method.traits
+    if not recipe.train.standardise:
+        return start
+    stages.score_before(job, start)  # the method's own request for that then finds it done
+    if method.role in ("alone", "pooled"):
+        sites, stands_for = ([POOL], job.per_round) if method.pools_rows else (job.sites, 1)
+        order = Order("head-alone", start, {"stands_for": stands_for})
+        job.ask(HEAD, "Fitting the head", dict.fromkeys(sites, order), keep_state=True)
+        return start
+
+    head = cast(Classifier, job.task).head_alone(derive_seed(recipe.seed, "start"))
+    width = head.initial_weights(0)["weight"].shape[1]
+    size = width + 2 if recipe.privacy else 2 * width + 1
+    order = Order("head-features", expected={FEATURES: ((size,), torch.float32)})
+    replies = job.ask(FEATURES, "Reading the rows", dict.fromkeys(job.sites, order))
+    if not (sums := [one.tensors[FEATURES].double() for one in replies.values() if one.tensors]):
+        raise JobError("No site has enough rows to train, so there is no result.")
+    blank = blank_head(head, recipe, torch.stack(sums).sum(dim=0), len(sums))
+    strategy = _HeadRounds(Merger(weighting="size"), blank)
+    job.run_opening(HEAD, "Fitting the head", strategy, job.sites, recipe.train.head_rounds)
+    return with_head(start, job.task.last_layer(start), strategy.model)

@@ -1,0 +1,71 @@
+"""Was it worth joining? A job beside each site training alone, and beside all rows pooled."""
+
+from typing import Any
+
+from fedloom.errors import InputError
+from fedloom.recipe import Recipe
+from server_app.outputs.estimates import Estimate, estimate
+from server_app.outputs.folder import OutputFolder
+from server_app.outputs.stored import StoredJob
+
+WAYS = ("alone", "federated", "pooled")
+YARDSTICKS = {"alone": "local", "pooled": "central"}  # their methods
+
+_NEVER = 10**9
+
+
+def require_comparable(recipe: Recipe) -> None:
+    method = recipe.load_own_code().method
+    if method.traits.scores or not recipe.plan().trains:
+        raise InputError(
+            f"--compare needs a method that trains the task's own model, which {method.name} "
+            "does not."
+        )
+    if method.traits.role in ("alone", "pooled"):
+        raise InputError(f"--compare needs a federated method, and {method.name} is a yardstick.")
+
+
+def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
+    """The `job`'s model and budget. It takes every round, and ends with its best check.
+
+    Rows that stay at home need no noise, so beside a private job it is plain, and whatever
+    the recipe had not `stated` is chosen again for that.
+    """
+    tables = job.stated()
+    method = {"rounds": job.method.rounds, "check_every": job.method.check_every}
+    if job.privacy:
+        del tables["privacy"], tables["versions"]
+        tables["train"] = stated.stated().get("train", {})
+        tables["task"] |= job.task.model_dump(include={"tune", "pooling"})
+        tables["eval"]["test_rows"] = _NEVER  # a private job scores them all
+    tables["method"] = method | {"name": YARDSTICKS[way], "patience": _NEVER}
+    for key in ("site_root", "epsilon_cap", "examples"):  # it is no job of the sites' own
+        tables["simulation"].pop(key, None)
+    return Recipe.model_validate(tables)
+
+
+def add_comparison(output: OutputFolder) -> None:
+    """To the summary, once both yardsticks have run."""
+    jobs = {way: StoredJob(output.beside(way) if way in YARDSTICKS else output) for way in WAYS}
+    summary, score = jobs["federated"].summary, jobs["federated"].scores.main
+
+    def over(sites: list[str]) -> dict[str, Any]:
+        found = {}
+        for way, job in jobs.items():
+            afters = [job.outcome.replies[site][1].get("scores") for site in sites]
+            found[way] = _as_json(estimate(list(filter(None, afters)), score))
+        return found
+
+    sites = list(summary["sites"])
+    scores = {s: {way: jobs[way].summary["sites"][s]["after"] for way in WAYS} for s in sites}
+    main = {
+        "sites": {site: over([site]) for site in sites},
+        "all_rows": over(sites),
+        "steps": {way: job.summary["cost"]["steps"] for way, job in jobs.items()},
+    }
+    with output.locked():
+        output.write_summary(summary | {"comparison": scores, "comparison_estimates": main})
+
+
+def _as_json(one: Estimate | None) -> dict[str, Any] | None:
+    return one and {"value": one.value, "interval": one.interval}

@@ -1,0 +1,40 @@
+"""What a finished job prints."""
+
+from fedloom.report.table import Table
+from server_app.outputs.curves import RISING_LOSS
+from server_app.outputs.folder import OutputFolder
+from server_app.outputs.stored import StoredJob
+from server_app.report import joining
+from server_app.report.text import (
+    comparison,
+    costs,
+    headline,
+    is_scored,
+    largest_epsilon,
+    score_cells,
+    score_notes,
+)
+
+
+def closing_text(output: OutputFolder, examples: str = "") -> str:
+    job = StoredJob(output)
+    summary, outcome = job.summary, job.outcome
+    lines = ["", headline(job), ""]
+    if evaluation := summary.get("synthetic", {}).get("evaluation"):
+        lines.append(comparison(evaluation).text())
+    elif is_scored(job):
+        languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
+        named = [*(languages or outcome.sites).items(), ("all rows", outcome.overall)]
+        rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
+        lines += [Table.of(rows).text(), *score_notes(outcome)]
+    lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
+    lines += [*joining.closing_lines(job), *[examples, ""] * bool(examples)]
+    lines.append(" ".join(f"{name}: {value}." for name, value in costs(job).items()))
+    if spent := largest_epsilon(job, "job_epsilon"):
+        in_all = largest_epsilon(job, "epsilon")
+        lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
+    places = [output.path / "adapter", output.path / "model", output.synthetic]
+    held = [f"Result:  {path}" for path in places if path.exists()]
+    if not held and summary["cost"]["steps"]:
+        held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]
+    return "\n".join([*lines, *held, f"Report:  {output.report}"])

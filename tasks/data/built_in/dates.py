@@ -1,0 +1,27 @@
+"""The demo's rows: a date as one of eight languages writes it, and the same date in ISO 8601.
+
+The dates are spelt by Unicode CLDR, through Babel. The one instruction is model-written. No date
+occurs twice, so a model cannot pass by remembering.
+"""
+
+import random
+from collections.abc import Iterator
+from datetime import date, timedelta
+from itertools import cycle
+
+from babel.dates import format_date
+
+_LOCALES = ("en", "es", "de", "ca", "da", "sr_Latn", "hr", "eu")
+_FIRST, _DAYS, _ROWS = date(1930, 1, 1), 95 * 365, 8 * 80
+
+
+def date_rows() -> Iterator[dict[str, str]]:
+    days = random.Random(0).sample(range(_DAYS), _ROWS)
+    for number, locale in zip(days, cycle(_LOCALES)):
+        day = _FIRST + timedelta(days=number)
+        yield {
+            "instruction": "Write this date of birth as YYYY-MM-DD.",
+            "input": format_date(day, "long", locale=locale),
+            "output": day.isoformat(),
+            "lang": locale.partition("_")[0],
+        }
