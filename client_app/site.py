@@ -109,7 +109,7 @@ class Site:
 
     def steps(self, stands_for: int = 1) -> int:
         """Of one round. A site that `stands_for` several may take as many as they all."""
-        train, most = self.recipe.train, self.recipe.train.steps * stands_for
+        train, most = self._settings, self.recipe.train.steps * stands_for
         if self._privacy or not train.passes:
             return most
         return min(math.ceil(train.passes * self._rows.size() / train.batch_size), most)
@@ -131,19 +131,21 @@ class Site:
         steps: int | None = None,
         moments: Tensors | None = None,
         settings: TrainSettings | None = None,
+        as_round: int | None = None,
     ) -> Fit:
         """One round of training. Unless private, it follows from seed, site and round."""
-        steps, settings = steps or self.steps(), settings or self.recipe.train
+        number = as_round or self._asked.round
+        steps, settings = steps or self.steps(), settings or self._settings
         if self._limits:  # a request's options can scale the recipe's steps
             require_steps(self._limits, steps)
         workers = self._workers()  # before anything is charged
         fit = train(
             self.task,
             self._frozen | weights,
-            self._dp_sgd(steps) if self._privacy else self._batches(steps, settings, rule),
+            self._dp_sgd(steps) if self._privacy else self._batches(number, steps, settings, rule),
             settings,
             trainable=trainable,
-            seed=self._seed("dropout", self._asked.stage, self._asked.round),
+            seed=self._seed("dropout", self._asked.stage, number),
             rule=rule,
             moments=moments,
             workers=workers,
@@ -192,6 +194,14 @@ class Site:
             save_predictor(self.task, recipe, self._frozen | weights, folder)
 
     @cached_property
+    def _settings(self) -> TrainSettings:
+        train = self.recipe.train
+        if self._privacy or not train.batch_by_rows:
+            return train
+        size = min(math.ceil(math.sqrt(self._rows.size())), train.batch_size)
+        return train.model_copy(update={"batch_size": max(size, 1)})
+
+    @cached_property
     def _rows(self) -> LocalRows:
         return self.rows_for(self.task)
 
@@ -222,9 +232,11 @@ class Site:
             share_passes=self._rows.shares_passes,
         )
 
-    def _batches(self, steps: int, settings: TrainSettings, rule: StepRule) -> list[list[Example]]:
+    def _batches(
+        self, number: int, steps: int, settings: TrainSettings, rule: StepRule
+    ) -> list[list[Example]]:
         rows, units = rows_and_units(self._local.examples(self._asked, self.task)["train"])
-        first, size = (self._asked.round - 1) * steps, settings.batch_size
+        first, size = (number - 1) * steps, settings.batch_size
         drawn = draw_batches(len(rows), size, first, steps, self._seed("order"))
         if self._min_rows > 1:
             pull = self.recipe.method.mu

@@ -154,17 +154,21 @@ class Job:
         self, stage: str, title: str, strategy: RoundStrategy, sites: Sequence[str], rounds: int
     ) -> None:
         """Rounds before the method's own, which they do not count towards."""
-        asked = 0
+        number, is_over = 0, False
         if saved := self._checkpoint.stage(stage):
             strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
-            asked = saved.values["asked"]
-        for number in range(asked + 1, rounds + 1):
+            number, is_over = saved.values["asked"], saved.values["is_over"]
+        while number < rounds and not is_over:
+            number += 1
             chosen = chosen_for(self.recipe, number, sites)
-            orders, shown = strategy.plan(number, chosen), f"{title} ({number} of {rounds})"
+            orders, shown = (
+                strategy.plan(number, chosen),
+                f"{title}, round {number} of at most {rounds}",
+            )
             done = self._exchange(stage, shown, number, orders, chosen, "training")
             strategy.apply(number, done.replies)
-            state = strategy.save()
-            values = {"asked": number, "strategy": state.values}
+            state, is_over = strategy.save(), strategy.finished
+            values = {"asked": number, "is_over": is_over, "strategy": state.values}
             self._save(stage, Snapshot(values, state.tensors), list(map(done.record, chosen)))
 
     def _round(

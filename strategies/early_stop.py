@@ -40,6 +40,10 @@ class EarlyStop(RoundStrategy):
         best_round = self._patience_after(_losses(last_checks), last_round).best_round
         return self.model if best_round in (None, last_round) else self._best.tensors["model"]
 
+    @property
+    def has_checks(self) -> bool:
+        return self._patience.best_round is not None
+
     def rewind(self) -> None:
         """Puts the other strategy back to its best check."""
         self._inner.restore(self._best)

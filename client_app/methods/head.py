@@ -10,7 +10,16 @@ import torch
 
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from fedloom.methods.head import FEATURES, HEAD_BATCH, HEAD_FIT, HEAD_STEPS, PRIVATE_HEAD_FIT
+from fedloom.methods.head import (
+    FEATURES,
+    HEAD_BATCH,
+    HEAD_PATIENCE,
+    HEAD_STEPS,
+    PRIVATE_HEAD_FIT,
+    UNCHECKED_ROUNDS,
+    head_fit,
+)
+from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe, TrainSettings
 from fedloom.tensors import Tensors
 from fedloom.tensors.standardising import bounded_moments, exact_moments
@@ -31,31 +40,40 @@ def _add_up(site: Site, request: Request) -> Answer:
 
 
 def _train(site: Site, request: Request) -> Answer:
-    head = site.head_alone()
-    return Answer(upload=_fit(head, request.tensors)) if head.can_train else Answer("abstained")
+    head, asked = site.head_alone(), request.instructions
+    if asked.options["check"]:
+        head.check(request.tensors)
+    if not head.can_train:
+        return Answer("abstained")
+    return Answer(upload=_round(head, request.tensors, asked.round))
 
 
 def _fit_alone(site: Site, request: Request) -> Answer:
-    """The result is where training alone goes on from."""
-    head = site.head_alone()
+    """All rounds at once, by the coordinator's own rule. Training alone goes on from the result."""
+    head, stands_for = site.head_alone(), int(request.instructions.options["stands_for"])
     if not head.can_train:
         return Answer("abstained")
-    weights = blank_head(cast(Classifier, head.task), site.recipe, _moments(head), sites=1)
-    if rounds := site.recipe.train.head_rounds:
-        weights = _fit(head, weights, rounds, int(request.instructions.options["stands_for"]))
+    best = weights = blank_head(cast(Classifier, head.task), site.recipe, _moments(head), sites=1)
+    patience, rows = Patience(HEAD_PATIENCE), site.recipe.eval.max_rows * stands_for
+    for number in range(1, site.recipe.train.head_rounds + 1):
+        weights = _round(head, weights, number, stands_for)
+        if not site.recipe.privacy and (loss := head.check(weights, rows)) is not None:
+            patience = patience.after(loss, number)
+        if patience.best_round in (None, number):
+            best = weights
+        if patience.exhausted or (patience.best_round is None and number == UNCHECKED_ROUNDS):
+            break
     last = site.task.last_layer(request.tensors)
-    site.state.tensors["latest"] = with_head(request.tensors, last, weights)
+    site.state.tensors["latest"] = with_head(request.tensors, last, best)
     return Answer()
 
 
 def _moments(head: Site) -> torch.Tensor:
     task = cast(Classifier, head.task)
-    length = usual_length(task)
+    length, is_private = usual_length(task), head.recipe.privacy is not None
 
     def of_row(row: Prepared) -> torch.Tensor:
-        return (
-            bounded_moments(row.input, length) if head.recipe.privacy else exact_moments(row.input)
-        )
+        return bounded_moments(row.input, length) if is_private else exact_moments(row.input)
 
     def of_unit(unit: Sequence[Prepared]) -> torch.Tensor:
         return torch.stack(list(map(of_row, unit))).mean(dim=0)
@@ -63,9 +81,9 @@ def _moments(head: Site) -> torch.Tensor:
     return head.noisy_sum(FEATURES, of_unit, len(of_unit(task.dummy_examples())))
 
 
-def _fit(head: Site, weights: Tensors, rounds: int = 1, stands_for: int = 1) -> Tensors:
+def _round(head: Site, weights: Tensors, number: int, stands_for: int = 1) -> Tensors:
     is_private = head.recipe.privacy is not None
-    fit = PRIVATE_HEAD_FIT if is_private else HEAD_FIT
+    fit = PRIVATE_HEAD_FIT if is_private else head_fit(number)
     settings = TrainSettings.model_validate({**fit, "batch_size": HEAD_BATCH * stands_for})
-    steps = rounds * (head.recipe.train.steps if is_private else HEAD_STEPS)
-    return head.fit(weights, weights, steps=steps, settings=settings).weights
+    steps = head.recipe.train.steps if is_private else HEAD_STEPS
+    return head.fit(weights, weights, steps=steps, settings=settings, as_round=number).weights

@@ -15,15 +15,24 @@ if TYPE_CHECKING:
 HEAD = "head"  # the stage
 FEATURES = "features"  # the statistic
 
-# Standardised features have one norm for every model, so these need no tuning.
-HEAD_FIT = {"optimiser": "sgd", "learning_rate": 0.7, "momentum": 0.9}
-HEAD_STEPS, HEAD_BATCH = 30, 32
+HEAD_STEPS, HEAD_BATCH = 30, 32  # of a round
+HEAD_PATIENCE = 2
+UNCHECKED_ROUNDS = 10  # the most, where no validation rows tell when to stop
 # Adam divides by the noise, so a site moves as far as its rows stand out from that.
 PRIVATE_HEAD_FIT = {"optimiser": "adamw", "learning_rate": 0.08}
 
 SIDE_WEIGHT = 0.3  # in a private sum: of a row's length and of the count, beside its direction
 _PRIVATE_BOUND, _NO_BOUND = math.sqrt(1 + 2 * SIDE_WEIGHT**2), 1e30
 _SHARE = 0.04
+
+
+def head_fit(round_number: int) -> dict[str, str | float]:
+    """The rate grows, so the rounds pass from a cautious head to a close fit, and checks choose.
+
+    Standardised features have one norm for every model, so these numbers suit them all.
+    """
+    rate = min(0.02 * 1.5 ** (round_number - 1), 1.0)
+    return {"optimiser": "sgd", "learning_rate": rate, "momentum": 0.9}
 
 
 def with_head_stage(plan: Plan, recipe: "SiteRecipe") -> Plan:

@@ -8,23 +8,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.methods.head import HEAD_BATCH, HEAD_FIT, HEAD_STEPS, PRIVATE_HEAD_FIT
+from fedloom.methods.head import PRIVATE_HEAD_FIT, UNCHECKED_ROUNDS, head_fit
 from fedloom.recipe import Recipe
+from fedloom.recipe.toml_file import validated
 
 Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
-_HEAD_ROUNDS = 10
 
-# A rate suits one optimiser, and a count of passes one cap. Stating one key keeps all of its group.
+# A rate suits one optimiser, and a cap one rule. Stating one key keeps all of its group.
 _TOGETHER = (
     {"train.optimiser", "train.learning_rate", "train.momentum", "train.clip_norm"},
     {"train.steps", "train.passes"},
+    {"train.batch_size", "train.batch_by_rows"},
 )
-_MAY_BE_CHOSEN = frozenset({
-    "task.tune", "task.pooling", "method.rounds", "method.check_every", "train.batch_size",
-    "train.standardise", "train.head_rounds", "train.weight_decay", *_TOGETHER[0], *_TOGETHER[1],
-})  # fmt: skip
+_BY_THEMSELVES = {
+    "task.tune",
+    "task.pooling",
+    "method.rounds",
+    "train.standardise",
+    "train.head_rounds",
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,10 @@ def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
     if recipe.task.is_own or recipe.is_record:
         return recipe
     free = left_out(recipe)
-    choices = {key: value for key, value in _suited(recipe, model, free).items() if key in free}
-    return _with_values(recipe, choices)
+    suited = _suited(recipe, model, free)
+    if recipe.train.head_rounds:
+        suited["train.standardise"] = True
+    return _with_values(recipe, {key: value for key, value in suited.items() if key in free})
 
 
 def as_chosen_for(earlier: Recipe, recipe: Recipe) -> Recipe:
@@ -51,8 +57,8 @@ def as_chosen_for(earlier: Recipe, recipe: Recipe) -> Recipe:
 
 def left_out(recipe: Recipe) -> set[str]:
     stated = set(_stated(recipe))
-    held = {key for group in _TOGETHER if group & stated for key in group}
-    return set() if recipe.is_record else set(_MAY_BE_CHOSEN - stated - held)
+    groups = [group for group in _TOGETHER if not group & stated]
+    return set() if recipe.is_record else (_BY_THEMSELVES - stated).union(*groups)
 
 
 def choices_in(chosen: Recipe, given: Recipe) -> Choices:
@@ -69,45 +75,51 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
         return _untrained_classifier(recipe)
+    chooses_rate = "train.learning_rate" in free
     # Noise drowns an adapter long before a head, which has far fewer weights.
-    wants_adapter = "train.learning_rate" not in free or recipe.lora.model_fields_set
-    is_drowned = recipe.privacy and not wants_adapter and recipe.method.traits.needs != "head"
-    tune = "head" if is_drowned or not model.has_attention else "lora"
-    tune = tune if "task.tune" in free else task.tune
-    pooled = (
-        {"task.pooling": "mean"}
-        if model.prefers_mean and "task.pooling" in task.traits.keys
-        else {}
-    )
-    if tune == "head":
-        return {"task.tune": tune} | _head_alone(recipe, "train.learning_rate" in free)
-    return pooled | _adapted_classifier(recipe, model)
+    is_drowned = recipe.privacy and chooses_rate and not recipe.lora.model_fields_set
+    suits_head = (is_drowned and _may_fit_head(recipe)) or not model.has_attention
+    if task.tune == "head" or (suits_head and "task.tune" in free):
+        # A rate of the user's own is meant for the features as the model gives them.
+        fits = chooses_rate and _may_fit_head(recipe)
+        return {"task.tune": "head"} | (_head_alone(recipe) if fits else {})
+    return _adapted_classifier(recipe, model)
 
 
-def _head_alone(recipe: Recipe, chooses_rate: bool) -> Choices:
-    """A rate of the user's own was meant for the features as the model gives them."""
-    standardise = chooses_rate and not recipe.method.is_own
-    fit = PRIVATE_HEAD_FIT if recipe.privacy else HEAD_FIT
-    train = {**(fit if standardise else {}), "standardise": standardise, "batch_size": HEAD_BATCH}
-    train |= {"steps": 10, "passes": 5.0} if recipe.privacy else {"steps": HEAD_STEPS}
-    return _choices(recipe, _HEAD_ROUNDS, train)
+def _may_fit_head(recipe: Recipe) -> bool:
+    """Some methods never share the head, and one of the user's own may expect none to be fitted."""
+    return not (recipe.method.is_own or recipe.method.traits.needs == "head")
+
+
+def _head_alone(recipe: Recipe) -> Choices:
+    if recipe.privacy:
+        train = {**PRIVATE_HEAD_FIT, "steps": 10, "passes": 5.0}
+        return _choices(UNCHECKED_ROUNDS, {**train, "standardise": True})
+    train = {**head_fit(1), **_passes(recipe), **_head_stage(recipe)}
+    return _choices(3, train)
 
 
 def _adapted_classifier(recipe: Recipe, model: ModelFacts) -> Choices:
-    train = {"learning_rate": _lora_rate(recipe, model, 0.4), "batch_size": 8, **_passes(recipe)}
-    if not recipe.method.is_own:
-        train |= {"standardise": True, "head_rounds": _HEAD_ROUNDS}
-    return _choices(recipe, 4, train)
+    train = {"learning_rate": _lora_rate(recipe, model, 1.15), **_passes(recipe)}
+    pooling = {"task.pooling": "mean"} if model.prefers_mean else {}
+    return pooling | _choices(4, train | _head_stage(recipe))
+
+
+def _head_stage(recipe: Recipe) -> Choices:
+    is_declined = "standardise" in recipe.train.model_fields_set and not recipe.train.standardise
+    if is_declined or not _may_fit_head(recipe):
+        return {}
+    return {"standardise": True, "head_rounds": UNCHECKED_ROUNDS * (1 if recipe.privacy else 2)}
 
 
 def _untrained_classifier(recipe: Recipe) -> Choices:
     fit = {"learning_rate": 3e-3} if recipe.privacy else _FROM_SCRATCH
-    return _choices(recipe, 30, {**fit, "batch_size": 32, **_passes(recipe)})
+    return _choices(30, {**fit, **_passes(recipe)})
 
 
 def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
     rate = _lora_rate(recipe, model, 1.7) * (5 if recipe.privacy else 1)
-    return _choices(recipe, 3, {"learning_rate": rate, "batch_size": 8, **_passes(recipe)})
+    return _choices(3, {"learning_rate": rate, **_passes(recipe)})
 
 
 def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float:
@@ -118,10 +130,12 @@ def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float
 
 def _passes(recipe: Recipe) -> Choices:
     """One pass a round. A large site is capped, or it would drift far between averages."""
-    return {"passes": 1.0, "steps": 10 if recipe.privacy else 200}
+    if recipe.privacy:
+        return {"passes": 1.0, "steps": 10}
+    return {"passes": 1.0, "steps": 200, "batch_size": 32, "batch_by_rows": True}
 
 
-def _choices(recipe: Recipe, rounds: int, train: Choices) -> Choices:
+def _choices(rounds: int, train: Choices) -> Choices:
     return {"method.rounds": rounds} | {f"train.{key}": value for key, value in train.items()}
 
 
@@ -140,4 +154,4 @@ def _with_values(recipe: Recipe, values: Choices) -> Recipe:
     for key, value in values.items():
         table, _, name = key.partition(".")
         tables.setdefault(table, {})[name] = value
-    return Recipe.model_validate(tables).load_own_code()
+    return validated(Recipe, tables, "The recipe").load_own_code()

@@ -144,6 +144,9 @@ class TrainSettings(Section):
     rate `passes / steps`. Default: [chosen](recipes.md#what-is-chosen)."""
     batch_size: PositiveInt = 4
     """Rows per step. Default: [chosen](recipes.md#what-is-chosen)."""
+    batch_by_rows: bool = False
+    """A site's batch is the square root of its rows, and `batch_size` the most. Default:
+    [chosen](recipes.md#what-is-chosen)."""
     optimiser: Literal["adamw", "sgd"] = "adamw"
     """What takes the steps. Default: [chosen](recipes.md#what-is-chosen)."""
     learning_rate: PositiveFloat = 1e-3

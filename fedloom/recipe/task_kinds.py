@@ -125,7 +125,15 @@ def check_task(recipe: "SiteRecipe") -> None:
         raise ValueError(
             "train.standardise and train.head_rounds are for a classifier on a pretrained model."
         )
-    if recipe.train.head_rounds and not recipe.train.standardise:
+    if recipe.train.standardise and recipe.method.traits.needs == "head":
+        raise ValueError(
+            f"train.standardise is for a shared head, and {recipe.method.name} has none."
+        )
+    if (
+        recipe.train.head_rounds
+        and "standardise" in recipe.train.model_fields_set
+        and not recipe.train.standardise
+    ):
         raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
     if recipe.privacy and traits.why_not_private:
         raise ValueError(f'task.kind = "{task.kind}" cannot be private: {traits.why_not_private}.')

@@ -1,4 +1,4 @@
-"""A few test rows with a finished job's answers. They quote rows, so they are for the screen only."""
+"""A few test rows with a finished job's answers. They quote rows, so no file gets them."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ def _blocks(task: Task, folder: Path, chosen: Sequence[tuple[str, Row]]) -> Iter
         task.load(own, training=False)
         answers[moment] = task.predict(rows, task.recipe.eval.max_new_tokens)
     columns = task.columns
-    wanted = [*columns.labels] or [*columns.targets]
+    wanted = columns.labels or columns.targets or columns.required[-1:]
     asked = [n for n in columns.content if n not in (*wanted, *columns.images)]
     for number, (site, row) in enumerate(chosen):
         lines = {"Asked": " ".join(str(row.get(name) or "") for name in asked)}

@@ -1,19 +1,22 @@
 """The head stage at the coordinator. Any method then starts from its result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
 import torch
 
 from fedloom.errors import JobError
-from fedloom.methods.head import FEATURES, HEAD
+from fedloom.messages import Reply
+from fedloom.methods.head import FEATURES, HEAD, HEAD_PATIENCE, UNCHECKED_ROUNDS
+from fedloom.methods.patience import Patience
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.site_folder import POOL
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import stages
-from strategies.base import Order
+from strategies.base import Order, RoundResult
+from strategies.early_stop import EarlyStop
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
@@ -21,9 +24,21 @@ from tasks.classification.head import blank_head, with_head
 
 
 class _HeadRounds(LoraFedAvg):
+    def __init__(self, blank: Tensors, checks: bool) -> None:
+        super().__init__(Merger(weighting="size"), blank)
+        self.checks = checks
+
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
-        orders = self.training_orders(dict.fromkeys(sites, self.model), check=False)
+        check = self.checks and round_number > 1
+        orders = self.training_orders(dict.fromkeys(sites, self.model), check)
         return {site: replace(order, action="head-train") for site, order in orders.items()}
+
+
+class _UntilBest(EarlyStop):
+    def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
+        result = super().apply(round_number, replies)
+        self.finished |= not self.has_checks and round_number >= UNCHECKED_ROUNDS
+        return result
 
 
 def with_fitted_head(job: Job, start: Tensors) -> Tensors:
@@ -45,6 +60,7 @@ def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     if not (sums := [one.tensors[FEATURES].double() for one in replies.values() if one.tensors]):
         raise JobError("No site has enough rows to train, so there is no result.")
     blank = blank_head(head, recipe, torch.stack(sums).sum(dim=0), len(sums))
-    strategy = _HeadRounds(Merger(weighting="size"), blank)
+    # Noise keeps a private head cautious, and would drown its checks.
+    strategy = _UntilBest(_HeadRounds(blank, checks=not recipe.privacy), Patience(HEAD_PATIENCE))
     job.run_opening(HEAD, "Fitting the head", strategy, job.sites, recipe.train.head_rounds)
-    return with_head(start, job.task.last_layer(start), strategy.model)
+    return with_head(start, job.task.last_layer(start), strategy.result(0, {}))

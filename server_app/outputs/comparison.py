@@ -68,4 +68,4 @@ def add_comparison(output: OutputFolder) -> None:
 
 
 def _as_json(one: Estimate | None) -> dict[str, Any] | None:
-    return one and {"value": one.value, "interval": one.interval}
+    return {"value": one.value, "interval": one.interval} if one else None

@@ -15,7 +15,9 @@ from server_app.report.text import interval_below, is_scored, score_cells, score
 def worth_joining(job: StoredJob) -> Iterator[Section]:
     if not (rows := joining.estimates(job)):
         return
-    marks = [(name, [x and (x.value, x.interval) for x in ways.values()]) for name, ways in rows]
+    marks = [
+        (name, [(x.value, x.interval) if x else None for x in ways.values()]) for name, ways in rows
+    ]
     table = joining.table(job, rows)
     cells = [[name, *map(interval_below, figures)] for name, *figures in table.rows]
     yield Section(

@@ -14,10 +14,11 @@ def model_facts(recipe: SiteRecipe, placement: Placement) -> ModelFacts:
     files = build_task(recipe, placement).pretrained
     config = files.config.get_text_config()
     width = getattr(config, "hidden_size", None)
+    is_text = recipe.task.kind == "text-classification"
     return ModelFacts(
         width=width if isinstance(width, int) else ModelFacts.width,
         has_attention=recipe.task.kind != "image-classification" or _has_attention(config),
-        prefers_mean=files.is_sentence_embedder or _is_decoder(config),
+        prefers_mean=is_text and (files.is_sentence_embedder or _is_decoder(config)),
     )
 
 

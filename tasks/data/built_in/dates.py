@@ -12,7 +12,7 @@ from itertools import cycle
 from babel.dates import format_date
 
 _LOCALES = ("en", "es", "de", "ca", "da", "sr_Latn", "hr", "eu")
-_FIRST, _DAYS, _ROWS = date(1930, 1, 1), 95 * 365, 8 * 80
+_FIRST, _DAYS, _ROWS = date(1930, 1, 1), 95 * 365, 8 * 64
 
 
 def date_rows() -> Iterator[dict[str, str]]:
