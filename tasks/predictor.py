@@ -24,7 +24,7 @@ class Predictor:
 
 
 def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
-    task.export(_plain(task, weights), folder)
+    task.export(with_plain_head(task, weights), folder)
     tables = without_new_defaults(recipe, include={"task", "lora", "prompt"})
     # With their defaults, which a later version of the task's code may change.
     tables["task"] |= task.settings.model_dump(mode="json", exclude_none=True)
@@ -32,7 +32,7 @@ def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Pat
     (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def _plain(task: Task, weights: Tensors) -> Tensors:
+def with_plain_head(task: Task, weights: Tensors) -> Tensors:
     """Other libraries know of no standardisation. They cannot load a mixture in any case."""
     if FEATURE_MEAN not in weights or is_mixture(weights):
         return weights

@@ -10,6 +10,7 @@ from client_app.site import Answer, Site
 from fedloom.messages import Request
 from fedloom.methods.patience import Patience
 from fedloom.tensors import Tensors
+from tasks.predictor import with_plain_head
 
 
 def train(site: Site, request: Request) -> Answer:
@@ -41,7 +42,7 @@ def keep(site: Site, request: Request) -> Answer:
 
 
 def hand_over(site: Site, request: Request) -> Answer:
-    return Answer(upload=_result(site, request))
+    return Answer(upload=with_plain_head(site.task, _result(site, request)))
 
 
 def _result(site: Site, request: Request) -> Tensors:

@@ -39,7 +39,7 @@ def with_head_stage(plan: Plan, recipe: "SiteRecipe") -> Plan:
     if not recipe.train.standardise:
         return plan
     features = Statistic(
-        meaning="in the sum of the rows' features",
+        meaning="moments of the rows' features",
         share=_SHARE,
         bound=_PRIVATE_BOUND if recipe.privacy else _NO_BOUND,
     )

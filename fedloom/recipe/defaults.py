@@ -77,8 +77,10 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
         return _untrained_classifier(recipe)
     chooses_rate = "train.learning_rate" in free
     # Noise drowns an adapter long before a head, which has far fewer weights.
-    is_drowned = recipe.privacy and chooses_rate and not recipe.lora.model_fields_set
-    suits_head = (is_drowned and _may_fit_head(recipe)) or not model.has_attention
+    is_drowned = recipe.privacy and chooses_rate and not recipe.lora.model_fields_set - {"merge"}
+    suits_head = (is_drowned and _may_fit_head(recipe)) or (
+        chooses_rate and not model.has_attention
+    )
     if task.tune == "head" or (suits_head and "task.tune" in free):
         # A rate of the user's own is meant for the features as the model gives them.
         fits = chooses_rate and _may_fit_head(recipe)
@@ -118,7 +120,7 @@ def _untrained_classifier(recipe: Recipe) -> Choices:
 
 
 def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
-    rate = _lora_rate(recipe, model, 1.7) * (5 if recipe.privacy else 1)
+    rate = _lora_rate(recipe, model, 0.7) * (5 if recipe.privacy else 1)
     return _choices(3, {"learning_rate": rate, **_passes(recipe)})
 
 

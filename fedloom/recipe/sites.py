@@ -61,7 +61,7 @@ class SimulationSettings(Section):
     site_root: Text | None = None
     """Holds a folder per simulated site. Default: `DIR/sites`."""
     feature_cache: Text | None = None
-    """For `vision-language`: a folder of image features, which jobs may share. Default: a
+    """For a frozen image model: a folder of image features, which jobs may share. Default: a
     temporary one."""
     workers: PositiveInt | None = None
     """The processes that play the sites, for `fedloom simulate`. Default: [by cores and

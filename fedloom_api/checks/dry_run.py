@@ -19,10 +19,12 @@ from fedloom.privacy.budget import (
 )
 from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Recipe, Role
+from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.arguments import Overrides, RecipeSource, read_recipe
+from fedloom_api.checks.enough_rows import enough_rows
 from fedloom_api.checks.forecast import forecast
 
 if TYPE_CHECKING:
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
 
 
 def dry_run(recipe: RecipeSource, overrides: Overrides = None, *, real_sites: bool = False) -> str:
-    settings = read_recipe(recipe, None, overrides)[1].load_own_code()
+    # What is chosen by the model alone has no part in a private job's budget.
+    settings = with_choices(read_recipe(recipe, None, overrides)[1].load_own_code(), ModelFacts())
     return dry_run_submission(settings) if real_sites else dry_run_simulation(settings)
 
 
@@ -43,6 +46,7 @@ def dry_run_simulation(recipe: Recipe) -> str:
     return "\n".join(
         [
             *_plan(recipe, terms, unit),
+            *enough_rows(recipe, dealt),
             *forecast(recipe, terms, dealt.unit_counts("test") if dealt else None),
             *_of_the_method(recipe, terms, dealt),
             "",
@@ -66,6 +70,7 @@ def dry_run_submission(recipe: Recipe) -> str:
     return "\n".join(
         [
             *_plan(recipe, Terms(), unit),
+            *enough_rows(recipe, None),
             *forecast(recipe, Terms(), None),
             *_of_the_method(recipe, Terms(), None),
             "",
@@ -96,8 +101,9 @@ def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
         yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
-        steps = recipe.plan().fits(rounds) * recipe.train.steps
-        yield f"Each site takes up to {steps:,} steps in {rounds} rounds."
+        steps = recipe.method.traits.plan(recipe, "strong").fits(rounds) * recipe.train.steps
+        first = ", after those that fit the head" * bool(recipe.train.head_rounds)
+        yield f"Each site takes up to {steps:,} steps in {rounds} rounds{first}."
         return
     roles = recipe.method.traits.site_roles
     budgets = {role: plan_budget(recipe, terms, role) for role in roles}

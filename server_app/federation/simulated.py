@@ -31,6 +31,7 @@ from server_app.transport.grid import SimulatedTransport
 from tasks.base import Row, Task
 from tasks.data.splitting.site_rows import Source, pack_numbers, table_digest
 from tasks.models.hub import ModelFiles
+from tasks.registry import columns_of
 
 
 @contextmanager
@@ -205,7 +206,8 @@ def _feature_cache(recipe: Recipe) -> str:
     wish = recipe.simulation
     if wish.feature_cache or wish.ray_address != "local":
         return wish.feature_cache or ""
-    return _temporary_folder().name if "prompts" in recipe.task.traits.offers else ""
+    keeps_features = recipe.task.is_pretrained and "image" in columns_of(recipe).images
+    return _temporary_folder().name if keeps_features else ""
 
 
 @cache

@@ -13,6 +13,7 @@ from tasks.base import Row, cannot_merge
 from tasks.classification.adapted import AdaptedClassifier, with_label_names, with_new_head
 from tasks.classification.classifier import Classifier
 from tasks.data.images import open_image
+from tasks.models.feature_cache import FeatureCache
 from tasks.models.network import Model
 from tasks.models.pretrained import Pretrained
 from tasks.models.serving import parameter_of
@@ -60,11 +61,8 @@ class HeadAlone(Classifier):
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self._body.parameters())
 
-    @torch.no_grad()
     def prepare(self, row: Row) -> torch.Tensor:
-        pixels = _pixels(self.pretrained, [row["image"]]).to(self.placement.device)
-        features: torch.Tensor = self._body(pixel_values=pixels).logits.flatten().cpu()
-        return features
+        return self._cache.features(row["image"], self._features)
 
     def merged(self, weights: Tensors) -> tuple[Any, Any]:
         """Levels on the same frozen features are linear, so their sum is one layer."""
@@ -85,6 +83,17 @@ class HeadAlone(Classifier):
             total = sum((level[name] for level in frozen), tensor)
             parameter_of(model, f"{layers[0][0]}.{name}", total.shape).copy_(total)
         return with_label_names(model, self.labels), auto_class
+
+    @torch.no_grad()
+    def _features(self, image: bytes) -> torch.Tensor:
+        pixels = _pixels(self.pretrained, [image]).to(self.placement.device)
+        features: torch.Tensor = self._body(pixel_values=pixels).logits.flatten().cpu()
+        return features
+
+    @cached_property
+    def _cache(self) -> FeatureCache:
+        maker = self.pretrained.fingerprint() + self.pretrained.image_processor.to_json_string()
+        return FeatureCache(self.placement.feature_cache, f"body {maker}")
 
     @cached_property
     def _body(self) -> Any:

@@ -19,8 +19,8 @@ from tasks.base import Placement, Row, cannot_merge, targets_of
 from tasks.classification.classifier import Classifier
 from tasks.data.images import made_up_image
 from tasks.models.examples import Prepared
+from tasks.models.feature_cache import FeatureCache
 from tasks.models.pretrained import Pretrained
-from tasks.vision_language.feature_cache import FeatureCache
 from tasks.vision_language.towers import Towers
 
 _START_DEVIATION = 0.02

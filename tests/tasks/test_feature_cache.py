@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tasks.vision_language.feature_cache import FeatureCache
+from tasks.models.feature_cache import FeatureCache
 
 VECTORS = torch.eye(400)
 

@@ -1,4 +1,4 @@
-"""Image features on the site's disk, so that each image goes through the image tower once.
+"""Image features on the site's disk, so that each image goes through a frozen model once.
 
 They can always be computed again, so neither damage nor a full disk may stop a job.
 """
@@ -17,6 +17,7 @@ import torch
 FORMAT = 1
 
 _TABLE = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)"
+_SEAL_BYTES = 8
 _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 _log = logging.getLogger(__name__)
@@ -30,15 +31,12 @@ class FeatureCache:
         self._has_warned = False
 
     def features(self, image: bytes, compute: Callable[[bytes], torch.Tensor]) -> torch.Tensor:
-        """`compute` gives a unit vector, and that is how a damaged entry is known."""
         key = hashlib.sha256(image).digest()
         for (value,) in self._query("SELECT value FROM features WHERE image = ?", key):
-            with suppress(TypeError, ValueError):
-                kept = torch.tensor(np.frombuffer(value, "<f4"))
-                if abs(kept.norm() - 1) < 1e-4:
-                    return kept
+            if isinstance(value, bytes) and value == _sealed(value[_SEAL_BYTES:]):
+                return torch.tensor(np.frombuffer(value[_SEAL_BYTES:], "<f4"))
         fresh = compute(image)
-        value = fresh.numpy().astype("<f4").tobytes()
+        value = _sealed(fresh.numpy().astype("<f4").tobytes())
         self._query("INSERT OR REPLACE INTO features VALUES (?, ?)", key, value)
         return fresh
 
@@ -58,3 +56,8 @@ class FeatureCache:
                 with suppress(OSError):
                     self._path.unlink()
             return []
+
+
+def _sealed(values: bytes) -> bytes:
+    """With a checksum, since SQLite does not notice damage within a value."""
+    return hashlib.sha256(values).digest()[:_SEAL_BYTES] + values
