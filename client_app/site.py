@@ -3,7 +3,6 @@
 Privacy lives here and in `LocalRows`, so that every method gets it in the same way.
 """
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,7 +21,7 @@ from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.units import or_none, rows_and_units
 from client_app.training.data_parallel import ParallelWorkers
-from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, train
+from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, for_rows, train
 from client_app.training.memory import measure_capacity
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.budget import TRAINING
@@ -107,12 +106,12 @@ class Site:
         """In a private job always, or the answer would tell of the rows."""
         return self._privacy is not None or self._rows.has_enough("train")
 
-    def steps(self, stands_for: int = 1) -> int:
-        """Of one round. A site that `stands_for` several may take as many as they all."""
-        train, most = self._settings, self.recipe.train.steps * stands_for
-        if self._privacy or not train.passes:
-            return most
-        return min(math.ceil(train.passes * self._rows.size() / train.batch_size), most)
+    def train_settings(self, stands_for: int = 1) -> TrainSettings:
+        """For a round here. A private job's cannot follow from the rows, or they would tell."""
+        train = self.recipe.train
+        if self._privacy:
+            return train.model_copy(update={"steps": train.steps * stands_for})
+        return for_rows(train, self._rows.size(), stands_for)
 
     def head_alone(self) -> "Site":
         """The same site, whose task is the last layer on the starting model's features."""
@@ -135,7 +134,8 @@ class Site:
     ) -> Fit:
         """One round of training. Unless private, it follows from seed, site and round."""
         number = as_round or self._asked.round
-        steps, settings = steps or self.steps(), settings or self._settings
+        settings = settings or self.train_settings()
+        steps = steps or settings.steps
         if self._limits:  # a request's options can scale the recipe's steps
             require_steps(self._limits, steps)
         workers = self._workers()  # before anything is charged
@@ -192,14 +192,6 @@ class Site:
         with replacing_folder(place) as folder:
             recipe = self._local.at_home(self.recipe)
             save_predictor(self.task, recipe, self._frozen | weights, folder)
-
-    @cached_property
-    def _settings(self) -> TrainSettings:
-        train = self.recipe.train
-        if self._privacy or not train.batch_by_rows:
-            return train
-        size = min(math.ceil(math.sqrt(self._rows.size())), train.batch_size)
-        return train.model_copy(update={"batch_size": max(size, 1)})
 
     @cached_property
     def _rows(self) -> LocalRows:

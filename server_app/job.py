@@ -150,26 +150,20 @@ class Job:
         self.rounds_used = asked
         return trained
 
-    def run_opening(
-        self, stage: str, title: str, strategy: RoundStrategy, sites: Sequence[str], rounds: int
-    ) -> None:
-        """Rounds before the method's own, which they do not count towards."""
+    def run_opening(self, stage: str, title: str, strategy: RoundStrategy, rounds: int) -> None:
+        """Rounds of all sites before the method's own, which they do not count towards."""
         number, is_over = 0, False
         if saved := self._checkpoint.stage(stage):
             strategy.restore(Snapshot(saved.values["strategy"], saved.tensors))
             number, is_over = saved.values["asked"], saved.values["is_over"]
         while number < rounds and not is_over:
             number += 1
-            chosen = chosen_for(self.recipe, number, sites)
-            orders, shown = (
-                strategy.plan(number, chosen),
-                f"{title}, round {number} of at most {rounds}",
-            )
-            done = self._exchange(stage, shown, number, orders, chosen, "training")
+            orders, shown = strategy.plan(number, self.sites), f"{title}, round {number}"
+            done = self._exchange(stage, shown, number, orders, self.sites, "training")
             strategy.apply(number, done.replies)
             state, is_over = strategy.save(), strategy.finished
             values = {"asked": number, "is_over": is_over, "strategy": state.values}
-            self._save(stage, Snapshot(values, state.tensors), list(map(done.record, chosen)))
+            self._save(stage, Snapshot(values, state.tensors), list(map(done.record, self.sites)))
 
     def _round(
         self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from client_app.training.loop import draw_batches, measure_losses, train
+from client_app.training.loop import draw_batches, for_rows, measure_losses, train
 from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
@@ -46,7 +46,7 @@ class LateSite:
 
     def train_own_level(self, examples: Sequence[Example]) -> Tensors:
         """The weights of its best check, which follows every round."""
-        method, settings = self._recipe.method, self._recipe.train
+        method, settings = self._recipe.method, for_rows(self._recipe.train, len(examples))
         best = level = blank_level(self._levels[0], self._task.last_layer(self._levels[0]))
         patience, moments = Patience.of(self._recipe), None
         seed, steps = derive_seed(self._recipe.seed, "late site"), settings.steps

@@ -24,8 +24,8 @@ def train(site: Site, request: Request) -> Answer:
             kept["best"] = weights
         if patience.exhausted:
             return Answer("paused", best_round=patience.best_round)
-    count = site.steps(int(asked.options["stands_for"]))
-    fit = site.fit(weights, weights, steps=count, moments=kept.get("moments"))
+    settings = site.train_settings(int(asked.options["stands_for"]))
+    fit = site.fit(weights, weights, settings=settings, moments=kept.get("moments"))
     kept |= {"latest": fit.weights, "moments": fit.moments}
     return Answer()
 

@@ -49,7 +49,7 @@ def _adapted(site: Site, request: Request) -> Tensors:
     if not (request.instructions.options.get("keep") and site.can_train):
         return weights
     plain = {"optimiser": "sgd", "learning_rate": method.adapt_rate, "momentum": 0.0}
-    settings = site.recipe.train.model_copy(
+    settings = site.train_settings().model_copy(
         update=plain | {"weight_decay": 0.0, "clip_norm": math.inf}
     )
     trainable = trained_part(weights, site.recipe.lora.rule)

@@ -47,7 +47,7 @@ def _train_scaffold(site: Site, request: Request) -> Answer:
 
     def correct(trained: Tensors) -> None:
         for name, gradient in gradient_of(trained).items():
-            mean[name].add_(gradient.cpu(), alpha=1 / site.steps())
+            mean[name].add_(gradient.cpu(), alpha=1 / site.train_settings().steps)
             trained[name].grad = gradient + (common[name] - own[name]).to(gradient.device)
 
     weights = replace(request, tensors=without(CONTROL, request.tensors))

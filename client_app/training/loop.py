@@ -53,6 +53,16 @@ class Fit:
     seconds: float | None = None
 
 
+def for_rows(settings: TrainSettings, rows: int, stands_for: int = 1) -> TrainSettings:
+    """With the steps and batch of a site that has these rows, and `stands_for` so many sites."""
+    size, steps = settings.batch_size, settings.steps * stands_for
+    if settings.batch_by_rows:
+        size = min(math.ceil(math.sqrt(rows)) or 1, size)
+    if settings.passes:
+        steps = min(math.ceil(settings.passes * rows / size) or 1, steps)
+    return settings.model_copy(update={"batch_size": size, "steps": steps})
+
+
 def draw_batches(rows: int, batch_size: int, first: int, steps: int, seed: int) -> list[list[int]]:
     """Batches `first` to `first + steps` of an endless series of shuffled passes over the rows."""
     batch_size = min(batch_size, rows)

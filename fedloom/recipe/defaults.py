@@ -78,14 +78,15 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     chooses_rate = "train.learning_rate" in free
     # Noise drowns an adapter long before a head, which has far fewer weights.
     is_drowned = recipe.privacy and chooses_rate and not recipe.lora.model_fields_set - {"merge"}
-    suits_head = (is_drowned and _may_fit_head(recipe)) or (
-        chooses_rate and not model.has_attention
-    )
-    if task.tune == "head" or (suits_head and "task.tune" in free):
-        # A rate of the user's own is meant for the features as the model gives them.
-        fits = chooses_rate and _may_fit_head(recipe)
-        return {"task.tune": "head"} | (_head_alone(recipe) if fits else {})
-    return _adapted_classifier(recipe, model)
+    if task.tune == "head" and not chooses_rate:
+        return {}  # that rate is meant for the features as the model gives them
+    suits_head = (is_drowned and _may_fit_head(recipe)) or not model.has_attention
+    if task.tune == "lora" and not (suits_head and "task.tune" in free):
+        return _adapted_classifier(recipe, model)
+    if not _may_fit_head(recipe):
+        return {"task.tune": "head"}
+    rest = _head_alone(recipe) if chooses_rate else _adapted_classifier(recipe, model)
+    return rest | {"task.tune": "head"}
 
 
 def _may_fit_head(recipe: Recipe) -> bool:
@@ -95,8 +96,8 @@ def _may_fit_head(recipe: Recipe) -> bool:
 
 def _head_alone(recipe: Recipe) -> Choices:
     if recipe.privacy:
-        train = {**PRIVATE_HEAD_FIT, "steps": 10, "passes": 5.0}
-        return _choices(UNCHECKED_ROUNDS, {**train, "standardise": True})
+        train = {**PRIVATE_HEAD_FIT, **_passes(recipe, if_private=5.0), "standardise": True}
+        return _choices(UNCHECKED_ROUNDS, train)
     train = {**head_fit(1), **_passes(recipe), **_head_stage(recipe)}
     return _choices(3, train)
 
@@ -130,10 +131,11 @@ def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float
     return float(f"{rate:.2g}")
 
 
-def _passes(recipe: Recipe) -> Choices:
+def _passes(recipe: Recipe, if_private: float = 1.0) -> Choices:
     """One pass a round. A large site is capped, or it would drift far between averages."""
     if recipe.privacy:
-        return {"passes": 1.0, "steps": 10}
+        has_rate = recipe.privacy.sample_rate or "batch_size" in recipe.train.model_fields_set
+        return {} if has_rate else {"passes": if_private, "steps": 10}
     return {"passes": 1.0, "steps": 200, "batch_size": 32, "batch_by_rows": True}
 
 

@@ -64,7 +64,7 @@ def _work_through(out: str, waiting: Waiting, pool: Pool, log: Writer) -> None:
     while waiting or running:
         while waiting and len(running) < pool.workers:
             number, cell = waiting.popleft()
-            running[task.remote(out, cell.model_dump())] = number
+            running[task.remote(out, cell.model_dump(exclude_unset=True))] = number
             log.write({"started": number})
         for result in ray.wait(list(running), timeout=_TICK_SECONDS)[0]:
             try:

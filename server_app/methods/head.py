@@ -62,5 +62,5 @@ def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     blank = blank_head(head, recipe, torch.stack(sums).sum(dim=0), len(sums))
     # Noise keeps a private head cautious, and would drown its checks.
     strategy = _UntilBest(_HeadRounds(blank, checks=not recipe.privacy), Patience(HEAD_PATIENCE))
-    job.run_opening(HEAD, "Fitting the head", strategy, job.sites, recipe.train.head_rounds)
+    job.run_opening(HEAD, "Fitting the head", strategy, recipe.train.head_rounds)
     return with_head(start, job.task.last_layer(start), strategy.result(0, {}))

@@ -40,7 +40,9 @@ class WithLora(TextClassification):
         with quietly():  # transformers would report the pretraining head that it leaves out
             model, missing = self.pretrained.weights(AutoModel, dtype=torch.float32)
         if model.config.is_encoder_decoder:
-            raise self.pretrained.refusal('has two halves. Set task.pooling = "model"')
+            raise self.pretrained.refusal(
+                'is an encoder-decoder, which needs task.tune = "lora" and task.pooling = "model"'
+            )
         if lacking := [name for name in missing if not name.startswith("pooler.")]:
             raise self.pretrained.refusal(f"has no weights for {lacking[0]}")
         if hasattr(model, "pooler"):

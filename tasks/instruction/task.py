@@ -61,7 +61,7 @@ class InstructionTask(CausalTask):
         for metric in filterfalse(is_import_path, self.recipe.eval.metrics):
             responses, references = map(list, zip(*self.predictions(examples), strict=True))
             if metric == "exact_match":
-                scores[metric] = list(map(_is_same, responses, references))
+                scores[metric] = list(map(exact_match, responses, references))
             elif metric == "bertscore":
                 scores[metric] = self._bert_scorer.f1(responses, references)
             else:
@@ -129,7 +129,7 @@ class InstructionTask(CausalTask):
         return BertScorer(str(model), settings.bertscore_layer)
 
 
-def _is_same(response: str, reference: str) -> float:
+def exact_match(response: str, reference: str) -> float:
     """Apart from what no reader sees: the kind of white space, and how accents are encoded."""
     one, other = (unicodedata.normalize("NFC", text).split() for text in (response, reference))
     return float(one == other)

@@ -30,7 +30,7 @@ def test_multilingual_checks_every_round():
         ("train.lr=0.1", "Did you mean train.learning_rate?"),
         ("rounds=5", "Did you mean method.rounds?"),
         ("trian.steps=5", "trian: unknown key. Did you mean train?"),
-        ("train.zzz=5", "The keys here are: steps, batch_size"),
+        ("train.zzz=5", "The keys here are: steps, passes"),
         ("method.name=fedavgg", "Did you mean fedavg?"),
         ("lora.merge=sdv", "Did you mean svd?"),
         ("method.rounds=0", "method.rounds: Input should be greater than 0, not 0."),

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import fedloom_api
 from fedloom_api.checks.dry_run import dry_run_simulation, dry_run_submission
 from tests.support import labelled, tiny
 from tests.support.in_process import run_job
@@ -50,3 +51,12 @@ def test_a_submission_is_forecast_for_a_few_sizes_in_units_of_loss(recipe):
     # The noise is 8 * sqrt(1.25) on a sum of values in [-1, 1]. At a loss of 2.5, the count adds as
     # much again: 1.96 * sqrt(2) * 8.9 / 1000 * 10 / 2.
     assert re.search(r"a site +1,000 +± 0\.12 +0\.17", plan)
+
+
+@pytest.mark.parametrize(("per_label", "is_enough"), [(20, False), (120, True)])
+def test_a_dry_run_says_whether_the_rows_are_enough_for_privacy(tmp_path, per_label, is_enough):
+    path = tiny.save_rows(tmp_path / "rows.jsonl", labelled.texts(per_label))
+    settings = {"data.path": path, "partition.sites": 2, "privacy.epsilon": 8}
+    text = fedloom_api.dry_run("text-classification", settings)
+    assert "it takes about 43" in text  # 50 times a deviation of 0.6 times the root of 2
+    assert ("too few rows for privacy" not in text) == is_enough

@@ -21,7 +21,7 @@ def test_the_reference_lists_exactly_the_keys_that_a_recipe_has():
 def test_values_and_defaults_come_from_the_schema():
     reference = with_reference(MARKER)
     assert "| `method.trim` | number ≥ 0, < 0.5 | 0.2 |" in reference
-    assert "| `train.optimiser` | `adamw`, `sgd` | `adamw` |" in reference
+    assert "| `synthesis.selection` | `sample`, `top` | `top` |" in reference
     assert "| `task.model` | text | required |" in reference
     assert (
         "| `data.shots` | integer > 0 | all | Training rows kept per site and label |" in reference

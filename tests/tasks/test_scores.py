@@ -9,6 +9,7 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from fedloom.errors import InputError
 from tasks.instruction.bertscore import BertScorer
 from tasks.instruction.rouge import rouge_f1
+from tasks.instruction.task import exact_match
 
 
 @pytest.mark.parametrize(
@@ -66,3 +67,17 @@ def test_bertscore_of_an_empty_response_is_zero(encoder, recipes):
 def test_a_layer_that_the_encoder_lacks_is_refused(encoder):
     with pytest.raises(InputError, match="only 3 layers"):
         BertScorer(encoder, 9).check()
+
+
+@pytest.mark.parametrize(
+    ("response", "reference", "expected"),
+    [
+        (" 12\N{NO-BREAK SPACE}ml\n", "12 ml", 1),
+        ("mac\N{COMBINING CEDILLA}a", "maça", 1),
+        ("12 Mg", "12 mg", 0),
+        ("1.5", "15", 0),
+        ("It is 12 ml", "12 ml", 0),
+    ],
+)
+def test_an_exact_match_forgives_only_what_a_reader_cannot_see(response, reference, expected):
+    assert exact_match(response, reference) == expected

@@ -1,0 +1,98 @@
+"""What is chosen for the keys that a recipe leaves out."""
+
+import json
+
+import pytest
+
+from fedloom.errors import InputError
+from fedloom.privacy.budget import plan_budget
+from fedloom.privacy.terms import Terms
+from fedloom.recipe import Recipe
+from fedloom.recipe.defaults import ModelFacts, with_choices
+from fedloom.recipe.loading import load_recipe, recipe_from
+from fedloom_api.remote.bundle import job_config
+from server_app.rounds import lifecycle
+from tests.support.in_process import run_job
+
+TEXT = ("task.kind=text-classification", "task.model=some/model")
+IMAGES = ("task.kind=image-classification", "task.model=some/model")
+PRIVATE = "privacy.epsilon=8"
+
+
+def chosen(*settings, **facts):
+    return with_choices(recipe_from(settings), ModelFacts(**facts))
+
+
+def test_a_stated_key_is_kept_and_so_is_the_meaning_of_those_that_go_with_it():
+    train = chosen(*TEXT, "train={steps=7, batch_size=5, learning_rate=0.5}").train
+    assert (train.steps, train.passes) == (7, None)
+    assert (train.batch_size, train.batch_by_rows) == (5, False)
+    assert (train.learning_rate, train.optimiser, train.momentum) == (0.5, "adamw", 0)
+    assert train.head_rounds  # setting a rate must not cost the fitted head
+
+
+def test_a_rate_for_raw_features_is_not_given_standardised_ones():
+    assert chosen(*IMAGES, "task.tune=head").train.standardise
+    assert not chosen(*IMAGES, "task.tune=head", "train.learning_rate=0.01").train.standardise
+
+
+def test_a_wider_model_and_a_second_trained_factor_lower_the_rate():
+    narrow, wide = (chosen("task.model=a/b", width=w).train.learning_rate for w in (700, 7000))
+    both = chosen("task.model=a/b", "lora.merge=svd", width=700).train.learning_rate
+    assert (narrow, wide, both) == (1e-3, 1e-4, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "facts", "tune"),
+    [
+        (TEXT, {}, "lora"),
+        ((*TEXT, PRIVATE), {}, "head"),
+        ((*TEXT, PRIVATE, "lora.rank=4"), {}, "lora"),
+        ((*TEXT, PRIVATE, "task.tune=lora"), {}, "lora"),
+        ((*TEXT, PRIVATE, "method.name=fedper"), {}, "lora"),
+        ((*TEXT, PRIVATE, "method.name=ditto"), {}, "head"),
+        (IMAGES, {"has_attention": False}, "head"),
+        ((*IMAGES, "train.learning_rate=0.01"), {"has_attention": False}, "head"),
+    ],
+)
+def test_the_head_alone_is_tuned_under_noise_or_where_no_adapter_fits(settings, facts, tune):
+    assert chosen(*settings, **facts).task.tune == tune
+
+
+def test_a_method_that_keeps_the_head_at_the_site_never_shares_one():
+    assert not chosen(*TEXT, "method.name=fedper").train.standardise
+    with pytest.raises(InputError, match="shared head"):
+        chosen(*TEXT, "method.name=fedper", "train.head_rounds=2")
+
+
+def test_the_sample_rate_follows_from_passes_unless_the_recipe_gives_it_another_way():
+    def rate(*settings):
+        return plan_budget(chosen(*TEXT, PRIVATE, *settings), Terms(declared_size=1000)).main[1]
+
+    assert rate() == 0.5
+    assert rate("train.batch_size=30") == 0.03
+    assert rate("privacy.sample_rate=0.2") == 0.2
+
+
+def test_a_coordinator_can_tell_what_a_submitted_recipe_left_out():
+    recipe = recipe_from([*TEXT, "task.labels=a,b", "task.pooling=model", "train.steps=10"])
+    received = Recipe.model_validate(json.loads(job_config("job", recipe, False)["recipe"]))
+    found = with_choices(received.without_simulation(), ModelFacts(prefers_mean=True))
+    assert (found.task.pooling, found.train.passes) == ("model", None)
+    assert found.train.batch_by_rows
+
+
+def test_a_job_keeps_its_choices_when_a_later_release_would_choose_otherwise(
+    recipes, tmp_path, monkeypatch
+):
+    bare = [f"task.model={recipes.encoder}", f"data.path={recipes.texts}", "partition.sites=2"]
+    recipe = recipe_from([TEXT[0], *bare, "method.rounds=1"])
+    with monkeypatch.context() as earlier:
+        earlier.setattr(lifecycle, "with_choices", lambda recipe, facts: recipe)
+        run_job(recipe, tmp_path)
+    stored = load_recipe(tmp_path / "recipe.toml")
+    assert with_choices(stored, ModelFacts(prefers_mean=True)) == stored
+
+    resumed = run_job(recipe_from([TEXT[0], *bare, "method.rounds=2"]), tmp_path, resume=True)
+    assert {(r["stage"], r["steps"]) for r in resumed.records if "steps" in r} == {("train", 10)}
+    assert resumed.summary["rounds"] == 2
