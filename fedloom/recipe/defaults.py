@@ -15,6 +15,7 @@ from fedloom.recipe.toml_file import validated
 Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
+_NARROWEST = 384  # of the models on which the rates were tuned
 
 # A rate suits one optimiser, and a cap one rule. Stating one key keeps all of its group.
 _TOGETHER = (
@@ -127,7 +128,8 @@ def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
 
 def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float:
     """Adam moves every weight alike, so a wider layer moves further, and so do two factors."""
-    rate = for_one_input / model.width / (2 if recipe.lora.rule.trains_a else 1)
+    trains_a = recipe.lora.rule.trains_a or recipe.method.traits.role in ("alone", "pooled")
+    rate = for_one_input / max(model.width, _NARROWEST) / (2 if trains_a else 1)
     return float(f"{rate:.2g}")
 
 

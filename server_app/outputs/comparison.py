@@ -26,17 +26,17 @@ def require_comparable(recipe: Recipe) -> None:
 
 
 def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
-    """The `job`'s model and budget. It takes every round, and ends with its best check.
+    """The `job`'s model and rounds. It takes them all, and ends with its best check.
 
-    Rows that stay at home need no noise, so beside a private job it is plain, and whatever
-    the recipe had not `stated` is chosen again for that.
+    What the recipe has not `stated` of [train] is chosen again, for a site that trains both of
+    LoRA's factors and, as its rows stay at home, needs no noise.
     """
-    tables = job.stated()
+    tables = job.stated() | {"train": stated.stated().get("train", {})}
     method = {"rounds": job.method.rounds, "check_every": job.method.check_every}
-    if job.privacy:
-        del tables["privacy"], tables["versions"]
-        tables["train"] = stated.stated().get("train", {})
-        tables["task"] |= job.task.model_dump(include={"tune", "pooling"})
+    if not stated.is_record:
+        del tables["versions"]
+    tables["task"] |= job.task.model_dump(include={"tune", "pooling"})
+    if tables.pop("privacy", None):
         tables["eval"]["test_rows"] = _NEVER  # a private job scores them all
     tables["method"] = method | {"name": YARDSTICKS[way], "patience": _NEVER}
     for key in ("site_root", "epsilon_cap", "examples"):  # it is no job of the sites' own
