@@ -17,7 +17,8 @@ from scipy import stats
 import fedloom_api
 from fedloom.report.table import Table
 
-FACTORS = (0.3, 1.0, 3.0)  # of the rate that Fedloom chose
+# Of the federated job's rate. A pooled model trains both of LoRA's factors, and so needs less.
+FACTORS = {"lora": (0.1, 0.3, 1.0), "head": (0.3, 1.0, 3.0)}
 SEEDS, TUNING_SEED, EPSILON = 3, 100, 8.0
 
 Jobs = dict[str, list[fedloom_api.Result]]  # by method
@@ -83,7 +84,8 @@ def main() -> None:
     # With a public test split, the private model's score is exact and on the same rows.
     noised = [*common, f"privacy.epsilon={EPSILON}", "simulation.public_splits=test"]
     private = study(out, "private", noised, methods=["fedavg"])["fedavg"]
-    rates = [float(f"{factor * plain[0].recipe.train.learning_rate:.2g}") for factor in FACTORS]
+    chosen = plain[0].recipe
+    rates = [float(f"{f * chosen.train.learning_rate:.2g}") for f in FACTORS[chosen.task.tune]]
     tries = {f"rate {rate}": pooled_at(rate, plain[0]) for rate in rates}
     tuning = [*common, f"seed={TUNING_SEED}"]
     tried = study(out, "tuning", tuning, methods=list(tries), set_for=tries, replicates=1)

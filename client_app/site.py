@@ -80,7 +80,7 @@ class Site:
             raise SiteError(Failure.WEAK_SITE)
         task = self._local.task(self._asked)
         self._require_room(measure_capacity(task, self._privacy is not None).holds_any_row)
-        if self._privacy:
+        if self._privacy and self.recipe.plan(self.role).trains:
             require_sound(task)
         return task
 

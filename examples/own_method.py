@@ -44,8 +44,10 @@ def train_sparsely(site: Site, request: Request) -> Answer:
 class Momentum(LoraFedAvg):
     """FedAvgM (Hsu et al., 2019): each round's mean change adds to a decaying velocity."""
 
-    def __init__(self, merger: Merger, model: Tensors, momentum: float) -> None:
-        super().__init__(merger, model)
+    def __init__(
+        self, merger: Merger, model: Tensors, check_every: int, *, momentum: float
+    ) -> None:
+        super().__init__(merger, model, check_every)
         self._momentum = momentum
         self._velocity = {name: torch.zeros_like(tensor) for name, tensor in model.items()}
 
@@ -71,7 +73,7 @@ class Momentum(LoraFedAvg):
 def run(job: Job, start: Tensors) -> Result:
     stages.score_before(job, start)
     momentum = float(job.recipe.method.options.get("momentum", 0.5))
-    strategy = Momentum(Merger.from_recipe(job.recipe), start, momentum)
+    strategy = stages.variant(Momentum, job, start, momentum=momentum)
     rounds = job.run_rounds("train", strategy)
     return stages.end_together(job, rounds, strategy.model)
 

@@ -63,6 +63,13 @@ def _allow_batch_normalisation(task: "Task", row_tokens: int) -> None:
 def _naming_the_cause(task: "Task") -> Iterator[None]:
     try:
         yield
+    except InputError as error:
+        if not isinstance(error.__cause__, ValueError) or not task.recipe.task.is_own:
+            raise
+        raise InputError(
+            f"task.kind: {type(task).__name__} cannot read a made-up row: "
+            f"{first_line(error.__cause__)}. Define dummy_row(number), to give one that it can."
+        ) from error
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"task.model: {task.recipe.method.name} cannot run {type(task).__name__} on made-up "

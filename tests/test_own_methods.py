@@ -102,3 +102,28 @@ def test_shared_code_names_no_method():
             texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
             found |= {(path.name, name) for name in texts & names}
     assert found == {("method.py", "fedavg")}
+
+
+def test_the_example_with_a_strategy_checks_no_more_often_than_its_budget_allows(recipe, tmp_path):
+    own = f"method={{name='{EXAMPLES / 'own_method.py'}:SparseMomentum', rounds=4, check_every=2}}"
+    job = run_job(recipe(own, "privacy.epsilon=8"), tmp_path)
+    assert [e.purpose for e in ledger_of(tmp_path / "sites" / "site-0")].count("check") == 2
+    assert job.summary["rounds"] == 4
+
+
+@pytest.mark.parametrize("listed", ["needy:Needy", "not_installed:Task"])
+def test_a_listed_task_that_cannot_be_built_does_not_free_a_copy_of_capped_rows(
+    recipe, model, tmp_path, monkeypatch, listed
+):
+    (tmp_path / "needy.py").write_text(
+        "from fedloom_api import extensions as fl\n"
+        "class Needy(fl.Task):\n"
+        "    class Settings(fl.Section):\n"
+        "        target: str\n"
+        "    columns = fl.Columns.of(['age'])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    site = Hospital(tmp_path, recipe, model)
+    shutil.copy(tmp_path / "rows.jsonl", tmp_path / "copy.jsonl")
+    site.offer("epsilon_cap = 1.0", more='[data.copy]\npath = "copy.jsonl"', tasks=[listed])
+    assert site.ask("data.name=copy", private=False).failure == "PRIVACY_REQUIRED"

@@ -29,6 +29,7 @@ AUROC = Histogram(
 )
 UNBOUNDED = Mean(name="odd", better="lower", of=lambda p, y: 0)
 TAKEN = Mean(name="accuracy", better="lower", of=lambda p, y: 0)
+NEGATIVE = Mean(name="odd", better="higher", bound=1, of=lambda p, y: p[y] - 1)
 BROKEN = Mean(name="odd", better="lower", bound=1, of=lambda p, y: p["emu"])
 """
 
@@ -138,6 +139,7 @@ def test_a_site_imports_no_score_that_it_has_not_listed(recipe, model, tmp_path,
         ("found", "seed=0", "must be a Mean, Ratio or Histogram"),
         ("TAKEN", "seed=0", "cannot be named 'accuracy'"),
         ("UNBOUNDED", "privacy.epsilon=8", "needs a bound"),
+        ("NEGATIVE", "privacy.epsilon=8", "negative on a made-up row"),
         ("BROKEN", "seed=0", "The score odd failed .* KeyError: 'emu'"),
     ],
 )

@@ -119,3 +119,16 @@ def test_a_task_without_a_model_gives_a_statistic_for_its_own_settings(recipe, t
         assert job.summary["mean_age"] == pytest.approx(sum(ages) / len(ages) / unit)
     with pytest.raises(InputError, match="needs weights to train"):
         run_job(recipe(settings[0]), tmp_path / "trained")
+
+
+def test_a_task_without_a_model_can_be_private(recipe, tmp_path):
+    (mine := tmp_path / "mine.py").write_text(MINE)
+    settings = (f"task.kind={mine}:Ages", f"method.name={mine}:MeanAge", "privacy.epsilon=8")
+    job = run_job(recipe(*settings), tmp_path / "job")
+    assert [event.purpose for event in ledger_of(job.path / "sites" / "site-0")] == ["age"]
+
+
+def test_a_made_up_row_that_it_cannot_read_is_not_blamed_on_the_data(recipe, tmp_path):
+    (mine := tmp_path / "mine.py").write_text(MINE.replace("float(row", "int(row"))
+    with pytest.raises(InputError, match=r"made-up row: .*'0\.25'.* dummy_row"):
+        run_job(recipe(f"task.kind={mine}:Ages", f"method.name={mine}:MeanAge"), tmp_path / "job")

@@ -23,7 +23,7 @@ from fedloom.messages import Failure, Instructions, Scores, SplitCount
 from fedloom.privacy.budget import CHECK, SCORE, SIZE
 from fedloom.recipe.seeds import derive_seed
 from fedloom.scores import COMMONEST, LOSS, Score
-from fedloom.scores.job import guess_of, row_values, scores_of
+from fedloom.scores.job import guess_of, require_positive, row_values, scores_of
 from fedloom.storage.site_folder import SPLITS
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
@@ -208,7 +208,8 @@ class LocalRows:
         )
         reader.load(weights, training=False)
         if others:
-            row_values(reader, others, reader.dummy_examples())  # fails alike for any rows
+            tried = row_values(reader, others, reader.dummy_examples())  # fails alike for any rows
+            require_positive(others, tried)
         tokens = self._recipe.train.micro_batch_tokens if self.shares_passes else 1
 
         def vectors(units: Sequence[Unit]) -> Iterable[torch.Tensor]:

@@ -107,8 +107,8 @@ def _samplers_for(network: torch.nn.Module, trained: Tensors) -> dict[torch.nn.M
         if type(layer) not in GradSampleModule.GRAD_SAMPLERS or list(layer.buffers()):
             raise SiteError(
                 Failure.SELF_TEST,
-                f"Private training cannot tune {name}: Opacus has no per-example gradient for "
-                f"this {type(layer).__name__} layer.",
+                f"Private training cannot tune {name or 'a bare parameter'}: Opacus has no "
+                f"per-example gradient for this {type(layer).__name__} layer.",
             )
         samplers[layer] = GradSampleModule.GRAD_SAMPLERS[type(layer)]
     return samplers

@@ -33,19 +33,22 @@ def shared_terms(site: SiteFile, store: SiteStore, asked: Instructions) -> dict[
     name = asked.recipe.data.name
     if asked.basis is None:  # so at the start of every job
         _note_people(site, store, name, columns_of(asked.recipe))
-        note_people_with_a_budget(site, store, but=name)
+        note_people_with_a_budget(site, store, asked.recipe)
     others = store.people.sharing(name, site.data)
     if others and asked.basis is None:
         _log.info("The data set %s shares its budget with %s.", name, ", ".join(others))
     return {other: site.data[other].privacy if other in site.data else Terms() for other in others}
 
 
-def note_people_with_a_budget(site: SiteFile, store: SiteStore, but: str | None = None) -> None:
-    """Notes the people of the data sets that have a spend or a cap."""
+def note_people_with_a_budget(
+    site: SiteFile, store: SiteStore, job: SiteRecipe | None = None
+) -> None:
+    """Notes the people of the data sets that have a spend or a cap, besides that of the `job`."""
+    but = job and job.data.name
     for name, files in site.data.items():
         if name != but and (files.privacy.demands_privacy or name in store.ledger.data_sets()):
             with suppress(InputError):  # what was noted of it earlier still counts
-                _note_people(site, store, name, likely_columns(files, site)[0])
+                _note_people(site, store, name, likely_columns(files, site, job)[0])
 
 
 def shared_budgets(site: SiteFile) -> list[list[str]]:
@@ -61,13 +64,23 @@ def shared_budgets(site: SiteFile) -> list[list[str]]:
     return [list(group) for group in sorted(groups) if len(group) > 1]
 
 
-def likely_columns(files: DataSet, site: SiteFile) -> tuple[Columns, list[str]]:
-    """Those of the tasks that the file suits, and those tasks, for when no recipe is known."""
+def likely_columns(
+    files: DataSet, site: SiteFile, job: SiteRecipe | None = None
+) -> tuple[Columns, list[str]]:
+    """Those of the tasks that the file suits, and those tasks. The task of a `job` counts too."""
     offered = {}
     for kind in (*site.allow.tasks, *TASKS):
         task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
-        asked = columns_of(validated(SiteRecipe, {"task": task}, "The data set's table"))
-        offered[kind] = asked.requiring(files.privacy.unit).read_from(files.columns)
+        with suppress(InputError):  # a listed task may need settings, or not be installed
+            offered[kind] = columns_of(validated(SiteRecipe, {"task": task}, "The task"))
+    if job and job.task.is_own:
+        offered[job.task.kind] = columns_of(job)
+    if not offered:
+        raise InputError("label_columns must differ from each other, and from text and image.")
+    offered = {
+        kind: columns.requiring(files.privacy.unit).read_from(files.columns)
+        for kind, columns in offered.items()
+    }
     nearest = min(offered.values(), key=partial(count_missing, files))
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 

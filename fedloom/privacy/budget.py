@@ -93,7 +93,10 @@ def check_statistics(recipe: "SiteRecipe", role: "Role") -> None:
         if one.share:
             shares.append((one.share_key or f"the share of {name}", one.share))
         elif plan.trains:
-            raise ValueError(f"{subject} no share for {name!r}, but training takes the rest.")
+            raise ValueError(
+                f"{subject} no share for {name!r}, but training takes the rest. A method that "
+                "trains nothing says so with Plan(fits_per_round=0)."
+            )
     if recipe.privacy and shares:
         shares.append(("privacy.statistics_share", recipe.privacy.statistics_share))
         if sum(share for _, share in shares) > _MOST_FOR_STATISTICS:

@@ -96,6 +96,16 @@ def row_values(
     return values
 
 
+def require_positive(scores: Sequence[Score], values: Mapping[str, Any]) -> None:
+    """For a private job, which would count every negative value as zero."""
+    for score in scores:
+        if isinstance(score, Mean) and score.of and min(values[score.name]) < 0:
+            raise InputError(
+                f"The score {score} is negative on a made-up row, and [privacy] holds a row's "
+                "value between 0 and the bound. Turn its sign round, or add a constant."
+            )
+
+
 def _column(score: Score, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
     assert score.of is not None
     try:
