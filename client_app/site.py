@@ -111,7 +111,7 @@ class Site:
         train = self.recipe.train
         if self._privacy:
             return train.model_copy(update={"steps": train.steps * stands_for})
-        return for_rows(train, self._rows.size(), stands_for)
+        return for_rows(train, self._rows.size(), stands_for, self._min_rows)
 
     def head_alone(self) -> "Site":
         """The same site, whose task is the last layer on the starting model's features."""

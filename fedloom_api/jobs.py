@@ -87,10 +87,23 @@ def simulate(
     OutputFolder(path).require_usable(resume)
     if compare:
         require_comparable(settings)
+        _require_scored_by_rows(settings)
     result = Result(path, supervisor.simulate(settings, path, resume, watch, debug))
     if compare:
         _compare(settings, result, watch or (lambda event: None), debug)
     return result
+
+
+def _require_scored_by_rows(recipe: Recipe) -> None:
+    if not recipe.privacy or "test" in recipe.simulation.public_splits:
+        return
+    from server_app.federation.simulated_sites import partition_rows  # it imports torch
+
+    if partition_rows(recipe).terms.unit:
+        raise InputError(
+            "--compare counts every test row, and this private job's scores count every patient or "
+            "group once. Add --set simulation.public_splits=test, so that all are scored alike."
+        )
 
 
 def _compare(stated: Recipe, job: Result, watch: Watcher, debug: bool) -> None:

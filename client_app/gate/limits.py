@@ -12,7 +12,7 @@ def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     """By the recipe alone, so that a job is refused at its first request."""
     train, method = recipe.train, recipe.method
     require_steps(limits, max(train.steps, recipe.plan().most_steps))
-    _at_most(method.rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
+    _at_most(method.rounds + train.head_rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
     batch_size = max(train.batch_size, HEAD_BATCH if train.head_rounds else 0)
     _at_most(batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
     _at_most(recipe.lora.rank, limits.max_rank, Failure.RANK_TOO_HIGH)

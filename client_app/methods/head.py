@@ -61,7 +61,8 @@ def _fit_alone(site: Site, request: Request) -> Answer:
             patience = patience.after(loss, number)
         if patience.best_round in (None, number):
             best = weights
-        if patience.exhausted or (patience.best_round is None and number == UNCHECKED_ROUNDS):
+        lacks_checks = patience.best_round is None and not site.recipe.privacy
+        if patience.exhausted or (lacks_checks and number == UNCHECKED_ROUNDS):
             break
     last = site.task.last_layer(request.tensors)
     site.state.tensors["latest"] = with_head(request.tensors, last, best)

@@ -53,13 +53,19 @@ class Fit:
     seconds: float | None = None
 
 
-def for_rows(settings: TrainSettings, rows: int, stands_for: int = 1) -> TrainSettings:
-    """With the steps and batch of a site that has these rows, and `stands_for` so many sites."""
+def for_rows(
+    settings: TrainSettings, rows: int, stands_for: int = 1, least: int = 1
+) -> TrainSettings:
+    """With the steps and batch of a site that has these rows, and `stands_for` so many sites.
+
+    The `least` rows that an upload may rest on fit into a batch, and into the batches' halves.
+    """
     size, steps = settings.batch_size, settings.steps * stands_for
     if settings.batch_by_rows:
-        size = min(math.ceil(math.sqrt(rows)) or 1, size)
+        size = min(max(math.ceil(math.sqrt(rows)), least), size)
     if settings.passes:
-        steps = min(math.ceil(settings.passes * rows / size) or 1, steps)
+        fewest = math.ceil(least / (min(size, rows) // 2 or 1))
+        steps = min(max(math.ceil(settings.passes * rows / size), fewest), steps)
     return settings.model_copy(update={"batch_size": size, "steps": steps})
 
 

@@ -64,6 +64,9 @@ class Method(Section):
     # An upload under the name of a weight that was sent is its new value, so it may be rounded.
     uploads_weights: bool = False
 
+    # A pretrained classifier's head may be fitted first, from plain means of what all sites send.
+    fits_head: bool = False
+
     needs: Ability | None = "weights"  # of the task
     needs_validation: bool = False
     needs_global_adapter: bool = False  # so a merging rule cannot keep B at the sites
@@ -97,5 +100,5 @@ def built_in(run: str, actions: str, **traits: Any) -> Method:
         actions=f"client_app.methods.{actions}",
         trains_only_when_drawn=not traits.get("staged"),
         uploads_weights=True,
-        **traits,
+        **{"fits_head": True} | traits,
     )

@@ -93,7 +93,9 @@ def _in_stages(recipe: "SiteRecipe", role: "Role", fits: int = 0, checks: int = 
 
 _personalised = partial(built_in, role="personalised", fixed_basis=True)
 _on_fedavg = partial(_personalised, "personalised:completed_at_sites")
-_own_head = partial(_personalised, "personalised:own_head", needs="head", check=_require_body)
+_own_head = partial(
+    _personalised, "personalised:own_head", needs="head", fits_head=False, check=_require_body
+)
 
 METHODS = {
     "femam": _personalised(

@@ -45,6 +45,7 @@ _to_best = partial(
     built_in, needs_validation=True, needs_global_adapter=True, returns_to_best_global=True
 )
 _from_flower = partial(built_in, actions="shared_model:FEDAVG", fixed_basis=True)
+_robust = partial(_from_flower, fits_head=False)  # one site could move a plain mean anywhere
 
 METHODS = {
     "fedavg": built_in("shared_model:fedavg", "shared_model:FEDAVG"),
@@ -67,7 +68,7 @@ METHODS = {
     ),
     "fedadam": _from_flower("shared_model:fedadam", settings=FedOpt),
     "fedyogi": _from_flower("shared_model:fedyogi", settings=FedOpt),
-    "fedmedian": _from_flower("shared_model:fedmedian"),
-    "fedtrimmedavg": _from_flower("shared_model:fedtrimmedavg", settings=TrimmedMean),
-    "krum": _from_flower("shared_model:krum", settings=Krum),
+    "fedmedian": _robust("shared_model:fedmedian"),
+    "fedtrimmedavg": _robust("shared_model:fedtrimmedavg", settings=TrimmedMean),
+    "krum": _robust("shared_model:krum", settings=Krum),
 }

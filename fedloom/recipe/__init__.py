@@ -150,6 +150,11 @@ class SiteRecipe(Section):
             raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
 
+    @property
+    def is_record(self) -> bool:
+        """Of a job. A key that it lacks is newer than the job, and must stay "as before"."""
+        return "versions" in self.model_fields_set
+
     def plan(self, role: Role = "strong") -> Plan:
         return with_head_stage(self.method.traits.plan(self, role), self)
 
@@ -212,11 +217,6 @@ class Recipe(SiteRecipe):
                 "rounding takes every upload for new weights, and would spoil a gradient or a "
                 "difference."
             )
-
-    @property
-    def is_record(self) -> bool:
-        """Of a job. A key that it lacks is newer than the job, and must stay "as before"."""
-        return "versions" in self.model_fields_set
 
     def stated(self) -> dict[str, Any]:
         """For another process, which must still be able to tell what was left out."""

@@ -15,6 +15,7 @@ from fedloom.recipe.toml_file import validated
 Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
+_MOST_ROUNDS = 30
 _NARROWEST = 384  # of the models on which the rates were tuned
 
 # A rate suits one optimiser, and a cap one rule. Stating one key keeps all of its group.
@@ -76,23 +77,29 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
         return _untrained_classifier(recipe)
-    chooses_rate = "train.learning_rate" in free
+    chooses_rate, fits_head = "train.learning_rate" in free, recipe.method.traits.fits_head
     # Noise drowns an adapter long before a head, which has far fewer weights.
-    is_drowned = recipe.privacy and chooses_rate and not recipe.lora.model_fields_set - {"merge"}
-    if task.tune == "head" and not chooses_rate:
-        return {}  # that rate is meant for the features as the model gives them
-    suits_head = (is_drowned and _may_fit_head(recipe)) or not model.has_attention
-    if task.tune == "lora" and not (suits_head and "task.tune" in free):
+    is_drowned = recipe.privacy and chooses_rate and fits_head
+    may_choose = "task.tune" in free and not _states_lora(recipe)
+    if task.tune == "lora" and not (may_choose and (is_drowned or not model.has_attention)):
         return _adapted_classifier(recipe, model)
-    if not _may_fit_head(recipe):
-        return {"task.tune": "head"}
-    rest = _head_alone(recipe) if chooses_rate else _adapted_classifier(recipe, model)
+    if task.tune == "head" and not chooses_rate:  # it is meant for the features as they come
+        return _choices(_cap(recipe, 3), _passes(recipe))
+    is_alone = chooses_rate and fits_head
+    rest = _head_alone(recipe) if is_alone else _adapted_classifier(recipe, model)
     return rest | {"task.tune": "head"}
 
 
-def _may_fit_head(recipe: Recipe) -> bool:
-    """Some methods never share the head, and one of the user's own may expect none to be fitted."""
-    return not (recipe.method.is_own or recipe.method.traits.needs == "head")
+def _states_lora(recipe: Recipe) -> bool:
+    """Validation itself fills in the rule for a method that needs a fixed basis."""
+    filled_in = {"merge"} if recipe.lora.merge == "frozen-a" else set()
+    return bool(recipe.lora.model_fields_set - filled_in)
+
+
+def _cap(recipe: Recipe, rounds: int) -> int:
+    """A method that stops by itself gets room to. With privacy, each round would add noise."""
+    stops = recipe.method.traits.needs_validation and not recipe.privacy
+    return max(rounds, _MOST_ROUNDS) if stops else rounds
 
 
 def _head_alone(recipe: Recipe) -> Choices:
@@ -100,30 +107,31 @@ def _head_alone(recipe: Recipe) -> Choices:
         train = {**PRIVATE_HEAD_FIT, **_passes(recipe, if_private=5.0), "standardise": True}
         return _choices(UNCHECKED_ROUNDS, train)
     train = {**head_fit(1), **_passes(recipe), **_head_stage(recipe)}
-    return _choices(3, train)
+    return _choices(_cap(recipe, 3), train)
 
 
 def _adapted_classifier(recipe: Recipe, model: ModelFacts) -> Choices:
     train = {"learning_rate": _lora_rate(recipe, model, 1.15), **_passes(recipe)}
     pooling = {"task.pooling": "mean"} if model.prefers_mean else {}
-    return pooling | _choices(4, train | _head_stage(recipe))
+    opening = _head_stage(recipe)
+    return pooling | _choices(_cap(recipe, 4 if opening else 10), train | opening)
 
 
 def _head_stage(recipe: Recipe) -> Choices:
     is_declined = "standardise" in recipe.train.model_fields_set and not recipe.train.standardise
-    if is_declined or not _may_fit_head(recipe):
+    if is_declined or not recipe.method.traits.fits_head:
         return {}
     return {"standardise": True, "head_rounds": UNCHECKED_ROUNDS * (1 if recipe.privacy else 2)}
 
 
 def _untrained_classifier(recipe: Recipe) -> Choices:
     fit = {"learning_rate": 3e-3} if recipe.privacy else _FROM_SCRATCH
-    return _choices(30, {**fit, **_passes(recipe)})
+    return _choices(_MOST_ROUNDS, {**fit, **_passes(recipe)})
 
 
 def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
     rate = _lora_rate(recipe, model, 0.7) * (5 if recipe.privacy else 1)
-    return _choices(3, {"learning_rate": rate, **_passes(recipe)})
+    return _choices(_cap(recipe, 3), {"learning_rate": rate, **_passes(recipe)})
 
 
 def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float:

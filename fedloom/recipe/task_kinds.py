@@ -125,15 +125,13 @@ def check_task(recipe: "SiteRecipe") -> None:
         raise ValueError(
             "train.standardise and train.head_rounds are for a classifier on a pretrained model."
         )
-    if recipe.train.standardise and recipe.method.traits.needs == "head":
+    if recipe.train.standardise and not recipe.method.traits.fits_head:
         raise ValueError(
-            f"train.standardise is for a shared head, and {recipe.method.name} has none."
+            "train.standardise makes a shared head from plain means, which "
+            f"{recipe.method.name} does not allow. Leave it out."
         )
-    if (
-        recipe.train.head_rounds
-        and "standardise" in recipe.train.model_fields_set
-        and not recipe.train.standardise
-    ):
+    is_settled = "standardise" in recipe.train.model_fields_set or recipe.is_record
+    if recipe.train.head_rounds and is_settled and not recipe.train.standardise:
         raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
     if recipe.privacy and traits.why_not_private:
         raise ValueError(f'task.kind = "{task.kind}" cannot be private: {traits.why_not_private}.')

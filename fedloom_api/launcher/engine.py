@@ -32,7 +32,7 @@ def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool, beside: str
         def serve(grid: Grid, context: Context) -> None:
             with reporting_errors(log):  # here, since Flower's engine may never return
                 replace(job, spare_cores=Machine.detect().cores).run(grid)
-                if job.recipe.simulation.examples:
+                if job.recipe.simulation.examples and not job.recipe.method.traits.scores:
                     log.write({"examples": _examples(job)})
                 log.write({"exit": 0})
 

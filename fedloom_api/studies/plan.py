@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Recipe, Section, Text
 from fedloom.recipe.built_in import built_in_recipes
+from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import as_overrides, differences, load_recipe
 from fedloom.recipe.toml_file import Table, read_toml, validated
 
@@ -91,10 +92,9 @@ def load_study(path: Path, overrides: Sequence[str] = (), replicates: int | None
     file = validated(StudyFile, given, f"The study {path}")
     partitions = file.partitions or {"default": {}}
     base = {
-        partition: {
-            method: _recipe_for(file, path.parent, method, partition, overrides)
-            for method in file.methods
-        }
+        partition: _tuning_alike(
+            {one: _recipe_for(file, path.parent, one, partition, overrides) for one in file.methods}
+        )
         for partition in partitions
     }
     for by_method in base.values():
@@ -129,6 +129,18 @@ def _recipe_for(
             "Remove it from the recipe."
         )
     return recipe
+
+
+def _tuning_alike(by_method: dict[str, Recipe]) -> dict[str, Recipe]:
+    """All start from the same weights, so if one of them needs an adapter, all get one."""
+    if len({with_choices(recipe, ModelFacts()).task.tune for recipe in by_method.values()}) == 1:
+        return by_method
+    return {
+        name: recipe.model_copy(
+            update={"task": recipe.task.model_copy(update={"tune": recipe.task.tune})}
+        )
+        for name, recipe in by_method.items()
+    }
 
 
 def _require_paired(by_method: dict[str, Recipe]) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from statistics import fmean, median
 
 from fedloom.errors import InputError
+from fedloom.recipe.loading import load_recipe
 from fedloom_api.studies.folder import StudyFolder
 from fedloom_api.studies.plan import Cell
 from server_app.outputs.run_log import Line
@@ -61,7 +62,7 @@ class Tracker:
         head = f"{self.ended} of {len(self._cells)} runs have ended"
         lines = [f"{head}, {left}" if (left := self._time_left()) else head]
         for cell in (self._cells[number] for number in self._running):
-            lines.append(f"  {cell}: {self._rounds(cell)} of {cell.recipe.method.rounds} rounds")
+            lines.append(f"  {cell}: {self._rounds(cell)} of {self._cap(cell)} rounds")
         return "\n".join(lines)
 
     def _time_left(self) -> str:
@@ -70,7 +71,7 @@ class Tracker:
         remaining = {}
         for number, (since, first) in self._running.items():
             cell, spent = self._cells[number], time.monotonic() - since
-            done, cap = self._rounds(cell), cell.recipe.method.rounds
+            done, cap = self._rounds(cell), self._cap(cell)
             if cell.method not in known and done > first:
                 known[cell.method] = cap * spent / (done - first)
             remaining[number] = max(0.0, 1 - done / cap)
@@ -79,6 +80,11 @@ class Tracker:
         usual = fmean(known.values())
         work = [remaining.get(n, 1) * known.get(self._cells[n].method, usual) for n in self._left]
         return time_left(max(sum(work) / self._workers, *work))
+
+    def _cap(self, cell: Cell) -> int:
+        with suppress(InputError):  # its job has not yet chosen what the recipe leaves out
+            return load_recipe(self._folder.job_of(cell).recipe).method.rounds
+        return cell.recipe.method.rounds
 
     def _rounds(self, cell: Cell) -> int:
         with suppress(InputError):  # it has not begun

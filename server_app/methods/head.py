@@ -22,6 +22,8 @@ from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
 from tasks.classification.head import blank_head, with_head
 
+_TITLE = "Fitting the head"
+
 
 class _HeadRounds(LoraFedAvg):
     def __init__(self, blank: Tensors, checks: bool) -> None:
@@ -40,6 +42,11 @@ class _UntilBest(EarlyStop):
         self.finished |= not self.has_checks and round_number >= UNCHECKED_ROUNDS
         return result
 
+    @property
+    def head(self) -> Tensors:
+        """No check follows the last round, so that counts as a gain if the one before it was."""
+        return self.result(0, {}) if self._patience.bad_checks else self.model
+
 
 def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     recipe, method = job.recipe, job.recipe.method.traits
@@ -49,7 +56,7 @@ def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     if method.role in ("alone", "pooled"):
         sites, stands_for = ([POOL], job.per_round) if method.pools_rows else (job.sites, 1)
         order = Order("head-alone", start, {"stands_for": stands_for})
-        job.ask(HEAD, "Fitting the head", dict.fromkeys(sites, order), keep_state=True)
+        job.ask(HEAD, _TITLE, dict.fromkeys(sites, order), keep_state=True)
         return start
 
     head = cast(Classifier, job.task).head_alone(derive_seed(recipe.seed, "start"))
@@ -60,7 +67,10 @@ def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     if not (sums := [one.tensors[FEATURES].double() for one in replies.values() if one.tensors]):
         raise JobError("No site has enough rows to train, so there is no result.")
     blank = blank_head(head, recipe, torch.stack(sums).sum(dim=0), len(sums))
-    # Noise keeps a private head cautious, and would drown its checks.
-    strategy = _UntilBest(_HeadRounds(blank, checks=not recipe.privacy), Patience(HEAD_PATIENCE))
-    job.run_opening(HEAD, "Fitting the head", strategy, recipe.train.head_rounds)
-    return with_head(start, job.task.last_layer(start), strategy.result(0, {}))
+    rounds = _HeadRounds(blank, checks=not recipe.privacy)
+    if recipe.privacy:  # noise keeps the head cautious, and would drown its checks
+        job.run_opening(HEAD, _TITLE, rounds, recipe.train.head_rounds)
+        return with_head(start, job.task.last_layer(start), rounds.model)
+    watched = _UntilBest(rounds, Patience(HEAD_PATIENCE))
+    job.run_opening(HEAD, _TITLE, watched, recipe.train.head_rounds)
+    return with_head(start, job.task.last_layer(start), watched.head)

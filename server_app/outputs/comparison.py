@@ -29,11 +29,17 @@ def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
     """The `job`'s model and rounds. It takes them all, and ends with its best check.
 
     What the recipe has not `stated` of [train] is chosen again, for a site that trains both of
-    LoRA's factors and, as its rows stay at home, needs no noise.
+    LoRA's factors. Its rows stay at home, so it takes neither noise nor the settings that suit it.
     """
-    tables = job.stated() | {"train": stated.stated().get("train", {})}
+    train = stated.stated().get("train", {})
+    is_noised = job.privacy and not job.task.is_own
+    if is_noised:
+        train = {key: value for key, value in train.items() if key == "micro_batch_tokens"}
+    elif job.train.standardise:
+        train |= job.train.model_dump(include={"standardise", "head_rounds"})
+    tables = job.stated() | {"train": train}
     method = {"rounds": job.method.rounds, "check_every": job.method.check_every}
-    if not stated.is_record:
+    if is_noised or not stated.is_record:
         del tables["versions"]
     tables["task"] |= job.task.model_dump(include={"tune", "pooling"})
     if tables.pop("privacy", None):

@@ -132,8 +132,9 @@ def _warnings(
     chosen = {record["site"] for record in records if "counted" in record}
     others = [site for site in eligible_sites(outcome.sites, records) if site not in chosen]
     if others and is_complete and recipe.samples_sites:
+        part = "count in the first head only" if recipe.train.standardise else "have no part"
         yield (
-            f"Never chosen to train: {listed(others)}. Their rows have no part in what is shared. "
+            f"Never chosen to train: {listed(others)}. In what is shared, their rows {part}. "
             "Raise method.rounds or federation.participation."
         )
     if small := list(dict.fromkeys(r["site"] for r in records if r["state"] == "abstained")):

@@ -34,7 +34,12 @@ from server_app.rounds.checkpoint import Checkpoint, Record
 from server_app.rounds.exchange import RequestBuilder
 from server_app.rounds.participation import per_round, turns_of
 from server_app.rounds.progress import Progress, Watcher
-from server_app.rounds.resume import Identity, require_same_inputs, require_same_recipe
+from server_app.rounds.resume import (
+    Identity,
+    require_same_inputs,
+    require_same_recipe,
+    without_found_labels,
+)
 from server_app.transport.grid import Transport
 from tasks.models.devices import is_out_of_memory, place
 from tasks.models.facts import model_facts
@@ -154,6 +159,8 @@ def open_job(
         stated = given
         if saved:
             given = as_chosen_for(saved.recipe, given)
+            if given.is_record and given.task.labels and not saved.recipe.task.labels:
+                given = without_found_labels(given, find_federation(saved).label_set())
             require_same_recipe(saved, given)
 
         if given.privacy:

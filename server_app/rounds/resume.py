@@ -1,9 +1,11 @@
 """Decides whether a saved job may go on under the recipe, data and model now given."""
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel
 
 from fedloom.errors import InputError
-from fedloom.recipe import Recipe
+from fedloom.recipe import Label, Recipe
 from fedloom.recipe.loading import Differences, differences
 
 # These say how long to wait, how to use the machine and when to refuse, not what to compute.
@@ -52,6 +54,11 @@ def changes_that_count(saved: Recipe, given: Recipe) -> Differences:
 
 def described(changes: Differences) -> str:
     return "".join(f"\n  {key}: was {old!r}, is now {new!r}" for key, (old, new) in changes.items())
+
+
+def without_found_labels(record: Recipe, found: Sequence[Label]) -> Recipe:
+    """An output folder's recipe.toml lists the labels that its job read from the rows."""
+    return record.with_labels([]) if record.task.label_set == list(found) else record
 
 
 def require_same_recipe(identity: Identity, given: Recipe) -> None:

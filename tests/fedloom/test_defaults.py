@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from client_app.training.loop import for_rows
 from fedloom.errors import InputError
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
@@ -11,6 +12,7 @@ from fedloom.recipe import Recipe
 from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import load_recipe, recipe_from
 from fedloom_api.remote.bundle import job_config
+from fedloom_api.studies.plan import load_study
 from server_app.rounds import lifecycle
 from tests.support.in_process import run_job
 
@@ -51,6 +53,9 @@ def test_a_wider_model_and_a_second_trained_factor_lower_the_rate():
         ((*TEXT, PRIVATE, "task.tune=lora"), {}, "lora"),
         ((*TEXT, PRIVATE, "method.name=fedper"), {}, "lora"),
         ((*TEXT, PRIVATE, "method.name=ditto"), {}, "head"),
+        ((*TEXT, PRIVATE, "lora.merge=shared-a"), {}, "lora"),
+        ((*TEXT, PRIVATE, "method.name=krum"), {}, "lora"),
+        ((*IMAGES, "lora.rank=4"), {"has_attention": False}, "lora"),
         (IMAGES, {"has_attention": False}, "head"),
         ((*IMAGES, "train.learning_rate=0.01"), {"has_attention": False}, "head"),
     ],
@@ -59,10 +64,42 @@ def test_the_head_alone_is_tuned_under_noise_or_where_no_adapter_fits(settings, 
     assert chosen(*settings, **facts).task.tune == tune
 
 
-def test_a_method_that_keeps_the_head_at_the_site_never_shares_one():
-    assert not chosen(*TEXT, "method.name=fedper").train.standardise
+@pytest.mark.parametrize("method", ["fedper", "krum", "fedmedian", "fedtrimmedavg"])
+def test_a_method_that_keeps_or_guards_the_head_never_takes_a_plain_mean_of_it(method):
+    assert not chosen(*TEXT, f"method.name={method}").train.standardise
     with pytest.raises(InputError, match="shared head"):
-        chosen(*TEXT, "method.name=fedper", "train.head_rounds=2")
+        chosen(*TEXT, f"method.name={method}", "train.head_rounds=2")
+
+
+@pytest.mark.parametrize(
+    "more", [(), ("lora.rank=4",), ("train.learning_rate=0.1",), ("method.name=krum",)]
+)
+def test_a_private_budget_does_not_depend_on_the_model(more):
+    both = [chosen(*IMAGES, PRIVATE, *more, has_attention=has) for has in (False, True)]
+    assert plan_budget(both[0], Terms()) == plan_budget(both[1], Terms())
+
+
+@pytest.mark.parametrize("rows", [10, 15, 81, 99])
+def test_a_small_site_takes_batches_that_its_floor_on_rows_allows(rows):
+    train = for_rows(chosen(*TEXT).train, rows, least=10)
+    assert train.batch_size == 10
+    assert train.steps * train.batch_size // 2 >= 10
+
+
+def test_a_study_gives_all_methods_an_adapter_if_one_needs_it(tmp_path):
+    study = tmp_path / "study.toml"
+    study.write_text('recipe = "text-classification"\nmethods = ["fedavg", "fedper"]')
+    sent = (cell.recipe.stated() for cell in load_study(study, [PRIVATE], 1).cells)
+    tunes = [with_choices(Recipe.model_validate(one), ModelFacts()).task.tune for one in sent]
+    assert tunes == ["lora", "lora"]
+
+
+def test_a_classifier_resumes_from_its_own_record_unless_the_labels_were_changed(recipes, tmp_path):
+    run_job(recipes("text-classification", "method.rounds=1"), tmp_path)
+    record = load_recipe(tmp_path / "recipe.toml", ["method.rounds=2"])
+    with pytest.raises(InputError, match=r"task\.labels"):
+        run_job(record.with_labels(record.task.label_set[::-1]), tmp_path, resume=True)
+    assert run_job(record, tmp_path, resume=True).summary["rounds"] == 2
 
 
 def test_the_sample_rate_follows_from_passes_unless_the_recipe_gives_it_another_way():

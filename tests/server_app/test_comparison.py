@@ -6,9 +6,13 @@ import pytest
 
 import fedloom_api
 from fedloom.errors import InputError
+from fedloom.recipe import Recipe
+from fedloom.recipe.defaults import ModelFacts, with_choices
+from fedloom.recipe.loading import recipe_from
 from fedloom_api.launcher import supervisor
 from server_app.federation.examples import with_answers
 from server_app.federation.simulated import open_simulation
+from server_app.outputs.comparison import yardstick_recipe
 from tests.support import labelled, tiny
 from tests.support.in_process import MemoryGrid, Outputs, run_job
 
@@ -68,6 +72,24 @@ def test_a_private_job_is_compared_on_its_own_splits_and_its_ledgers_stay(simula
             assert plain[site]["rows"]["test"] == own["rows"]["test"]
             assert plain[site]["before"]["loss"] == pytest.approx(own["before"]["loss"])
     assert "covers neither their figures" in (job.path / "report.html").read_text()
+
+
+def test_a_yardstick_takes_the_jobs_fitted_head_and_no_settings_made_for_noise():
+    def pooled(*settings, from_record=False, **facts):
+        given = recipe_from(["task={kind='image-classification', model='a/b'}", *settings])
+        job = with_choices(given, ModelFacts(**facts))
+        job = Recipe.model_validate(job.model_dump() | {"versions": {}})
+        yardstick = yardstick_recipe(job if from_record else given, job, "pooled")
+        return with_choices(yardstick, ModelFacts(**facts)).train
+
+    with_rate = pooled("train.learning_rate=0.01", has_attention=False)
+    assert (with_rate.learning_rate, with_rate.passes, with_rate.head_rounds) == (0.01, 1, 20)
+    assert pooled("privacy.epsilon=8", from_record=True) == pooled("task.tune=head")
+
+
+def test_scores_by_patient_are_not_compared_with_scores_by_row(simulate, tmp_path):
+    with pytest.raises(InputError, match="public_splits=test"):
+        simulate("instruction", tmp_path, "privacy={epsilon=8, unit='group'}", compare=True)
 
 
 def test_more_rounds_drop_a_stale_comparison_and_can_renew_it(simulate, tmp_path):
