@@ -1,148 +1,125 @@
-"""The LDES paper's comparisons, from the finished studies language-mix and language-yardsticks.
+"""LDES, in our form and the paper's, against global early stopping.
 
-    python benchmarks/languages.py MIX_DIR YARDSTICKS_DIR [--rows N]
+    python benchmarks/languages.py DATA --out DIR
 
-Every model, each site's local one included, is scored on the same test rows of all languages. The
-scores are kept in each study's folder. After ± comes the standard deviation over replicates.
+DATA holds tatoeba_8lang and truthfulqa_4lang, each as NAME_train and NAME_test. Every step is
+counted, also those of a last round that is discarded.
 """
 
-import argparse
-import json
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, pstdev, stdev
-from typing import Any
+from statistics import fmean
 
-from client_app.local.cache import CACHE
-from client_app.training.loop import measure_losses
-from fedloom.recipe import Hardware
-from fedloom.recipe.loading import load_recipe
-from server_app.outputs.folder import OutputFolder
-from tasks.data.sources import read_rows
-from tasks.models.devices import place
-from tasks.predictor import DESCRIPTION, load_predictor
-from tasks.registry import columns_of
+import pandas as pd
+import runs
 
-Losses = dict[str, float]  # by language
-Row = dict[str, Any]
-Run = dict[str, Any]
+import fedloom_api
 
+METHODS = {
+    "early-stop": ["method.name=early-stop"],
+    "early-stop, plateau": ["method.name=early-stop", "method.plateau=0.005"],
+    "ldes, the paper's": ["method.best=global"],
+    "ldes": [],
+}
+SIZES = {"unequal": (8, 12, 16, 24, 48, 96, 192, 384), "equal": (16,) * 8}  # training rows
+VALIDATION_ROWS, TEST_ROWS = 24, 96
+RATES, RATE = (1e-3, 3e-3, 1e-2), 3e-3
+LANGUAGES = ("ca", "da", "de", "en", "es", "eu", "hr", "sr")
 
-def sample(rows: list[Row], each: int) -> list[Row]:
-    found = defaultdict(list)
-    for row in random.Random(0).sample(rows, len(rows)):
-        found[row["lang"]].append(row)
-    return [row for own in found.values() for row in own[:each]]
-
-
-def scored(job: OutputFolder, each: int, with_start: bool) -> Run:
-    recipe, summary = load_recipe(job.recipe), job.read_summary()
-    hardware = Hardware(device=recipe.simulation.device, precision=recipe.simulation.precision)
-    task = CACHE.task(recipe.task.model, recipe, place(hardware))
-    assert recipe.data.test_path, "the studies need data.test_path"
-    rows = task.encode(sample(read_rows(recipe.data.test_path, columns_of(recipe)).to_list(), each))
-
-    def by_language(folder: Path | None) -> Losses:
-        weights = load_predictor(folder).weights if folder else task.initial_weights(0)
-        found = defaultdict(list)
-        for row, loss in zip(rows, measure_losses(task, weights, rows, 4096), strict=True):
-            found[str(row.language)].append(loss)
-        return {language: fmean(found[language]) for language in sorted(found)}
-
-    folders = [path.parent for path in sorted((job.path / "adapter").rglob(DESCRIPTION))]
-    return {
-        "steps": summary["cost"]["steps"] - summary["cost"]["steps_discarded"],
-        "rounds": summary["rounds"],
-        "stopped": summary["stopped_early"],
-        "start": by_language(None) if with_start else None,
-        "models": {folder.name: by_language(folder) for folder in folders},
-        "holds": job.read_partition()["sites"],
-    }
+COMMON = ["method={rounds=100, weights='equal'}", "simulation.precision=bfloat16"]
+# A small model and bare prompts, so that every run can go on until it stops by itself.
+ON_TATOEBA = [
+    "task.model=distilbert/distilgpt2",
+    *(
+        f"task.templates.{tag}={{without_input='{{instruction}} [{tag}]', "
+        "with_input='{instruction}{input}'}"
+        for tag in LANGUAGES
+    ),
+    "data.max_train_rows=1000",
+    "train={steps=3, batch_size=8}",
+    f"eval={{max_rows={VALIDATION_ROWS}, test_rows={TEST_ROWS}}}",
+]
 
 
-def runs_of(study: Path, each: int) -> dict[str, list[Run]]:
-    kept = study / f"by_language_{each}.json"
-    known = json.loads(kept.read_text()) if kept.exists() else {}
-    runs = defaultdict(list)
-    for cell in OutputFolder(study).read_summary()["cells"]:
-        if cell["status"] == "completed":
-            if cell["folder"] not in known:
-                with_start = cell["method"] == "local" and cell["replicate"] == 0  # once will do
-                known[cell["folder"]] = scored(
-                    OutputFolder(study / cell["folder"]), each, with_start
-                )
-                kept.write_text(json.dumps(known))
-            name = f"{cell['method']} {cell['partition']}".removesuffix(" default")
-            runs[name].append(known[cell["folder"]])
-    return runs
-
-
-def at_home(run: Run) -> Losses:
-    """For `local`, each language's loss under the model of the site that holds it."""
-    if len(run["models"]) == 1:
-        return averaged(run["models"].values())
-    return {
-        language: losses[language]
-        for site, losses in run["models"].items()
-        for language in run["holds"][site]
-    }
-
-
-def averaged(models: Iterable[Losses]) -> Losses:
-    first, *others = models
-    return {language: fmean(own[language] for own in (first, *others)) for language in first}
-
-
-def varying(values: Iterable[float], form: str) -> str:
-    found = list(values)
-    return f"{fmean(found):{form}}" + (f" ± {stdev(found):{form}}" if len(found) > 1 else "")
-
-
-def print_table(head: list[str], lines: Iterable[list[str]]) -> None:
-    for cells in (head, ["---"] * len(head), *lines):
-        print(f"| {' | '.join(cells)} |")
-    print()
-
-
-def print_tables(runs: dict[str, list[Run]]) -> None:
-    losses = {name: [at_home(run) for run in own] for name, own in runs.items()}
-    print_table(
-        ["Run", "Replicates", "Stopped by itself", "Rounds", "Steps", "Mean loss", "Spread"],
-        (
-            [
-                name,
-                str(len(own)),
-                str(sum(run["stopped"] for run in own)),
-                *(varying((run[key] for run in own), ",.0f") for key in ("rounds", "steps")),
-                *(varying((f(x.values()) for x in losses[name]), ".3f") for f in (fmean, pstdev)),
-            ]
-            for name, own in runs.items()
-        ),
+def dealt(data: Path, sizes: Sequence[int], seed: int, folder: Path) -> Path:
+    """A file for each split, in which the languages take the `sizes` in a random order."""
+    if (folder / "train.jsonl").exists():
+        return folder
+    train, test = (
+        pd.read_json(next(data.glob(f"tatoeba_8lang_{split}.*")), lines=True)
+        for split in ("train", "test")
     )
-    local = runs["local"]
-    models = {"start": local[0]["start"]}
-    models |= {name: averaged(own) for name, own in losses.items()}
-    for site, held in local[0]["holds"].items():
-        models[f"local {', '.join(held)}"] = averaged(run["models"][site] for run in local)
-    languages = list(models["start"])
-    print_table(
-        ["Model", *languages, "Mean", "Spread"],
-        (
-            [name, *(f"{x:.2f}" for x in (*own, fmean(own), pstdev(own)))]
-            for name, own in ((name, [m[key] for key in languages]) for name, m in models.items())
-        ),
-    )
+    train = train.sample(frac=1, random_state=seed).drop_duplicates("group")
+    splits = defaultdict(list)
+    for tag, size in zip(LANGUAGES, random.Random(seed).sample(sizes, len(sizes)), strict=True):
+        own = train[train.lang == tag]
+        held_out = own[-TEST_ROWS:] if seed == runs.TUNING_SEED else test[test.lang == tag]
+        splits["validation"].append(own[:VALIDATION_ROWS])
+        splits["test"].append(held_out)
+        splits["train"].append(own[VALIDATION_ROWS:-TEST_ROWS][:size])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, parts in splits.items():
+        table = (
+            pd.concat(parts).drop(columns="instruction").rename(columns={"input": "instruction"})
+        )
+        table.to_json(folder / f"{name}.jsonl", orient="records", lines=True)
+    return folder
+
+
+def on_tatoeba(
+    data: Path, out: Path, sizes: Sequence[int], jobs: dict[str, list[str]], seeds: Sequence[int]
+) -> runs.Jobs:
+    found: runs.Jobs = defaultdict(list)
+    for seed in seeds:
+        rows = dealt(data, sizes, seed, out / f"rows, {seed}")
+        common = [*COMMON, *ON_TATOEBA, f"data.path={rows}", f"train.learning_rate={RATE}"]
+        each = {name: [*common, *own] for name, own in jobs.items()}
+        for name, [job] in runs.run_all("pause-resume", out, each, [seed]).items():
+            found[name].append(job)
+    return found
+
+
+def figures(job: fedloom_api.Result) -> tuple[float, float, float]:
+    losses = [scores["loss"] for scores in job.scores().values()]
+    return job.summary["cost"]["steps"], fmean(losses), max(losses)
+
+
+def lines(setting: str, jobs: runs.Jobs) -> list[list[str]]:
+    """Each change is from the first method, seed by seed."""
+    first, found = list(map(figures, next(iter(jobs.values())))), []
+    for name, own in jobs.items():
+        cells = [setting, name]
+        for place, (digits, of_change) in enumerate(((0, 0), (3, 2), (3, 2))):
+            values = [figures(job)[place] for job in own]
+            changes = [100 * (v / base[place] - 1) for v, base in zip(values, first, strict=True)]
+            cells += [f"{fmean(values):.{digits}f}", runs.interval(changes, of_change)]
+        found.append(cells)
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("studies", type=Path, nargs=2)
-    parser.add_argument("--rows", type=int, default=32, help="test rows of each language")
-    arguments = parser.parse_args()
-    mixes, yardsticks = (runs_of(study, arguments.rows) for study in arguments.studies)
-    print_tables(mixes | yardsticks)
+    given, table = runs.arguments(__doc__, [*SIZES, "truthfulqa"]), []
+    for setting in given.only:
+        out, seeds = given.out / setting, [runs.TUNING_SEED] if given.tune else runs.SEEDS
+        jobs = METHODS
+        if given.tune:
+            jobs = {
+                f"{name} at {rate}": [*METHODS[name], f"train.learning_rate={rate}"]
+                for name in ("early-stop", "ldes")
+                for rate in RATES
+            }
+        elif setting != "unequal":
+            jobs = {name: own for name, own in METHODS.items() if "plateau" not in name}
+        if setting in SIZES:
+            table += lines(setting, on_tatoeba(given.data, out, SIZES[setting], jobs, seeds))
+        elif not given.tune:  # it plays no part in tuning
+            common = [*COMMON, *runs.rows(given.data, "truthfulqa_4lang"), "partition.sites=4"]
+            each = {name: [*common, "eval.test_rows=64", *own] for name, own in jobs.items()}
+            table += lines(setting, runs.run_all("pause-resume", out, each))
+    header = ["Sites", "Method", "Steps", "%", "Mean loss", "%", "Worst site", "%"]
+    runs.print_table(header, table)
 
 
 if __name__ == "__main__":

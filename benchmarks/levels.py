@@ -1,50 +1,107 @@
-"""What FeMAM's levels did in a study: how well they found planted groups, and what they cost.
+"""FeMAM, in our form and the paper's, against its baselines.
 
-    python benchmarks/levels.py STUDY_DIR
+    python benchmarks/levels.py DATA --out DIR
 
-The adjusted Rand index compares the first cluster level with each tier of planted groups.
+DATA holds fashion_mnist, cifar100, eurosat and tatoeba_8lang, each as NAME_train and NAME_test.
 """
 
-import argparse
-import json
-from collections import defaultdict
+import math
 from pathlib import Path
 from statistics import fmean
 
+import runs
 from sklearn.metrics import adjusted_rand_score
+from transformers import AutoImageProcessor, AutoModelForImageClassification
 
+import fedloom_api
 from server_app.outputs.folder import OutputFolder
 
+ENCODER = "microsoft/resnet-18"
+TREE = "partition={kind='multi-level', sites=20"
+PARTITIONS = {
+    "cluster": ("fashion_mnist", "partition={kind='cluster', sites=20, groups=5}"),
+    "dirichlet": ("fashion_mnist", "partition={kind='dirichlet', sites=20, alpha=0.1}"),
+    "multi-level": ("fashion_mnist", TREE + "}"),
+    "cifar-100": ("cifar100", TREE + ", tree=[2, 5, 9], labels_per_node=[19, 7, 3]}"),
+    "quantity": ("fashion_mnist", "partition={kind='quantity', sites=20}"),
+}
+ON_FEATURES = [
+    "task.tune=head",
+    "train={standardise=true, steps=16, momentum=0.9}",
+    "method.rounds=30",
+    "data.validation_share=0.1",
+    "eval.test_rows=1000",
+]
+METHODS = {
+    "fedavg": ["method.name=fedavg"],
+    "local": ["method.name=local"],
+    "fedavg-tune": ["method.name=fedavg-tune"],
+    "fedavg-tune, later": ["method={name='fedavg-tune', global_share=0.7}"],
+    "ditto": ["method.name=ditto"],
+    "fesem": ["method.name=fesem"],
+    "fedcam": ["method.name=fedcam"],
+    "femam, the paper's": ["method.tiers=false"],
+    "femam": [],
+}
+RATES = (0.1, 0.3, 1.0)
+CHOSEN = dict.fromkeys(METHODS, 0.1)
 
-def describe(job: OutputFolder) -> str | None:
-    sites = job.read_summary()["sites"]
-    found = {name: site["levels"][1]["cluster"] for name, site in sites.items() if "levels" in site}
-    if not found:
-        return None
-    planted = job.read_partition().get("groups", {})
-    tiers = zip(*(planted.get(name, []) for name in found), strict=True)
-    indices = [f"{adjusted_rand_score(tier, list(found.values())):.2f}" for tier in tiers]
-    seconds = defaultdict(list)
-    for record in job.read_metrics():
-        if record.get("steps"):
-            seconds[record["stage"]].append(record["train_seconds"])
-    costs = ", ".join(f"{stage} {1000 * fmean(own):.0f}" for stage, own in seconds.items())
-    return (
-        f"{fmean(site['models'] for site in sites.values()):.2f} levels kept, "
-        f"{len(set(found.values()))} clusters, ARI {' '.join(indices) or 'n/a'}; "
-        f"ms a site and round: {costs}"
+
+def small_encoder(out: Path) -> Path:
+    """The images have about 32 pixels, so the usual 224 would only take longer."""
+    if not (folder := out / "resnet-18-at-64").exists():
+        sized = {"size": {"shortest_edge": 64}, "crop_pct": 1.0}
+        AutoImageProcessor.from_pretrained(ENCODER, **sized).save_pretrained(folder)
+        AutoModelForImageClassification.from_pretrained(ENCODER).save_pretrained(folder)
+    return folder
+
+
+def accuracies(job: fedloom_api.Result) -> tuple[float, float]:
+    """The mean over the sites, and over the worst tenth of them."""
+    each = sorted(100 * scores["accuracy"] for scores in job.scores().values())
+    return fmean(each), fmean(each[: math.ceil(len(each) / 10)])
+
+
+def tiers_found(job: fedloom_api.Result) -> list[float]:
+    """For each planted tier of several groups, the adjusted Rand index of the closest level."""
+    sites, planted = job.summary["sites"], OutputFolder(job.path).read_partition().get("groups", {})
+    by_site = (
+        [one["cluster"] for one in own.get("levels", ()) if one["kind"] == "cluster"]
+        for own in sites.values()
     )
+    levels = list(zip(*by_site, strict=True))
+    tiers = zip(*(planted.get(name, []) for name in sites), strict=True)
+    return [
+        max(adjusted_rand_score(tier, level) for level in levels)
+        for tier in tiers
+        if levels and len(set(tier)) > 1
+    ]
+
+
+def lines(setting: str, jobs: runs.Jobs) -> list[list[str]]:
+    found = []
+    for method, own in jobs.items():
+        mean, worst = zip(*map(accuracies, own), strict=True)
+        tiers = " / ".join(" ".join(f"{i:.2f}" for i in tiers_found(job)) for job in own)
+        steps = fmean(job.summary["cost"]["steps"] for job in own)
+        figures = [runs.interval(mean), runs.interval(worst), f"{steps:,.0f}", tiers.strip(" /")]
+        found.append([setting, method, *figures])
+    return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", type=Path)
-    study = parser.parse_args().study
-    for cell in json.loads((study / "summary.json").read_text(encoding="utf-8"))["cells"]:
-        if cell["status"] == "completed" and (
-            line := describe(OutputFolder(study / cell["folder"]))
-        ):
-            print(f"{cell['method']} on {cell['partition']}, replicate {cell['replicate']}: {line}")
+    given, table = runs.arguments(__doc__, list(PARTITIONS)), []
+    for setting in given.only:
+        name, partition = PARTITIONS[setting]
+        common = [*runs.rows(given.data, name, given.tune), partition, *ON_FEATURES]
+        common += [f"task.model={small_encoder(given.out)}"]
+        common += [f"simulation.feature_cache={given.out}/features"]
+        tries = [(m, r) for m in METHODS for r in (RATES if given.tune else [CHOSEN[m]])]
+        each = {f"{m} at {r}": [*common, *METHODS[m], f"train.learning_rate={r}"] for m, r in tries}
+        seeds = [runs.TUNING_SEED] if given.tune else runs.SEEDS
+        out = given.out / "tuning" / setting if given.tune else given.out / setting
+        table += lines(setting, runs.run_all("femam", out, each, seeds))
+    runs.print_table(["Partition", "Method", "Mean", "Worst tenth", "Steps", "Tiers found"], table)
 
 
 if __name__ == "__main__":

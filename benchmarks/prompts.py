@@ -1,119 +1,108 @@
-"""Scores the prompts of a finished vision-language study, and times SDFed's refinement.
+"""SDFed, in our form and the paper's, against CoOp and PromptFL.
 
-    python benchmarks/prompts.py STUDY_DIR [--time]
+    python benchmarks/prompts.py DATA --out DIR
 
-Each figure is the sites' mean accuracy with all labels as candidates: on a site's own test rows,
-and on all test rows of the labels that it never trained on. A run with `prompt.mix_global` is also
-scored with its local prompt alone, which is the paper's predictor, and with its global one alone.
+DATA holds eurosat and fashion_mnist, each as NAME_train and NAME_test. A site is scored with all
+labels as candidates: on its own test rows, and on other sites' rows of labels that it never saw.
 """
 
-import argparse
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import random
 from pathlib import Path
-from statistics import fmean, median
-from typing import cast
+from statistics import fmean, harmonic_mean
 
-import torch
+import runs
 
-from client_app.methods.prompts import projector
-from fedloom.recipe import Recipe
-from fedloom.recipe.task_kinds import GLOBAL, LOCAL, MIX
+import fedloom_api
+from client_app.local.cache import CACHE
 from fedloom.storage.files import folder_name
-from fedloom.tensors import Tensors
-from fedloom_api.studies.folder import CellRecord
 from tasks.base import Placement
 from tasks.data.splitting.federated import partition_data
 from tasks.predictor import load_predictor
-from tasks.registry import build_task, columns_of
-from tasks.vision_language.task import VisionLanguageTask
+from tasks.registry import columns_of
+
+SATELLITE = "prompt.words=a satellite photo of"
+TWO_SHOTS = [SATELLITE, "data.shots=2", "partition={kind='dirichlet', alpha=0.5}"]
+SETTINGS = {  # the data set, its test rows a site, and how it differs from the built-in recipe
+    "2-shots": ("eurosat", 300, TWO_SHOTS),
+    "own-labels": ("eurosat", 300, [SATELLITE, "data.shots=16"]),
+    "private": ("eurosat", 300, [SATELLITE]),
+    "fashion": ("fashion_mnist", 75, []),
+}
+LONGER = ["method={rounds=8, check_every=4, patience=9}", "train.steps=2"]
+METHODS = {
+    "zero-shot": ["method.name=zero-shot"],
+    "coop": ["method.name=coop", *LONGER, "train.learning_rate=0.02"],
+    "promptfl": [
+        "method={name='promptfl', rounds=16, check_every=16}",
+        "train={steps=1, learning_rate=0.02}",
+    ],
+    "sdfed, the paper's": ["prompt.local_length=4,8,12,16", *LONGER, "train.learning_rate=0.02"],
+    "sdfed": [],
+    "sdfed, prompt untrained": ["method.rounds=1", "train={steps=1, learning_rate=1e-9}"],
+}
+RATES = (0.005, 0.02, 0.08)
 
 
-def open_task(recipe: Recipe) -> VisionLanguageTask:
-    cache = recipe.simulation.feature_cache
-    placement = Placement(feature_cache=Path(cache) if cache else None)
-    return cast(VisionLanguageTask, build_task(recipe, placement))
+def accuracies(job: fedloom_api.Result, limit: int) -> tuple[float, float]:
+    """The sites' means, on their own rows and on labels that they never saw."""
+    recipe, own, unseen = job.recipe, [], []
+    cache, precision = Path(str(recipe.simulation.feature_cache)), recipe.simulation.precision
+    task = CACHE.task("scoring", recipe, Placement(feature_cache=cache, precision=precision))
+    dealt = partition_data(recipe, columns_of(recipe))
 
+    def examples(numbers: list[int]) -> list[object]:
+        return list(task.encode(dealt.rows.select(numbers).to_list()))
 
-def predictors(cell: Path, site: str) -> Iterator[tuple[str, Tensors]]:
-    own = cell / "model" / folder_name(site)
-    weights = load_predictor(own if own.is_dir() else own.parent).weights
-    if MIX not in weights:
-        yield "", weights
-        return
-    yield "", {LOCAL: weights[LOCAL]}
-    yield ", mixed", weights
-    yield ", global prompt", {GLOBAL: weights[GLOBAL]}
-
-
-def score(cell: Path, record: CellRecord) -> Recipe:
-    dealt = partition_data(record.recipe, columns_of(record.recipe))
-    recipe = record.recipe.with_labels(dealt.label_set())
-    task = open_task(recipe)
     tests = {
-        site: task.encode(dealt.rows.select(splits["test"]).to_list())
-        for site, splits in dealt.sites.items()
+        site: examples(random.Random(0).sample(list(of["test"]), min(limit, len(of["test"]))))
+        for site, of in dealt.sites.items()
     }
-    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for site, splits in dealt.sites.items():
-        seen = {one.label for one in task.encode(dealt.rows.select(splits["train"]).to_list())}
-        unseen = [one for held in tests.values() for one in held if one.label not in seen]
-        for variant, weights in predictors(cell, site):
-            task.load(weights, training=False)
-            for kind, examples in (("own", tests[site]), ("unseen", unseen)):
-                if examples:
-                    found[variant][kind].append(fmean(task.extra_scores(examples)["accuracy"]))
-            if MIX in weights:
-                found[variant]["mix"].append(float(weights[MIX]))
-    for variant, lists in found.items():
-        each = " ".join(f"{100 * value:.1f}" for value in lists["own"])
-        others = f"{100 * fmean(lists['unseen']):.1f}" if lists["unseen"] else ""
-        mixes = " ".join(f"{share:g}" for share in lists["mix"])
-        own = f"{100 * fmean(lists['own']):.1f}"
-        print(f"| {record.method}{variant} | {own} | {each} | {others} | {mixes} |", flush=True)
-    return recipe
+        seen = {one.label for one in examples(splits["train"])}
+        others = [one for held in tests.values() for one in held if one.label not in seen]
+        folder = job.path / "model" / folder_name(site)
+        task.load(load_predictor(folder if folder.is_dir() else folder.parent).weights, False)
+        own.append(fmean(task.extra_scores(tests[site])["accuracy"]))
+        unseen += [fmean(task.extra_scores(others)["accuracy"])] if others else []
+    return 100 * fmean(own), 100 * fmean(unseen or [float("nan")])
 
 
-def time_a_step(recipe: Recipe) -> None:
-    task, settings = open_task(recipe), recipe.prompt
-    prompts = [task.new_prompt(settings.length, seed).requires_grad_() for seed in range(3)]
-
-    def seconds(work: Callable[[], object]) -> float:
-        started = time.process_time()
-        work()
-        return time.process_time() - started
-
-    def refinement() -> None:  # as if the projector were found at every step
-        (prompts[1] @ projector(prompts[0].detach(), settings)).sum().backward()
-
-    def passes(count: int) -> Callable[[], None]:
-        return lambda: task.label_features(prompts[:count]).sum().backward()
-
-    works = (passes(3), passes(2), refinement)
-    rounds = [[seconds(work) for work in works] for _ in range(3)]
-    three, two, refining = (median(times) for times in zip(*rounds, strict=True))
-    print(
-        f"A step's text passes: {three:.2f} s, of which the refined prompt's is {three - two:.2f} "
-        f"s. SVD and projection: {1000 * refining:.1f} ms, or {refining / three:.3%} of that."
+def without_shots(out: Path) -> str:
+    """A private job trains on all of a site's rows. This recipe tunes nothing."""
+    (path := out / "all-rows.toml").parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        'task = { kind = "vision-language", model = "google/siglip-base-patch16-224" }\n'
+        'partition = { kind = "class-split", sites = 4 }\n'
     )
+    return str(path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", type=Path)
-    parser.add_argument("--time", action="store_true", help="CPU seconds, on one thread")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    print("| Method | Own rows | By site | Unseen labels | Global shares |\n|---|---|---|---|---|")
-    recipes = []
-    for path in sorted(arguments.study.glob("cells/*/*/*/checkpoints/cell.json")):
-        if (record := CellRecord.model_validate_json(path.read_text())).finished:
-            recipes.append(score(path.parents[1], record))
-    if not recipes:
-        parser.error(f"{arguments.study} has no finished cell")
-    if arguments.time:
-        time_a_step(recipes[0])
+    given, table = runs.arguments(__doc__, list(SETTINGS)), []
+    shared = ["simulation.precision=bfloat16", f"simulation.feature_cache={given.out}/features"]
+    for setting in given.only:
+        name, limit, own = SETTINGS[setting]
+        methods, seeds = METHODS, runs.SEEDS
+        if given.tune:
+            tuned, seeds = ("coop", "promptfl"), (runs.TUNING_SEED,)
+            methods = {
+                f"{m} at {r}": [*METHODS[m], f"train.learning_rate={r}"]
+                for m in tuned
+                for r in RATES
+            }
+        elif setting == "fashion":  # it played no part in tuning
+            methods = {m: METHODS[m] for m in ("zero-shot", "coop", "promptfl", "sdfed")}
+        common = [*runs.rows(given.data, name, given.tune), *shared, *own, "eval.test_rows=10"]
+        each = {method: [*common, *more] for method, more in methods.items()}
+        recipe = "sdfed"
+        if setting == "private":
+            recipe = without_shots(given.out)
+            each = {"sdfed": common, "sdfed, epsilon 8": [*common, "privacy.epsilon=8"]}
+        for method, jobs in runs.run_all(recipe, given.out / setting, each, seeds).items():
+            found = [accuracies(job, limit) for job in jobs]
+            columns = [*zip(*found, strict=True), list(map(harmonic_mean, found))]
+            table.append([setting, method, *map(runs.interval, columns)])
+    runs.print_table(["Setting", "Method", "Own rows", "Unseen labels", "Harmonic mean"], table)
 
 
 if __name__ == "__main__":

@@ -1,45 +1,42 @@
-"""What the vote adds to synthetic text, averaged over draws of its noise on one pool.
+"""Private synthetic text, in our form and the paper's, against the generator without a vote.
 
-    python benchmarks/synthetic_text.py --out DIR --set data.path=TRAIN --set data.test_path=TEST
+    python benchmarks/synthetic_text.py DATA --out DIR
 
-It runs `synthetic-text` with the given overrides, or reuses the job in DIR. The votes are then
-cast again on the job's pool, with the sites' own rows and fresh noise each time. `--grid` compares
-settings of the vote instead; give it no test file, so that it scores rows held out of TRAIN.
+DATA holds clinc150, banking77 and medquad, each as NAME_train and NAME_test. One site of eight is
+strong. Each set of 400 texts teaches two classifiers, one on words and one on sentence vectors.
 """
 
-import argparse
 import hashlib
-import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import product
+from contextlib import closing, contextmanager
 from pathlib import Path
-from statistics import fmean, stdev
 from unittest import mock
 
+import runs
 import torch
+from sklearn.linear_model import LogisticRegression
 
-from client_app.methods.neighbours import nearest
-from client_app.privacy.noisy_sums import noisy_tally
-from fedloom.methods.dp_vote import VOTE
-from fedloom.privacy.budget import plan_budget
-from fedloom.privacy.terms import simulated_terms
-from fedloom.recipe import Recipe, SynthesisSettings
-from fedloom.recipe.loading import load_recipe
+import fedloom_api
 from fedloom.tensors import from_bytes, to_bytes
-from fedloom_api.studies.worker import DirectTransport
-from server_app.federation.simulated import SimulatedFederation, open_simulation
 from server_app.outputs.folder import OutputFolder
-from server_app.rounds.progress import print_event
+from server_app.rounds.checkpoint import Checkpoint
 from strategies import voting
 from tasks.base import Placement
 from tasks.data.sources import read_rows
 from tasks.data.splitting.federated import partition_data
-from tasks.models.hub import find_model
 from tasks.registry import columns_of
 from tasks.synthesis.embedder import Embedder
-from tasks.synthesis.evaluation import Judge, Texts, random_part
-from tasks.synthesis.word_classifier import WordClassifier
+from tasks.synthesis.evaluation import Texts, random_part
+from tasks.synthesis.word_classifier import WordClassifier, learn, logits_of
+
+SETTINGS = {
+    "clinc150": ["task={label_columns='domain', max_tokens=32}"],
+    "banking77": ["task.max_tokens=40"],
+    "medquad": ["task.max_tokens=48"],
+}
+COMMON = ["partition.sites=8", "simulation.strong_share=0.125", "synthesis.pool=2000"]
+METHODS = {"ours": [], "paper": ["synthesis={word_share=0, selection='sample'}"]}
 
 
 @contextmanager
@@ -60,101 +57,57 @@ def remembered_vectors(path: Path) -> Iterator[None]:
     path.write_bytes(to_bytes(known))
 
 
-class Election:
-    """A finished job's pool and voters."""
+def accuracies(ours: fedloom_api.Result, paper: fedloom_api.Result) -> dict[str, list[float]]:
+    """By the words' classifier and by the vectors', for each set of texts."""
+    recipe = ours.recipe
+    reader, dealt = WordClassifier(recipe), partition_data(recipe, columns_of(recipe))
+    embedder, rows = Embedder.of_recipe(recipe, Placement()), dealt.pooled()
+    test, outputs = reader.encode(rows["test"]), [OutputFolder(job.path) for job in (ours, paper)]
 
-    def __init__(self, output: OutputFolder) -> None:
-        self.recipe = recipe = load_recipe(output.recipe)
-        self.facts = output.read_summary()["synthetic"]
-        reader, dealt = WordClassifier(recipe), partition_data(recipe, columns_of(recipe))
-        rows = dealt.pooled()
-        self.judge = Judge.of_rows(recipe, rows["train"], rows["test"], Placement())
-        self.real = reader.encode(rows["train"])
-        self.pool = reader.encode(read_rows(str(output.pool), dealt.columns).to_list())
-        self.profile = torch.tensor(list(self.facts["profile"].values()))
-        self._embedder = Embedder(find_model(recipe.synthesis.embedder))
-        self._voters = [
-            (
-                role,
-                self._embedded(
-                    reader.encode(dealt.rows.select(dealt.sites[site]["train"]).to_list())
-                ),
-            )
-            for site, role in self.facts["roles"].items()
-            if recipe.synthesis.votes_as(role)
-        ]
+    def read(path: Path) -> Texts:
+        return reader.encode(read_rows(str(path), dealt.columns).to_list())
 
-    def accuracies(self, settings: SynthesisSettings, draws: int) -> dict[str, list[float]]:
-        quotas = dict(enumerate(voting.quotas(self.profile, settings.pool)))
-        pool = random_part(self.pool, quotas, seed=0)
-        vectors, codes = self._embedded(pool)
-        picks, recipe = settings.neighbours, self.recipe
-        ballots = [
-            (_noise(recipe, role), nearest(*own, vectors.half(), codes, picks))
-            for role, own in self._voters
-        ]
-        wanted = voting.quotas(codes.bincount(), round(settings.keep_share * len(pool)))
-        sets: dict[str, list[Texts]] = {"voted": [], "random": [], "pool": [pool], "real": []}
-        for draw in range(draws):
-            tallies = [
-                noisy_tally(c, [1] * len(c), len(pool), picks, noise) for noise, c in ballots
-            ]
-            votes = voting.total(tallies, len(pool))
-            chosen = voting.select(votes, codes, wanted, settings.selection == "sample", draw)
-            sets["voted"].append([pool[number] for number in chosen])
-            sets["random"].append(random_part(pool, dict(enumerate(wanted)), draw))
-            sets["real"].append(random_part(self.real, dict(enumerate(wanted)), draw))
-        return {
-            name: [100 * (self.judge.usefulness(texts)["accuracy"] or 0) for texts in drawn]
-            for name, drawn in sets.items()
-        }
+    def with_vectors(texts: Texts) -> tuple[torch.Tensor, torch.Tensor]:
+        return embedder.embed([one.text for one in texts]), torch.tensor([t.code for t in texts])
 
-    def _embedded(self, texts: Texts) -> tuple[torch.Tensor, torch.Tensor]:
-        vectors = self._embedder.embed([one.text for one in texts])
-        return vectors, torch.tensor([one.code for one in texts])
+    def judged(texts: Texts) -> list[float]:
+        vectors, codes = with_vectors(test)
+        by_words = logits_of(learn(texts, len(recipe.task.labels)), test).argmax(dim=1) == codes
+        by_vectors = LogisticRegression(C=10, max_iter=300).fit(*with_vectors(texts))
+        return [100 * by_words.float().mean().item(), 100 * by_vectors.score(vectors, codes)]
 
-
-def _noise(recipe: Recipe, role: str) -> float:
-    if recipe.privacy is None:
-        return 0.0
-    budget = plan_budget(recipe, simulated_terms(recipe), "weak" if role == "weak" else "strong")
-    return budget.releases[VOTE].noise_multiplier
-
-
-def shown(accuracies: dict[str, list[float]]) -> str:
-    return ", ".join(
-        f"{name} {fmean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
-        for name, values in accuracies.items()
-    )
-
-
-def grid(election: Election, draws: int) -> None:
-    settings = election.recipe.synthesis
-    pools = (settings.pool // 2, settings.pool)
-    for values in product(pools, (0.1, 0.2, 0.4), (1, 5, 15), ("sample", "top")):
-        changes = dict(zip(("pool", "keep_share", "neighbours", "selection"), values, strict=True))
-        print(changes, shown(election.accuracies(settings.model_copy(update=changes), draws)))
+    kept, plain_pool = read(outputs[0].synthetic), read(outputs[1].pool)
+    wanted = with_vectors(kept)[1].bincount().tolist()
+    with closing(Checkpoint(outputs[1].checkpoint)) as checkpoint:
+        ballots = checkpoint.stage("vote")
+    assert ballots is not None
+    votes = voting.total((one["votes"] for one in ballots.tensors.values()), len(plain_pool))
+    top = voting.select(votes, torch.tensor([one.code for one in plain_pool]), wanted, False, 0)
+    sets = {
+        "The generator alone": random_part(plain_pool, dict(enumerate(wanted)), 0),
+        "The paper's: drawn by votes": read(outputs[1].synthetic),
+        "The most voted": [plain_pool[number] for number in top],
+        "Steered, without the vote": random_part(read(outputs[0].pool), dict(enumerate(wanted)), 0),
+        "Ours: steered, and the most voted": kept,
+        "Real rows": random_part(reader.encode(rows["train"]), dict(enumerate(wanted)), 0),
+    }
+    return {name: judged(texts) for name, texts in sets.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=lambda path: Path(path).resolve(), required=True)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--draws", type=int, default=20)
-    parser.add_argument("--grid", action="store_true")
-    arguments = parser.parse_args()
-
-    recipe, out = load_recipe("synthetic-text", arguments.set), arguments.out
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with remembered_vectors(out.parent / "vectors.safetensors"):
-        with open_simulation(recipe, out, True, print_event) as job:
-            assert isinstance(job.federation, SimulatedFederation)
-            job.run_with(DirectTransport(job.federation))
-        election = Election(OutputFolder(out))
-        print("The job's own draw:", json.dumps(election.facts["evaluation"]))
-        print("Accuracy:", shown(election.accuracies(election.recipe.synthesis, arguments.draws)))
-        if arguments.grid:
-            grid(election, max(2, arguments.draws // 4))
+    given, table = runs.arguments(__doc__, list(SETTINGS)), []
+    seeds = [runs.TUNING_SEED] if given.tune else runs.SEEDS
+    for name in given.only:
+        common = [*runs.rows(given.data, name, given.tune), *COMMON, *SETTINGS[name]]
+        each = {method: [*common, *own] for method, own in METHODS.items()}
+        found = defaultdict(list)
+        with remembered_vectors(given.out / f"{name}.safetensors"):
+            jobs = runs.run_all("synthetic-text", given.out / name, each, seeds)
+            for pair in zip(jobs["ours"], jobs["paper"], strict=True):
+                for texts, both in accuracies(*pair).items():
+                    found[texts].append(both)
+        table += [[name, n, *map(runs.interval, zip(*v, strict=True))] for n, v in found.items()]
+    runs.print_table(["Rows", "Texts", "By words", "By vectors"], table)
 
 
 if __name__ == "__main__":

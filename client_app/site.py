@@ -32,6 +32,7 @@ from fedloom.tensors import Snapshot, Tensors
 from fedloom.tensors.levels import stacked
 from tasks.base import Example, Task
 from tasks.classification.classifier import Classifier
+from tasks.models.examples import label_counts
 from tasks.models.hub import ModelFiles
 from tasks.predictor import save_predictor
 
@@ -113,6 +114,12 @@ class Site:
             return train.model_copy(update={"steps": train.steps * stands_for})
         return for_rows(train, self._rows.size(), stands_for, self._min_rows)
 
+    def label_counts(self) -> torch.Tensor:
+        """Of the training rows. They are exact, so nothing in a private job may rest on them."""
+        assert not self._privacy
+        rows, _ = rows_and_units(self._local.examples(self._asked, self.task)["train"])
+        return label_counts(rows, len(self.recipe.task.labels))
+
     def head_alone(self) -> "Site":
         """The same site, whose task is the last layer on the starting model's features."""
         assert isinstance(self.task, Classifier)
@@ -162,6 +169,11 @@ class Site:
 
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
         return self._rows.check(self._frozen | weights, max_rows)
+
+    @property
+    def check_noise(self) -> float:
+        """The deviation of the privacy noise in the last check."""
+        return self._rows.check_noise
 
     def score(self, weights: Tensors) -> None:
         self._rows.score(self._frozen | weights)

@@ -25,11 +25,13 @@ class Order:
     action: str
     tensors: Tensors = field(default_factory=dict)
     options: Options = field(default_factory=dict)
-    expected: Layout = field(default_factory=dict)  # the tensors of a reply that says "done"
+    expected: Layout = field(default_factory=dict)  # of a reply that has tensors or is done
     facts: Mapping[str, int | str] = field(default_factory=dict)  # for the record; not sent
 
     def defect_in(self, reply: Reply) -> str | None:
-        return find_defect(reply.tensors, self.expected if reply.report.state == "done" else {})
+        state = reply.report.state
+        uploads = state == "done" or (state == "paused" and reply.tensors)
+        return find_defect(reply.tensors, self.expected if uploads else {})
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ from fedloom.tensors.lora import factor_names
 
 _RESTARTS, _TRIAL_RESTARTS = 10, 3
 _MAX_FOUND = 16  # clusters, where their number is not given
+_CLEAR = 0.12  # a silhouette. Sites with like rows stay near 0
+_WIDE = 1.1  # the ratio of two merges' heights
+_APART = 1.5  # the ratio of two tiers' numbers of clusters
 _BLOCK_VALUES, _BLOCK_MODELS = 2**21, 128  # compared with as many others at a time
 
 
@@ -78,6 +81,32 @@ def cluster(products: torch.Tensor, count: int | None, seed: int) -> list[int]:
     best = fit(counts[0], _RESTARTS)
     numbers = {label: number for number, label in enumerate(dict.fromkeys(best.tolist()))}
     return [numbers[label] for label in best.tolist()]
+
+
+def nested_clusters(products: torch.Tensor, most: int, count: int | None) -> list[list[int]]:
+    """Up to `most` tiers of clusters, each a refinement of the one before.
+
+    They are the cuts of the average-linkage tree at its widest gaps, if their clusters are clear.
+    With a `count` there is one tier of that many.
+    """
+    from scipy.cluster.hierarchy import cut_tree, linkage
+    from sklearn.metrics import silhouette_score
+
+    points = _points(products)
+    if len(points) < 2:
+        return []
+    tree = linkage(points, "average", "sqeuclidean")
+    cuts, heights = cut_tree(tree).T[::-1], tree[::-1, 2]  # by the number of clusters, less one
+    if count:
+        return [cuts[min(count, len(points)) - 1].tolist()][:most]
+    counts = range(2, min(max(len(points) // 2, 2), len(points) - 1, _MAX_FOUND) + 1)
+    gaps = {n: heights[n - 2] / max(heights[n - 1], 1e-9) for n in counts}
+    found: list[int] = []
+    for n in sorted(gaps, key=gaps.__getitem__, reverse=True):
+        is_new = all(max(n, other) >= _APART * min(n, other) for other in found)
+        if is_new and gaps[n] >= _WIDE and silhouette_score(points, cuts[n - 1]) >= _CLEAR:
+            found.append(n)
+    return [cuts[n - 1].tolist() for n in sorted(found[:most])]
 
 
 def _points(products: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ A unit is a patient or a group where the rows name one, and otherwise a row.
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from itertools import product
 
 from fedloom.recipe import TrainSettings
@@ -57,6 +57,12 @@ def spread_batches(
             batch[place] = row
         found.append(len({units[row] for row in rows}))
     return min(found[:parts], default=0) >= least
+
+
+def rare_cells(cells: Sequence[Iterable[int]], units: Sequence[Hashable], least: int) -> list[int]:
+    """Those to which rows of fewer than `least` units add. Both sequences go by row."""
+    pairs = {(cell, unit) for own, unit in zip(cells, units, strict=True) for cell in own}
+    return [cell for cell, count in Counter(cell for cell, _ in pairs).items() if count < least]
 
 
 def named_if_large(names: Sequence[str], units: Sequence[Hashable], least: int) -> list[str]:

@@ -13,10 +13,16 @@ import torch
 
 from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
-from client_app.gate.min_rows import named_if_large, spread, units_by
+from client_app.gate.min_rows import named_if_large, rare_cells, spread, units_by
 from client_app.local.base import LocalData
 from client_app.local.exact_scores import exact_scores, part_scores
-from client_app.privacy.noisy_sums import BoundedScores, commonest_label, noisy_sum, noisy_tally
+from client_app.privacy.noisy_sums import (
+    BoundedScores,
+    commonest_label,
+    noisy_cells,
+    noisy_sum,
+    noisy_tally,
+)
 from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
 from client_app.training.loop import measure_losses
 from fedloom.messages import Failure, Instructions, Scores, SplitCount
@@ -48,6 +54,7 @@ class LocalRows:
         self._account = account
         self._measured = measured
         self._min_rows = min_rows
+        self.check_noise = 0.0
         self._splits = local.examples(asked, reader)
 
     @property
@@ -69,7 +76,8 @@ class LocalRows:
             if examples:
                 loss = fmean(self._losses(weights, examples))
         elif CHECK in self._account.budget.releases:
-            loss = self._noisy_scores(CHECK, "validation", weights, []).means[LOSS.name]
+            found = self._noisy_scores(CHECK, "validation", weights, [])
+            loss, self.check_noise = found.means[LOSS.name], (found.deviations or {})[LOSS.name]
         self._measured["validation_loss"] = loss
         return loss
 
@@ -135,6 +143,18 @@ class LocalRows:
             kinds = named_if_large([repr(kind(row)) for row in rows], keys, self._min_rows)
             choices[[place for place, name in enumerate(kinds) if not name]] = -1
         return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
+
+    def noisy_cells(
+        self, purpose: str, cells: Callable[[Any], dict[int, float]], size: int
+    ) -> torch.Tensor:
+        """The training rows' sum, plus noise. `cells` says what one row adds, and to which."""
+        noise, units = self._noise(purpose), self._splits["train"]
+        added = [list(map(cells, unit)) for unit in units]
+        total = noisy_cells(added, size, noise)
+        if self._min_rows > 1:
+            by_row = [row for unit in added for row in unit]
+            total[rare_cells(by_row, rows_and_units(units)[1], self._min_rows)] = 0
+        return total
 
     def _row_scores(self, weights: Tensors, examples: Sequence[Example]) -> dict[str, Any]:
         losses = {LOSS.name: self._losses(weights, examples)}

@@ -1,10 +1,11 @@
 """Private synthetic text (arXiv 2603.07027) at the site.
 
 Every site counts its rows by control code. A strong site trains the generator, as in FedAvg. A
-voting site lets each row choose the candidates of its own code that are most like it.
+voting site counts its words by code, and lets each row choose the candidates of its own code that
+are most like it.
 
 Leaves the site: its role, the noisy counts, and the noisy votes or trained factors or both.
-Departure: candidates arrive as vectors, so that a weak site need not embed the whole pool.
+Departures: the words; and candidates arrive as vectors, so a weak site need not embed the pool.
 """
 
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ from client_app.methods.neighbours import nearest
 from client_app.privacy.units import or_none
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request
-from fedloom.methods.dp_vote import PROFILE, VOTE
+from fedloom.methods.dp_vote import PROFILE, VOTE, WORDS
 from tasks.synthesis.embedder import KEY, Embedder
+from tasks.synthesis.vocabulary import MOST_CELLS, places_of, row_weights
 from tasks.synthesis.word_classifier import CodedText, WordClassifier
 
 _CODE = attrgetter("code")
@@ -39,6 +41,22 @@ def profile(site: Site, request: Request) -> Answer:
 
 def train(site: Site, request: Request) -> Answer:
     return steps.train_and_upload(site, request.tensors)
+
+
+def count_words(site: Site, request: Request) -> Answer:
+    words, codes = request.tensors["words"], len(site.recipe.task.labels)
+    if WORDS not in site.recipe.plan(site.role).statistics:
+        raise SiteError(Failure.BAD_REQUEST, "this site counts no words in this job")
+    if (words.dtype, words.ndim) != (torch.long, 1) or codes * len(words) > MOST_CELLS:
+        raise SiteError(Failure.BAD_REQUEST, f"words of shape {tuple(words.shape)}")
+    places = places_of(words)
+
+    def cells(row: CodedText) -> dict[int, float]:
+        weights, _ = row_weights(row.text, places)
+        return {row.code * len(words) + place: weight for place, weight in weights.items()}
+
+    texts = site.rows_for(WordClassifier(site.recipe))
+    return Answer(upload={WORDS: texts.noisy_cells(WORDS, cells, codes * len(words))})
 
 
 def vote(site: Site, request: Request) -> Answer:
@@ -90,4 +108,4 @@ def _require_comparable(own: torch.Tensor, candidates: torch.Tensor, codes: torc
         raise SiteError(Failure.BAD_REQUEST, f"candidates of shape {tuple(candidates.shape)}")
 
 
-ACTIONS = {"profile": profile, "train": train, "vote": vote, "score": score}
+ACTIONS = {"profile": profile, "train": train, "words": count_words, "vote": vote, "score": score}

@@ -15,10 +15,20 @@ from client_app.site import Answer, Site
 from fedloom.messages import Request
 from fedloom.methods.personalised import OWN
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, is_gain
+from fedloom.tensors.levels import blank_level, is_gain, with_prior
+
+
+def train(site: Site, request: Request) -> Answer:
+    """With the site's prior in it, the global level need learn only what holds for all sites."""
+    if not _takes_prior(site):
+        return train_fedprox(site, request)
+    answer = train_fedprox(site, replace(request, tensors=_with_prior(site, request.tensors)))
+    return replace(answer, upload=answer.upload and _with_prior(site, answer.upload, sign=-1))
 
 
 def judge(site: Site, request: Request) -> Answer:
+    if _takes_prior(site):
+        request = replace(request, tensors=_with_prior(site, request.tensors))
     return _keep_if_it_helps(site, request.tensors, site.check(request.tensors))
 
 
@@ -51,6 +61,14 @@ def _keep_if_it_helps(site: Site, level: Tensors, loss: float | None) -> Answer:
     return Answer(kept=helps or not kept)
 
 
+def _takes_prior(site: Site) -> bool:
+    return not _kept(site) and site.recipe.method.label_prior and site.can_train
+
+
+def _with_prior(site: Site, level: Tensors, sign: int = 1) -> Tensors:
+    return with_prior(level, site.task.last_layer(level), site.label_counts(), sign)
+
+
 def _kept(site: Site) -> list[Tensors]:
     held = site.state.tensors
     return [held[name] for number in range(len(held)) if (name := f"level-{number}") in held]
@@ -78,7 +96,7 @@ def _on_own_level(action: Action) -> Action:
 
 ACTIONS = {
     "score": steps.score,
-    "train": _on_kept_levels(train_fedprox),
+    "train": _on_kept_levels(train),
     "judge": _on_kept_levels(judge),
     f"{OWN}train": _on_own_level(local.train),
     f"{OWN}judge": _on_own_level(judge_own),

@@ -24,7 +24,7 @@ from fedloom.recipe import SiteRecipe, TrainSettings
 from fedloom.tensors import Tensors
 from fedloom.tensors.standardising import bounded_moments, exact_moments
 from tasks.classification.classifier import Classifier
-from tasks.classification.head import blank_head, usual_length, with_head
+from tasks.classification.head import standardised, usual_length, with_head, zero_head
 from tasks.models.examples import Prepared
 
 
@@ -53,7 +53,8 @@ def _fit_alone(site: Site, request: Request) -> Answer:
     head, stands_for = site.head_alone(), int(request.instructions.options["stands_for"])
     if not head.can_train:
         return Answer("abstained")
-    best = weights = blank_head(cast(Classifier, head.task), site.recipe, _moments(head), sites=1)
+    task = cast(Classifier, head.task)
+    best = weights = standardised(task, site.recipe, zero_head(task), _moments(head), sites=1)
     patience, rows = Patience(HEAD_PATIENCE), site.recipe.eval.max_rows * stands_for
     for number in range(1, site.recipe.train.head_rounds + 1):
         weights = _round(head, weights, number, stands_for)
@@ -74,7 +75,8 @@ def _moments(head: Site) -> torch.Tensor:
     length, is_private = usual_length(task), head.recipe.privacy is not None
 
     def of_row(row: Prepared) -> torch.Tensor:
-        return bounded_moments(row.input, length) if is_private else exact_moments(row.input)
+        features = task.head_input(row)
+        return bounded_moments(features, length) if is_private else exact_moments(features)
 
     def of_unit(unit: Sequence[Prepared]) -> torch.Tensor:
         return torch.stack(list(map(of_row, unit))).mean(dim=0)

@@ -6,15 +6,17 @@ It all happens on the site's machine and sends nothing, so it needs no gate and 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from client_app.training.loop import draw_batches, for_rows, measure_losses, train
 from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, is_gain, stacked
+from fedloom.tensors.levels import blank_level, is_gain, stacked, with_prior
 from fedloom.tensors.lora import trained_part
 from tasks.base import Example, Task
+from tasks.models.examples import label_counts
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class LateSite:
             self._levels.append(models[number])
             self._loss = loss
         return Choice(number, loss, kept)
+
+    def with_own_prior(self, model: Tensors, examples: Sequence[Any]) -> Tensors:
+        counts = label_counts(examples, len(self._recipe.task.labels))
+        return with_prior(model, self._task.last_layer(model), counts)
 
     def train_own_level(self, examples: Sequence[Example]) -> Tensors:
         """The weights of its best check, which follows every round."""

@@ -5,11 +5,13 @@ checks without a new best it stops training, and it resumes when a check beats i
 
 Leaves the site: the trained factors while active, the paused flag, and the round of the best
 check. Departure: a tie is no improvement, or a constant loss would never pause.
+
+That is the paper's form. Ours is in repeating.py.
 """
 
 from dataclasses import replace
 
-from client_app.methods import steps
+from client_app.methods import repeating, steps
 from client_app.site import Answer, Site
 from fedloom.messages import Request
 
@@ -17,6 +19,8 @@ from fedloom.messages import Request
 def train(site: Site, request: Request) -> Answer:
     if not site.can_train:
         return Answer("abstained")
+    if site.recipe.method.best == "update":
+        return repeating.train(site, request)
     asked = request.instructions
     if asked.options["check"]:
         patience = steps.check_with_patience(site, request.tensors, asked.round - 1)

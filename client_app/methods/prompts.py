@@ -6,6 +6,9 @@ away from those of G. The site predicts with L alone, unless `prompt.mix_global`
 
 Leaves the site: G. Departure: the projector is found once a round and has no gradient.
 
+That is the paper's form. By default a site trains G alone and then the shared head, and what is its
+own is how often it meets each label.
+
 CoOp (Zhou et al., 2022) trains L alone, and no weights leave the site.
 """
 
@@ -27,6 +30,7 @@ from fedloom.tensors import Tensors
 from tasks.vision_language.task import VisionLanguageTask
 
 _MIXES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_PRIOR_WEIGHT, _PRIOR_FLOOR = 0.5, 0.1
 
 
 def projector(shared: Tensor, settings: PromptSettings) -> Tensor:
@@ -46,6 +50,8 @@ def separation(own: Tensor, shared: Tensor, margin: float) -> Tensor:
 
 
 def train(site: Site, request: Request) -> Answer:
+    if site.recipe.train.standardise:
+        return steps.train_from_global(site, request)
     settings, task = site.recipe.prompt, cast(VisionLanguageTask, site.task)
     refine = projector(request.tensors[GLOBAL], settings) if settings.stretch else None
 
@@ -76,6 +82,10 @@ def train(site: Site, request: Request) -> Answer:
 
 def _predictor(site: Site, request: Request) -> Tensors:
     prompts = steps.received(site, request)
+    if site.recipe.train.standardise:
+        return (
+            _with_own_prior(site, prompts) if request.instructions.options.get("keep") else prompts
+        )
     if not (site.recipe.prompt.mix_global and request.instructions.options.get("keep")):
         return prompts
     if LOCAL not in prompts:  # the site never trained
@@ -86,6 +96,15 @@ def _predictor(site: Site, request: Request) -> Tensors:
         return mixes[_MIXES.index(0.5)]
     site.measured["validation_loss"] = best = min(loss for loss in losses if loss is not None)
     return mixes[losses.index(best)]
+
+
+def _with_own_prior(site: Site, head: Tensors) -> Tensors:
+    """Leans towards the site's usual labels, but not so far that it never gives another."""
+    if site.recipe.privacy or not site.can_train:  # its scores would tell of the counts
+        return head
+    counts = site.label_counts()
+    shares = counts / counts.sum() + _PRIOR_FLOOR / len(counts)
+    return head | {"bias": head["bias"] + _PRIOR_WEIGHT * shares.log()}
 
 
 def _own_prompt(site: Site) -> Tensors:

@@ -93,6 +93,7 @@ def check_with_patience(
     """A site without validation rows has nothing to judge by, and so never stops."""
     patience = stored_patience(site)
     if (loss := site.check(adapter, max_rows)) is not None:
-        patience = patience.after(loss, checked_round)
+        doubt = site.recipe.method.noise_margin * site.check_noise
+        patience = patience.after(loss, checked_round, doubt)
     site.state.values["patience"] = asdict(patience)
     return patience

@@ -1,7 +1,9 @@
 """The Gaussian mechanism over units, and the scores that are built from it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -54,6 +56,27 @@ def noisy_tally(
     """Every cell is noised, whether a row chose it or not."""
     counts = tally(choices[:, :picks], unit_sizes, size)
     return with_noise(counts, noise_multiplier * math.sqrt(picks))
+
+
+def noisy_cells(
+    units: Iterable[Sequence[Mapping[int, float]]], size: int, noise_multiplier: float
+) -> torch.Tensor:
+    """A noisy sum with a bound of 1, for rows that each add to a few of very many cells.
+
+    A unit adds the mean of its rows.
+    """
+    cells: list[int] = []
+    values: list[float] = []
+    for rows in units:
+        own: dict[int, float] = defaultdict(float)
+        for cell, value in chain.from_iterable(row.items() for row in rows):
+            own[cell] += value / len(rows)
+        norm = max(math.hypot(*own.values()), 1.0)
+        cells += own
+        values += [value / norm for value in own.values()]
+    places = torch.tensor(cells, dtype=torch.long)
+    total = places.bincount(torch.tensor(values, dtype=torch.float64), size).double()
+    return with_noise(total, noise_multiplier)
 
 
 def commonest_label(units: Sequence[Sequence[Any]], labels: int, noise_multiplier: float) -> int:

@@ -78,6 +78,8 @@ class Method(Section):
     why_not_private: str | None = None
     why_not_sampled: str | None = None
 
+    # Values by dotted key, for those that defaults.py lets a recipe leave out.
+    chooses: Callable[..., dict[str, Any]] = lambda recipe: {}
     check: Callable[..., None] = lambda recipe: None  # raises ValueError
     check_sites: Callable[..., None] = lambda method, chosen, sites: None  # raises InputError
     # Lines for the dry run. In simulation, `sites` has each one's role and training units.

@@ -45,6 +45,8 @@ def check_method(recipe: "SiteRecipe") -> None:
         _check_merge_rule(recipe, named)
     if recipe.privacy and method.why_not_private:
         raise ValueError(f"{named} cannot be private: {method.why_not_private}.")
+    if recipe.privacy and "prompts" in recipe.task.traits.offers and needed != "prompts":
+        raise ValueError(f"{named} cannot be private on a prompt: {prompts.TOWER}. Choose sdfed.")
     for role in method.site_roles:
         check_statistics(recipe, role)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedloom.privacy.terms import Terms
     from fedloom.recipe import SiteRecipe
 
-PROFILE, VOTE = "profile", "vote"
+PROFILE, WORDS, VOTE = "profile", "words", "vote"
 
 
 def _plan(recipe: "SiteRecipe", role: Role) -> Plan:
@@ -27,17 +27,31 @@ def _plan(recipe: "SiteRecipe", role: Role) -> Plan:
     )
     vote = Statistic(
         meaning="votes for each candidate",
-        share=settings.vote_share if role == "strong" else None,
+        share=settings.vote_share * (1 - settings.word_share) if role == "strong" else None,
         bound=math.sqrt(settings.neighbours),
         share_key="synthesis.vote_share",
     )
+    statistics = {PROFILE: profile} | ({VOTE: vote} if votes else {})
+    if votes and settings.word_share:
+        statistics[WORDS] = Statistic(
+            meaning="uses of each word, by code",
+            share=settings.word_share * (settings.vote_share if role == "strong" else 1),
+            share_key=f"synthesis.{'vote' if role == 'strong' else 'word'}_share",
+        )
     return Plan(
         fits_per_round=int(role == "strong"),
         validates=False,
         scorings=2 * settings.site_scores,
-        statistics={PROFILE: profile, VOTE: vote} if votes else {PROFILE: profile},
+        statistics=statistics,
         models=[settings.embedder] * votes,
     )
+
+
+def _chooses(recipe: "SiteRecipe") -> dict[str, float]:
+    """Half of the budget, or less where that would leave the votes too little."""
+    others = recipe.privacy.statistics_share if recipe.privacy else 0
+    left = max(0.95 - recipe.synthesis.profile_share - others, 0)
+    return {"synthesis.word_share": min(round(0.65 * left, 2), 0.5)}
 
 
 @dataclass(frozen=True)
@@ -65,11 +79,18 @@ def vote_signal(
     recipe: "SiteRecipe", terms: "Terms", voters: list[Role], units: float
 ) -> VoteSignal:
     """`units` is the number of training units at all voting sites together."""
-    votes, variance = recipe.synthesis.neighbours, 0.0
-    for role in set(voters) if recipe.privacy else ():
-        noise = plan_budget(recipe, terms, role).releases[VOTE].noise_multiplier
-        variance += voters.count(role) * votes * noise**2
-    return VoteSignal(len(voters), units * votes / recipe.synthesis.pool, math.sqrt(variance))
+    votes = recipe.synthesis.neighbours
+    noise = math.sqrt(votes) * summed_noise(recipe, terms, voters, VOTE)
+    return VoteSignal(len(voters), units * votes / recipe.synthesis.pool, noise)
+
+
+def summed_noise(recipe: "SiteRecipe", terms: "Terms", sites: list[Role], statistic: str) -> float:
+    """The noise multiplier of a sum over these sites."""
+    variance = 0.0
+    for role in set(sites) if recipe.privacy else ():
+        noise = plan_budget(recipe, terms, role).releases[statistic].noise_multiplier
+        variance += sites.count(role) * noise**2
+    return math.sqrt(variance)
 
 
 def _forecast(
@@ -107,6 +128,7 @@ METHODS = {
         site_roles=["strong", "weak"],
         site_extras=["votes"],
         coordinator_extras=["synthetic-text"],
+        chooses=_chooses,
         forecast=_forecast,
     )
 }

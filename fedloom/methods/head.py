@@ -35,6 +35,11 @@ def head_fit(round_number: int) -> dict[str, str | float]:
     return {"optimiser": "sgd", "learning_rate": rate, "momentum": 0.9}
 
 
+def head_stage(recipe: "SiteRecipe") -> dict[str, int]:
+    """The keys of [train] that are chosen for it."""
+    return {"standardise": True, "head_rounds": UNCHECKED_ROUNDS * (1 if recipe.privacy else 2)}
+
+
 def with_head_stage(plan: Plan, recipe: "SiteRecipe") -> Plan:
     if not recipe.train.standardise:
         return plan

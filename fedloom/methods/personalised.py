@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fedloom.errors import InputError
 from fedloom.methods.base import Plan, built_in
+from fedloom.methods.patience import NOISE_MARGIN
 from fedloom.methods.shared_model import SAME_SITES, TWO_GRADIENTS
 from fedloom.recipe.values import Section
 
@@ -39,6 +40,12 @@ class FeMam(GlobalFirst, Clusters):
     """The global, the cluster and the personal levels together."""
     personal_share: float = Field(default=0.15, gt=0, lt=1)
     """The share of the rounds that is kept for the personal level."""
+    tiers: bool = False
+    """Find nested clusters once, and give each tier a level. Else, as in the paper, every level
+    finds its own in every round. Default: true."""
+    label_prior: bool = False
+    """A classifier's site adds how often it meets each label to the global level. Default: true,
+    unless the job is private."""
     min_gain: float = Field(default=0.0, ge=0, lt=1)
     """The share of a site's validation loss that a level must save to be kept."""
 
@@ -86,6 +93,24 @@ def _require_body(recipe: "SiteRecipe") -> None:
         )
 
 
+def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
+    if "tiers" in recipe.method.model_fields_set and not recipe.method.tiers:
+        return {}
+    if recipe.privacy:
+        return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
+    has_prior = "head" in recipe.task.traits.offers
+    return {"method.tiers": True, "method.plateau": 0.005, "method.label_prior": has_prior}
+
+
+def _check_femam(recipe: "SiteRecipe") -> None:
+    _require_rounds(recipe, stages=min(recipe.method.levels, 3))
+    if recipe.method.label_prior and (recipe.privacy or "head" not in recipe.task.traits.offers):
+        raise ValueError(
+            "method.label_prior is for a classifier without [privacy], since it rests on the exact "
+            "number of rows with each label."
+        )
+
+
 def _in_stages(recipe: "SiteRecipe", role: "Role", fits: int = 0, checks: int = 0) -> Plan:
     opening = recipe.method.check_every > 1  # a check before a site goes on alone
     return Plan(extra_fits=fits, extra_checks=checks + opening)
@@ -110,8 +135,9 @@ METHODS = {
         needs="levels",
         needs_validation=True,
         why_not_sampled=SAME_SITES,
-        check=lambda recipe: _require_rounds(recipe, stages=min(recipe.method.levels, 3)),
+        check=_check_femam,
         check_sites=_require_updates,
+        chooses=_for_femam,
     ),
     "fedavg-tune": _personalised(
         "personalised:fedavg_tune",

@@ -1,12 +1,16 @@
 """The methods that end with one model for all sites, and the yardsticks for them."""
 
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fedloom.methods.base import built_in
+from fedloom.methods.patience import NOISE_MARGIN
 from fedloom.recipe.values import Section
+
+if TYPE_CHECKING:
+    from fedloom.recipe import Recipe, SiteRecipe
 
 TWO_GRADIENTS = "each of its steps takes two gradients from one batch, and DP-SGD charges for one"
 SAME_SITES = (
@@ -14,11 +18,29 @@ SAME_SITES = (
     "sites each stop by themselves, and fedcam and fesem can sample"
 )
 
+_PLATEAU = 0.02
+
 
 class Ldes(Section):
-    best: Literal["global", "local"] = "global"
-    """Whether the global adapter of its best check stands in for a paused site, or its own best
-    upload."""
+    best: Literal["global", "local", "update"] = "global"
+    """What stands in for a paused site: its last `update`, or as in the paper the `global` adapter
+    of its best check, or its `local` part in that. Default: [chosen](methods.md#ldes)."""
+
+
+def _for_ldes(recipe: "Recipe") -> dict[str, str | float]:
+    method = recipe.method
+    if recipe.privacy:
+        return {"method.noise_margin": NOISE_MARGIN}
+    if "best" in method.model_fields_set:
+        return {"method.plateau": _PLATEAU} if method.best == "update" else {}
+    return {} if recipe.samples_sites else {"method.best": "update", "method.plateau": _PLATEAU}
+
+
+def _check_ldes(recipe: "SiteRecipe") -> None:
+    if recipe.method.best == "update" and recipe.privacy:
+        raise ValueError(
+            'method.best = "update" cannot be private: repeating an update would pile up its noise.'
+        )
 
 
 class FedSam(Section):
@@ -50,7 +72,14 @@ _robust = partial(_from_flower, fits_head=False)  # one site could move a plain 
 METHODS = {
     "fedavg": built_in("shared_model:fedavg", "shared_model:FEDAVG"),
     "fedprox": built_in("shared_model:fedavg", "shared_model:FEDPROX"),
-    "ldes": _to_best("shared_model:ldes", "ldes:ACTIONS", settings=Ldes, weighting="equal"),
+    "ldes": _to_best(
+        "shared_model:ldes",
+        "ldes:ACTIONS",
+        settings=Ldes,
+        weighting="equal",
+        chooses=_for_ldes,
+        check=_check_ldes,
+    ),
     "early-stop": _to_best(
         "shared_model:early_stop", "shared_model:FEDAVG", why_not_sampled=SAME_SITES
     ),

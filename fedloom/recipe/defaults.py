@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fedloom.methods.head import PRIVATE_HEAD_FIT, UNCHECKED_ROUNDS, head_fit
+from fedloom.methods.head import PRIVATE_HEAD_FIT, UNCHECKED_ROUNDS, head_fit, head_stage
 from fedloom.recipe import Recipe
 from fedloom.recipe.toml_file import validated
 
@@ -28,8 +28,14 @@ _BY_THEMSELVES = {
     "task.tune",
     "task.pooling",
     "method.rounds",
+    "method.best",
+    "method.label_prior",
+    "method.noise_margin",
+    "method.plateau",
+    "method.tiers",
     "train.standardise",
     "train.head_rounds",
+    "synthesis.word_share",
 }
 
 
@@ -43,10 +49,11 @@ class ModelFacts:
 
 
 def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
-    if recipe.task.is_own or recipe.is_record:
+    if recipe.is_record:
         return recipe
     free = left_out(recipe)
-    suited = _suited(recipe, model, free)
+    suited = {} if recipe.task.is_own else _suited(recipe, model, free)
+    suited |= recipe.method.traits.chooses(recipe)
     if recipe.train.head_rounds:
         suited["train.standardise"] = True
     return _with_values(recipe, {key: value for key, value in suited.items() if key in free})
@@ -73,6 +80,8 @@ def as_settings(choices: Choices) -> str:
 
 def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     task = recipe.task
+    if "prompts" in task.traits.offers:
+        return _prompts(recipe)
     if "head" not in task.traits.offers:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
@@ -121,12 +130,19 @@ def _head_stage(recipe: Recipe) -> Choices:
     is_declined = "standardise" in recipe.train.model_fields_set and not recipe.train.standardise
     if is_declined or not recipe.method.traits.fits_head:
         return {}
-    return {"standardise": True, "head_rounds": UNCHECKED_ROUNDS * (1 if recipe.privacy else 2)}
+    return head_stage(recipe)
 
 
 def _untrained_classifier(recipe: Recipe) -> Choices:
     fit = {"learning_rate": 3e-3} if recipe.privacy else _FROM_SCRATCH
     return _choices(_MOST_ROUNDS, {**fit, **_passes(recipe)})
+
+
+def _prompts(recipe: Recipe) -> Choices:
+    """A step costs the text tower's pass whatever its batch, so there are few and large ones."""
+    if recipe.privacy:
+        return _choices(1, _passes(recipe, if_private=5.0))
+    return _choices(3, {"learning_rate": 0.02, "steps": 4, "batch_size": 128})
 
 
 def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
@@ -154,7 +170,7 @@ def _choices(rounds: int, train: Choices) -> Choices:
 
 
 def _stated(recipe: Recipe) -> Iterator[str]:
-    for table in ("task", "method", "train"):
+    for table in ("task", "method", "train", "synthesis", "prompt"):
         yield from (f"{table}.{key}" for key in getattr(recipe, table).model_fields_set)
 
 

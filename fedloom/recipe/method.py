@@ -43,6 +43,12 @@ class _SharedKeys(OpenSection):
     """Checks without a new best before pausing or stopping."""
     min_delta: NonNegativeFloat = 0.0
     """A new best must be lower by more than this."""
+    plateau: float = Field(default=0.0, ge=0, lt=1)
+    """A gain of less than this share of the loss counts as none. Default: 0.02 for
+    [`ldes`](methods.md#ldes), 0.005 for `femam`, else 0."""
+    noise_margin: NonNegativeFloat = 0.0
+    """A site's noisy check counts against patience only if it is worse than the best by this many
+    deviations of the noise. Default: 5 for a private `ldes` or `femam`, else 0."""
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term, in the methods that have one."""
     options: dict[str, bool | int | float | str] = {}
@@ -190,7 +196,10 @@ class SynthesisSettings(Section):
     profile_share: float = Field(default=0.03, ge=0.001, le=0.5)
     """[The budget's share](synthetic-text.md#privacy) for the counts."""
     vote_share: float = Field(default=0.25, ge=0.001, le=0.9)
-    """The budget's share for the votes of a strong site."""
+    """The budget's share for a strong site's votes and words, if it votes."""
+    word_share: float = Field(default=0.0, ge=0, le=0.8)
+    """A weak site's share of the budget for [counting words](synthetic-text.md#steering-by-words),
+    by which the generator is steered. With 0, as in the paper, none are counted. Default: 0.5."""
     temperature: PositiveFloat = 1.0
     """Divides the logits from which candidates are sampled."""
     top_k: PositiveInt = 50

@@ -34,7 +34,6 @@ class TaskKind:
     keys: tuple[str, ...] = ()  # shared keys that are an error with a task which does not list them
     networks: tuple[str, ...] = ()  # values of task.model that it builds from code, without files
     uses_lora: bool = False  # on a pretrained model
-    why_not_private: str | None = None
 
 
 _causal = partial(TaskKind, keys=("lora.site_ranks",), uses_lora=True)
@@ -64,7 +63,6 @@ TASKS = {
         "tasks.vision_language.task:VisionLanguageTask",
         offers=("weights", "prompts"),
         keys=("task.site_models",),
-        why_not_private="each row's own gradient would take a pass through the text tower",
     ),
 }
 
@@ -121,6 +119,7 @@ def check_task(recipe: "SiteRecipe") -> None:
     if recipe.data.shots and not traits.labelled:
         raise ValueError("data.shots counts rows by label, and this task has no labels.")
     fits_a_head = "head" in traits.offers and task.is_pretrained
+    fits_a_head |= recipe.method.traits.needs == "prompts"
     if (recipe.train.standardise or recipe.train.head_rounds) and not fits_a_head:
         raise ValueError(
             "train.standardise and train.head_rounds are for a classifier on a pretrained model."
@@ -133,5 +132,3 @@ def check_task(recipe: "SiteRecipe") -> None:
     is_settled = "standardise" in recipe.train.model_fields_set or recipe.is_record
     if recipe.train.head_rounds and is_settled and not recipe.train.standardise:
         raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
-    if recipe.privacy and traits.why_not_private:
-        raise ValueError(f'task.kind = "{task.kind}" cannot be private: {traits.why_not_private}.')

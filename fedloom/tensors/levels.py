@@ -43,6 +43,15 @@ def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
     return {name: torch.zeros_like(t) if name in last_layer else t for name, t in model.items()}
 
 
+def with_prior(
+    model: Tensors, last_layer: Collection[str], counts: torch.Tensor, sign: int = 1
+) -> Tensors:
+    """With the logarithm of each label's count, plus one, added to the last layer's bias."""
+    logs = counts.float().log1p()
+    biases = [name for name in last_layer if model[name].shape == counts.shape]
+    return model | {name: model[name] + sign * (logs - logs.mean()) for name in biases}
+
+
 def is_gain(before: float | None, after: float | None, min_gain: float) -> bool:
     """Whether a level earns its place. With no loss to judge by, it does."""
     return before is None or after is None or after < before * (1 - min_gain)

@@ -40,6 +40,16 @@ def summed(adapters: Sequence[Tensors]) -> Tensors:
     return {name: torch.cat([a[name] for a in adapters], dim=int(is_b(name))) for name in names}
 
 
+def moved_alike(adapter: Tensors, before: Tensors, after: Tensors) -> Tensors:
+    """`adapter`, changed as `before` was. A stays, so B·A gets all of the change that A spans."""
+    moved = {n: t + after[n] - before[n] for n, t in adapter.items() if not (is_a(n) or is_b(n))}
+    for b, a in factor_names(adapter):
+        back = torch.linalg.pinv(adapter[a])
+        change = after[b] @ (after[a] @ back) - before[b] @ (before[a] @ back)
+        moved[b] = adapter[b] + change
+    return adapter | moved
+
+
 def at_rank(adapter: TensorView, rank: int) -> Tensors:
     return {name: tensor_at_rank(name, tensor, rank) for name, tensor in adapter.items()}
 

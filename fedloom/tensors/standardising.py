@@ -66,6 +66,13 @@ def without_standardisation(weights: Tensors) -> Tensors:
     return {n: t for n, t in weights.items() if n not in (FEATURE_MEAN, FEATURE_SPREAD)}
 
 
+def unfolded(layer: Tensors, standardisation: Tensors) -> Tensors:
+    """A linear `layer` that gives the same outputs from standardised features."""
+    weight, mean = layer["weight"], standardisation[FEATURE_MEAN]
+    bias = {"bias": layer["bias"] + weight @ mean} if "bias" in layer else {}
+    return bias | {"weight": weight * standardisation[FEATURE_SPREAD]} | standardisation
+
+
 def folded(weights: Tensors, last_layer: Sequence[str]) -> Tensors:
     """The same network, with a last layer that reads the features as they are."""
     if FEATURE_MEAN not in weights:

@@ -59,6 +59,8 @@ def adopt(
     site = LateSite(task, recipe, rows["validation"])
     say(f"Judging by {len(rows['validation']):,} validation rows.")
     for level, models in load_shared_levels(output.levels).items():
+        if level == 1 and recipe.method.label_prior:
+            models = [site.with_own_prior(model, rows["train"]) for model in models]
         choice = site.offer(models)
         cluster = f", cluster {choice.number}" if level > 1 else ""
         say(f"Level {level}{cluster}: {_outcome(choice)}")

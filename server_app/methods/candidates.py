@@ -11,6 +11,7 @@ from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Snapshot, Tensors
 from server_app.job import Job
 from tasks.data.words import words_of
+from tasks.synthesis.steering import Steering
 from tasks.synthesis.task import TextGenerationTask
 from tasks.synthesis.word_classifier import CodedText
 
@@ -53,7 +54,7 @@ class Pool:
 
 
 def generate_pool(
-    job: Job, adapter: Tensors, quotas: Sequence[int]
+    job: Job, adapter: Tensors, quotas: Sequence[int], steering: Steering | None
 ) -> tuple[list[CodedText], dict[str, int]]:
     """The candidates in the order of their codes, and how many were filtered out for what."""
     task, pool, numbers = job.task, Pool(quotas), count()
@@ -62,7 +63,11 @@ def generate_pool(
     def write(codes: list[int], number: int) -> Snapshot:
         task.load(adapter, training=False)
         seed = derive_seed(job.recipe.seed, "write", number)
-        return Snapshot({"texts": task.write(codes, job.recipe.synthesis, seed)})
+        if not steering:
+            return Snapshot({"texts": task.write(codes, job.recipe.synthesis, seed)})
+        adjust, seen = steering.for_batch(codes)
+        texts = task.write(codes, job.recipe.synthesis, seed, adjust)
+        return Snapshot({"texts": texts}, {"words": {"seen": seen}})
 
     while draws := pool.next_draws():
         batches = math.ceil(len(draws) / task.batch_size)
@@ -70,6 +75,10 @@ def generate_pool(
             codes, number = draws[turn::batches], next(numbers)
             title = f"Writing candidates: {len(pool.texts):,} of {sum(quotas):,}"
             saved = job.compute(f"generate/{number}", title, partial(write, codes, number))
+            if steering:
+                steering.learn(codes, saved.values["texts"], saved.tensors["words"]["seen"])
+                if number == 0:  # it only shows what the generator writes by itself
+                    continue
             for text, code in zip(saved.values["texts"], codes, strict=True):
                 pool.offer(text, code)
 

@@ -3,6 +3,8 @@
 Strong sites tune a generator with DP-SGD. It writes a pool of candidates, in the proportions that
 all sites' noisy counts give. Weak sites vote once for the candidates nearest their own rows, and
 the result is drawn from the pool by those votes.
+
+Departure: voting sites also count their words by code, and the generator is steered to use them.
 """
 
 from collections.abc import Mapping
@@ -14,7 +16,7 @@ import torch
 
 from fedloom.errors import JobError, first_line
 from fedloom.messages import Reply
-from fedloom.methods.dp_vote import vote_signal
+from fedloom.methods.dp_vote import WORDS, summed_noise, vote_signal
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Role
 from fedloom.recipe.seeds import derive_seed
@@ -30,6 +32,8 @@ from tasks.base import Row
 from tasks.data.labels import Labels
 from tasks.synthesis.embedder import Embedder
 from tasks.synthesis.evaluation import Judge, Texts
+from tasks.synthesis.steering import Steering
+from tasks.synthesis.vocabulary import Vocabulary
 from tasks.synthesis.word_classifier import learn
 
 _ROWS_SAMPLED = 500
@@ -52,7 +56,8 @@ def run(job: Job, start: Tensors) -> Result:
         job.warn(signal.warning)
 
     rounds, generator = _tune(job, start, strong, all_heard=len(roles) == len(job.sites))
-    pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool))
+    steering = _steering(job, voters, profiles) if voters and settings.word_share else None
+    pool, filtered = generate_pool(job, generator, voting.quotas(counts, settings.pool), steering)
     codes = torch.tensor([one.code for one in pool])
     votes = _vote(job, list(voters), embedder, pool, rounds)
     held = codes.bincount(minlength=len(labels))
@@ -72,6 +77,7 @@ def run(job: Job, start: Tensors) -> Result:
         "rows": len(synthetic),
         "pool": len(pool),
         "filtered": filtered,
+        "steered_words": steering.words if steering else None,
         "votes": asdict(signal),
         "evaluation": _evaluate(job, real_rows, synthetic, pool) if real_rows else None,
     }
@@ -107,6 +113,29 @@ def _tune(job: Job, start: Tensors, strong: list[str], all_heard: bool) -> tuple
     job.expect(per_round(job.recipe, len(strong)) * job.recipe.method.rounds)
     strategy = stages.fedavg(job, start)
     return job.run_rounds("train", strategy, strong), strategy.model
+
+
+def _steering(
+    job: Job, voters: Mapping[str, Role], profiles: Mapping[str, Reply]
+) -> Steering | None:
+    codes = len(job.recipe.task.labels)
+    vocabulary = Vocabulary(job.task.pretrained.tokenizer, codes)
+    if not (size := codes * len(vocabulary.numbers)):
+        job.warn("No token of task.model is a whole word, so the generator is not steered.")
+        return None
+    order = Order("words", {"words": vocabulary.numbers}, {}, {WORDS: ((size,), torch.float32)})
+    job.expect(2 * len(voters))
+    replies = job.ask(WORDS, "Counting the words", dict.fromkeys(voters, order))
+    heard = [site for site, reply in replies.items() if reply.tensors]
+    steering = Steering(
+        vocabulary,
+        sum((replies[site].tensors[WORDS] for site in heard), torch.zeros(size)).view(codes, -1),
+        summed_noise(job.recipe, Terms(), [voters[site] for site in heard], WORDS),
+        _summed({site: profiles[site] for site in heard}, "counts", codes),
+    )
+    if not steering.words:
+        job.warn("No word is counted often enough to steer the generator. Bring more rows a code.")
+    return steering if steering.words else None
 
 
 def _vote(

@@ -5,51 +5,63 @@ for each cluster. A site's predictor is the sum of the levels that it kept. A le
 sites' mean validation loss stops falling, or when the rounds for such levels are used up.
 
 Departures: levels are summed and not averaged, so a new one changes no prediction; a level that
-has converged goes back to its best check; cluster levels end once no site keeps one.
+has converged goes back to its best check; cluster levels end once no site keeps one. With
+`method.tiers`, the clusters are found once, and the levels go from coarse ones to fine ones.
 """
+
+import math
+from collections.abc import Callable
 
 from fedloom.messages import Reply
 from fedloom.methods.patience import Patience
 from fedloom.methods.personalised import OWN, global_rounds
 from fedloom.tensors import Tensors
+from fedloom.tensors.levels import blank_level
 from server_app.job import Job
 from server_app.methods import Result, stages
 from strategies.alone import Alone
-from strategies.base import Order
+from strategies.base import Order, RoundStrategy
 from strategies.clustered import Clustered, Grouping
 from strategies.early_stop import EarlyStop
+from strategies.tiers import FirstLevel, InClusters
 from tasks.models.shared_levels import save_shared_levels
 
 
 def run(job: Job, start: Tensors) -> Result:
     method = job.recipe.method
     first_rounds = global_rounds(method, stages=min(method.levels, 3))
-    # Cluster levels must leave these to the personal one.
+    # Shared levels must leave these to the personal one.
     wanted = round(method.personal_share * method.rounds)
-    own_rounds = max(1, min(wanted, method.rounds - first_rounds - 1))
+    own_rounds = max(1, min(wanted, method.rounds - first_rounds - 1)) * (method.levels > 1)
     stages.score_before(job, start)
 
-    as_one = Grouping((), by_direction=False, clusters=1, seed=0)
-    first = stages.variant(Clustered, job, start, grouping=as_one)
-    rounds = _grow(job, 1, first, job.sites, first_rounds)
-    sites = _offer_first_level(job, 1, first.models[0], holders=[])
-    shared = {1: first.models}
+    def left() -> int:
+        return method.rounds - own_rounds - job.rounds_used
 
-    for level in range(2, method.levels):
-        if (left := method.rounds - own_rounds - job.rounds_used) < 1:
+    first, tiers, rounds = _first_level(job, start, first_rounds, left)
+    sites = _offer_first_level(job, 1, first, holders=[])
+    shared = {1: [first]}
+
+    for level in range(2, 2 + len(tiers) if method.tiers else method.levels):
+        if left() < 1:
             break
-        strategy = stages.cluster_level(job, first.models[0])
-        rounds = _grow(job, level, strategy, sites, left)
+        strategy: Clustered | InClusters
+        if method.tiers:
+            strategy = _tier_level(job, first, tiers[level - 2])
+            at_most = math.ceil(left() / (len(tiers) + 2 - level))
+        else:
+            strategy, at_most = stages.cluster_level(job, first), left()
+        rounds = _grow(job, level, _watched(job, strategy), sites, at_most)
         orders = {
             site: _judging(level, "cluster", strategy.model_for(site), strategy.cluster_of(site))
             for site in sites
         }
         reports = [reply.report for reply in _prune(job, level, orders, rounds).values()]
-        gained = any(one.kept and one.validation_loss is not None for one in reports)
-        sites = _offer_first_level(job, level, first.models[0], sites)
-        if not gained:
+        sites = _offer_first_level(job, level, first, sites)
+        if any(one.kept and one.validation_loss is not None for one in reports):
+            shared[level] = strategy.models
+        elif not method.tiers:
             break
-        shared[level] = strategy.models
 
     if (level := method.levels) > 1:
         own = Alone({}, method.check_every, {}, prefix=OWN)
@@ -58,20 +70,50 @@ def run(job: Job, start: Tensors) -> Result:
             f"{OWN}judge", options=own.options, facts={"level": level, "kind": "personal"}
         )
         _prune(job, level, dict.fromkeys(sites, order), rounds)
-        sites = _offer_first_level(job, level, first.models[0], sites)
+        sites = _offer_first_level(job, level, first, sites)
 
     scored = stages.score_after(job, rounds, dict.fromkeys(sites, Order("keep")))
     save_shared_levels(shared, job.output.levels)
     return Result(rounds, job.rounds_used < method.rounds, kept_at_sites=list(scored))
 
 
-def _grow(job: Job, level: int, strategy: Clustered, sites: list[str], at_most: int) -> int:
-    watched = EarlyStop(strategy, Patience.of(job.recipe))
-    rounds = job.run_rounds(
-        f"level-{level}", watched, sites, at_most=at_most, name=f"level {level}"
-    )
-    if watched.finished:
-        watched.rewind()
+def _first_level(
+    job: Job, start: Tensors, at_most: int, left: Callable[[], int]
+) -> tuple[Tensors, list[dict[str, int]], int]:
+    """Its model, the tiers of clusters if they are found here, and its last round."""
+    method = job.recipe.method
+    if not method.tiers:
+        as_one = Grouping((), by_direction=False, clusters=1, seed=0)
+        one = stages.variant(Clustered, job, start, grouping=as_one)
+        rounds = _grow(job, 1, _watched(job, one), job.sites, at_most)
+        return one.models[0], [], rounds
+    first = stages.variant(FirstLevel, job, start, names=job.task.last_layer(start))
+    watched = _watched(job, first)
+    rounds = _grow(job, 1, watched, job.sites, at_most)
+    tiers = first.tiers(max(method.levels - 2, 0), method.clusters)
+    if not tiers and not watched.finished and left() > 0:  # like sites gain most together
+        rounds = _grow(job, 1, watched, job.sites, left(), "/more")
+    return first.model, tiers, rounds
+
+
+def _tier_level(job: Job, first: Tensors, members: dict[str, int]) -> InClusters:
+    blank = blank_level(first, job.task.last_layer(first))
+    return InClusters(members, [stages.fedavg(job, blank) for _ in set(members.values())])
+
+
+def _watched(job: Job, strategy: RoundStrategy) -> RoundStrategy:
+    if job.recipe.privacy and job.recipe.method.tiers:  # a noisy check would end it by chance
+        return strategy
+    return EarlyStop(strategy, Patience.of(job.recipe))
+
+
+def _grow(
+    job: Job, level: int, strategy: RoundStrategy, sites: list[str], at_most: int, part: str = ""
+) -> int:
+    stage, name = f"level-{level}{part}", f"level {level}"
+    rounds = job.run_rounds(stage, strategy, sites, at_most=at_most, name=name)
+    if isinstance(strategy, EarlyStop) and strategy.finished:
+        strategy.rewind()
     return rounds
 
 

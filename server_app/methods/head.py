@@ -20,14 +20,14 @@ from strategies.early_stop import EarlyStop
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
-from tasks.classification.head import blank_head, with_head
+from tasks.classification.head import standardised, with_head, zero_head
 
 _TITLE = "Fitting the head"
 
 
 class _HeadRounds(LoraFedAvg):
-    def __init__(self, blank: Tensors, checks: bool) -> None:
-        super().__init__(Merger(weighting="size"), blank)
+    def __init__(self, start: Tensors, checks: bool) -> None:
+        super().__init__(Merger(weighting="size"), start)
         self.checks = checks
 
     def plan(self, round_number: int, sites: Sequence[str]) -> dict[str, Order]:
@@ -50,7 +50,7 @@ class _UntilBest(EarlyStop):
 
 def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     recipe, method = job.recipe, job.recipe.method.traits
-    if not recipe.train.standardise:
+    if not recipe.train.standardise or "head" not in recipe.task.traits.offers:
         return start
     stages.score_before(job, start)  # the method's own request for that then finds it done
     if method.role in ("alone", "pooled"):
@@ -60,17 +60,22 @@ def with_fitted_head(job: Job, start: Tensors) -> Tensors:
         return start
 
     head = cast(Classifier, job.task).head_alone(derive_seed(recipe.seed, "start"))
-    width = head.initial_weights(0)["weight"].shape[1]
+    return with_head(start, job.task.last_layer(start), fitted_head(job, head, zero_head(head)))
+
+
+def fitted_head(job: Job, head: Classifier, start: Tensors) -> Tensors:
+    """`start` is a linear layer on the features as they are. The result is standardised."""
+    recipe, width = job.recipe, start["weight"].shape[1]
     size = width + 2 if recipe.privacy else 2 * width + 1
     order = Order("head-features", expected={FEATURES: ((size,), torch.float32)})
     replies = job.ask(FEATURES, "Reading the rows", dict.fromkeys(job.sites, order))
     if not (sums := [one.tensors[FEATURES].double() for one in replies.values() if one.tensors]):
         raise JobError("No site has enough rows to train, so there is no result.")
-    blank = blank_head(head, recipe, torch.stack(sums).sum(dim=0), len(sums))
-    rounds = _HeadRounds(blank, checks=not recipe.privacy)
+    start = standardised(head, recipe, start, torch.stack(sums).sum(dim=0), len(sums))
+    rounds = _HeadRounds(start, checks=not recipe.privacy)
     if recipe.privacy:  # noise keeps the head cautious, and would drown its checks
         job.run_opening(HEAD, _TITLE, rounds, recipe.train.head_rounds)
-        return with_head(start, job.task.last_layer(start), rounds.model)
+        return rounds.model
     watched = _UntilBest(rounds, Patience(HEAD_PATIENCE))
     job.run_opening(HEAD, _TITLE, watched, recipe.train.head_rounds)
-    return with_head(start, job.task.last_layer(start), watched.head)
+    return watched.head

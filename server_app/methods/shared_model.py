@@ -29,8 +29,13 @@ def scaffold(job: Job, start: Tensors) -> Result:
 
 
 def ldes(job: Job, start: Tensors) -> Result:
-    """Rounds until every site has paused, then the mean of the sites' best adapters."""
-    return _train_to_best(job, stages.variant(Ldes, job, start, best=job.recipe.method.best))
+    """The paper's ends when every site has paused. Repeated updates go on while the mean falls."""
+    method = job.recipe.method
+    if method.best != "update":
+        return _train_to_best(job, stages.variant(Ldes, job, start, best=method.best))
+    # One check more, in which the sites that have just resumed can mend what repeating did.
+    patience = Patience(method.patience + 1, method.min_delta)
+    return _train_to_best(job, EarlyStop(stages.fedavg(job, start), patience))
 
 
 def early_stop(job: Job, start: Tensors) -> Result:

@@ -93,6 +93,11 @@ class Classifier(Task):
             self._heads[seed] = Head(self.recipe, self.placement, self, seed)
         return self._heads[seed]
 
+    def head_input(self, example: Prepared) -> torch.Tensor:
+        """Of a task that `head_alone` has given."""
+        found: torch.Tensor = example.input
+        return found
+
     def features(self, examples: Sequence[Prepared]) -> torch.Tensor:
         """What the last layer reads, under the loaded weights."""
         return self._running.features(examples)

@@ -12,7 +12,7 @@ from fedloom.privacy.budget import plan_statistics
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.tensors import Tensors
-from fedloom.tensors.standardising import from_bounded, from_exact
+from fedloom.tensors.standardising import from_bounded, from_exact, unfolded
 from tasks.base import Columns, Placement, Row
 from tasks.classification.classifier import Classifier
 from tasks.models.examples import Prepared, in_blocks
@@ -72,15 +72,21 @@ def with_head(weights: Tensors, last_layer: Sequence[str], head: Tensors) -> Ten
 
 def usual_length(head: Classifier) -> float:
     """Of a row's features, by made-up rows."""
-    features = torch.stack([example.input for example in head.dummy_examples()])
+    features = torch.stack([head.head_input(example) for example in head.dummy_examples()])
     return float(features.norm(dim=1).mean().clamp(min=1e-12))
 
 
-def blank_head(head: Classifier, recipe: SiteRecipe, moments: torch.Tensor, sites: int) -> Tensors:
-    """One at zero, standardised by the sum of that many sites' `moments`."""
-    blank = {name: torch.zeros_like(tensor) for name, tensor in head.initial_weights(0).items()}
+def zero_head(head: Classifier) -> Tensors:
+    return {name: torch.zeros_like(tensor) for name, tensor in head.initial_weights(0).items()}
+
+
+def standardised(
+    head: Classifier, recipe: SiteRecipe, weights: Tensors, moments: torch.Tensor, sites: int
+) -> Tensors:
+    """The same layer, on features that the sum of that many sites' `moments` standardises."""
     if recipe.privacy is None:
-        return blank | from_exact(moments, centred="bias" in blank)
+        return unfolded(weights, from_exact(moments, centred="bias" in weights))
     noise = plan_statistics(recipe, Terms())[FEATURES].noise_multiplier
     deviation = noise * recipe.plan().statistics[FEATURES].bound * math.sqrt(sites)
-    return blank | from_bounded(moments, usual_length(head), deviation, centred="bias" in blank)
+    found = from_bounded(moments, usual_length(head), deviation, centred="bias" in weights)
+    return unfolded(weights, found)

@@ -54,6 +54,10 @@ def in_blocks(examples: list[Prepared]) -> list[Prepared]:
     return examples
 
 
+def label_counts(examples: Sequence[Any], labels: int) -> torch.Tensor:
+    return torch.tensor([one.label for one in examples], dtype=torch.long).bincount(None, labels)
+
+
 def in_passes(
     examples: Sequence[Prepared], run: Callable[[Sequence[Prepared]], torch.Tensor]
 ) -> torch.Tensor:

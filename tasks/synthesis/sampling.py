@@ -14,6 +14,9 @@ from fedloom.recipe import SynthesisSettings
 
 _PADDING = -1
 
+# From logits, the numbers of their texts and those texts' last new tokens, to the logits to use.
+Adjust = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
 
 @torch.no_grad()
 def sample(
@@ -23,6 +26,7 @@ def sample(
     max_tokens: int,
     settings: SynthesisSettings,
     seed: int,
+    adjust: Adjust | None = None,
 ) -> list[list[int] | None]:
     """For each prompt its new tokens, the ending one included.
 
@@ -37,7 +41,10 @@ def sample(
     writing, sources = torch.arange(len(prompts)), torch.tensor([places[one] for one in prompts])
     finished: list[list[int] | None] = [None] * len(prompts)
     while True:
-        tokens = draw(output.logits[:, -1][sources], settings, generator)
+        logits = output.logits[:, -1][sources]
+        if adjust:
+            logits = adjust(logits, writing, texts[:, -1] if texts.shape[1] > width else None)
+        tokens = draw(logits, settings, generator)
         texts = torch.cat([texts[sources], tokens[:, None]], dim=1)
         ended = torch.tensor([ends(token) for token in tokens.tolist()])
         for row, text in zip(writing[ended].tolist(), texts[ended].tolist(), strict=True):

@@ -18,7 +18,7 @@ from tasks.causal.task import CausalTask
 from tasks.data.labels import Labels
 from tasks.models.pretrained import Pretrained
 from tasks.synthesis.embedder import Embedder
-from tasks.synthesis.sampling import sample
+from tasks.synthesis.sampling import Adjust, sample
 
 _MIN_TEXT_TOKENS = 4
 _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।")
@@ -69,7 +69,11 @@ class TextGenerationTask(CausalTask):
         return max(1, min(_BATCH_ROWS, _BATCH_TOKENS // self._max_tokens))
 
     def write(
-        self, codes: Sequence[int], settings: SynthesisSettings, seed: int
+        self,
+        codes: Sequence[int],
+        settings: SynthesisSettings,
+        seed: int,
+        adjust: Adjust | None = None,
     ) -> list[str | None]:
         """A text for each code from the loaded adapter, or None where it was cut off."""
         tokenizer = self.pretrained.tokenizer
@@ -80,7 +84,7 @@ class TextGenerationTask(CausalTask):
             return is_break or token == tokenizer.eos_token_id
 
         prompts = [tuple(self._prompts[code]) for code in codes]
-        written = sample(self._model.peft, prompts, ends, self._max_tokens, settings, seed)
+        written = sample(self._model.peft, prompts, ends, self._max_tokens, settings, seed, adjust)
         return [None if tokens is None else self._text(tokens) for tokens in written]
 
     def _codes(self, rows: Sequence[Row]) -> list[int]:

@@ -2,6 +2,7 @@
 
 The weights are up to two prompts. The local one predicts if it is there, else the global one, and
 with neither, the plain words. With a `MIX`, that share of the logits is the global prompt's.
+Or they are a head: a vector for each label, which started as the text tower's and was then fitted.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,6 +21,7 @@ from tasks.classification.classifier import Classifier
 from tasks.data.images import made_up_image
 from tasks.models.examples import Prepared
 from tasks.models.feature_cache import FeatureCache
+from tasks.models.network import Model
 from tasks.models.pretrained import Pretrained
 from tasks.vision_language.towers import Towers
 
@@ -39,11 +41,31 @@ class VisionLanguageTask(Classifier):
     def __init__(self, recipe: SiteRecipe, placement: Placement | None = None) -> None:
         super().__init__(recipe, placement)
         self._weights: Tensors = {}
+        self._is_head = False
         self._remembered: Tensors = {}  # the labels' features, by the digest of their prompt
 
     def build(self, classes: int) -> torch.nn.Module:
-        model: torch.nn.Module = self._towers.model
-        return model
+        return torch.nn.Linear(len(self.head_input(self.dummy_examples()[0])), classes)
+
+    def parameter_count(self) -> int:
+        return self._towers.parameter_count()
+
+    def head_alone(self, seed: int) -> Classifier:
+        return self
+
+    def head_input(self, example: Prepared) -> torch.Tensor:
+        return self._image_features([example.input])[0]
+
+    def outputs(self, model: Model, inputs: list[Pictured]) -> torch.Tensor:
+        found: torch.Tensor = model(self._image_features(inputs).to(self.placement.device))
+        return found
+
+    @torch.no_grad()
+    def as_head(self, prompts: Tensors) -> Tensors:
+        """That predicts as these prompts do."""
+        self.load(prompts, training=False)
+        weight = (self._towers.scale * self._texts()).cpu()
+        return {"bias": torch.zeros(len(weight)), "weight": weight}
 
     def prepare(self, row: Row) -> Pictured:
         return Pictured(row["image"])
@@ -64,6 +86,8 @@ class VisionLanguageTask(Classifier):
             self._require_usable(theirs)
 
     def initial_weights(self, seed: int) -> Tensors:
+        if self.recipe.privacy:  # it trains no prompt
+            return self.as_head({})
         return {GLOBAL: self.new_prompt(self.recipe.prompt.length, seed)}
 
     def new_prompt(self, length: int, seed: int) -> torch.Tensor:
@@ -75,9 +99,12 @@ class VisionLanguageTask(Classifier):
         return torch.cat([drawn, self._towers.words(settings.words)])[-length:].clone()
 
     def last_layer(self, weights: Tensors) -> list[str]:
-        return []
+        return ["bias", "weight"] if "weight" in weights else []
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
+        self._is_head = "weight" in weights
+        if self._is_head:
+            return super().load(weights, training)
         self._weights = {n: t.to(self.placement.device, copy=True) for n, t in weights.items()}
         return self._weights
 
@@ -87,21 +114,27 @@ class VisionLanguageTask(Classifier):
 
     def losses_with(self, texts: torch.Tensor, examples: Sequence[Prepared]) -> torch.Tensor:
         """`texts` are the labels' features."""
-        logits = self._towers.logits(self._image_features(examples), texts)
+        logits = self._logits(examples, texts)
         return self.loss(logits, targets_of(examples).to(logits.device))
 
     def losses(self, examples: Sequence[Prepared]) -> torch.Tensor:
+        if self._is_head:
+            return super().losses(examples)
         return self.losses_with(self._texts(), examples)
 
     @torch.no_grad()
     def fixed_outputs(self, examples: Sequence[Prepared]) -> torch.Tensor:
-        return self._towers.logits(self._image_features(examples), self._texts()).cpu()
+        if self._is_head:
+            return super().fixed_outputs(examples)
+        return self._logits(examples, self._texts()).cpu()
 
     def before_training(self, weights: Tensors) -> Tensors:
         return {}  # the plain words
 
     def merged(self, weights: Tensors) -> tuple[Any, Any]:
-        raise cannot_merge("it is a soft prompt, and the model's weights have not changed")
+        raise cannot_merge(
+            "it is a prompt or its labels' vectors, and the model's weights have not changed"
+        )
 
     def _language(self, row: Row) -> None:
         return None  # its scores are not divided by language
@@ -125,9 +158,13 @@ class VisionLanguageTask(Classifier):
             self._remembered[digest] = self.label_features([prompt])[0]
         return self._remembered[digest]
 
-    def _image_features(self, examples: Sequence[Prepared]) -> torch.Tensor:
+    def _logits(self, examples: Sequence[Prepared], texts: torch.Tensor) -> torch.Tensor:
+        images = self._image_features([example.input for example in examples])
+        return self._towers.scale * images.to(texts.device) @ texts.T
+
+    def _image_features(self, inputs: Sequence[Pictured]) -> torch.Tensor:
         found = []
-        for one in (example.input for example in examples):
+        for one in inputs:
             if one.features is None:
                 one.features = self._cache.features(one.image, self._towers.image_features)
             found.append(one.features)
@@ -160,13 +197,14 @@ class VisionLanguageTask(Classifier):
 
     @cached_property
     def _towers(self) -> Towers:
-        return Towers(self.pretrained, self.placement.device)
+        return Towers(self.pretrained, self.placement)
 
     @cached_property
     def _cache(self) -> FeatureCache:
         maker = self.pretrained.fingerprint() + self.pretrained.image_processor.to_json_string()
         settings = self.settings.model_dump_json() if self.settings.model_dump() else ""
-        return FeatureCache(self.placement.feature_cache, maker + settings)
+        coarse = "bfloat16" * (self._towers.dtype == torch.bfloat16)
+        return FeatureCache(self.placement.feature_cache, maker + settings + coarse)
 
 
 def readable(label: str) -> str:

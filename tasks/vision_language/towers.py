@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel
 
+from tasks.base import Placement
 from tasks.data.images import open_image
 from tasks.models.pretrained import Pretrained, quietly
 
@@ -18,9 +19,12 @@ _TEXTS_PER_PASS = 32
 
 
 class Towers:
-    def __init__(self, files: Pretrained, device: str = "cpu") -> None:
+    def __init__(self, files: Pretrained, placement: Placement | None = None) -> None:
         self.files = files
-        self._device = device
+        placement = placement or Placement()
+        self._device = placement.device
+        # Most fit any device in float32, and all sites' features should agree.
+        self.dtype = torch.bfloat16 if placement.precision == "bfloat16" else torch.float32
         with quietly():  # SigLIP inherits CLIP's token numbers, which it neither has nor uses
             family = files.config.model_type
         if family not in _FAMILIES:
@@ -32,7 +36,7 @@ class Towers:
     @cached_property
     def model(self) -> Any:
         with quietly():
-            model = self.files.whole(AutoModel, dtype=torch.float32)
+            model = self.files.whole(AutoModel, dtype=self.dtype)
         if not self._is_clip:
             # Only the last position is read, so the last feed-forward block skips all others.
             last_norm = model.text_model.encoder.layers[-1].layer_norm2
@@ -66,7 +70,7 @@ class Towers:
     def words(self, text: str) -> torch.Tensor:
         """The soft prompt that stands for these words."""
         tokens = self.tokens(text)[self._opening : -1]
-        embeddings: torch.Tensor = self._embedding.weight[tokens].detach().cpu()
+        embeddings: torch.Tensor = self._embedding.weight[tokens].detach().float().cpu()
         return embeddings
 
     def text_features(
@@ -81,15 +85,19 @@ class Towers:
 
     @torch.no_grad()
     def image_features(self, file: bytes) -> torch.Tensor:
-        inputs = self.files.image_processor([open_image(file)], return_tensors="pt").to(
-            self._device
-        )
+        inputs = self.files.image_processor([open_image(file)], return_tensors="pt")
+        inputs = inputs.to(device=self._device, dtype=self.dtype)
         features = self.model.get_image_features(**inputs).pooler_output
-        return normalize(features[0], dim=0).cpu()
+        return normalize(features[0].float(), dim=0).cpu()
 
-    def logits(self, images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
-        scale: torch.Tensor = self.model.logit_scale.exp()
-        return scale * images.to(self._device) @ texts.T
+    @property
+    def scale(self) -> torch.Tensor:
+        """From a cosine to a logit."""
+        scale: torch.Tensor = self.model.logit_scale.float().exp()
+        return scale
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
 
     def _read(self, pairs: Sequence[tuple[torch.Tensor, list[int]]]) -> torch.Tensor:
         """Neither tower takes embeddings, so a hook writes each prompt over placeholders."""
@@ -110,7 +118,7 @@ class Towers:
 
         with self._embedding.register_forward_hook(with_prompts):
             features = self.model.get_text_features(tokens.to(self._device)).pooler_output
-        return normalize(features, dim=1)
+        return normalize(features.float(), dim=1)
 
     @property
     def _embedding(self) -> Any:

@@ -54,7 +54,7 @@ def test_crashes_and_repeated_requests_cost_nothing_and_write_nothing_twice(
             raise Crash
 
     monkeypatch.setattr(Checkpoint, "save_stage", crash_after_a_batch)
-    monkeypatch.setattr(TextGenerationTask, "write", lambda *a: written.append(a[-1]) or write(*a))
+    monkeypatch.setattr(TextGenerationTask, "write", lambda *a: written.append(a[3]) or write(*a))
     for crashes in range(20):  # noqa: B007
         try:
             grid = MemoryGrid(intercept=crash_once_before_each_reply)

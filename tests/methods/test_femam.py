@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ from fedloom.tensors import Snapshot
 from fedloom.tensors.levels import stacked, unstacked
 from fedloom_cli.main import main
 from strategies.clustered import Clustered, Grouping
-from strategies.clustering import as_directions, cluster, inner_products
+from strategies.clustering import as_directions, cluster, inner_products, nested_clusters
 from strategies.merger import Merger
 from tasks.models.network import Network
 from tasks.models.shared_levels import load_shared_levels
@@ -231,3 +232,36 @@ def test_code_in_a_jobs_folder_is_not_run(planted, kits, tmp_path, capsys):
     for source, reason in [(f"--kit={kits.site('north')}", "allow.tasks"), ("--rows=a", "its own")]:
         assert main(["adopt", str(folder), source, f"--out={tmp_path / 'out'}"]) == 2
         assert reason in capsys.readouterr().err
+
+
+def test_nested_groups_are_found_from_coarse_to_fine_and_like_sites_have_none():
+    generator = torch.Generator().manual_seed(0)
+    top, middle, own = (torch.randn(count, 400, generator=generator) for count in (2, 6, 18))
+    sites = top.repeat_interleave(9, 0) + middle.repeat_interleave(3, 0) + 0.7 * own
+    coarse, fine = nested_clusters((sites @ sites.T).double(), most=3, count=None)
+    assert adjusted_rand_score(coarse, [n // 9 for n in range(18)]) == 1
+    assert adjusted_rand_score(fine, [n // 3 for n in range(18)]) == 1
+    assert nested_clusters((own @ own.T).double(), most=3, count=None) == []
+
+
+def test_like_sites_give_the_clusters_rounds_to_the_global_level(recipes, tmp_path):
+    slow = ("method={name='femam', rounds=10, plateau=0}", "train.learning_rate=0.01")
+    job = run_job(
+        recipes("image-classification", "partition.sites=6", *slow, "method.patience=9"), tmp_path
+    )
+    stages = Counter(r["stage"] for r in job.records if r["site"] == "site-0" and "counted" in r)
+    assert stages == {"level-1": 4, "level-1/more": 4, "level-5": 2}
+
+
+def test_a_sites_prior_is_in_its_own_first_level_and_not_in_the_shared_one(recipes, tmp_path):
+    rows = [r for r in labelled.points(count=90) if (r["site"], r["label"]) != ("site-0", "owl")]
+    frozen = ("method={name='femam', rounds=1, levels=1}", "train.learning_rate=1e-9")
+    job = run_job(recipes.on_points(rows, *frozen), tmp_path / "a")
+    plain = run_job(recipes.on_points(rows, *frozen, "method.label_prior=false"), tmp_path / "b")
+    [shared] = load_shared_levels(job.path / "levels")[1]
+    assert_close(shared, plain.predictor("site-0"))
+    held = Counter(row["label"] for row in job.rows(rows, "site-0", "train"))
+    logs = torch.tensor([held[label] + 1.0 for label in labelled.TOPICS]).log()
+    assert_close(job.predictor("site-0")["2.bias"] - shared["2.bias"], logs - logs.mean())
+    with pytest.raises(InputError, match="exact number of rows"):
+        recipes.on_points(rows, *frozen, "method.label_prior=true", "privacy.epsilon=1")

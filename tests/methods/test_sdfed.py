@@ -12,13 +12,18 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
+import fedloom_api
 from client_app.methods.prompts import projector, separation
 from client_app.site import Site
 from fedloom.errors import InputError
 from fedloom.messages import wire
 from fedloom.recipe import PromptSettings
+from fedloom.recipe.loading import recipe_from
 from fedloom.recipe.seeds import derive_seed
+from fedloom.tensors import FEATURE_MEAN, FEATURE_SPREAD
+from fedloom.tensors.standardising import unfolded
 from fedloom_cli.main import main
+from server_app.rounds.checkpoint import Checkpoint
 from tasks.data.images import open_image
 from tasks.data.splitting.federated import partition_data
 from tasks.registry import build_task, columns_of
@@ -26,8 +31,9 @@ from tasks.vision_language import towers
 from tasks.vision_language.towers import Towers
 from tests.support import labelled
 from tests.support.fleet import FleetGrid, RestartingGrid, run_federated
-from tests.support.in_process import MemoryGrid, run_job, serve
+from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
+from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 
 LABELS = "task.labels=cat,dog,owl"
 
@@ -164,7 +170,8 @@ def test_a_round_follows_the_papers_loss(sdfed, tmp_path):
             for p in (shared, local, local - local @ strongest.T @ strongest)
         )
         loss = sum(
-            cross_entropy(task.network.logit_scale.exp() * images @ f.T, labels) for f in (g, own)
+            cross_entropy(task._towers.model.logit_scale.exp() * images @ f.T, labels)
+            for f in (g, own)
         )
         (
             loss
@@ -281,3 +288,64 @@ def test_bad_input_is_refused_with_the_reason(sdfed, recipes, tmp_path, override
     narrow = labelled.save_two_towers(tmp_path / "narrow", "clip", text_width=8)
     with pytest.raises(InputError, match=reason):
         run_job(sdfed(override.format(narrow=narrow, encoder=recipes.encoder)), tmp_path / "out")
+
+
+@pytest.fixture(scope="module")
+def by_default(recipes):
+    """With no word of local prompts. Each site holds one label."""
+    least = [f"task={{kind='vision-language', model='{recipes.two_towers}'}}", LABELS]
+    least += [f"data.path={recipes.images}", "partition={kind='class-split', sites=3}"]
+    least += ["prompt={words='a', length=4}", "method={name='sdfed', rounds=1}"]
+    return lambda *more: recipe_from([*least, *more])
+
+
+def accuracy(folder, site):
+    rows = labelled.images(10)
+    found = fedloom_api.load_predictor(folder, site).predict([{"image": r["image"]} for r in rows])
+    return sum(a["prediction"] == b["label"] for a, b in zip(found, rows, strict=True)) / len(rows)
+
+
+def test_by_default_a_site_also_reads_the_labels_that_it_never_saw(by_default, tmp_path):
+    ours = run_job(by_default(), tmp_path / "ours", report=True)
+    papers = run_job(by_default("train.head_rounds=0"), tmp_path / "papers")
+    assert accuracy(ours.path, "site-0") > 0.9 > 0.5 > accuracy(papers.path, "site-0")
+    assert papers.predictor("site-0").keys() == {"global", "local"}
+    first, second = map(ours.predictor, ("site-0", "site-1"))
+    assert_close(first["weight"], second["weight"])
+    leaning = (first["bias"] - second["bias"]).sort().values  # by half of log(31)
+    assert leaning.tolist() == pytest.approx([-1.717, 0, 1.717], abs=1e-3)
+
+
+def test_the_head_starts_as_the_prompt_ends(by_default):
+    task = build_task(by_default())
+    prompt, rows = task.initial_weights(0), labelled.images(1)
+    head = task.as_head(prompt)
+    expected = task.classify(rows)
+    scaling = {FEATURE_MEAN: torch.randn(16), FEATURE_SPREAD: torch.rand(16) + 0.1}
+    task.load(unfolded(head, scaling), training=False)
+    assert_close(task.classify(rows), expected, atol=1e-4, rtol=0)
+
+
+def test_a_private_job_charges_all_its_steps_and_leans_on_no_exact_count(by_default, tmp_path):
+    job = run_job(by_default("privacy.epsilon=8"), tmp_path, report=True)
+    for site, facts in job.summary["sites"].items():
+        events = ledger_of(tmp_path / "sites" / site)
+        assert sum(e.steps for e in events if e.purpose == "training") == facts["steps"] == 100
+        assert prv_epsilon(releases_in(events), 1e-5) == pytest.approx(8, abs=0.05)
+    assert_close(job.predictor("site-0"), job.predictor("site-1"))
+
+
+@pytest.mark.parametrize("crash_after", ["train", "labels", "features", "head"])
+def test_the_default_form_resumes_alike(by_default, tmp_path, monkeypatch, crash_after):
+    recipe, save = by_default("train.head_rounds=2"), Checkpoint.save_stage
+    unbroken = run_job(recipe, tmp_path / "a")
+
+    def crash(self, stage, *rest):
+        save(self, stage, *rest)
+        if stage == crash_after:
+            raise Crash
+
+    with monkeypatch.context() as broken, pytest.raises(Crash):  # noqa: PT012
+        broken.setattr(Checkpoint, "save_stage", crash)
+        run_job(recipe, tmp_path / "b")
+    assert run_job(recipe, tmp_path / "b", resume=True).outcome() == unbroken.outcome()

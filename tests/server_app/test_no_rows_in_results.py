@@ -34,7 +34,7 @@ JOBS = [
     for kind, task in TASKS.items()
     for job in [(name, kind, False), (name, kind, True)]
     if method.needs in task.offers
-    and not (job[2] and (method.why_not_private or task.why_not_private))
+    and not (job[2] and (method.why_not_private or (kind == "vision-language" and name != "sdfed")))
 ]
 
 
