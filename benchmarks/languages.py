@@ -27,6 +27,7 @@ SIZES = {"unequal": (8, 12, 16, 24, 48, 96, 192, 384), "equal": (16,) * 8}  # tr
 VALIDATION_ROWS, TEST_ROWS = 24, 96
 RATES, RATE = (1e-3, 3e-3, 1e-2), 3e-3
 LANGUAGES = ("ca", "da", "de", "en", "es", "eu", "hr", "sr")
+HEADER = ["Sites", "Method", "Steps", "%", "Mean loss", "%", "Worst site", "%"]
 
 COMMON = ["method={rounds=100, weights='equal'}", "simulation.precision=bfloat16"]
 # A small model and bare prompts, so that every run can go on until it stops by itself.
@@ -118,8 +119,7 @@ def main() -> None:
             common = [*COMMON, *runs.rows(given.data, "truthfulqa_4lang"), "partition.sites=4"]
             each = {name: [*common, "eval.test_rows=64", *own] for name, own in jobs.items()}
             table += lines(setting, runs.run_all("pause-resume", out, each))
-    header = ["Sites", "Method", "Steps", "%", "Mean loss", "%", "Worst site", "%"]
-    runs.print_table(header, table)
+    runs.print_table(HEADER, table)
 
 
 if __name__ == "__main__":

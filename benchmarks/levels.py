@@ -8,7 +8,9 @@ DATA holds fashion_mnist, cifar100, eurosat and tatoeba_8lang, each as NAME_trai
 import math
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+import languages
 import runs
 from sklearn.metrics import adjusted_rand_score
 from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -35,8 +37,7 @@ ON_FEATURES = [
 METHODS = {
     "fedavg": ["method.name=fedavg"],
     "local": ["method.name=local"],
-    "fedavg-tune": ["method.name=fedavg-tune"],
-    "fedavg-tune, later": ["method={name='fedavg-tune', global_share=0.7}"],
+    "fedavg-tune": ["method={name='fedavg-tune', global_share=0.7}"],
     "ditto": ["method.name=ditto"],
     "fesem": ["method.name=fesem"],
     "fedcam": ["method.name=fedcam"],
@@ -44,13 +45,13 @@ METHODS = {
     "femam": [],
 }
 RATES = (0.1, 0.3, 1.0)
-CHOSEN = dict.fromkeys(METHODS, 0.1)
+CHOSEN = dict.fromkeys(METHODS, 0.3) | {"fedcam": 0.1, "femam, the paper's": 1.0}
 
 
 def small_encoder(out: Path) -> Path:
     """The images have about 32 pixels, so the usual 224 would only take longer."""
     if not (folder := out / "resnet-18-at-64").exists():
-        sized = {"size": {"shortest_edge": 64}, "crop_pct": 1.0}
+        sized: dict[str, Any] = {"size": {"shortest_edge": 64}, "crop_pct": 1.0}
         AutoImageProcessor.from_pretrained(ENCODER, **sized).save_pretrained(folder)
         AutoModelForImageClassification.from_pretrained(ENCODER).save_pretrained(folder)
     return folder
@@ -89,18 +90,38 @@ def lines(setting: str, jobs: runs.Jobs) -> list[list[str]]:
     return found
 
 
+def on_features(data: Path, out: Path, setting: str, tune: bool) -> runs.Jobs:
+    name, partition = PARTITIONS[setting]
+    common = [*runs.rows(data, name, tune), partition, *ON_FEATURES]
+    common += [f"task.model={small_encoder(out)}", f"simulation.feature_cache={out}/features"]
+    tries = [(method, rate) for method in METHODS for rate in (RATES if tune else [CHOSEN[method]])]
+    if setting == "quantity" and not tune:  # FedAvg is the one to match, at whichever rate
+        tries = [*(("fedavg", rate) for rate in RATES), ("femam", CHOSEN["femam"])]
+    each = {f"{m} at {r}": [*common, *METHODS[m], f"train.learning_rate={r}"] for m, r in tries}
+    if tune:
+        return runs.run_all("femam", out / "tuning" / setting, each, [runs.TUNING_SEED])
+    return runs.run_all("femam", out / setting, each)
+
+
+def print_lora(data: Path, out: Path) -> None:
+    common = ["method={rounds=12, patience=3}", "lora.merge=frozen-a"]
+    each = {m: [*common, f"method.name={m}"] for m in ("fedavg", "ditto", "femam")}
+    jobs = languages.on_tatoeba(data, out / "lora", [192] * 8, each, runs.SEEDS)
+    runs.print_table(languages.HEADER, languages.lines("192 rows each", jobs))
+
+
 def main() -> None:
-    given, table = runs.arguments(__doc__, list(PARTITIONS)), []
+    given, table = runs.arguments(__doc__, [*PARTITIONS, "eurosat", "lora"]), []
     for setting in given.only:
-        name, partition = PARTITIONS[setting]
-        common = [*runs.rows(given.data, name, given.tune), partition, *ON_FEATURES]
-        common += [f"task.model={small_encoder(given.out)}"]
-        common += [f"simulation.feature_cache={given.out}/features"]
-        tries = [(m, r) for m in METHODS for r in (RATES if given.tune else [CHOSEN[m]])]
-        each = {f"{m} at {r}": [*common, *METHODS[m], f"train.learning_rate={r}"] for m, r in tries}
-        seeds = [runs.TUNING_SEED] if given.tune else runs.SEEDS
-        out = given.out / "tuning" / setting if given.tune else given.out / setting
-        table += lines(setting, runs.run_all("femam", out, each, seeds))
+        if setting in PARTITIONS:
+            table += lines(setting, on_features(given.data, given.out, setting, given.tune))
+        elif given.tune:
+            continue
+        elif setting == "eurosat":  # the built-in recipe as it is
+            each = {m: [*runs.rows(given.data, setting), *own] for m, own in METHODS.items()}
+            table += lines(setting, runs.run_all("femam", given.out / setting, each))
+        else:
+            print_lora(given.data, given.out)
     runs.print_table(["Partition", "Method", "Mean", "Worst tenth", "Steps", "Tiers found"], table)
 
 

@@ -17,6 +17,7 @@ from client_app.local.cache import CACHE
 from fedloom.storage.files import folder_name
 from tasks.base import Placement
 from tasks.data.splitting.federated import partition_data
+from tasks.models.examples import Prepared
 from tasks.predictor import load_predictor
 from tasks.registry import columns_of
 
@@ -50,7 +51,7 @@ def accuracies(job: fedloom_api.Result, limit: int) -> tuple[float, float]:
     task = CACHE.task("scoring", recipe, Placement(feature_cache=cache, precision=precision))
     dealt = partition_data(recipe, columns_of(recipe))
 
-    def examples(numbers: list[int]) -> list[object]:
+    def examples(numbers: list[int]) -> list[Prepared]:
         return list(task.encode(dealt.rows.select(numbers).to_list()))
 
     tests = {

@@ -21,7 +21,8 @@ from fedloom.storage.files import syncing_at_the_end
 from fedloom_api.studies.worker import DirectTransport
 from server_app.federation.simulated import SimulatedFederation, open_simulation
 
-SEEDS, TUNING_SEED = (0, 1, 2), 100
+SEEDS: Sequence[int] = (0, 1, 2)
+TUNING_SEED = 100
 
 Jobs = dict[Any, list[fedloom_api.Result]]  # each has one for every seed
 

@@ -97,10 +97,11 @@ def resolved(half: Any) -> Any:
 
 def built_in(run: str, actions: str, **traits: Any) -> Method:
     """With its halves in server_app/methods and client_app/methods."""
+    traits.setdefault("fits_head", True)
     return Method(
         run=f"server_app.methods.{run}",
         actions=f"client_app.methods.{actions}",
         trains_only_when_drawn=not traits.get("staged"),
         uploads_weights=True,
-        **{"fits_head": True} | traits,
+        **traits,
     )

@@ -72,7 +72,7 @@ class SimulationSettings(Section):
     """`auto` shares [the GPUs](gpus.md#simulation-and-studies) among the workers, if there are
     any."""
     precision: Precision = "auto"
-    """Of a language model's [frozen weights](gpus.md#precision)."""
+    """Of a language or vision-language model's [frozen weights](gpus.md#precision)."""
     four_bit: bool = False
     """Holds those weights [in 4 bits](gpus.md#4-bit-weights)."""
     gradient_checkpointing: bool | None = None

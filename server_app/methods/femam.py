@@ -32,7 +32,7 @@ def run(job: Job, start: Tensors) -> Result:
     first_rounds = global_rounds(method, stages=min(method.levels, 3))
     # Shared levels must leave these to the personal one.
     wanted = round(method.personal_share * method.rounds)
-    own_rounds = max(1, min(wanted, method.rounds - first_rounds - 1)) * (method.levels > 1)
+    own_rounds: int = max(1, min(wanted, method.rounds - first_rounds - 1)) * (method.levels > 1)
     stages.score_before(job, start)
 
     def left() -> int:
@@ -40,6 +40,8 @@ def run(job: Job, start: Tensors) -> Result:
 
     first, tiers, rounds = _first_level(job, start, first_rounds, left)
     sites = _offer_first_level(job, 1, first, holders=[])
+    if method.tiers and not tiers:  # no cluster level follows, after which to offer it again
+        sites = _offer_first_level(job, 1, first, sites)
     shared = {1: [first]}
 
     for level in range(2, 2 + len(tiers) if method.tiers else method.levels):

@@ -21,6 +21,7 @@ PRIVATE = ("privacy={epsilon=8, sample_rate=0.2}",)
 @pytest.fixture(scope="module")
 def dp_vote(recipes):
     usual = ("method={name='dp-vote', rounds=1}", "task.labels=cat,dog,owl")
+    usual += ("synthesis.word_share=0",)  # this model has no words; see test_steering.py
     return lambda *overrides: recipes("text-generation", *usual, *overrides)
 
 

@@ -28,7 +28,7 @@ from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.kits import LANGUAGES
 
 FEMAM = (
-    "method={name='femam', rounds=10, levels=4, min_gain=0.1}",
+    "method={name='femam', rounds=10, levels=4, min_gain=0.1, label_prior=false}",
     "train={steps=5, learning_rate=0.5}",
 )
 PLANTED = labelled.points(sites=7, count=90, groups=3)  # the seventh site comes late
@@ -203,7 +203,9 @@ def test_a_job_resumes_after_a_missed_judgement_that_others_have_built_on(recipe
         return reply
 
     patient = ("federation={quorum=0.5, deadline_seconds=0.3}", "method.rounds=4")
-    recipe = recipes.on_points(labelled.points(sites=3, groups=3), *FEMAM, *patient)
+    recipe = recipes.on_points(
+        labelled.points(sites=3, groups=3), *FEMAM, "method.tiers=false", *patient
+    )
     with pytest.raises(Crash):
         run_job(recipe, tmp_path, MemoryGrid(nodes=4, intercept=lose_one_then_crash))
     sites = run_job(recipe, tmp_path, resume=True).summary["sites"]
@@ -245,12 +247,12 @@ def test_nested_groups_are_found_from_coarse_to_fine_and_like_sites_have_none():
 
 
 def test_like_sites_give_the_clusters_rounds_to_the_global_level(recipes, tmp_path):
-    slow = ("method={name='femam', rounds=10, plateau=0}", "train.learning_rate=0.01")
+    slow = ("method={name='femam', rounds=10, plateau=0, levels=2}", "train.learning_rate=0.01")
     job = run_job(
         recipes("image-classification", "partition.sites=6", *slow, "method.patience=9"), tmp_path
     )
     stages = Counter(r["stage"] for r in job.records if r["site"] == "site-0" and "counted" in r)
-    assert stages == {"level-1": 4, "level-1/more": 4, "level-5": 2}
+    assert stages == {"level-1": 4, "level-1/more": 4, "level-2": 2}
 
 
 def test_a_sites_prior_is_in_its_own_first_level_and_not_in_the_shared_one(recipes, tmp_path):
@@ -264,4 +266,6 @@ def test_a_sites_prior_is_in_its_own_first_level_and_not_in_the_shared_one(recip
     logs = torch.tensor([held[label] + 1.0 for label in labelled.TOPICS]).log()
     assert_close(job.predictor("site-0")["2.bias"] - shared["2.bias"], logs - logs.mean())
     with pytest.raises(InputError, match="exact number of rows"):
-        recipes.on_points(rows, *frozen, "method.label_prior=true", "privacy.epsilon=1")
+        recipes.on_points(
+            rows, *frozen, "method.label_prior=true", "privacy.epsilon=1"
+        ).load_own_code()

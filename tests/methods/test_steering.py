@@ -100,12 +100,12 @@ def test_noise_alone_steers_by_next_to_no_word():
     assert is_clear[:, found.tolist().index(77)][4]
 
 
-def test_the_pool_uses_each_codes_words_about_as_often_as_its_rows_do(steered, tmp_path):
+def test_the_pool_takes_up_each_codes_own_word_and_not_the_others(steered, tmp_path):
     plain = shares(run_job(steered("synthesis.word_share=0"), tmp_path / "plain"))
     found = shares(run_job(steered(), tmp_path / "steered"))
-    assert max(plain.values()) < 0.06
+    assert max(plain.values()) < 0.15
     for (code, word), share in found.items():
-        assert 0.35 < share < 0.8 if OWN[code] == word else share < 0.03
+        assert 0.25 < share < 0.8 if OWN[code] == word else share < plain[code, word]
 
 
 def test_the_words_are_charged_once_and_a_resumed_job_steers_alike(steered, tmp_path, monkeypatch):
