@@ -94,7 +94,7 @@ def paper(recipes, tmp_path):
         ("fedsam", ["method.rho=0"], None),
         ("fedtrimmedavg", ["method.trim=0"], None),
         ("fesem", ["method.clusters=1", "method.mu=0"], "site-1"),
-        ("femam", ["method.levels=1", "method.mu=0"], "site-1"),
+        ("femam", ["method={levels=1, mu=0, label_prior=false}"], "site-1"),
     ],
 )
 def test_it_reduces_to_fedavg(paper, method, overrides, site):

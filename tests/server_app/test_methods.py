@@ -110,7 +110,7 @@ def test_fedprox_is_fedavg_at_zero_and_otherwise_stays_nearer_the_start(recipe, 
 
 def test_ldes_pauses_resumes_stops_and_returns_the_mean_of_the_bests(recipe, tmp_path):
     grid = MemoryGrid()
-    outputs = run_job(recipe(*OVERFITTING), tmp_path, grid)
+    outputs = run_job(recipe(*OVERFITTING, "method.best=global"), tmp_path, grid)
     summary, bests, paused_rounds = outputs.summary, [], 0
     for site in summary["sites"]:
         losses = [
