@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from fedloom.errors import InputError
 from fedloom.methods.base import built_in
 from fedloom.methods.patience import NOISE_MARGIN
 from fedloom.recipe.values import Section
 
 if TYPE_CHECKING:
-    from fedloom.recipe import Recipe, SiteRecipe
+    from fedloom.recipe import MethodSettings, Recipe, SiteRecipe
 
 TWO_GRADIENTS = "each of its steps takes two gradients from one batch, and DP-SGD charges for one"
 SAME_SITES = (
@@ -40,6 +41,14 @@ def _check_ldes(recipe: "SiteRecipe") -> None:
     if recipe.method.best == "update" and recipe.privacy:
         raise ValueError(
             'method.best = "update" cannot be private: repeating an update would pile up its noise.'
+        )
+
+
+def _check_sites_of_ldes(method: "MethodSettings", chosen: int, sites: int) -> None:
+    if method.best == "update" and chosen < sites:
+        raise InputError(
+            'method.best = "update" needs federation.participation = 1: it stops by comparing the '
+            "same sites' validation losses."
         )
 
 
@@ -79,6 +88,7 @@ METHODS = {
         weighting="equal",
         chooses=_for_ldes,
         check=_check_ldes,
+        check_sites=_check_sites_of_ldes,
     ),
     "early-stop": _to_best(
         "shared_model:early_stop", "shared_model:FEDAVG", why_not_sampled=SAME_SITES

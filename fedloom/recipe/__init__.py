@@ -211,11 +211,6 @@ class Recipe(SiteRecipe):
         traits, named = self.method.traits, f'method.name = "{self.method.name}"'
         if self.samples_sites and (reason := traits.why_not_sampled):
             raise ValueError(f"{named} needs federation.participation = 1: {reason}.")
-        if self.samples_sites and self.method.name == "ldes" and self.method.best == "update":
-            raise ValueError(
-                'method.best = "update" needs federation.participation = 1: it stops by comparing '
-                "the same sites' validation losses."
-            )
         if self.federation.wire != "float32" and not traits.uploads_weights:
             raise ValueError(
                 f'{named} needs federation.wire = "float32", unless it declares uploads_weights: '

@@ -31,7 +31,7 @@ class OneSite:
 
     def request(self, method="fedavg", **fields):
         recipe = self.simulation.recipe.for_sites()
-        named = recipe.method.model_copy(update={"name": method})
+        named = recipe.method.model_copy(update={"name": method, "best": "global", "plateau": 0.0})
         usual = {"site": "site-0", "stage": "train", "round": 1, "action": "train"}
         usual |= {
             "options": {"check": False},

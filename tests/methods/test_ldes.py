@@ -86,6 +86,6 @@ def test_a_private_job_whose_checks_are_all_noise_trains_to_its_cap(recipes, tmp
 
 
 @pytest.mark.parametrize("setting", ["privacy.epsilon=1", "federation.participation=0.5"])
-def test_updates_are_not_repeated_with_noise_or_a_sample_of_the_sites(recipes, setting):
+def test_updates_are_not_repeated_with_noise_or_a_sample_of_the_sites(recipes, tmp_path, setting):
     with pytest.raises(InputError, match='best = "update"'):
-        recipes("instruction", "method={name='ldes', best='update'}", setting)
+        run_job(recipes("instruction", "method={name='ldes', best='update'}", setting), tmp_path)

@@ -90,7 +90,7 @@ def test_a_new_job_sends_no_key_that_a_released_site_would_reject(released):
     exchanges = released("plain_federation")["exchanges"]
     known = {key for one in exchanges for key in keys_in(json.loads(one["request"]["header"]))}
 
-    headers = submit("next", "method.rounds=1", "federation.sites=north")
+    headers = submit("next", "method={rounds=1, best='global'}", "federation.sites=north")
     assert {key for header in headers for key in keys_in(header)} == known
     # Sites and operators open the output folder too, before they have upgraded.
     old, new = (tomllib.loads(Path(job, "recipe.toml").read_text()) for job in ("job", "next"))

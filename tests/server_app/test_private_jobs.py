@@ -239,7 +239,7 @@ def test_ldes_pauses_by_the_noisy_loss_and_a_paused_round_costs_only_its_check(
         return total
 
     monkeypatch.setattr(local_rows, "noisy_sum", worse_each_time)
-    job = run_job(private("method.name=ldes", "method.rounds=4"), tmp_path / "out")
+    job = run_job(private("method={name='ldes', rounds=4, noise_margin=0}"), tmp_path / "out")
     assert job.states("site-0") == ["done", "done", "paused"]
     assert [event.purpose for event in events() if event.round == 3] == ["check"]
     assert job.summary["sites"]["site-0"]["epsilon"] < 1.9

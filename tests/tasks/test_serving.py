@@ -204,7 +204,7 @@ def as_mixture(task):
         ("text-classification", in_levels, "adds up the outputs of 3 networks"),
         ("text-classification", as_mixture, "mixes two networks"),
         ("image-classification", trained, "a whole network already"),
-        ("vision-language", trained, "a soft prompt"),
+        ("vision-language", trained, "it is a prompt"),
     ],
 )
 def test_what_no_one_model_equals_is_refused(
