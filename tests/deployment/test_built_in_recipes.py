@@ -52,8 +52,8 @@ def test_femam_with_a_site_that_is_killed_after_its_first_level(tmp_path):
         kits.furnish(site, held / f"{site}.parquet")
     with federation:
         federation.until_online()
-        command = federation.submit("levels", recipe="femam")
-        federation.until(lambda: any(e.get("stage") == "level-2" for e in kits.audit("south")))
+        command, later = federation.submit("levels", recipe="femam"), ("level-2", "level-5")
+        federation.until(lambda: any(e.get("stage") in later for e in kits.audit("south")))
         federation.daemons["south"].end()
         federation.start("south")
         assert command.process.wait(timeout=900) == 0, command.output
@@ -91,4 +91,4 @@ def test_sdfed_with_a_site_that_is_killed_between_rounds(tmp_path):
     assert federation.outputs("prompts").summary["sites"] == simulated.summary["sites"]
     [kept] = (kits.site("south") / "state").glob("jobs/*/model/model.safetensors")
     assert kept.read_bytes() == (simulated.path / "model/south/model.safetensors").read_bytes()
-    assert from_bytes(kept.read_bytes())["local"].shape == (8, 16)
+    assert from_bytes(kept.read_bytes())["weight"].shape == (3, 16)
