@@ -74,6 +74,7 @@ def without_shots(out: Path) -> str:
     path.write_text(
         'task = { kind = "vision-language", model = "google/siglip-base-patch16-224" }\n'
         'partition = { kind = "class-split", sites = 4 }\n'
+        'method.name = "sdfed"\n'
     )
     return str(path)
 
