@@ -23,10 +23,6 @@ class FirstLevel(LoraFedAvg):
         self._sites: list[str] = []
         self._likeness = torch.zeros(0, 0).double()
 
-    @property
-    def models(self) -> list[Tensors]:
-        return [self.model]
-
     def apply(self, round_number: int, replies: Mapping[str, Reply]) -> RoundResult:
         adapters = self.adapters_in(replies)
         sites = sorted(adapters)

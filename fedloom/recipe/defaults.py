@@ -170,7 +170,7 @@ def _choices(rounds: int, train: Choices) -> Choices:
 
 
 def _stated(recipe: Recipe) -> Iterator[str]:
-    for table in ("task", "method", "train", "synthesis", "prompt"):
+    for table in ("task", "method", "train", "synthesis"):
         yield from (f"{table}.{key}" for key in getattr(recipe, table).model_fields_set)
 
 

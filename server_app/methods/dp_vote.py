@@ -135,7 +135,8 @@ def _steering(
     )
     if not steering.words:
         job.warn("No word is counted often enough to steer the generator. Bring more rows a code.")
-    return steering if steering.words else None
+        return None
+    return steering
 
 
 def _vote(
