@@ -117,7 +117,7 @@ def main() -> None:
             table += lines(setting, on_tatoeba(given.data, out, SIZES[setting], jobs, seeds))
         elif not given.tune:  # it plays no part in tuning
             common = [*COMMON, *runs.rows(given.data, "truthfulqa_4lang"), "partition.sites=4"]
-            each = {name: [*common, "eval.test_rows=64", *own] for name, own in jobs.items()}
+            each = {m: [*common, "eval.test_rows=32", *METHODS[m]] for m in ("early-stop", "ldes")}
             table += lines(setting, runs.run_all("pause-resume", out, each))
     runs.print_table(HEADER, table)
 

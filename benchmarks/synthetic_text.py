@@ -4,6 +4,8 @@
 
 DATA holds clinc150, banking77 and medquad, each as NAME_train and NAME_test. One site of eight is
 strong. Each set of 400 texts teaches two classifiers, one on words and one on sentence vectors.
+
+`shared-noise` has eight voting sites and a strong one at epsilon 1, with either noise.
 """
 
 import hashlib
@@ -36,7 +38,9 @@ SETTINGS = {
     "medquad": ["task.max_tokens=48"],
 }
 COMMON = ["partition.sites=8", "simulation.strong_share=0.125", "synthesis.pool=2000"]
-METHODS = {"ours": [], "paper": ["synthesis={word_share=0, selection='sample'}"]}
+METHODS = {"ours": [], "other": ["synthesis={word_share=0, selection='sample'}"]}
+AT_EPSILON_1 = ["partition.sites=9", "simulation.strong_share=0.11", "privacy.epsilon=1"]
+NOISES = {"ours": [*AT_EPSILON_1, "privacy.shared_noise=true"], "other": AT_EPSILON_1}
 
 
 @contextmanager
@@ -57,12 +61,12 @@ def remembered_vectors(path: Path) -> Iterator[None]:
     path.write_bytes(to_bytes(known))
 
 
-def accuracies(ours: fedloom_api.Result, paper: fedloom_api.Result) -> dict[str, list[float]]:
+def accuracies(ours: fedloom_api.Result, other: fedloom_api.Result) -> dict[str, list[float]]:
     """By the words' classifier and by the vectors', for each set of texts."""
     recipe = ours.recipe
     reader, dealt = WordClassifier(recipe), partition_data(recipe, columns_of(recipe))
     embedder, rows = Embedder.of_recipe(recipe, Placement()), dealt.pooled()
-    test, outputs = reader.encode(rows["test"]), [OutputFolder(job.path) for job in (ours, paper)]
+    test, outputs = reader.encode(rows["test"]), [OutputFolder(job.path) for job in (ours, other)]
 
     def read(path: Path) -> Texts:
         return reader.encode(read_rows(str(path), dealt.columns).to_list())
@@ -77,6 +81,8 @@ def accuracies(ours: fedloom_api.Result, paper: fedloom_api.Result) -> dict[str,
         return [100 * by_words.float().mean().item(), 100 * by_vectors.score(vectors, codes)]
 
     kept, plain_pool = read(outputs[0].synthetic), read(outputs[1].pool)
+    if ours.recipe.privacy and ours.recipe.privacy.shared_noise:
+        return {"Full noise": judged(read(outputs[1].synthetic)), "Shared noise": judged(kept)}
     wanted = with_vectors(kept)[1].bincount().tolist()
     with closing(Checkpoint(outputs[1].checkpoint)) as checkpoint:
         ballots = checkpoint.stage("vote")
@@ -95,18 +101,19 @@ def accuracies(ours: fedloom_api.Result, paper: fedloom_api.Result) -> dict[str,
 
 
 def main() -> None:
-    given, table = runs.arguments(__doc__, list(SETTINGS)), []
+    given, table = runs.arguments(__doc__, [*SETTINGS, "shared-noise"]), []
     seeds = [runs.TUNING_SEED] if given.tune else runs.SEEDS
-    for name in given.only:
+    for setting in given.only:
+        name, methods = (setting, METHODS) if setting in SETTINGS else ("clinc150", NOISES)
         common = [*runs.rows(given.data, name, given.tune), *COMMON, *SETTINGS[name]]
-        each = {method: [*common, *own] for method, own in METHODS.items()}
+        each = {method: [*common, *own] for method, own in methods.items()}
         found = defaultdict(list)
         with remembered_vectors(given.out / f"{name}.safetensors"):
-            jobs = runs.run_all("synthetic-text", given.out / name, each, seeds)
-            for pair in zip(jobs["ours"], jobs["paper"], strict=True):
+            jobs = runs.run_all("synthetic-text", given.out / setting, each, seeds)
+            for pair in zip(jobs["ours"], jobs["other"], strict=True):
                 for texts, both in accuracies(*pair).items():
                     found[texts].append(both)
-        table += [[name, n, *map(runs.interval, zip(*v, strict=True))] for n, v in found.items()]
+        table += [[setting, n, *map(runs.interval, zip(*v, strict=True))] for n, v in found.items()]
     runs.print_table(["Rows", "Texts", "By words", "By vectors"], table)
 
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from client_app.methods.neighbours import nearest
-from client_app.privacy.noisy_sums import noisy_tally
+from client_app.privacy.noisy_sums import tally
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     choices = nearest(
         records, torch.zeros(len(records)), candidates, torch.zeros(len(candidates)), 5
     )
-    votes = noisy_tally(choices, [1] * len(records), len(candidates), 5, noise_multiplier=0.0)
+    votes = tally(choices, [1] * len(records), len(candidates))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
         f"{votes.sum():,.0f} votes in {time.process_time() - started:.0f} CPU seconds, and "

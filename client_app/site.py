@@ -114,6 +114,10 @@ class Site:
             return train.model_copy(update={"steps": train.steps * stands_for})
         return for_rows(train, self._rows.size(), stands_for, self._min_rows)
 
+    def note_size(self) -> None:
+        """For an upload that was not trained in this request."""
+        self.measured["train_rows"] = self._rows.size()
+
     def label_counts(self) -> torch.Tensor:
         """Of the training rows. They are exact, so nothing in a private job may rest on them."""
         assert not self._privacy
@@ -169,6 +173,10 @@ class Site:
 
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
         return self._rows.check(self._frozen | weights, max_rows)
+
+    def gain_error(self, before: Tensors, after: Tensors) -> float:
+        """How far the checks of these two could differ by the choice of validation rows alone."""
+        return self._rows.gain_error(self._frozen | before, self._frozen | after)
 
     @property
     def check_noise(self) -> float:

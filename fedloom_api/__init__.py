@@ -18,6 +18,7 @@ prefer_own_packages()
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the hub's client reads it on import
 
 _HOMES = {
+    "fedloom_api.at_home": ("OwnScores", "own_scores"),
     "fedloom_api.checks.dry_run": ("dry_run",),
     "fedloom_api.jobs": ("Result", "load_result", "simulate", "write_report"),
     "fedloom_api.ledgers": ("Ledger", "read_ledger"),
@@ -32,6 +33,8 @@ __all__ = ["FedloomError", "InputError", "JobError", "__version__"]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
+    from fedloom_api.at_home import OwnScores as OwnScores
+    from fedloom_api.at_home import own_scores as own_scores
     from fedloom_api.checks.dry_run import dry_run as dry_run
     from fedloom_api.jobs import Result as Result
     from fedloom_api.jobs import load_result as load_result

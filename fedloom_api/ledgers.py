@@ -14,6 +14,8 @@ from client_app.store.ledger import Event, reading, spent
 from client_app.store.receipts import Receipts
 from client_app.store.same_people import KnownPeople
 from fedloom.errors import InputError, suggestion
+from fedloom.privacy.accounting import epsilon_of
+from fedloom.privacy.filter import filtered_epsilon
 from fedloom.privacy.terms import Terms
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.arguments import StrPath, absolute
@@ -30,6 +32,21 @@ class Ledger:
     shared_with: list[str]  # data sets of the same people, whose events are counted
     terms: Terms
 
+    @property
+    def joint_epsilon(self) -> float | None:
+        """Where noise was shared: if as many sites as were counted on have added their shares."""
+        if not (math.isfinite(self.epsilon) and any(event.honest for event in self.events)):
+            return None
+        return epsilon_of((event.joint for event in self.events), self.delta)
+
+    @property
+    def filtered_epsilon(self) -> float | None:
+        """What the privacy filter holds against the cap, at the site's own delta."""
+        if self.terms.cap is None or not self.events or not math.isfinite(self.epsilon):
+            return None
+        releases = (event.as_capped(self.terms) for event in self.events)
+        return filtered_epsilon(releases, self.terms.cap, self.terms.delta)
+
     def __str__(self) -> str:
         if math.isinf(self.epsilon):
             verdict = "no guarantee, as it has been used without differential privacy"
@@ -38,6 +55,12 @@ class Ledger:
             if (terms := self.terms).cap:
                 verdict += f" (cap: {terms.cap:g} at delta {terms.delta:g})"
         lines = [f"Data set {self.data}: {verdict}."]
+        if joint := self.joint_epsilon:
+            lines.append(
+                f"That holds whatever the other sites did. It is {joint:.3f} if the honest sites "
+                "below added their shares of the noise."
+            )
+        lines += self._of_the_filter()
         if shared := ", ".join(self.shared_with):
             lines.append(f"It holds the same people as {shared}, whose spend is counted.")
         if private := [event for event in self.events if event.private]:
@@ -49,23 +72,45 @@ class Ledger:
         for job, of_job in groupby(self.events, lambda event: event.job):
             run = list(of_job)
             lines += ["", f"{job}, from {run[0].time}"]
-            steps: Counter[tuple[str, float, float]] = Counter()
+            steps: Counter[tuple[str, str]] = Counter()
             for event in run:
-                steps[event.purpose, event.noise_multiplier, event.sample_rate] += event.steps
-            for (purpose, noise, rate), count in steps.items():
-                how = f"noise {noise:g}, sample rate {rate:g}" if noise else "not private"
+                steps[event.purpose, _how(event)] += event.steps
+            for (purpose, how), count in steps.items():
                 lines.append(f"  {purpose:<10} {count:>6,} x  {how}")
         return "\n".join([*lines, ""])
 
+    def _of_the_filter(self) -> list[str]:
+        cap = self.terms.cap or math.inf
+        if takers := [event.job for event in self.events if (event.whole_cap or 0) >= cap]:
+            return [f"The job {takers[0]} needs all of the cap, so no other is admitted."]
+        if used := self.filtered_epsilon:
+            return [f"The filter that admits further jobs counts {used:.3f} against the cap."]
+        return []
+
     def as_dict(self) -> dict[str, Any]:
+        others = {
+            "shared_with": self.shared_with,
+            "joint_epsilon": self.joint_epsilon,
+            "filtered_epsilon": self.filtered_epsilon,
+        }
         return {
             "format": 1,
             "data": self.data,
             "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
             "delta": self.delta,
             "private": math.isfinite(self.epsilon),
-            "events": [event.model_dump() | {"private": event.private} for event in self.events],
-        } | ({"shared_with": self.shared_with} if self.shared_with else {})
+            "events": [event.as_dict() | {"private": event.private} for event in self.events],
+        } | {key: value for key, value in others.items() if value}
+
+
+def _how(event: Event) -> str:
+    if event.cohort:
+        return (
+            f"noise {event.noise_multiplier:g}, and {event.joint_noise:g} with {event.honest} "
+            f"honest sites of {len(event.cohort)}"
+        )
+    noise, rate = event.noise_multiplier, event.sample_rate
+    return f"noise {noise:g}, sample rate {rate:g}" if noise else "not private"
 
 
 def read_ledger(
@@ -78,7 +123,7 @@ def read_ledger(
     """By data set. `folder` is a site's kit, its state folder, or a simulated site's folder."""
     if delta is not None and not 1e-30 <= delta < 1:
         raise InputError("--delta must lie between 1e-30 and 1, as 1e-5 does.")
-    site, receipts = _open(folder, state)
+    site, receipts = open_site(folder, state)
     terms = {name: files.privacy for name, files in site.data.items()} if site else {}
     if not receipts.folder.store.is_file() and not receipts.read().totals:
         raise _no_store(absolute(folder), receipts.folder)
@@ -106,7 +151,7 @@ def recover_spend(folder: Path, state: Path | None = None) -> Path | None:
     from client_app.store.data_sets import note_people_with_a_budget
     from client_app.store.site_store import SiteStore
 
-    site, receipts = _open(folder, state)
+    site, receipts = open_site(folder, state)
     if not receipts.read().totals:
         return None
     receipts.folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -126,13 +171,13 @@ def separate_data(folder: Path, one: str | None, other: str, state: Path | None 
         read_ledger(folder, name, state=state)  # both must be known, and the store whole
     if not one or one == other:
         raise InputError(f"Name the data set whose people differ from {other}'s, with --data.")
-    files = _open(folder, state)[1].folder
+    files = open_site(folder, state)[1].folder
     with closing(SiteStore(files.store)) as store, store.transaction():
         audit.append(files.audit_log, "separated", data=[one, other])
         store.people.separate(one, other)
 
 
-def _open(folder: StrPath, state: StrPath | None) -> tuple[SiteFile | None, Receipts]:
+def open_site(folder: StrPath, state: StrPath | None) -> tuple[SiteFile | None, Receipts]:
     path = absolute(folder)
     if state or path.is_file() or (path / FILE_NAME).is_file():
         site = load_site_file(path, absolute(state) if state else None)

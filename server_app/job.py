@@ -7,13 +7,16 @@ open one sends the same requests again, which sites answer from their stores.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fedloom.errors import JobError
+from fedloom.masking.choice import why_not_masked
 from fedloom.messages import Reply, Report
 from fedloom.recipe import Recipe
 from fedloom.tensors import Snapshot
 from server_app.federation.base import Federation
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.checkpoint import Checkpoint, Record
-from server_app.rounds.exchange import Exchange, RequestBuilder
+from server_app.rounds.exchange import Exchange, Link, RequestBuilder
+from server_app.rounds.masked import MaskedExchange
 from server_app.rounds.participation import chosen_for, per_round
 from server_app.rounds.progress import Progress, SiteState
 from server_app.transport.grid import Transport
@@ -53,9 +56,18 @@ class Job:
         self._checkpoint = setting.checkpoint
         self._progress = setting.progress
         self._spare_cores = setting.spare_cores
-        self._transport = transport
+        self._link = Link(
+            transport,
+            self.recipe.federation,
+            setting.progress,
+            setting.checkpoint,
+            self.output.checkpoint.parent,  # a temporary folder may itself be in memory
+            self.federation.signed_roster,
+            why_not_masked(self.recipe, len(self.sites)) or self.federation.why_plain(self.recipe),
+        )
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
+        self._lost_last_round = False
 
     def warn(self, text: str, in_outputs: bool = True) -> None:
         self.warnings += [text] * in_outputs
@@ -95,18 +107,27 @@ class Job:
         """
         saved = self._checkpoint.stage(stage)
         missed = saved is not None and orders.keys() - saved.values["reports"].keys()
+        if saved and saved.values.get("is_summed"):  # a second sum would differ by those sites
+            missed = False
         # While no later stage builds on it, the sites that missed it get another chance. Not so if
         # they keep its state: the others may have moved on from it in a round that is not saved.
         if saved is None or (missed and not keep_state and self._checkpoint.reopen_if_last(stage)):
             members = among or list(orders)
             done = self._exchange(stage, title, round_number, orders, members, "scoring")
+            if done.void and not done.replies:
+                raise JobError(
+                    f"{title}: {done.void}. The others mask a release only once. Resume the job "
+                    "when all are back, or start a new one."
+                )
+            if done.void:
+                self.warn(f"{title}: {done.void}.")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
             basis = self._basis | done.answered() if keep_state else None
             saved = Snapshot(
-                {"reports": reports, "basis": basis},
+                {"reports": reports, "basis": basis, "is_summed": done.is_summed},
                 {site: dict(one.tensors) for site, one in done.replies.items() if one.tensors},
             )
-            self._save(stage, saved, [done.record(site) for site in orders])
+            self._save(stage, saved, [*map(done.record, orders), *done.other_records()])
         self._basis = saved.values["basis"] or self._basis
         return {
             site: Reply(Report.model_validate(report), saved.tensors.get(site, {}))
@@ -160,10 +181,12 @@ class Job:
             number += 1
             orders, shown = strategy.plan(number, self.sites), f"{title}, round {number}"
             done = self._exchange(stage, shown, number, orders, self.sites, "training")
-            strategy.apply(number, done.replies)
+            result = self._apply(strategy, done)
             state, is_over = strategy.save(), strategy.finished
             values = {"asked": number, "is_over": is_over, "strategy": state.values}
-            self._save(stage, Snapshot(values, state.tensors), list(map(done.record, self.sites)))
+            warning = {"warning": result.warning} if done.void else {}
+            records = [*map(done.record, self.sites), *done.other_records()]
+            self._save(stage, Snapshot(values, state.tensors), [one | warning for one in records])
 
     def _round(
         self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]
@@ -171,12 +194,26 @@ class Job:
         """Its uploads leave the disk when this returns."""
         orders = strategy.plan(number, chosen)
         done = self._exchange(stage, title, number, orders, chosen, "training")
-        result = strategy.apply(number, done.replies)
-        if result.warning:
-            self._progress.warn(f"{title}: {result.warning}.")
+        result = self._apply(strategy, done)
         self._basis = self._basis | done.answered()
         self._progress.requests_left -= len(chosen) - len(orders)
-        return result, [done.record(site) | _outcome(result, site) for site in chosen]
+        records = [*map(done.record, chosen), *done.other_records()]
+        return result, [record | _outcome(result, record["site"]) for record in records]
+
+    def _apply(self, strategy: RoundStrategy, done: Exchange) -> RoundResult:
+        is_lost = done.void is not None and not done.replies
+        if is_lost and self._lost_last_round:  # or one site could use up all rounds, and the budget
+            raise JobError(
+                f"{done.title}: {done.void}, like the round before. Finished rounds are saved. Fix "
+                "the cause, and resume."
+            )
+        self._lost_last_round = is_lost
+        result = RoundResult() if is_lost else strategy.apply(done.number, done.replies)
+        if done.is_summed:  # these two would be those of equal updates
+            result = RoundResult(result.trained, warning=done.void or result.warning)
+        if result.warning:
+            self._progress.warn(f"{done.title}: {result.warning}.")
+        return result
 
     def _exchange(
         self,
@@ -189,11 +226,9 @@ class Job:
     ) -> Exchange:
         wire = self.recipe.federation.wire
         requests = self._request_builder.requests(stage, number, orders, self._basis, wire)
-        exchange = Exchange(stage, number, title, members, orders, requests)
-        folder = self.output.checkpoint.parent  # a temporary folder may itself be in memory
-        exchange.carry_out(
-            self._transport, self.recipe.federation, self._progress, activity, folder
-        )
+        kind = MaskedExchange if self._request_builder.masking and requests else Exchange
+        exchange = kind(stage, number, title, members, orders, requests)
+        exchange.carry_out(self._link, activity)
         return exchange
 
     def _save(self, stage: str, state: Snapshot, records: list[Record]) -> None:

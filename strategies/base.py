@@ -27,6 +27,7 @@ class Order:
     options: Options = field(default_factory=dict)
     expected: Layout = field(default_factory=dict)  # of a reply that has tensors or is done
     facts: Mapping[str, int | str] = field(default_factory=dict)  # for the record; not sent
+    weighting: str = "equal"  # of the uploads, in a masked sum
 
     def defect_in(self, reply: Reply) -> str | None:
         state = reply.report.state

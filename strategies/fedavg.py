@@ -34,7 +34,9 @@ class LoraFedAvg(RoundStrategy):
             kind = id(model), merger.kind_of(site)
             if kind not in distinct:
                 offer, expected = merger.offer(model, site), merger.expected_upload(model, site)
-                distinct[kind] = Order("train", offer, {"check": check}, expected)
+                distinct[kind] = Order(
+                    "train", offer, {"check": check}, expected, weighting=merger.weighting
+                )
             orders[site] = distinct[kind]
         return orders
 

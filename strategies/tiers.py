@@ -37,7 +37,7 @@ class FirstLevel(LoraFedAvg):
 
     def tiers(self, most: int, count: int | None) -> list[dict[str, int]]:
         """Each site's cluster in each tier, from the coarsest on."""
-        found = nested_clusters(self._likeness, most, count) if self._sites else []
+        found = nested_clusters(self._likeness, most, count) if self._sites and most > 0 else []
         return [dict(zip(self._sites, tier, strict=True)) for tier in found]
 
     def save(self) -> Snapshot:

@@ -9,4 +9,7 @@ The first two carry the site's signature, and an answer may carry a receipt of t
 The owner's `site_file` bounds them: `policy` and `limits` admit the job and name the parts that
 are scored, `account` holds it to the privacy budget, and `min_rows` keeps what leaves without
 noise from resting on a few people.
+
+In a masked job, `sealing` holds an answer's tensors and figures back, and `masking` lets them out
+to a cohort that `cohort_rules` accepts.
 """

@@ -13,14 +13,18 @@ from flwr.app import RecordDict
 
 from client_app.gate import audit
 from client_app.gate.account import Account
+from client_app.gate.cohort_rules import require_fixed
 from client_app.gate.disclosure import disclosed
 from client_app.gate.errors import SiteError, classify
+from client_app.gate.masking import mask
+from client_app.gate.sealing import seal
 from client_app.gate.site_file import SiteFile
 from client_app.local.base import LocalData
 from client_app.local.real import RealLocalData
 from client_app.methods import find_action
 from client_app.site import Site
 from client_app.store.data_sets import shared_terms
+from client_app.store.own_scores import keep_scores
 from client_app.store.receipts import Receipt, Receipts
 from client_app.store.site_store import SiteStore
 from fedloom import __version__, is_compatible
@@ -70,16 +74,23 @@ class Gate:
         return packed
 
     def _serve(self, request: Request, handed: Receipt | None) -> tuple[Reply, str]:
-        asked, role = request.instructions, self._site.role
+        asked = request.instructions
         self._policy.admit(asked)
+        if asked.masking and asked.masking.prepared:
+            with self._store(asked, handed) as store:
+                account = self._account(store, asked)
+                reply, decision = mask(self._site, store, asked, account)
+            self._policy.release(reply)
+            return reply, decision
         action = find_action(asked.recipe, asked.action)
         with self._store(asked, handed) as store:
-            if reply := store.stored_reply(request):
-                self._policy.release(reply)
-                return reply, "repeated"
-            shared = {} if self._site.is_simulated else shared_terms(self._site, store, asked)
-            account = Account(store.ledger, self._local.terms(asked), asked, role, shared)
+            if stored := store.stored_reply(request):
+                self._policy.release(stored)
+                return stored, "repeated"
+            account = self._account(store, asked)
             account.admit()
+            if asked.masking and self._policy.needs_all(asked):
+                require_fixed(store.sums, account.data_sets, asked.masking.sites)
             state = store.state_before(request)
             site = Site(self._local, asked, state, account, self._site.allow)
             with _charged_on_failure(store, account):
@@ -89,14 +100,23 @@ class Gate:
                 said = {name: value for name, value in vars(answer).items() if name != "upload"}
                 report = Report(**said, **site.measured)
                 _require_disclosed(report, disclosed(asked.recipe, account.terms))
-                reply = Reply(report, as_changes(answer.upload, request.tensors))
+                reply, held = Reply(report, as_changes(answer.upload, request.tensors)), None
                 # A private reply is paid for even if refused: its size tells whether it paused.
                 if asked.recipe.privacy is None:
                     self._policy.release(reply)
+                if (report.scores or report.splits) and (asked.masking or self._key):
+                    keep_scores(self._site.folder, asked, report)
+                if asked.masking:
+                    needs_all = self._policy.needs_all(asked)
+                    reply, held = seal(self._site, request, reply, account, needs_all)
                 settle = partial(account.settle, report.steps)
-                reply = store.commit(request, site.state, reply, settle)
+                reply = store.commit(request, site.state, reply, settle, held)
             self._policy.release(reply)
             return reply, "answered"
+
+    def _account(self, store: SiteStore, asked: Instructions) -> Account:
+        shared = {} if self._site.is_simulated else shared_terms(self._site, store, asked)
+        return Account(store.ledger, self._local.terms(asked), asked, self._site.role, shared)
 
     @contextmanager
     def _store(self, asked: Instructions, handed: Receipt | None) -> Iterator[SiteStore]:

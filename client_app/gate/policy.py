@@ -55,7 +55,13 @@ class Policy:
         for name in recipe.eval.models:
             self.require_model(name)
         require_within(site.allow, recipe)
+        if not (asked.masking or recipe.privacy or site.allow.plain_updates or site.is_simulated):
+            raise SiteError(Failure.PLAIN_REFUSED)
         require_extras("This job", *extras_at_site(recipe))
+
+    def needs_all(self, asked: Instructions) -> bool:
+        """Of the job's sites in every sum: masks are then all that protects the site's values."""
+        return bool(asked.masking and not (asked.recipe.privacy or self._site.allow.plain_updates))
 
     def require_task(self, task: TaskSettings) -> None:
         if task.is_own:

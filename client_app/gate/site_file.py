@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 
 from fedloom.errors import InputError, suggestion
 from fedloom.kits.settings import Address, KitPath, beside, load_kit_file
+from fedloom.masking import LEAST_SITES
 from fedloom.methods.catalog import METHODS
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Hardware, Role, Section, Text
@@ -23,6 +24,12 @@ def _is_method(name: str) -> str:
     if name not in METHODS and not re.fullmatch(INSTALLED_NAME, name):
         raise ValueError(f"there is no method {name!r}. {suggestion(name, METHODS)}")
     return name
+
+
+def _is_fingerprint(text: str) -> str:
+    if not re.fullmatch("([0-9a-f]{5}-){7}[0-9a-f]{5}|unconfirmed", text := text.strip().lower()):
+        raise ValueError('give the fingerprint as `fedloom roster` prints it, or "unconfirmed"')
+    return text
 
 
 class DataSet(Section):
@@ -52,6 +59,9 @@ class Allowed(Limits):
     tasks: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
     scores: list[Annotated[str, Field(pattern=INSTALLED_NAME)]] = Field(default_factory=list)
     max_reply_mb: PositiveFloat = 1000.0
+    plain_updates: bool = False  # that have neither masks nor noise
+    share_scores: bool = False  # of its own test rows, in a masked job
+    min_cohort: int | None = Field(default=None, ge=LEAST_SITES)  # absent: over half of the roster
 
 
 class SiteFile(Hardware):
@@ -63,6 +73,7 @@ class SiteFile(Hardware):
     key: KitPath = beside("site.key")
     state: KitPath = beside("state")
     receipts: KitPath = beside("receipts")
+    roster: Annotated[str, AfterValidator(_is_fingerprint)] | None = None
     role: Role = "strong"
     threads: PositiveInt | None = None
     data: dict[Name, DataSet] = Field(min_length=1)

@@ -30,7 +30,7 @@ def exact_scores(
         else:
             means[name] = fmean(column)
             if errors[UNITS] > 1:
-                errors[name] = _standard_error(column, units)
+                errors[name] = standard_error(column, units)
     return Scores(rows=len(units), means=means | others, errors=errors, sums=sums or None)
 
 
@@ -46,7 +46,7 @@ def part_scores(
     return found
 
 
-def _standard_error(column: Sequence[float], units: Sequence[Hashable]) -> float:
+def standard_error(column: Sequence[float], units: Sequence[Hashable]) -> float:
     """Cluster-robust (Liang and Zeger, 1986). With one row a unit, it is the usual one."""
     mean, residuals = fmean(column), defaultdict[Hashable, float](float)
     for value, unit in zip(column, units, strict=True):

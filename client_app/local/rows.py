@@ -4,8 +4,10 @@ In a private job, whatever comes out of here is noised and charged, or is from a
 site declared public. In any other, it rests on at least `min_rows` units.
 """
 
+import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -15,14 +17,15 @@ from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import named_if_large, rare_cells, spread, units_by
 from client_app.local.base import LocalData
-from client_app.local.exact_scores import exact_scores, part_scores
+from client_app.local.exact_scores import exact_scores, part_scores, standard_error
 from client_app.privacy.noisy_sums import (
     BoundedScores,
+    clipped_cells,
+    clipped_sum,
     commonest_label,
-    noisy_cells,
-    noisy_sum,
-    noisy_tally,
+    tally,
 )
+from client_app.privacy.randomness import with_noise
 from client_app.privacy.units import Unit, or_none, rows_and_units, unit_losses
 from client_app.training.loop import measure_losses
 from fedloom.messages import Failure, Instructions, Scores, SplitCount
@@ -81,6 +84,14 @@ class LocalRows:
         self._measured["validation_loss"] = loss
         return loss
 
+    def gain_error(self, before: Tensors, after: Tensors) -> float:
+        """The standard error of the fall in validation loss, row by row. Zero if it is noised."""
+        examples, units = self._sample("validation", self._recipe.eval.max_rows)
+        if not self._is_exact("validation") or len(set(units)) < 2:
+            return 0.0
+        pairs = zip(self._losses(before, examples), self._losses(after, examples), strict=True)
+        return standard_error([first - second for first, second in pairs], units)
+
     def score(self, weights: Tensors) -> None:
         """Measures the test scores, overall, by language and by subgroup, and counts the rows."""
         counted = [s for s in SPLITS if self._min_rows == 1 or self.has_enough(s)]
@@ -119,9 +130,9 @@ class LocalRows:
         """
         if self._min_rows > 1 and not self.has_enough(split):
             raise SiteError(Failure.TOO_FEW_ROWS, f"a sum over the {split} split")
-        noise, units = self._noise(purpose), self._splits[split]
+        noised, units = self._mechanism(purpose, bound), self._splits[split]
         one_each = (vector for _, vector in zip(units, vectors(units), strict=True))
-        return noisy_sum(one_each, size, bound, noise)
+        return noised(clipped_sum(one_each, size, bound))
 
     def noisy_tally(
         self,
@@ -136,21 +147,21 @@ class LocalRows:
         `choose` gives `picks` cells for each row, or -1 for none, whatever the other rows are.
         If cells belong to one `kind` of row each, a kind with too few units chooses none.
         """
-        noise, units = self._noise(purpose), self._splits["train"]
+        noised, units = self._mechanism(purpose, math.sqrt(picks)), self._splits["train"]
         rows, keys = rows_and_units(units)
         choices = choose(rows)
         if self._min_rows > 1:
             kinds = named_if_large([repr(kind(row)) for row in rows], keys, self._min_rows)
             choices[[place for place, name in enumerate(kinds) if not name]] = -1
-        return noisy_tally(choices, [len(unit) for unit in units], size, picks, noise)
+        return noised(tally(choices[:, :picks], [len(unit) for unit in units], size))
 
     def noisy_cells(
         self, purpose: str, cells: Callable[[Any], dict[int, float]], size: int
     ) -> torch.Tensor:
         """The training rows' sum, plus noise. `cells` says what one row adds, and to which."""
-        noise, units = self._noise(purpose), self._splits["train"]
+        noised, units = self._mechanism(purpose, 1.0), self._splits["train"]
         added = [list(map(cells, unit)) for unit in units]
-        total = noisy_cells(added, size, noise)
+        total = noised(clipped_cells(added, size))
         if self._min_rows > 1:
             by_row = [row for unit in added for row in unit]
             total[rare_cells(by_row, rows_and_units(units)[1], self._min_rows)] = 0
@@ -210,8 +221,12 @@ class LocalRows:
         may_tell = not self._privacy and self.has_enough("train")
         return commonest_label(train if may_tell else self._splits["test"], labels, 0.0)
 
-    def _noise(self, purpose: str) -> float:
-        return self._account.charge(purpose).noise_multiplier if self._privacy else 0.0
+    def _mechanism(self, purpose: str, bound: float) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Adds noise to every cell of a sum, so their number must not depend on the rows."""
+        if self._account.shares_noise(purpose):
+            return partial(self._account.stand_in, purpose, bound)
+        noise = self._account.charge(purpose).noise_multiplier if self._privacy else 0.0
+        return partial(with_noise, deviation=noise * bound)
 
     def _noisy_scores(
         self,

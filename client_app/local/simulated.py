@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from pydantic import Field, field_validator
 
 from client_app.gate.errors import SiteError
 from client_app.gate.site_file import Allowed, SiteFile
@@ -27,7 +28,12 @@ class SimulatedSiteFile(SiteFile):
 
     name: str  # it may come from a column of the data
     coordinator: str = ""
-    allow: Allowed = Allowed(methods=[], models=[], min_rows=1).model_copy(update=_NO_BOUNDS)
+    allow: Allowed = Field(default={}, validate_default=True)
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _has_no_lists_or_bounds(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        return {"methods": [], "models": [], "min_rows": 1, **_NO_BOUNDS, **stated}
 
 
 class SimulatedLocalData(LocalData):

@@ -38,8 +38,11 @@ def judge_own(site: Site, request: Request) -> Answer:
         patience = local.check_latest(site, request, last_round)
     level = local.best_weights(site, request, is_latest=patience.best_round in (None, last_round))
     local.forget(site)
-    site.measured["validation_loss"] = patience.best_loss
-    return _keep_if_it_helps(site, level, patience.best_loss)
+    loss = site.measured["validation_loss"] = patience.best_loss
+    # The best of several checks on a few rows looks like a gain even where there is none.
+    if loss is not None and (margin := site.recipe.method.noise_margin):
+        loss += margin * site.gain_error(request.tensors, level)
+    return _keep_if_it_helps(site, level, loss)
 
 
 def keep(site: Site, request: Request) -> Answer:

@@ -13,6 +13,7 @@ from typing import Self
 from client_app.methods import steps
 from client_app.site import Answer, Site
 from fedloom.messages import Request
+from fedloom.messages.masking import WAKE
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import is_statistic
 from fedloom.tensors.lora import moved_alike, uploaded_part
@@ -42,10 +43,11 @@ def train(site: Site, request: Request) -> Answer:
     if request.instructions.options["check"] and (loss := site.check(received)) is not None:
         pace = pace.after(loss, method)
         site.state.values["pace"] = asdict(pace)
-    if not pace.is_paused(method):
+    if not pace.is_paused(method) or request.instructions.options.get(WAKE):
         answer = steps.train_and_upload(site, received)
         kept |= {"before": received, "after": received | answer.upload}
         return answer
+    site.note_size()
     moved = moved_alike(received, kept["before"], kept["after"])
     # Moved on and on, a running variance could turn negative.
     moved |= {name: tensor for name, tensor in kept["after"].items() if is_statistic(name)}

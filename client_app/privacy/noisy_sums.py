@@ -11,7 +11,8 @@ import torch
 from client_app.privacy.randomness import with_noise
 from fedloom.messages import Scores
 from fedloom.privacy.budget import COUNT_WEIGHT, mean_bound
-from fedloom.scores import SUM, UNITS, Mean, Ratio, Score
+from fedloom.privacy.noisy_means import noisy_figures
+from fedloom.scores import Mean, Ratio, Score
 from fedloom.scores.histogram import Histogram
 
 
@@ -29,13 +30,6 @@ def clipped_sum(vectors: Iterable[torch.Tensor], size: int, bound: float) -> tor
     return total
 
 
-def noisy_sum(
-    vectors: Iterable[torch.Tensor], size: int, bound: float, noise_multiplier: float
-) -> torch.Tensor:
-    """Every cell is noised, so `size` must not depend on the rows."""
-    return with_noise(clipped_sum(vectors, size, bound), noise_multiplier * bound)
-
-
 def tally(choices: torch.Tensor, unit_sizes: Sequence[int], size: int) -> torch.Tensor:
     """How often each cell is among the rows' `choices`, in which -1 stands for none.
 
@@ -50,18 +44,8 @@ def tally(choices: torch.Tensor, unit_sizes: Sequence[int], size: int) -> torch.
     return torch.zeros(size).double().index_add_(0, cells[counted], weights[counted])
 
 
-def noisy_tally(
-    choices: torch.Tensor, unit_sizes: Sequence[int], size: int, picks: int, noise_multiplier: float
-) -> torch.Tensor:
-    """Every cell is noised, whether a row chose it or not."""
-    counts = tally(choices[:, :picks], unit_sizes, size)
-    return with_noise(counts, noise_multiplier * math.sqrt(picks))
-
-
-def noisy_cells(
-    units: Iterable[Sequence[Mapping[int, float]]], size: int, noise_multiplier: float
-) -> torch.Tensor:
-    """A noisy sum with a bound of 1, for rows that each add to a few of very many cells.
+def clipped_cells(units: Iterable[Sequence[Mapping[int, float]]], size: int) -> torch.Tensor:
+    """A clipped sum with a bound of 1, for rows that each add to a few of very many cells.
 
     A unit adds the mean of its rows.
     """
@@ -75,8 +59,7 @@ def noisy_cells(
         cells += own
         values += [value / norm for value in own.values()]
     places = torch.tensor(cells, dtype=torch.long)
-    total = places.bincount(torch.tensor(values, dtype=torch.float64), size).double()
-    return with_noise(total, noise_multiplier)
+    return places.bincount(torch.tensor(values, dtype=torch.float64), size).double()
 
 
 def commonest_label(units: Sequence[Sequence[Any]], labels: int, noise_multiplier: float) -> int:
@@ -85,7 +68,7 @@ def commonest_label(units: Sequence[Sequence[Any]], labels: int, noise_multiplie
     if not noise_multiplier:
         return int(chosen.bincount(minlength=labels).argmax())
     sizes = [len(unit) for unit in units]
-    return int(noisy_tally(chosen[:, None], sizes, labels, 1, noise_multiplier).argmax())
+    return int(with_noise(tally(chosen[:, None], sizes, labels), noise_multiplier).argmax())
 
 
 class BoundedScores:
@@ -120,19 +103,7 @@ class BoundedScores:
     def scores(self, total: torch.Tensor, noise_multiplier: float) -> Scores:
         """All of it follows from the noisy `total`."""
         count, centred, *cells = total.split(self._sizes)
-        noise, counted = noise_multiplier * self.bound, count.item() / COUNT_WEIGHT
-        units = max(counted, 1.0)
-
-        def named(values: torch.Tensor, prefix: str = "") -> dict[str, float]:
-            return {prefix + s.name: v for s, v in zip(self._means, values.tolist(), strict=True)}
-
-        means = named(((centred / units + 1) / 2).clamp(0, 1) * self._ceilings)
-        means |= named(centred, SUM) | {SUM + UNITS: counted}
-        from_count = (centred / units).clamp(-1, 1) / COUNT_WEIGHT  # its noise, to first order
-        deviations = named(noise / units * (1 + from_count.square()).sqrt() * self._ceilings / 2)
-        sums = {}
-        for score, own in zip(self._others, cells, strict=True):
-            sums[score.name], deviations[SUM + score.name] = own.tolist(), noise
-            if (figure := score.figure(sums[score.name])) is not None:
-                means[score.name] = min(figure, 1.0) if score.percent else figure
-        return Scores(rows=round(units), means=means, deviations=deviations, sums=sums or None)
+        totals = dict[Score, Any](zip(self._means, centred.tolist(), strict=True))
+        totals |= {score: own.tolist() for score, own in zip(self._others, cells, strict=True)}
+        noise = noise_multiplier * self.bound
+        return Scores(**noisy_figures(count.item() / COUNT_WEIGHT, totals, noise))

@@ -4,6 +4,7 @@ It holds what happened and not epsilon, which is derived afresh at whatever delt
 a table in the site store, so an event commits together with the reply that it pays for.
 """
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -14,6 +15,9 @@ from pydantic import BaseModel
 
 from fedloom.errors import InputError
 from fedloom.privacy.accounting import Release, epsilon_of
+from fedloom.privacy.terms import Terms
+
+RECOVERED = "recovered"  # the job and the purpose of an event that was put back
 
 SCHEMA = (
     "CREATE TABLE ledger (number INTEGER PRIMARY KEY, data TEXT NOT NULL, event TEXT NOT NULL)",
@@ -34,10 +38,27 @@ class Event(BaseModel, frozen=True, extra="forbid"):
     stage: str
     round: int
     result: float | None = None  # a released number that the job may have again for free
+    plan: str | None = None  # a digest of the job's budget
+    whole_cap: float | None = None  # the cap, if the job was admitted as the only one under it
+    # Where a cohort shared the noise: that of the sum, if so many of these sites added theirs.
+    joint_noise: float | None = None
+    honest: int | None = None
+    cohort: list[str] | None = None
 
     @property
     def release(self) -> Release:
         return Release(self.noise_multiplier, self.sample_rate, self.steps)
+
+    @property
+    def joint(self) -> Release:
+        return self.release._replace(noise_multiplier=self.joint_noise or self.noise_multiplier)
+
+    def as_capped(self, terms: Terms) -> Release:
+        return self.joint if terms.trusts_cohort else self.release
+
+    def as_dict(self) -> dict[str, Any]:
+        """Format 1's keys, and the later ones that it has."""
+        return {"result": None} | self.model_dump(exclude_defaults=True)
 
     @property
     def private(self) -> bool:
@@ -88,7 +109,9 @@ class Ledger:
         return list(found.values())
 
     def append(self, data: str, event: Event) -> None:
-        self.query("INSERT INTO ledger (data, event) VALUES (?, ?)", data, event.model_dump_json())
+        self.query(
+            "INSERT INTO ledger (data, event) VALUES (?, ?)", data, json.dumps(event.as_dict())
+        )
 
 
 def spent(events: Iterable[Event], delta: float) -> float:

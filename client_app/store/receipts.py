@@ -16,13 +16,11 @@ from pydantic import BaseModel, ValidationError
 
 from client_app.gate import audit
 from client_app.gate.site_file import SiteFile
-from client_app.store.ledger import Event, Ledger, Total, reading
+from client_app.store.ledger import RECOVERED, Event, Ledger, Total, reading
 from fedloom.errors import InputError, JobError
 from fedloom.kits import keys
 from fedloom.storage.files import write_atomically
 from fedloom.storage.site_folder import SiteFolder
-
-RECOVERED = "recovered"  # the job and the purpose of an event that was put back
 
 _STATEMENT = b"fedloom receipt "
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from client_app.gate.errors import SiteError
-from client_app.store import ledger, same_people
+from client_app.store import ledger, same_people, sums
 from fedloom.messages import Failure, Reply, Report, Request, Spend
 from fedloom.storage.database import Database
 from fedloom.tensors import Snapshot
@@ -43,8 +43,9 @@ class SiteStore:
         self._database = Database(path, _SCHEMA, FORMAT)
         self.ledger = ledger.Ledger(self._database.query)
         self.people = same_people.KnownPeople(self._database.query)
+        self.sums = sums.Sums(self._database.query)
         self.transaction = self._database.transaction
-        for statement in same_people.SCHEMA:
+        for statement in (*same_people.SCHEMA, *sums.SCHEMA):
             self._database.query(statement)
 
     def close(self) -> None:
@@ -68,11 +69,16 @@ class SiteStore:
         return state
 
     def commit(
-        self, request: Request, state: Snapshot, reply: Reply, settle: Callable[[], Spend | None]
+        self,
+        request: Request,
+        state: Snapshot,
+        reply: Reply,
+        settle: Callable[[], Spend | None],
+        held: Snapshot | None = None,
     ) -> Reply:
         """Returns the reply to send: the earlier one, if another process got there first.
 
-        `settle` writes the charges, and its result goes into the reply.
+        `settle` writes the charges, and its result goes into the reply. `held` waits for a cohort.
         """
         database, asked = self._database, request.instructions
         with database.transaction():
@@ -84,12 +90,30 @@ class SiteStore:
                 *(request.digest, asked.job, _scope(request), asked.stage, asked.round),
             )
             database.put(f"state/{request.digest}", state)
-            report = reply.report.model_dump(exclude_none=True)
-            upload = {"upload": dict(reply.tensors)}
-            database.put(f"reply/{request.digest}", Snapshot(report, upload))
+            database.put(f"reply/{request.digest}", _saved(reply))
+            if held:
+                database.put(f"held/{request.digest}", held)
             if asked.basis is not None:
                 self._drop_before(asked.job, asked.basis)
         return reply
+
+    # These three are called within a transaction.
+
+    def held(self, prepared: str) -> Snapshot:
+        if (held := self._database.get(f"held/{prepared}")) is None:
+            raise SiteError(Failure.STATE_LOST, "nothing is held for this request")
+        return held
+
+    def masked_reply(self, prepared: str) -> tuple[str, Reply] | None:
+        """With the digest of the cohort that it was for."""
+        stored = self._database.get(f"masked/{prepared}")
+        return (stored.values["cohort"], _restored(stored.part("reply"))) if stored else None
+
+    def keep_masked(self, prepared: str, cohort: str, reply: Reply) -> None:
+        """The update and its round's private key go, so that nothing can mask them again."""
+        kept = Snapshot({"cohort": cohort}).holding("reply", _saved(reply))
+        self._database.put(f"masked/{prepared}", kept)
+        self._database.drop(f"held/{prepared}")
 
     def _stored_reply(self, request: Request) -> Reply | None:
         if not self._database.query("SELECT 1 FROM requests WHERE digest = ?", request.digest):
@@ -97,11 +121,11 @@ class SiteStore:
         stored = self._database.get(f"reply/{request.digest}")
         if stored is None:
             raise SiteError(Failure.STATE_LOST, "the job has already moved past this request")
-        return Reply(Report.model_validate(stored.values), stored.tensors["upload"])
+        return _restored(stored)
 
     def _drop_before(self, job: str, basis: str) -> None:
         """The coordinator has saved the reply to `basis`, so it will never ask for less."""
-        self._database.drop(f"reply/{basis}")
+        self._drop_reply(basis)
         passed = self._database.query(
             """SELECT digest FROM requests
             WHERE live AND job = ? AND number < (SELECT number FROM requests WHERE digest = ?)""",
@@ -110,4 +134,16 @@ class SiteStore:
         for (digest,) in passed:
             self._database.query("UPDATE requests SET live = 0 WHERE digest = ?", digest)
             self._database.drop(f"state/{digest}")
-            self._database.drop(f"reply/{digest}")
+            self._drop_reply(digest)
+
+    def _drop_reply(self, digest: str) -> None:
+        for kind in ("reply", "held", "masked"):
+            self._database.drop(f"{kind}/{digest}")
+
+
+def _saved(reply: Reply) -> Snapshot:
+    return Snapshot(reply.report.model_dump(exclude_none=True), {"upload": dict(reply.tensors)})
+
+
+def _restored(stored: Snapshot) -> Reply:
+    return Reply(Report.model_validate(stored.values), stored.tensors["upload"])

@@ -4,22 +4,19 @@ import hashlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from fedloom import __version__
+from fedloom.messages.header import Count, Header
+from fedloom.messages.masking import Masking, Statement
 from fedloom.recipe import Role, SiteRecipe
 from fedloom.recipe.values import Name
 from fedloom.recipe.wire_form import digested_text
 from fedloom.tensors import Tensors, TensorView, packed_digest, to_bytes
 
 Options = dict[str, bool | int | float | str]
-Count = Annotated[int, Field(ge=0, le=2**53)]  # a larger one would overflow a mean
-
-
-class Header(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelDigests(Header):
@@ -36,7 +33,7 @@ class Instructions(Header):
     stage: str = Field(max_length=200)
     round: int = Field(ge=0, le=10**9)
     action: str = Field(max_length=200)
-    options: Options = {}
+    options: Options = Field(default_factory=dict)
     recipe: SiteRecipe
     model: ModelDigests | None = None  # the coordinator's copy; simulated sites share it
     # The digest of this site's last request whose reply the coordinator used. The site starts
@@ -44,6 +41,7 @@ class Instructions(Header):
     basis: str | None = None
     # The rounds for which the site is chosen, if not all. Its budget is divided among them.
     turns: int | None = Field(default=None, ge=1, le=10**9)
+    masking: Masking | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,21 @@ class Failure(StrEnum):
     )
     JOB_BUDGET = "the request goes beyond the job's own privacy.epsilon"
     OTHER_UNIT = "its policy or its ledger has another privacy unit than privacy.unit"
+    PLAIN_REFUSED = "it sends nothing without either masks or [privacy]"
+    SMALL_COHORT = "the job has fewer sites than its allow.min_cohort"
+    OTHER_COHORT = (
+        "its data set has been summed with other sites or keys, without privacy. Its owner can "
+        "allow the change with `fedloom roster KIT --new-cohort`"
+    )
+    BAD_ROSTER = (
+        "the roster has expired, is older than one that it has seen, or is not signed by its CA. "
+        "Run `fedloom provision --renew`, and copy the coordinator's kit to it"
+    )
+    OTHER_ROSTER = "the roster's fingerprint is not the one in its site file"
+    BAD_COHORT = "the cohort that it was shown does not pass its checks"
+    SECOND_COHORT = "it has already masked this round for another cohort"
+    OUT_OF_RANGE = "a value is too large to be summed; lower train.learning_rate"
+    SHARED_NOISE_REFUSED = "its data set's privacy terms do not allow shared_noise"
     SELF_TEST = "the model failed its test of per-example gradients"
     NOT_INSTALLED = "it lacks an extra that the job needs; its site.log has the pip command"
     INPUT = "it could not use its model or data"
@@ -137,6 +150,9 @@ class Spend(Header):
     public_splits: list[str]
     noise_multiplier: float  # of training or, at a weak site, of the vote
     sample_rate: float
+    # Once noise has been shared: the job's epsilon if this many sites added their shares.
+    joint_epsilon: NonNegativeFloat | None = None
+    honest: Count | None = None
 
 
 class SplitCount(Header):
@@ -170,6 +186,7 @@ class Report(Header):
     subgroups: dict[str, Scores] | None = None  # by the value of eval.subgroup
 
     privacy: Spend | None = None
+    statement: Statement | None = None  # in place of the tensors and figures, in a masked job
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Statistic(Section):
     times: PositiveInt = 1  # in the whole job
     bound: PositiveFloat = 1.0  # the greatest norm of what one unit adds
     share_key: Text | None = None  # the recipe key that sets the share, for an error to name
+    # The method uploads it as it is, alone, and uses only its sum. So sites can share its noise.
+    is_summed: bool = False
 
 
 class Plan(Section):
@@ -77,6 +79,8 @@ class Method(Section):
     coordinator_extras: Sequence[str] = ()
     why_not_private: str | None = None
     why_not_sampled: str | None = None
+    # None if the coordinator only adds up or averages uploads and losses, so that it can be masked.
+    why_not_summed: Callable[..., str | None] = lambda recipe: "does not say that it works on sums"
 
     # Values by dotted key, for those that defaults.py lets a recipe leave out.
     chooses: Callable[..., dict[str, Any]] = lambda recipe: {}
@@ -98,6 +102,7 @@ def resolved(half: Any) -> Any:
 def built_in(run: str, actions: str, **traits: Any) -> Method:
     """With its halves in server_app/methods and client_app/methods."""
     traits.setdefault("fits_head", True)
+    traits.setdefault("why_not_summed", lambda recipe: None)
     return Method(
         run=f"server_app.methods.{run}",
         actions=f"client_app.methods.{actions}",

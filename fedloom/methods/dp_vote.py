@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
 
 PROFILE, WORDS, VOTE = "profile", "words", "vote"
+_IN_GROUPS = "sums over the strong and the weak sites apart, which needs [privacy]"
 
 
 def _plan(recipe: "SiteRecipe", role: Role) -> Plan:
@@ -24,12 +25,14 @@ def _plan(recipe: "SiteRecipe", role: Role) -> Plan:
         meaning="units with each code",
         share=settings.profile_share,
         share_key="synthesis.profile_share",
+        is_summed=True,
     )
     vote = Statistic(
         meaning="votes for each candidate",
         share=settings.vote_share * (1 - settings.word_share) if role == "strong" else None,
         bound=math.sqrt(settings.neighbours),
         share_key="synthesis.vote_share",
+        is_summed=True,
     )
     statistics = {PROFILE: profile} | ({VOTE: vote} if votes else {})
     if votes and settings.word_share:
@@ -37,6 +40,7 @@ def _plan(recipe: "SiteRecipe", role: Role) -> Plan:
             meaning="uses of each word, by code",
             share=settings.word_share * (settings.vote_share if role == "strong" else 1),
             share_key=f"synthesis.{'vote' if role == 'strong' else 'word'}_share",
+            is_summed=True,
         )
     return Plan(
         fits_per_round=int(role == "strong"),
@@ -86,11 +90,13 @@ def vote_signal(
 
 def summed_noise(recipe: "SiteRecipe", terms: "Terms", sites: list[Role], statistic: str) -> float:
     """The noise multiplier of a sum over these sites."""
-    variance = 0.0
-    for role in set(sites) if recipe.privacy else ():
-        noise = plan_budget(recipe, terms, role).releases[statistic].noise_multiplier
-        variance += sites.count(role) * noise**2
-    return math.sqrt(variance)
+    if recipe.privacy is None or not sites:
+        return 0.0
+    budgets = {role: plan_budget(recipe, terms, role) for role in set(sites)}
+    own = [budgets[role].releases[statistic].noise_multiplier for role in sites]
+    if recipe.privacy.shared_noise:
+        return max(own) * math.sqrt(len(sites) / max(len(sites) - terms.colluders, 1))
+    return math.hypot(*own)
 
 
 def _forecast(
@@ -129,6 +135,7 @@ METHODS = {
         site_extras=["votes"],
         coordinator_extras=["synthetic-text"],
         chooses=_chooses,
+        why_not_summed=lambda recipe: None if recipe.privacy else _IN_GROUPS,
         forecast=_forecast,
     )
 }

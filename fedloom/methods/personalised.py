@@ -102,6 +102,16 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
     return {"method.tiers": True, "method.plateau": 0.005, "method.label_prior": has_prior}
 
 
+def _clusters(recipe: "SiteRecipe") -> str:
+    return "finds its clusters in the sites' own updates"
+
+
+def _femam_on_sums(recipe: "SiteRecipe") -> str | None:
+    if recipe.method.levels <= 2 and recipe.method.tiers:
+        return None
+    return f"{_clusters(recipe)}, unless it has method.levels = 2 and method.tiers = true"
+
+
 def _check_femam(recipe: "SiteRecipe") -> None:
     _require_rounds(recipe, stages=min(recipe.method.levels, 3))
     if recipe.method.label_prior and (recipe.privacy or "head" not in recipe.task.traits.offers):
@@ -138,6 +148,7 @@ METHODS = {
         check=_check_femam,
         check_sites=_require_updates,
         chooses=_for_femam,
+        why_not_summed=_femam_on_sums,
     ),
     "fedavg-tune": _personalised(
         "personalised:fedavg_tune",
@@ -161,12 +172,14 @@ METHODS = {
         "personalised:fesem",
         "shared_model:FEDPROX",
         settings=Clusters,
+        why_not_summed=_clusters,
         check_sites=_require_updates,
     ),
     "fedcam": _personalised(
         "personalised:fedcam",
         "personalised:FEDCAM",
         settings=FedCam,
+        why_not_summed=_clusters,
         plan=lambda recipe, role: _in_stages(  # a second model in each round after the warm-up
             recipe, role, fits=recipe.method.rounds - global_rounds(recipe.method)
         ),

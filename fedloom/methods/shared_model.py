@@ -37,6 +37,16 @@ def _for_ldes(recipe: "Recipe") -> dict[str, str | float]:
     return {} if recipe.samples_sites else {"method.best": "update", "method.plateau": _PLATEAU}
 
 
+def _ldes_on_sums(recipe: "SiteRecipe") -> str | None:
+    method = recipe.method
+    if method.best == "update":
+        return None
+    if method.best == "global" and recipe.privacy and method.weights in (None, "equal"):
+        return None
+    needs = 'best = "global" and equal weights' if recipe.privacy else 'best = "update"'
+    return f"works on sums only with method.{needs}"
+
+
 def _check_ldes(recipe: "SiteRecipe") -> None:
     if recipe.method.best == "update" and recipe.privacy:
         raise ValueError(
@@ -76,7 +86,11 @@ _to_best = partial(
     built_in, needs_validation=True, needs_global_adapter=True, returns_to_best_global=True
 )
 _from_flower = partial(built_in, actions="shared_model:FEDAVG", fixed_basis=True)
-_robust = partial(_from_flower, fits_head=False)  # one site could move a plain mean anywhere
+_robust = partial(
+    _from_flower,
+    fits_head=False,  # one site could move a plain mean anywhere
+    why_not_summed=lambda recipe: "compares the sites' own updates",
+)
 
 METHODS = {
     "fedavg": built_in("shared_model:fedavg", "shared_model:FEDAVG"),
@@ -88,6 +102,7 @@ METHODS = {
         weighting="equal",
         chooses=_for_ldes,
         check=_check_ldes,
+        why_not_summed=_ldes_on_sums,
         check_sites=_check_sites_of_ldes,
     ),
     "early-stop": _to_best(
@@ -98,6 +113,7 @@ METHODS = {
         "shared_model:central",
         "local:CENTRAL",
         role="pooled",
+        why_not_summed=lambda recipe: "pools the rows",
         why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
         "baseline, use fedavg with partition.sites = 1",
     ),

@@ -1,11 +1,13 @@
 """What a noisy sum over a noisy count or another noisy sum tells of the exact figure."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from fedloom.privacy.budget import COUNT_WEIGHT
+from fedloom.scores import SUM, UNITS, Ratio, Score
+from fedloom.scores.histogram import Histogram
 
 _Z = 1.959963984540054  # for 95%
 # A count this many deviations above zero comes from no units at all once in 30,000 times.
@@ -35,6 +37,34 @@ class NoisyMean:
         """For the share of these very units or, if they are a sample, of all like them."""
         count = self.units if is_sample else math.inf
         return share_interval(self.share, count, self.noise / self.units)
+
+
+def noisy_figures(counted: float, totals: Mapping[Score, Any], noise: float) -> dict[str, Any]:
+    """The fields of `Scores`, from a noisy count of units and each score's total or cells."""
+    units, means, deviations, sums = max(counted, 1.0), {}, {}, {}
+    own_sums = {}
+    for score, total in totals.items():
+        if isinstance(score, Ratio | Histogram):
+            sums[score.name], deviations[SUM + score.name] = total, noise
+            if (figure := score.figure(total)) is not None:
+                means[score.name] = min(figure, 1.0) if score.percent else figure
+        else:
+            centred = min(max(total / units, -1.0), 1.0)
+            means[score.name], own_sums[SUM + score.name] = (centred + 1) / 2 * score.ceiling, total
+            deviations[score.name] = noise * _spread(centred, units, score)
+    means |= own_sums | {SUM + UNITS: counted}
+    return {"rows": round(units), "means": means, "deviations": deviations, "sums": sums or None}
+
+
+def noise_in(means: Mapping[str, float], deviations: Mapping[str, float], score: Score) -> float:
+    """Undoes `noisy_figures`, by one of its means."""
+    centred, units = 2 * means[score.name] / score.ceiling - 1, max(means[SUM + UNITS], 1.0)
+    return deviations[score.name] / _spread(centred, units, score)
+
+
+def _spread(centred: float, units: float, score: Score) -> float:
+    """Of a mean, to first order, under a noise of 1 in its total and the like in its count."""
+    return math.hypot(1, centred / COUNT_WEIGHT) / units * score.ceiling / 2
 
 
 def units_needed(noise: float) -> float:

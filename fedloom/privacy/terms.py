@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fedloom.recipe import Delta, PublicSplits, Recipe, Section, SiteRecipe, Text
 
@@ -20,6 +20,9 @@ class Terms(Section):
     public_splits: PublicSplits = Field(default_factory=list)
     split_key: int = 0
     share_passes: bool | None = None
+    shared_noise: bool = False  # a job may have the site add only its share of a sum's noise
+    colluders: NonNegativeInt = 0  # the other sites whose shares are not counted on
+    trusts_cohort: bool = False  # the cap binds the epsilon that counts on the others' shares
     # In place of the recipe's if a split is public, or a recipe could move rows into that split.
     validation_share: float = Field(default=0.1, ge=0, lt=1)
     test_share: float = Field(default=0.1, ge=0, lt=1)
@@ -82,6 +85,7 @@ def simulated_terms(recipe: Recipe) -> Terms:
             exclude_none=True,
         ),
         unit=recipe.privacy.unit if recipe.privacy else None,
+        shared_noise=bool(recipe.privacy and recipe.privacy.shared_noise),
         validation_share=data.validation_share,
         test_share=0.0 if data.test_path else data.test_share,
     )

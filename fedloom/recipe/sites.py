@@ -31,11 +31,17 @@ class PrivacySettings(Section):
     """The cap on a row's loss in a noisy mean. The noise is in proportion to it."""
     statistics_share: float = Field(default=0.25, ge=0.001, le=0.9)
     """[The budget's share](privacy.md#how-it-works) for losses, scores and the size."""
+    shared_noise: bool = False
+    """For votes and counts, each site adds [only its share of the
+    noise](secure-aggregation.md#shared-noise). The sites must consent."""
 
 
 class FederationSettings(Section):
-    """Which sites a round waits for, and how long."""
+    """Whether the sites are masked, which of them a round waits for, and how long."""
 
+    secure_aggregation: bool | None = None
+    """[The coordinator learns only sums](secure-aggregation.md). Default: true on a real federation
+    where the job allows it, and false in simulation."""
     deadline_seconds: float = Field(default=3600.0, gt=0, le=30 * 24 * 3600)
     """How long a site may take over one request."""
     quorum: float = Field(default=1.0, gt=0, le=1)
@@ -84,6 +90,9 @@ class SimulationSettings(Section):
     """How many test rows `fedloom simulate` prints with the model's answers. No file gets them."""
     strong_share: Share = 0.25
     """For `dp-vote`: the share of sites that train; at least one unless it is 0."""
+    share_scores: bool = True
+    """Under secure aggregation, whether sites show their own test scores. A real one does not by
+    default."""
     epsilon_cap: PositiveFloat | None = None
     """The most that all jobs on one `site_root` may spend."""
     delta: Delta | None = None

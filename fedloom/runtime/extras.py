@@ -23,6 +23,7 @@ EXTRAS = {
     "simulation": ("matplotlib", "sklearn", "ray", "joblib"),
     "votes": ("sklearn", "sentence_transformers"),
     "synthetic-text": ("sklearn", "sentence_transformers", "mauve"),
+    "shared-noise": ("opendp",),
     "examples": ("simple_icd_10_cm",),
     "rouge": ("rouge_score",),
     "four-bit": ("bitsandbytes",),
@@ -44,7 +45,7 @@ def require_extras(subject: str, *extras: str) -> None:
 
 
 def extras_at_site(recipe: "SiteRecipe") -> list[str]:
-    return [*recipe.method.traits.site_extras, *_for_scores(recipe)]
+    return [*recipe.method.traits.site_extras, *_for_scores(recipe), *_for_noise(recipe)]
 
 
 def extras_at_coordinator(recipe: "SiteRecipe") -> list[str]:
@@ -53,7 +54,13 @@ def extras_at_coordinator(recipe: "SiteRecipe") -> list[str]:
 
 def extras_in_simulation(recipe: "Recipe") -> list[str]:
     is_icd = "builtin:icd10" in (recipe.data.path, recipe.data.test_path)
-    return ["simulation", *extras_at_coordinator(recipe)] + ["examples"] * is_icd
+    return ["simulation", *extras_at_coordinator(recipe), *_for_noise(recipe)] + [
+        "examples"
+    ] * is_icd
+
+
+def _for_noise(recipe: "SiteRecipe") -> list[str]:
+    return ["shared-noise"] if recipe.privacy and recipe.privacy.shared_noise else []
 
 
 def _for_scores(recipe: "SiteRecipe") -> list[str]:

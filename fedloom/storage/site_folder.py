@@ -29,6 +29,14 @@ class SiteFolder:
         """Of a real site's images."""
         return self.root / "features"
 
+    @property
+    def own_key(self) -> Path:
+        """It signs the site's part in masked sums."""
+        return self.root / "own.key"
+
+    def scores(self, job: str) -> Path:
+        return self.root / "jobs" / job / "scores.json"
+
     def rows_digest(self, job: str) -> Path:
         """What a real site's rows were when the job first read them."""
         return self.root / "jobs" / job / "rows.sha256"

@@ -9,7 +9,7 @@ from collections.abc import Container
 
 import torch
 
-from fedloom.tensors import Tensors, TensorView, is_statistic
+from fedloom.tensors import Layout, Tensors, TensorView, is_statistic, layout_of
 
 CONTROL = "control/"  # the prefix of control variates, which travel beside the weights
 
@@ -57,6 +57,11 @@ def with_changes(upload: Tensors, exact: Tensors) -> Tensors:
         and _may_round(name, start)
         and (upload[name].dtype, upload[name].shape) == (torch.bfloat16, start.shape)
     }
+
+
+def bases_of(upload: Layout, sent: Tensors) -> Tensors:
+    """The tensors that were sent, and of which an upload has new values."""
+    return {name: sent[name] for name, kind in layout_of(sent).items() if upload.get(name) == kind}
 
 
 def size_on_the_wire(upload: TensorView, sent: Tensors) -> int:

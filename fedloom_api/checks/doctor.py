@@ -54,6 +54,9 @@ def examine(site: SiteFile) -> Iterator[Finding]:
     if site.folder.audit_log.exists():
         yield _attempt("audit", lambda: f"{audit.verify(site.folder.audit_log).entries:,} entries.")
     yield _attempt("ledger", partial(require_whole, site))
+    if site.allow.plain_updates:
+        text = "allow.plain_updates lets the coordinator read this site's own updates and scores."
+        yield Finding("masks", "warning", text)
     yield from _devices(site)
     yield from _extras(site)
     for name, files in site.data.items():

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from client_app.gate.cap import Claim
 from client_app.gate.disclosure import disclosed, withheld
 from client_app.store.ledger import Event, read_ledgers
+from fedloom.masking import LEAST_SITES
+from fedloom.masking.choice import is_masked, why_not_masked
 from fedloom.privacy.accounting import epsilon_of
 from fedloom.privacy.budget import (
     CHECK,
@@ -53,6 +56,7 @@ def dry_run_simulation(recipe: Recipe) -> str:
             *_simulated_sites(recipe, terms),
             "",
             *_leaving(recipe, terms),
+            *_masks(recipe, real_sites=False),
         ]
     )
 
@@ -77,6 +81,7 @@ def dry_run_submission(recipe: Recipe) -> str:
             note,
             "",
             *_leaving(recipe, Terms()),
+            *_masks(recipe, real_sites=True),
         ]
     )
 
@@ -165,6 +170,9 @@ def _simulated_sites(recipe: Recipe, terms: Terms) -> Iterator[str]:
         afters = [epsilon_of([*earlier, *plan.releases.values()], delta) for plan in plans]
         after = max(afters, default=math.inf)  # whichever role the site has
         verdict = ", so the site would refuse it" if cap and after > cap else ""
+        claims = (Claim(terms, events, list(one.releases.values()), plan="new") for one in plans)
+        for cause in filter(None, map(Claim.why_refused, claims)) if cap and not verdict else ():
+            verdict = f", but {cause}, so the site would refuse it"
         yield f"  {site:<{width}}  {_shown(before)} so far, {_shown(after)} after this job{verdict}"
 
 
@@ -177,6 +185,25 @@ def _leaving(recipe: Recipe, terms: Terms) -> Iterator[str]:
             yield f"{title}:"
             yield from (f"  {name:<16} {meaning}" for name, meaning in values.items())
     yield "The coordinator also sees when a reply arrives, and whether one does."
+
+
+def _masks(recipe: Recipe, real_sites: bool) -> Iterator[str]:
+    sites = len(recipe.federation.sites) if real_sites and recipe.federation.sites else LEAST_SITES
+    if is_masked(recipe, sites, by_default=real_sites):
+        yield (
+            f"\nWith {LEAST_SITES} sites or more, the job is masked: the coordinator learns only "
+            "sums of the weights, statistics, losses, scores and counts above. Of each site it "
+            "learns the size, rounded up to a power of two, and which figures it has."
+        )
+        if recipe.privacy and recipe.privacy.shared_noise:
+            yield (
+                "Each site adds only its share of the noise to votes and counts, so the epsilon "
+                "above holds only if the others add theirs."
+            )
+    elif real_sites:
+        cause = why_not_masked(recipe, sites) or "federation.secure_aggregation is false"
+        refusal = "" if recipe.privacy else " A site without allow.plain_updates will refuse it."
+        yield f"\nThe job is not masked: {cause}.{refusal}"
 
 
 def _shown(epsilon: float) -> str:

@@ -39,6 +39,7 @@ class FederationFile(Section):
     certificate_days: int = Field(default=365, ge=1, le=3650)
     operators: list[Name] = Field(default=["operator"], min_length=1)
     models: list[Text] = Field(default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    plain_updates: bool = False  # for new site files
     coordinator: CoordinatorEntry
     sites: dict[Name, SiteEntry] = Field(min_length=1)
 

@@ -4,14 +4,18 @@
 """
 
 import secrets
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import tomli_w
 
 from client_app.gate import site_file
 from fedloom.errors import InputError, file_errors
-from fedloom.kits import keys
+from fedloom.kits import keys, signed_roster
 from fedloom.kits.settings import address_of
+from fedloom.kits.signed_roster import SignedRoster
+from fedloom.masking import LEAST_SITES
 from fedloom.recipe.toml_file import read_toml, validated
 from fedloom.storage.files import write_atomically
 from fedloom_api.arguments import StrPath, absolute
@@ -73,8 +77,29 @@ class Provisioning:
             sites=sites, operators=operators, revoked_keys=[*before.revoked_keys, *revoked]
         )
         self._coordinator(authority)
+        if self.changes and len(sites) < LEAST_SITES and not self._federation.plain_updates:
+            self.changes.append(
+                f"Secure aggregation needs {LEAST_SITES} sites. Until then, a job needs [privacy], "
+                "or allow.plain_updates = true in each site.toml."
+            )
+        signed = self._signed_roster(authority, sites)
         for folder in (self._record, self._out / "coordinator"):
+            write_atomically(folder / signed_roster.FILE_NAME, signed)
             self._write_roster(folder, roster)
+
+    def _signed_roster(self, authority: Authority, sites: dict[str, str]) -> str:
+        now, path, last = datetime.now(UTC), self._record / signed_roster.FILE_NAME, 0
+        with suppress(FileNotFoundError, ValueError):
+            text = path.read_text(encoding="utf-8")
+            earlier = SignedRoster.verified(text, authority.key.public_key())
+            if earlier.sites == sites and not (self._renew or earlier.has_expired):
+                return text
+            last = earlier.serial
+        # By the clock, so that it still rises after the CA's folder is restored from a backup.
+        serial = max(last + 1, int(now.timestamp()))
+        self.changes.append(f"Signed the roster, valid for {self._days} days.")
+        roster = SignedRoster(serial=serial, expires=now + timedelta(days=self._days), sites=sites)
+        return roster.signed(authority.key)
 
     def _write_roster(self, folder: Path, roster: Roster) -> None:
         write_atomically(folder / ROSTER_NAME, roster.model_dump_json(indent=2) + "\n")
@@ -176,9 +201,13 @@ class Provisioning:
         key = key or keys.public_text(site_kit.key_pair(kit))
         write_atomically(kit / site_kit.PUBLIC_KEY_NAME, key + "\n")
         address, path = self._address(self._federation.coordinator.port), kit / site_file.FILE_NAME
+        is_plain = self._federation.plain_updates
         if not path.exists():
             models, split_key = self._federation.models, secrets.randbits(63)
-            write_atomically(path, site_kit.site_file_text(name, address, models, split_key))
+            text = site_kit.site_file_text(name, address, models, split_key, is_plain)
+            write_atomically(path, text)
+        elif is_plain and not read_toml(path).get("allow", {}).get("plain_updates"):
+            self.changes.append(f"Left {path} as it is: only its owner can allow plain_updates.")
         elif (theirs := read_toml(path).get("coordinator")) != address:
             self.changes.append(f"Left {path} as it is: it dials {theirs}, not {address}.")
         if before.sites.get(name) != key:

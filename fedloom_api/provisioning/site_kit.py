@@ -21,6 +21,7 @@ coordinator = {address}
 role = "strong"       # "weak": it trains no model, and only votes on synthetic text
 device = "auto"       # the first GPU, if any. Or "cpu", "cuda:1", or ["cuda:0", "cuda:1"]
 # four_bit = true     # a quarter of the memory for a language model's frozen weights
+# roster = "..."      # the fingerprint from `fedloom roster`, once you have compared it
 # threads = 8         # absent: one per core
 # state = "state"     # the site's store, ledger and audit log: keep it, and back it up
 
@@ -43,11 +44,14 @@ split_key = {split_key}  # decides the splits: pick your own before the first jo
 # unit = "patient_id"         # the column that names the patient; absent: `group`, or each row
 # declared_size = 5000        # a public, rounded number of training units; absent: noised
 # public_splits = ["test"]    # rows in these splits are NOT protected, and get exact scores
+# shared_noise = true         # for votes and counts, add only this site's share of the noise
 
 [allow]
 # Add a method of your own, installed here, as "my_method:MyMethod".
 methods = {methods}
 models = {models}
+plain_updates = {plain}  # true: the coordinator may read this site's own updates, without noise
+# share_scores = true  # show this site's own test scores to the coordinator, in a masked job
 max_reply_mb = 1000
 # min_rows = {limits.min_rows}  # without privacy, nothing leaves that rests on fewer patients
 # max_rounds = {limits.max_rounds}
@@ -64,11 +68,14 @@ max_reply_mb = 1000
 """
 
 
-def site_file_text(name: str, address: str, models: Sequence[str], split_key: int) -> str:
+def site_file_text(
+    name: str, address: str, models: Sequence[str], split_key: int, plain_updates: bool
+) -> str:
     values = {
         "name": name,
         "address": address,
         "split_key": split_key,
+        "plain": plain_updates,
         "methods": [method for method, traits in METHODS.items() if not traits.pools_rows],
         "models": list(models),
         "example": models[0] if models else "org/model",

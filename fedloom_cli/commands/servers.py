@@ -116,6 +116,38 @@ def ledger(folder: Path, as_json: bool, recover: bool, separate: str | None, **g
 
 
 @command()
+@_kit_argument
+@_state_option
+@option(
+    "--new-cohort", is_flag=True, help="let the data sets be summed with other sites from now on"
+)
+@option("--data", metavar="NAME", help="with --new-cohort: only this data set")
+def roster(kit: Path, state: Path | None, new_cohort: bool, data: str | None) -> None:
+    """Show with whom a site is summed, and the fingerprint to compare."""
+    from fedloom_api.at_home import allow_new_cohort, describe_roster
+
+    if new_cohort:
+        say(allow_new_cohort(kit, state, data))
+    say(describe_roster(kit, state))
+
+
+@command()
+@argument("folder", type=PATH, metavar="SITE_DIR", help="its kit or state folder")
+@_state_option
+@json_option
+@option("--job", help="(default: the latest)")
+def scores(folder: Path, state: Path | None, as_json: bool, job: str | None) -> None:
+    """Show a site's own test scores in a job, and its verdict."""
+    from fedloom_api.at_home import own_scores
+
+    found = own_scores(folder, job, state=state)
+    if as_json:
+        say_json(found.as_dict())
+    else:
+        say(found)
+
+
+@command()
 @argument("state", type=PATH, help="its state folder")
 @option("--ready", is_flag=True, help="all its processes must be up too")
 def health(state: Path, ready: bool) -> None:

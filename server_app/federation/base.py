@@ -49,6 +49,19 @@ class Federation(ABC):
             "The sites do not say which ones they hold."
         )
 
+    def signed_roster(self) -> str | None:
+        """A job is masked by default where there is one."""
+        return None
+
+    def why_plain(self, recipe: Recipe) -> str:
+        """For a job that could have been masked."""
+        if recipe.federation.secure_aggregation is False:
+            return "federation.secure_aggregation is false"
+        return "it began without masks, or `fedloom provision` has not yet signed the roster"
+
+    def check_masking(self) -> None:  # noqa: B027
+        """Raises InputError if the sites could not mask a job."""
+
     def real_rows(self) -> dict[str, list[Row]] | None:
         """All sites' rows by split."""
         return None

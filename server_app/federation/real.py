@@ -8,6 +8,7 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from fedloom.errors import InputError
+from fedloom.kits import signed_roster
 from fedloom.kits.keys import PublicKey
 from fedloom.recipe import Recipe, public_name
 from server_app.federation.base import Federation, require_sites
@@ -35,6 +36,7 @@ class RealFederation(Federation):
                 "simulation."
             )
         self._kit = kit
+        self._roster: str | None = None
         self._rejoin_seconds = recipe.federation.rejoin_seconds
         self._keys = kit.roster().site_keys
         super().__init__(recipe, saved.sites if saved else self._chosen_sites(recipe), kit)
@@ -49,6 +51,18 @@ class RealFederation(Federation):
 
     def transport(self, grid: Grid) -> SuperLinkTransport:
         return SuperLinkTransport(grid, self._site_keys, self._rejoin_seconds, self._receipts)
+
+    def signed_roster(self) -> str | None:
+        with suppress(FileNotFoundError):  # a new one is being copied in, or there is none yet
+            self._roster = (self._kit.folder / signed_roster.FILE_NAME).read_text(encoding="utf-8")
+        return self._roster
+
+    def check_masking(self) -> None:
+        if self.signed_roster() is None:
+            raise InputError(
+                "Secure aggregation needs a signed roster. Run `fedloom provision` again, and copy "
+                "the coordinator's kit to it."
+            )
 
     def _site_keys(self) -> Mapping[str, PublicKey]:
         with suppress(InputError):  # a new roster is being copied in

@@ -178,6 +178,8 @@ class SimulatedFederation(Federation):
         terms = self._data.terms.model_dump(exclude_unset=True, exclude_none=True)
         common = recipe.simulation.hardware.model_dump(exclude_defaults=True)
         common["data"] = {recipe.data.name: {"path": str(recipe.data.path), "privacy": terms}}
+        if recipe.simulation.share_scores:
+            common["allow"] = {"share_scores": True}
         for site, folder in self.folders.items():
             own = {"name": site, "role": "weak" if site in weak else "strong"}
             folder.site_file(job).parent.mkdir(parents=True, exist_ok=True)

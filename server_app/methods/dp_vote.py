@@ -51,7 +51,7 @@ def run(job: Job, start: Tensors) -> Result:
     voters = {site: role for site, role in roles.items() if settings.votes_as(role)}
     counts = _summed(profiles, "counts", len(labels))
     units = _summed({site: profiles[site] for site in voters}, "counts", len(labels)).sum().item()
-    signal = vote_signal(recipe, Terms(), list(voters.values()), units)
+    signal = vote_signal(recipe, _terms(profiles), list(voters.values()), units)
     if signal.warning:
         job.warn(signal.warning)
 
@@ -130,7 +130,7 @@ def _steering(
     steering = Steering(
         vocabulary,
         sum((replies[site].tensors[WORDS] for site in heard), torch.zeros(size)).view(codes, -1),
-        summed_noise(job.recipe, Terms(), [voters[site] for site in heard], WORDS),
+        summed_noise(job.recipe, _terms(replies), [voters[site] for site in heard], WORDS),
         _summed({site: profiles[site] for site in heard}, "counts", codes),
     )
     if not steering.words:
@@ -188,6 +188,13 @@ def _evaluate(
         job.warn(failed.format(f" ({first_line(error)})"), in_outputs=False)  # it may quote a row
         job.warnings.append(failed.format(""))
         return None
+
+
+def _terms(replies: Mapping[str, Reply]) -> Terms:
+    """As far as a sum with shared noise shows them."""
+    spends = [reply.report.privacy for reply in replies.values()]
+    honest = min((one.honest for one in spends if one and one.honest), default=len(replies))
+    return Terms(colluders=max(len(replies) - honest, 0))
 
 
 def _summed(replies: Mapping[str, Reply], name: str, size: int) -> torch.Tensor:

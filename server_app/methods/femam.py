@@ -92,7 +92,7 @@ def _first_level(
     first = stages.variant(FirstLevel, job, start, names=job.task.last_layer(start))
     watched = _watched(job, first)
     rounds = _grow(job, 1, watched, job.sites, at_most)
-    tiers = first.tiers(max(method.levels - 2, 0), method.clusters)
+    tiers = first.tiers(method.levels - 2, method.clusters)
     if not tiers and not watched.finished and left() > 0:  # like sites gain most together
         rounds = _grow(job, 1, watched, job.sites, left(), "/more")
     return first.model, tiers, rounds

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fedloom.masking import SUMMED
 from fedloom.methods.head import HEAD
 from fedloom.recipe import SiteRecipe
 from server_app.outputs.estimates import Estimate, noised_check
@@ -46,6 +47,11 @@ def checks(
         for record in records
         if "privacy" in record and "validation" not in record["privacy"]["public_splits"]
     }
+    for record in records if noised else ():
+        if record["site"] == SUMMED and (sites := record["sites"].get("validation_loss")):
+            noised.add(SUMMED)
+            # A mean of n noised checks is as exact as one with the root of n times the units.
+            sizes[SUMMED] = round(record.get("train_rows", 0) / sites**0.5) or sizes.get(SUMMED, 0)
 
     def judged(site: str, loss: float) -> Estimate | None:
         if site in noised:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fedloom.masking import SUMMED
 from fedloom.recipe import SiteRecipe
 from fedloom.report.wording import counted
 from fedloom.scores import TOP_SHARE, Score
@@ -25,6 +26,7 @@ _Pair = tuple[Scores | None, Scores | None]  # before and after
 
 MOMENTS = ("before", "after")
 ALL_NOISE = "the test scores are all privacy noise"
+AT_HOME = "the scores stay at home, where `fedloom scores` shows them"
 
 _COMMONEST_WORDS = "always giving each site's commonest label"
 _TELLING_ROWS = 5  # fewer may well get one label from a good classifier
@@ -85,6 +87,8 @@ class Outcome:
         self._starts_able = not recipe.task.is_own and "prompts" in recipe.task.traits.offers
         scored = {(r["stage"], r["site"]): r for r in records if r["stage"] in MOMENTS}
         self.replies = {site: [scored.get((m, site), {}) for m in MOMENTS] for site in sites}
+        if any((moment, SUMMED) in scored for moment in MOMENTS):  # of those that showed none
+            self.replies[SUMMED] = [scored.get((moment, SUMMED), {}) for moment in MOMENTS]
         self._pairs = {s: (b.get("scores"), a.get("scores")) for s, (b, a) in self.replies.items()}
 
     @cached_property
@@ -105,8 +109,13 @@ class Outcome:
         return self.over_all_sites(self.score)
 
     def by_site(self, score: Score) -> dict[str, Comparison]:
-        reference = self._reference(score)
-        return {site: _compare([pair], score, reference) for site, pair in self._pairs.items()}
+        reference, pairs = self._reference(score), self._pairs.items()
+        return {site: _compare([pair], score, reference) for site, pair in pairs if site != SUMMED}
+
+    @cached_property
+    def at_home(self) -> list[str]:
+        """The sites of a masked job that have shown no score of their own."""
+        return self.unjudged().get(AT_HOME, [])
 
     def over_all_sites(self, score: Score) -> Comparison:
         return _compare(list(self._pairs.values()), score, self._reference(score))
@@ -152,6 +161,8 @@ class Outcome:
                 return f"{when} has not been scored"
             if reply.get("splits", {}).get("test", {}).get("rows") == 0:
                 return "there are no test rows"
+            if "scores" not in reply and reply.get("masked"):
+                return AT_HOME
             if "scores" not in reply:
                 return "there are too few test rows to release a score (allow.min_rows)"
         if self.sites[site].result and not has(before["scores"], self._reference(self.score)):
@@ -220,10 +231,12 @@ class Outcome:
         moved = "rose" if one.gain.value * self.score.sign > 0 else "fell"
         warning = "The result is worse than the starting model. " * (one.verdict == "worse")
         verdicts = [site.verdict for site in self.sites.values()]
+        overall = f"{warning}{subject} {moved} from {before} to {after}."
+        if self.at_home or len(verdicts) == 1:
+            return overall
         return (
-            f"{warning}{subject} {moved} from {before} to {after}. Of "
-            f"{counted(len(verdicts), 'site')}, {verdicts.count('better')} clearly gained and "
-            f"{verdicts.count('worse')} clearly lost."
+            f"{overall} Of {counted(len(verdicts), 'site')}, {verdicts.count('better')} clearly "
+            f"gained and {verdicts.count('worse')} clearly lost."
         )
 
     def _shown(self, one: Estimate | None) -> str:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, pstdev
 
-from fedloom.messages import Failure, Spend
+from fedloom.masking import SUMMED
+from fedloom.messages import Failure
 from fedloom.methods.head import HEAD
 from fedloom.recipe import Recipe
 from fedloom.report.wording import listed
@@ -16,6 +17,7 @@ from server_app.outputs.folder import FORMAT
 from server_app.outputs.outcome import ALL_NOISE, MOMENTS, Outcome, Record, given_scores
 
 _COSTS = ("steps", "tokens", "train_seconds", "bytes_up", "bytes_down")
+_MAY_BE_NULL = ("epsilon", "epsilon_cap", "unit")  # of a spend
 _OF_A_LEVEL = ("level", "kind", "cluster", "kept", "validation_loss")
 
 
@@ -51,6 +53,7 @@ def summarise(
         **definitions(outcome.scores.listed),
         "cost": cost,
         "sites": {site: _site(recipe, outcome, site, by_site[site]) for site in sites},
+        **_masking(outcome, records),
         "languages": languages,
         "across_languages": {moment: _across(languages, moment) for moment in MOMENTS},
         "warnings": [
@@ -72,7 +75,7 @@ def _site(recipe: Recipe, outcome: Outcome, site: str, records: Sequence[Record]
     splits = before.get("splits") or after.get("splits", {})
     withheld = dict.fromkeys(SPLITS if recipe.privacy else ())
     spends = [record["privacy"] for record in records if "privacy" in record]
-    spend = Spend.model_validate(spends[-1]).model_dump() if spends and recipe.privacy else None
+    spend = dict.fromkeys(_MAY_BE_NULL) | spends[-1] if spends and recipe.privacy else None
     levels = [{key: r.get(key) for key in _OF_A_LEVEL} for r in records if "kept" in r]
     return {
         **given,
@@ -87,6 +90,20 @@ def _site(recipe: Recipe, outcome: Outcome, site: str, records: Sequence[Record]
         "outcome": outcome.sites[site].as_json() | {"reason": outcome.why_unjudged(site)},
         **({"levels": levels} if levels else {}),
     }
+
+
+def _masking(outcome: Outcome, records: Sequence[Record]) -> Record:
+    if not any(record.get("masked") for record in records):
+        return {}
+    before, after = outcome.replies.get(SUMMED, ({}, {}))
+    sums = [record for record in records if record["site"] == SUMMED]
+    facts = {
+        "before": given_scores(outcome.scores, before.get("scores")),
+        "after": given_scores(outcome.scores, after.get("scores")),
+        "fewest_updates": min(filter(None, (one["updates"] for one in sums)), default=None),
+        "showed_scores": sorted({r["site"] for r in records if "scores" in r} - {SUMMED}),
+    }
+    return {"secure_aggregation": facts}
 
 
 def _languages(outcome: Outcome) -> Iterator[tuple[str, Record]]:

@@ -24,7 +24,8 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
         lines.append(comparison(evaluation).text())
     elif is_scored(job):
         languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
-        named = [*(languages or outcome.sites).items(), ("all rows", outcome.overall)]
+        shown = {name: one for name, one in outcome.sites.items() if name not in outcome.at_home}
+        named = [*(languages or shown).items(), ("all rows", outcome.overall)]
         rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
         lines += [Table.of(rows).text(), *score_notes(outcome)]
     lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
@@ -33,6 +34,8 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
     if spent := largest_epsilon(job, "job_epsilon"):
         in_all = largest_epsilon(job, "epsilon")
         lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
+    if joint := largest_epsilon(job, "joint_epsilon"):
+        lines.append(f"In this job it is {joint} if the other sites added their shares of noise.")
     places = [output.path / "adapter", output.path / "model", output.synthetic]
     held = [f"Result:  {path}" for path in places if path.exists()]
     if not held and summary["cost"]["steps"]:

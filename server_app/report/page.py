@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fedloom.masking import LEAST_SITES
 from fedloom.recipe.task_kinds import NO_MODEL
 from fedloom.report.page import Page, Section
 from fedloom.report.table import Row, Table
@@ -28,6 +29,7 @@ def write_report(output: OutputFolder) -> None:
             *scores.by_language(job),
             *scores.by_site(job),
             *training.levels(job),
+            *_masks(job),
             *_privacy(job),
             *training.activity(job),
             *training.validation(job),
@@ -38,14 +40,42 @@ def write_report(output: OutputFolder) -> None:
     ).write(output.report)
 
 
+def _masks(job: StoredJob) -> Iterator[Section]:
+    if not (facts := job.summary.get("secure_aggregation")):
+        return
+    fewest, showed = facts["fewest_updates"], facts["showed_scores"]
+    sums = f"Only sums, each of {counted(fewest, 'site')} or more" if fewest else "Nothing"
+    if fewest and fewest < LEAST_SITES:
+        sums = f"Sums of as few as {counted(fewest, 'site')}, where a site is not hidden"
+    scores = f"Only sums of {LEAST_SITES} sites or more"
+    rows = [
+        ["Updates, votes and counts", sums],
+        ["Losses, and numbers of rows and tokens", scores],
+        [
+            "Test scores",
+            f"Those of {', '.join(showed)}, who chose to show them" if showed else scores,
+        ],
+        ["Steps, pauses and other decisions; timing; privacy spend", "Each site's own"],
+        ["Training rows, rounded up to a power of two", "Each site's own"],
+        ["Which splits, languages and subgroups have enough rows to score", "Each site's own"],
+    ]
+    yield Section(
+        "Secure aggregation",
+        "The sites masked what they sent, and the masks cancelled only in the sum. A site reads "
+        "its own scores and verdict at home, with: fedloom scores KIT",
+        table=Table(["Value", "What the coordinator saw"], rows, left=2),
+    )
+
+
 def _privacy(job: StoredJob) -> Iterator[Section]:
     has_trained = job.summary["cost"]["steps"] > 0
     if job.recipe.privacy is None:
         seen = "updates, row counts and losses, and the result can memorise rows"
+        seen = f"each site's {seen if has_trained else 'row counts and exact figures'}"
+        if "secure_aggregation" in job.summary:
+            seen = "exact sums, and the result can memorise rows"
         yield Section(
-            "Privacy",
-            "This job was not differentially private. The coordinator saw each site's "
-            f"{seen if has_trained else 'row counts and exact figures'}.",
+            "Privacy", f"This job was not differentially private. The coordinator saw {seen}."
         )
         return
     spends = {name: site["privacy"] for name, site in job.summary["sites"].items()}
@@ -60,9 +90,12 @@ def _privacy(job: StoredJob) -> Iterator[Section]:
     rows = [
         {"Site": name, **(_spend_cells(spend) if spend else {})} for name, spend in spends.items()
     ]
+    noise = "its own full noise"
+    if any("joint_epsilon" in spend for spend in spends.values() if spend):
+        noise = "its share of the noise to votes and counts, and its full noise to all else"
     yield Section(
         "Privacy",
-        f"Each site added its own full noise{', and trained only by DP-SGD' * has_trained}. Its "
+        f"Each site added {noise}{', and trained only by DP-SGD' * has_trained}. Its "
         "epsilon bounds what all its replies together can tell, even to the coordinator, about one "
         "unit being added to or removed from its data. That covers its updates, counts and votes, "
         f"its size, its decisions and the job's result. {held_out}. Token counts, training losses "
@@ -75,6 +108,11 @@ def _spend_cells(spend: dict[str, Any]) -> Row:
     return {
         "Unit": spend["unit"] or "row",
         "Epsilon, this job": number(spend["job_epsilon"]),
+        **(
+            {"If the others added theirs": number(spend["joint_epsilon"])}
+            if "joint_epsilon" in spend
+            else {}
+        ),
         "Epsilon, all jobs": "unbounded" if spend["epsilon"] is None else number(spend["epsilon"]),
         "Delta": f"{spend['delta']:g}",
         "Cap": f"{spend['epsilon_cap']:g}" if spend["epsilon_cap"] else "none",

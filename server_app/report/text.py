@@ -124,5 +124,6 @@ def comparison(evaluation: Mapping[str, Any]) -> Table:
 
 
 def largest_epsilon(job: StoredJob, key: str) -> str | None:
-    totals = [site["privacy"][key] for site in job.summary["sites"].values() if site["privacy"]]
+    spends = [site["privacy"] or {} for site in job.summary["sites"].values()]
+    totals = [spend[key] for spend in spends if key in spend]
     return "unbounded" if None in totals else number(max(totals)) if totals else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise, product
 from statistics import fmean
 
+from fedloom.masking import SUMMED
 from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.wording import listed
@@ -58,7 +59,7 @@ def levels(job: StoredJob) -> Iterator[Section]:
 def activity(job: StoredJob) -> Iterator[Section]:
     states: dict[str, dict[int, str]] = defaultdict(dict)
     for record in job.records:
-        if "counted" in record:
+        if "counted" in record and record["site"] != SUMMED:
             states[record["site"]][record["round"]] = _ACTIVITY.get(record["state"], "missing")
     if not states:
         return
@@ -84,6 +85,8 @@ def activity(job: StoredJob) -> Iterator[Section]:
 def validation(job: StoredJob) -> Iterator[Section]:
     losses = validation_curves(job.recipe, job.records)
     text = "Each site's checks on its own validation rows, which decide when to pause or stop."
+    if SUMMED in losses:
+        text = "The mean of the sites' checks on their own validation rows."
     if job.recipe.privacy:
         text += " They carry privacy noise, unless those rows are public."
     if drowned := drowned_checks(job.recipe, job.records):

@@ -47,6 +47,15 @@ class Checkpoint:
     def stage(self, name: str) -> Snapshot | None:
         return self._database.get(f"stage/{name}")
 
+    def cohort(self, stage: str, number: int) -> dict[str, Any] | None:
+        """Of the open round, once it is fixed. Its members will mask for no other."""
+        saved = self._database.get("cohort")
+        return saved.values if saved and saved.values["at"] == [stage, number] else None
+
+    def save_cohort(self, stage: str, number: int, values: dict[str, Any]) -> None:
+        with self._database.transaction():
+            self._database.put("cohort", Snapshot(values | {"at": [stage, number]}))
+
     def save_stage(self, name: str, state: Snapshot, records: Sequence[Record]) -> None:
         """Saves a round atomically. Later stages, done before more rounds were added, are void."""
         database = self._database
@@ -57,6 +66,7 @@ class Checkpoint:
                 database.query("DELETE FROM stages WHERE name = ?", later)
                 self._forget(later)
             database.put(f"stage/{name}", state)
+            database.drop("cohort")
             for record in records:
                 database.query(
                     "INSERT INTO records (stage, json) VALUES (?, ?)", name, json.dumps(record)

@@ -1,17 +1,18 @@
 """One exchange with the sites: send, wait until the deadline, validate, and require a quorum."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedloom.errors import JobError
-from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Request
+from fedloom.messages import Failure, Instructions, ModelDigests, Reply, Report, Request
+from fedloom.messages.masking import Masking
 from fedloom.recipe import FederationSettings, SiteRecipe
 from fedloom.tensors import Tensors, byte_size, packed_digest, to_bytes
 from fedloom.tensors.rounding import Rounder, size_on_the_wire, with_changes
 from server_app.outputs.folder import FORMAT
-from server_app.rounds.checkpoint import Record
+from server_app.rounds.checkpoint import Checkpoint, Record
 from server_app.rounds.progress import Progress, SiteState
 from server_app.transport.grid import Absence, Transport
 from strategies.base import Order
@@ -26,6 +27,7 @@ class RequestBuilder:
     recipes: Mapping[str, SiteRecipe]
     models: Mapping[str, ModelDigests]  # none in simulation, where all share the same files
     turns: Mapping[str, int]  # none unless a private job samples its sites
+    masking: Masking | None = None
 
     def requests(
         self,
@@ -58,10 +60,25 @@ class RequestBuilder:
                 basis=basis.get(site),
                 turns=self.turns.get(site),
             )
+            if self.masking:  # stated even as None, it would change a plain request's digest
+                instructions = instructions.model_copy(update={"masking": self.masking})
             tensors = rounder.rounded(order.tensors, order.expected)
             return Request(instructions, tensors, digest_of(tensors))
 
         return {site: request(site, order) for site, order in orders.items()}
+
+
+@dataclass(frozen=True)
+class Link:
+    """What a job's exchanges go through."""
+
+    transport: Transport
+    federation: FederationSettings
+    progress: Progress
+    checkpoint: Checkpoint
+    upload_folder: Path
+    roster: Callable[[], str | None]  # signed
+    why_plain: str  # for sites that refuse a job without masks
 
 
 @dataclass
@@ -74,18 +91,17 @@ class Exchange:
     requests: Mapping[str, Request]
     replies: dict[str, Reply] = field(default_factory=dict)  # valid ones, in site order
     absences: dict[str, Absence] = field(default_factory=dict)
+    void: str | None = None  # why a masked sum could not be taken
     _bytes_up: dict[str, int] = field(default_factory=dict)
 
-    def carry_out(
-        self,
-        transport: Transport,
-        federation: FederationSettings,
-        progress: Progress,
-        activity: SiteState,
-        upload_folder: Path,
-    ) -> None:
+    @property
+    def is_summed(self) -> bool:
+        return False
+
+    def carry_out(self, link: Link, activity: SiteState) -> None:
         """Each upload goes to disk as it arrives."""
-        members, upload_store = len(self.members), UploadStore(upload_folder)
+        transport, federation, progress = link.transport, link.federation, link.progress
+        members, upload_store = len(self.members), UploadStore(link.upload_folder)
         progress.at_once = min(transport.capacity(), members)
         progress.stage(self.title)
         for site in self.members:
@@ -93,13 +109,15 @@ class Exchange:
 
         # The tolerance keeps 0.7 * 10 from rounding up to 8.
         needed = max(1, math.ceil(federation.quorum * members - 1e-9))
+        unasked = members - len(self.requests) - len(self.absences)
+        strict: list[str] = []  # all are heard first, so that the error can name them
         for delivery in transport.exchange(
             self.requests,
             federation.deadline_seconds,
             on_state=lambda site, is_up: progress.site(site, activity if is_up else "offline"),
-            has_quorum=lambda: members - len(self.requests) + len(self.replies) >= needed,
+            has_quorum=lambda: bool(strict) or unasked + len(self.replies) >= needed,
         ):
-            site, outcome = delivery.site, _validated(delivery.outcome, self.orders[delivery.site])
+            site, outcome = delivery.site, self._validated(delivery.site, delivery.outcome)
             progress.request_took(delivery.seconds)
             if isinstance(outcome, Reply):
                 sent = self.requests[site].tensors
@@ -109,10 +127,26 @@ class Exchange:
                 continue
             self.absences[site] = outcome
             progress.site(site, outcome.state)
+            if outcome.reason.startswith(Failure.PLAIN_REFUSED):
+                strict.append(site)
+            if strict:
+                continue
             if members - len(self.absences) < needed:
                 raise _no_quorum(self.title, self.absences, needed, members)
             progress.warn(f"{self.title}: {site} is left out, as {outcome.told}.")
+        if strict:
+            raise _needs_masks(sorted(strict), link.why_plain)
         self.replies = dict(sorted(self.replies.items()))
+
+    def defect_in(self, site: str, reply: Reply) -> str | None:
+        return self.orders[site].defect_in(reply)
+
+    def report_of(self, site: str) -> Report:
+        return self.replies[site].report
+
+    def other_records(self) -> list[Record]:
+        """Those of no single site."""
+        return []
 
     def record(self, site: str) -> Record:
         line: Record = {"format": FORMAT, "stage": self.stage, "round": self.number, "site": site}
@@ -122,27 +156,34 @@ class Exchange:
         line["bytes_down"] = byte_size(self.requests[site].tensors)
         if absence := self.absences.get(site):
             return line | {"state": absence.state, "reason": absence.reason}
-        line["bytes_up"] = self._bytes_up[site]
-        return line | self.replies[site].report.model_dump(exclude_none=True)
+        line["bytes_up"] = self._bytes_up.get(site, 0)
+        return line | self.report_of(site).model_dump(exclude_none=True, exclude={"statement"})
 
     def answered(self) -> dict[str, str]:
         """The digests of the requests whose replies are used."""
         return {site: self.requests[site].digest for site in self.replies}
 
-
-def _validated(outcome: Reply | Absence, order: Order) -> Reply | Absence:
-    if isinstance(outcome, Absence):
+    def _validated(self, site: str, outcome: Reply | Absence) -> Reply | Absence:
+        if isinstance(outcome, Absence):
+            return outcome
+        report = outcome.report
+        if report.state == "failed":
+            failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
+            if failure is Failure.VERSION and report.detail:  # the one that a real site gives
+                return Absence("failed", f"{failure} ({report.detail})")
+            return Absence("failed", str(failure), report.detail or "")
+        outcome = Reply(report, with_changes(dict(outcome.tensors), self.orders[site].tensors))
+        if defect := self.defect_in(site, outcome):
+            return Absence("rejected", f"its update was rejected: {defect}")
         return outcome
-    report = outcome.report
-    if report.state == "failed":
-        failure = Failure.__members__.get(report.failure or "", Failure.INTERNAL)
-        if failure is Failure.VERSION and report.detail:  # the one detail that a real site gives
-            return Absence("failed", f"{failure} ({report.detail})")
-        return Absence("failed", str(failure), report.detail or "")
-    outcome = Reply(report, with_changes(dict(outcome.tensors), order.tensors))
-    if defect := order.defect_in(outcome):
-        return Absence("rejected", f"its update was rejected: {defect}")
-    return outcome
+
+
+def _needs_masks(sites: Sequence[str], why_plain: str) -> JobError:
+    return JobError(
+        f"The job is refused by {', '.join(sites)}, as it would send readable values without "
+        f"noise. It is not masked: {why_plain}.\nChange that, add a [privacy] table, leave those "
+        "sites out with federation.sites, or ask their owners for allow.plain_updates = true."
+    )
 
 
 def _no_quorum(title: str, absences: Mapping[str, Absence], needed: int, members: int) -> JobError:

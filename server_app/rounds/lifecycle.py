@@ -12,6 +12,8 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedloom.errors import InputError, JobError, first_line, storable
+from fedloom.masking.choice import is_masked
+from fedloom.messages.masking import Masking
 from fedloom.methods.base import resolved
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
@@ -180,6 +182,9 @@ def open_job(
         recipe = given.at_revision(model.revision)
         if recipe.task.traits.labelled and not recipe.task.labels:
             recipe = recipe.with_labels(federation.label_set())
+        by_default = federation.signed_roster() is not None
+        if masked := saved.is_masked if saved else is_masked(recipe, sites, by_default):
+            federation.check_masking()
         task = build_task(recipe, placement)
         federation.check(task)
         first_rules = saved.first_rules if saved else first_rules
@@ -195,6 +200,7 @@ def open_job(
             data=partition["fingerprint"],
             model="".join(files.fingerprint() for files in (model, *others.values())),
             first_rules=first_rules,
+            is_masked=masked,
         )
         if saved:
             require_same_inputs(saved, identity)
@@ -215,7 +221,11 @@ def open_job(
             recipes = {POOL: told.for_site(POOL, 0)}
             recipes |= {site: told.for_site(site, n) for n, site in enumerate(federation.sites)}
             request_builder = RequestBuilder(
-                name, recipes, federation.digests(models), turns_of(recipe, federation.sites)
+                name,
+                recipes,
+                federation.digests(models),
+                turns_of(recipe, federation.sites),
+                Masking(sites=federation.sites) if masked else None,
             )
             job = OpenJob(
                 request_builder,
@@ -232,7 +242,7 @@ def open_job(
 
         progress.note(
             f"{'Resuming' if saved else 'Starting'} {recipe.method.name} on {recipe.task.model}: "
-            f"{federation.describe()}."
+            f"{federation.describe()}{', under secure aggregation' * masked}."
         )
         if choices := "" if saved else as_settings(choices_in(given, stated)):
             progress.note(f"Chosen, as the recipe leaves them out: {choices}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING, Literal
 
+from fedloom.masking import SUMMED
 from fedloom.recipe import SiteRecipe
 from fedloom.report.wording import printable
 from fedloom.scores.job import scores_of
@@ -58,6 +59,20 @@ class Progress:
         self._durations: deque[float] = deque(maxlen=24)
         self._sizes: dict[str, int] = {}
         self._first_noised: dict[tuple[str, bool], Estimate | None] = {}  # by site and split
+
+    def aside(self) -> "Progress":
+        """For further requests within a round. Only their troubles show."""
+
+        def troubles(event: Event) -> None:
+            if event.kind == "warning" or event.text in ("offline", "late", "failed", "rejected"):
+                self._watcher(event)
+
+        return Progress(troubles)
+
+    def summed(self, report: "Report", recipe: SiteRecipe) -> None:
+        """A mean of noised checks is left to the report, which knows how many sites it has."""
+        if report.scores or (report.validation_loss is not None and not recipe.privacy):
+            self.reply(SUMMED, report, recipe)
 
     def note(self, text: str) -> None:
         self._watcher(Event("note", text))

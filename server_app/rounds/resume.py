@@ -38,6 +38,7 @@ class Identity(BaseModel, frozen=True):
     # A job keeps the rules that it began under. By the first, the hash alone decides the splits,
     # `group` is no privacy unit, and an adapter starts with factors in image and audio towers too.
     first_rules: bool = True
+    is_masked: bool = False
 
 
 def changes_that_count(saved: Recipe, given: Recipe) -> Differences:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from client_app.privacy.noisy_sums import noisy_cells
+from client_app.privacy.noisy_sums import clipped_cells
 from server_app.methods import candidates
 from server_app.rounds.checkpoint import Checkpoint
 from tasks.synthesis.steering import clear_counts
@@ -83,13 +83,13 @@ def test_a_worked_example_of_the_counts():
     both, _ = row_weights("Pulse, pulse and COUGH", places)
     assert both == pytest.approx({0: 0.5**0.5, 1: 0.5**0.5})
     short, _ = row_weights("a", places)
-    total = noisy_cells([[both], [both, short]], 4, noise_multiplier=0)
+    total = clipped_cells([[both], [both, short]], 4)
     assert total.tolist() == pytest.approx([1.5 * 0.5**0.5, 1.5 * 0.5**0.5, 0.02, 0])
 
 
 @given(st.lists(st.dictionaries(st.integers(0, 5), st.floats(-9, 9)), min_size=1, max_size=4))
 def test_no_unit_moves_the_counts_by_more_than_one(unit):
-    assert noisy_cells([unit], 6, noise_multiplier=0).norm() <= 1 + 1e-6
+    assert clipped_cells([unit], 6).norm() <= 1 + 1e-6
 
 
 def test_noise_alone_steers_by_next_to_no_word():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from client_app.methods import neighbours
 from client_app.methods.neighbours import nearest
-from client_app.privacy.noisy_sums import noisy_tally, tally
+from client_app.privacy.noisy_sums import tally
 from server_app.methods.candidates import Pool
 from strategies import voting
 
@@ -99,13 +99,6 @@ def test_a_tie_goes_to_the_lower_number_and_nonsense_to_no_more_votes():
         0,
     ]
     assert tally(torch.tensor([[2, 2, -1, 0]]), [1], 3).tolist() == [1, 0, 1]
-
-
-def test_every_cell_gets_noise_for_root_k():
-    noise = noisy_tally(
-        torch.zeros(0, 9, dtype=torch.long), [], 40_000, picks=9, noise_multiplier=2
-    )
-    assert noise.std() == pytest.approx(6, rel=0.03)
 
 
 def test_candidates_are_drawn_in_proportion_to_their_votes():

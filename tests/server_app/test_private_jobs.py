@@ -231,14 +231,14 @@ def test_every_method_stays_within_its_epsilon(private, tmp_path, events, settin
 def test_ldes_pauses_by_the_noisy_loss_and_a_paused_round_costs_only_its_check(
     private, tmp_path, events, monkeypatch
 ):
-    real, rising = local_rows.noisy_sum, itertools.count()
+    real, rising = local_rows.with_noise, itertools.count()
 
-    def worse_each_time(vectors, size, *arguments):
-        total = real(vectors, size, *arguments)
+    def worse_each_time(exact, deviation):
+        total = real(exact, deviation)
         total[0], total[-1] = 500, 10 * next(rising)  # no real loss would give these
         return total
 
-    monkeypatch.setattr(local_rows, "noisy_sum", worse_each_time)
+    monkeypatch.setattr(local_rows, "with_noise", worse_each_time)
     job = run_job(private("method={name='ldes', rounds=4, noise_margin=0}"), tmp_path / "out")
     assert job.states("site-0") == ["done", "done", "paused"]
     assert [event.purpose for event in events() if event.round == 3] == ["check"]

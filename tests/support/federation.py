@@ -20,17 +20,19 @@ MARKS = [pytest.mark.deployment, pytest.mark.end_to_end, pytest.mark.xdist_group
 
 
 class Federation:
-    def __init__(self, folder, model, rows=None):
+    def __init__(self, folder, model, rows=None, languages=LANGUAGES, masked=False):
         self.folder = folder
-        self.hosts = Hosts(LANGUAGES)
+        self.hosts = Hosts(languages)
         self.ports = dict(zip(("port", "operator_port"), free_ports(2), strict=True))
         address = self.hosts.address
-        self.kits = Kits(folder, model, rows, names=[address], bind=address, **self.ports)
+        self.kits = Kits(
+            folder, model, rows, languages, masked, names=[address], bind=address, **self.ports
+        )
         self.state = self.kits.coordinator / "state"
         self.daemons, self.commands, self._numbers = {}, [], count()
 
     def __enter__(self):
-        for host in (COORDINATOR, *LANGUAGES):
+        for host in (COORDINATOR, *self.kits.sites):
             self.start(host)
         return self
 
@@ -70,11 +72,10 @@ class Federation:
         self.daemons[COORDINATOR].until(condition)
 
     def until_online(self, *sites):
-        for site in sites or LANGUAGES:
+        sites = sites or self.kits.sites
+        for site in sites:
             self.daemons[site].until_printed("The worker is ready")
-        self.until(
-            lambda: all(self.status()["sites"].get(s) == "online" for s in sites or LANGUAGES)
-        )
+        self.until(lambda: all(self.status()["sites"].get(s) == "online" for s in sites))
 
     def submit(self, job, *overrides, resume=False, recipe="multilingual"):
         """With this federation's model."""

@@ -18,7 +18,6 @@ from server_app.federation.coordinator_kit import load_coordinator_kit
 from server_app.federation.real import open_federated_job
 from server_app.transport import superlink
 from tests.support.in_process import Outputs
-from tests.support.kits import LANGUAGES
 
 HOLD = object()
 _ONE_AT_A_TIME = RLock()  # the sites share this process's model
@@ -35,7 +34,7 @@ class FleetGrid:
         self.kits = kits
         self.offline = set()
         self.sent = []
-        self._sites = dict(enumerate(LANGUAGES, start=10))
+        self._sites = dict(enumerate(kits.sites, start=10))
         self._intercept = intercept or (lambda site, asked, message: self.serve(site, message))
         self._queues, self._replies, self._ids = defaultdict(deque), {}, count(1)
 

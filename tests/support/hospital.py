@@ -28,6 +28,7 @@ class Hospital:
     def offer(self, *terms, data="", more="", **allow):
         """`data` is added to the data set's table, and `more` to the file. `allow` has limits."""
         allow = {"min_rows": 1, "methods": list(METHODS), "models": [str(self._model)]} | allow
+        allow.setdefault("plain_updates", True)
         stated = {key: value for key, value in allow.items() if value is not None}
         lines = ['name = "north"', 'coordinator = "localhost:9443"']
         lines += ["[data.default]", 'path = "rows.jsonl"', data, "[data.default.privacy]", *terms]

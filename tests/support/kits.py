@@ -13,8 +13,8 @@ LANGUAGES = {"north": "de", "south": "es", "west": "en"}
 
 
 class Kits:
-    def __init__(self, folder, model, rows=None, **coordinator):
-        self.folder, self.model = folder, model
+    def __init__(self, folder, model, rows=None, languages=LANGUAGES, masked=False, **coordinator):
+        self.folder, self.model, self.sites = folder, model, list(languages)
         self.out, self.data = folder / "kits", folder / "data"
         self.coordinator = self.out / "coordinator"
         self.operator = self.out / "operators" / "operator"
@@ -23,18 +23,22 @@ class Kits:
             "name": "test",
             "models": [self.model_name],
             "coordinator": {"names": ["127.0.0.1"], "bind": "127.0.0.1"} | coordinator,
-            "sites": {site: {} for site in LANGUAGES},
+            "sites": {site: {} for site in languages},
+            "plain_updates": not masked,
         }
         self.data.mkdir(parents=True)
         assert self.provision() == 0
-        for site, language in LANGUAGES.items():
+        for site, language in languages.items():
             own = [row for row in rows or tiny.rows() if row["lang"] == language]
             self.furnish(site, tiny.save_rows(self.data / f"{site}.jsonl", own))
 
     def provision(self, *options):
         path = self.folder / "federation.toml"
         path.write_text(tomli_w.dumps(self.federation))
-        return main(["provision", str(path), f"--out={self.out}", *options])
+        status = main(["provision", str(path), f"--out={self.out}", *options])
+        if self.federation["plain_updates"]:  # so that its jobs are plain by default
+            (self.coordinator / "roster.signed").unlink(missing_ok=True)
+        return status
 
     def site(self, name):
         return self.out / "sites" / name

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
-from client_app.privacy.noisy_sums import BoundedScores, clipped_sum, noisy_sum
+from client_app.privacy.noisy_sums import BoundedScores, clipped_sum
 from client_app.privacy.randomness import poisson_sample, with_noise
 from fedloom.scores import ACCURACY, Mean
 
@@ -44,11 +44,6 @@ def test_every_member_is_sampled_by_itself_at_the_rate():
 def test_only_long_vectors_are_shortened_and_broken_ones_count_as_zero():
     vectors = torch.tensor([[3.0, 4], [0.3, 0], [0, 0], [torch.nan, 1], [torch.inf, 1], [0, -1e30]])
     assert clipped_sum(vectors, 2, 1.0).tolist() == pytest.approx([0.9, -0.2])
-
-
-@pytest.mark.parametrize("bound", [1, 5**0.5])
-def test_every_cell_of_a_sum_over_no_units_gets_noise_in_proportion_to_the_bound(bound):
-    assert noisy_sum([], 50_000, bound, 2.0).std() == pytest.approx(2 * bound, rel=0.02)
 
 
 def test_means_are_over_units_and_of_values_held_to_their_range():

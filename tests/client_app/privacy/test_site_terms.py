@@ -209,20 +209,32 @@ def test_a_noisy_score_scatters_round_the_exact_one_by_the_stated_deviation(site
     site.offer(data=BY_ROW)
     held_out = ("data.test_share=0.7", "data.validation_share=0.2", "eval.test_rows=1000")
     exact = site.ask(*held_out, action="score", private=False, job="plain").scores
-    real, draws = local_rows.noisy_sum, []
+    real, draws = local_rows.with_noise, []
 
-    def many_times(vectors, *arguments):
-        vectors = list(vectors)
-        draws.extend(real(vectors, *arguments) for _ in range(600))
+    def many_times(exact, deviation):
+        draws.extend(real(exact, deviation) for _ in range(600))
         return torch.stack(draws).mean(dim=0)
 
-    monkeypatch.setattr(local_rows, "noisy_sum", many_times)
+    monkeypatch.setattr(local_rows, "with_noise", many_times)
     scores = site.ask(*held_out, action="score").scores
     loss = local_rows.BoundedScores([Mean(name="loss", better="lower", bound=10)])
     losses = torch.tensor([loss.scores(draw, 1.0).means["loss"] for draw in draws])
     assert scores.rows == pytest.approx(exact.rows, abs=6)
     assert scores.means["loss"] == pytest.approx(exact.means["loss"], abs=0.25)
     assert losses.std() == pytest.approx(scores.deviations["loss"], rel=0.25)
+
+
+def test_every_cell_of_a_tally_gets_noise_for_the_root_of_the_picks(site, monkeypatch):
+    def count(site, request):
+        nothing = site.rows_for(site.task).noisy_tally(
+            SCORE, lambda rows: torch.full((len(rows), 9), -1), 40_000, picks=9
+        )
+        return Answer(upload={"counts": nothing})
+
+    monkeypatch.setitem(FEDAVG, "count", count)
+    noise = site.send(site.request(action="count")).tensors["counts"]
+    [event] = ledger_of(site.folder / "state")
+    assert noise.std() == pytest.approx(3 * event.noise_multiplier, rel=0.03)
 
 
 def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monkeypatch):
@@ -244,7 +256,7 @@ def test_a_methods_own_noisy_sum_is_over_patients_clipped_and_charged(site, monk
     assert (event.sample_rate, event.steps) == (1, 1)
     assert noisy[3:].std() == pytest.approx(event.noise_multiplier * 5**0.5, rel=0.04)
 
-    monkeypatch.setattr("client_app.privacy.noisy_sums.with_noise", lambda total, _: total.float())
+    monkeypatch.setattr(local_rows, "with_noise", lambda total, deviation: total.float())
     exact = site.send(site.request(*everyone, action="count", round=2)).tensors["counts"]
     assert exact[:3].tolist() == pytest.approx([30 * (5 / 3) ** 0.5] * 3)  # (2, 2, 2), shortened
 

@@ -1,14 +1,18 @@
-"""Attacks DP-SGD with gradient canaries, for a lower bound on the epsilon that it really has.
+"""Attacks DP-SGD and shared noise with canaries, for a lower bound on their real epsilon.
 
-    python benchmarks/gradient_audit.py
+    python benchmarks/canary_audit.py
 
 Each canary is a row whose gradient is ten times the clip norm, along a coordinate of its own. Half
 of them are trained on, by the product's calibration, sampling, clipping and noise. The attacker
 sees every step's gradient and tells the halves apart by their likelihood ratio. Its threshold is
 chosen on one run and judged on another, with Clopper-Pearson bounds that hold with 95% confidence.
+
+For shared noise, each canary votes for a candidate of its own. The attacker sees the sum of the
+votes, less the noise of the sites that are not honest.
 """
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +22,11 @@ from numpy.typing import NDArray
 from scipy.stats import beta
 
 from client_app.privacy.dp_sgd import DpSgd
-from fedloom.privacy.accounting import Release
+from client_app.privacy.shared_noise import with_discrete_noise
+from fedloom.masking.cohort import Cohort
+from fedloom.masking.fixed_point import WIDE_SCALE, whole_numbers
+from fedloom.messages.masking import Statement, Update
+from fedloom.privacy.accounting import Release, gaussian_noise
 from fedloom.privacy.budget import TRAINING, plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe.loading import load_recipe
@@ -82,10 +90,30 @@ def bounds(scores: Array, thresholds: Array) -> Array:
 
 
 def lower_bound(release: Release, canaries: int) -> float:
-    rehearsal = attack(release, canaries)
+    return _judged(lambda: attack(release, canaries), canaries)
+
+
+def of_shared_noise(epsilon: float, sites: int, honest: int, canaries: int) -> float:
+    """Each of the `sites` counts on all others, and only so many are `honest`."""
+    noise = gaussian_noise(epsilon, DELTA)
+    update = Update(layout="", narrow=0, wide=canaries, size=1, is_new=True, noise=noise)
+    statement = Statement(own_key="", round_key="", start="", update=update, needs_all=False)
+    share = Cohort(dict.fromkeys(map(str, range(sites)), statement), "equal").noise_share
+    [votes] = whole_numbers({"votes": torch.arange(canaries) % 2}, 1 / sites).values()
+
+    def summed() -> Array:
+        own = (votes * (site == 0) for site in range(honest))
+        total = torch.stack([with_discrete_noise(one, share, WIDE_SCALE / sites) for one in own])
+        return total.sum(dim=0).view(-1, 2).T.numpy()
+
+    return _judged(summed, canaries)
+
+
+def _judged(run: Callable[[], Array], canaries: int) -> float:
+    rehearsal = run()
     thresholds = np.quantile(rehearsal[0], 1 - np.geomspace(0.5, 10 / canaries, 40))
     best = thresholds[[bounds(rehearsal, thresholds).argmax()]]
-    return float(bounds(attack(release, canaries), best)[0])
+    return float(bounds(run(), best)[0])
 
 
 def main() -> None:
@@ -104,6 +132,9 @@ def main() -> None:
             f"{name}: claimed epsilon {arguments.epsilon:g}, noise {release.noise_multiplier:.4g}, "
             f"lower bound {lower_bound(release, arguments.canaries):.2f}"
         )
+    for honest_sites in (8, 1):
+        bound = of_shared_noise(arguments.epsilon, 8, honest_sites, arguments.canaries)
+        print(f"Noise shared by 8 sites, {honest_sites} of them honest: lower bound {bound:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,56 @@
+"""Holds a data set to its cap, however the coordinator chooses its jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from client_app.store.ledger import RECOVERED, Event
+from fedloom.privacy.accounting import Release, epsilon_of
+from fedloom.privacy.filter import filtered_epsilon
+from fedloom.privacy.terms import Terms
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a job would bring a data set's private events to.
+
+    The filter is looser than the accountant. But a first job is chosen before any result exists,
+    so the accountant's figure is a bound for it, as long as its plan stays and no job follows.
+    """
+
+    terms: Terms
+    events: Sequence[Event]
+    to_come: Sequence[Release]
+    job: str = ""
+    plan: str | None = None  # a digest of its budget; None once it has gone beyond that
+
+    @property
+    def needs_whole_cap(self) -> bool:
+        assert self.terms.cap is not None
+        return self._filtered > self.terms.cap
+
+    def why_refused(self) -> str | None:
+        cap = self.terms.cap
+        assert cap is not None
+        if (total := epsilon_of(self._releases, self.terms.delta)) > cap:
+            return f"epsilon would reach {total:.4g}"
+        mine = [event for event in self.events if event.job == self.job]
+        takers = {event.job for event in self.events if (event.whole_cap or 0) >= cap}
+        if others := takers - {self.job}:
+            return f"{min(others)} has taken all of the cap"
+        if not (takers or self.needs_whole_cap):
+            return None
+        keeps_plan = self.plan and all(event.plan in (None, self.plan) for event in mine)
+        # An open job of the first release was admitted without the filter, and may finish.
+        is_older = mine and mine[0].plan is None and self.job != RECOVERED
+        if keeps_plan and (len(mine) == len(self.events) or is_older):
+            return None
+        return f"by the filter, epsilon would reach {self._filtered:.4g}"
+
+    @property
+    def _releases(self) -> list[Release]:
+        return [*(event.as_capped(self.terms) for event in self.events), *self.to_come]
+
+    @property
+    def _filtered(self) -> float:
+        assert self.terms.cap is not None
+        return filtered_epsilon(self._releases, self.terms.cap, self.terms.delta)
