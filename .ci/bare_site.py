@@ -29,7 +29,7 @@ assert not [module for modules in EXTRAS.values() for module in modules if find_
 for module in (
     *(m.actions.partition(":")[0] for m in METHODS.values() if not m.site_extras),
     *(task.source.partition(":")[0] for task in TASKS.values()),
-    *(f"fedloom_api.{name}" for name in ("daemons.site", "ledgers", "checks.data_file")),
+    *(f"fedloom_api.{name}" for name in ("daemons.site", "at_home", "checks.data_file")),
     *(f"fedloom_api.prediction.{name}" for name in ("adoption", "export", "predictor")),
     *(f"fedloom_api.{name}" for name in ("remote.jobs", "studies.gate", "studies.tracking")),
     *("fedloom_api.provisioning.site_kit", "fedloom_cli.display", "fedloom_cli.main"),
@@ -45,6 +45,7 @@ for module in (
 model, kit = tiny.save_model(Path("tiny").absolute()), Path("kits/sites/north").absolute()
 tiny.save_rows(kit / "rows.jsonl", tiny.rows())
 settings = (kit / "site.toml").read_text().replace("[allow]\n", "[allow]\nmin_rows = 1\n")
+settings = settings.replace("plain_updates = false", "plain_updates = true")
 (kit / "site.toml").write_text(f'{settings}tiny = "{model}"\n')  # under [model_folders]
 site = load_site_file(kit)
 site.state.mkdir(exist_ok=True)

@@ -71,6 +71,7 @@ def provision(folder: Path, model: str) -> Path:
         "models": [model],
         "coordinator": coordinator,
         "sites": {"a": {}},
+        "plain_updates": True,
     }
     (folder / "federation.toml").write_text(tomli_w.dumps(federation))
     command = [*FEDLOOM, "provision", f"{folder}/federation.toml", f"--out={folder}/kits"]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tomllib
 import shutil
 import sqlite3
 from base64 import b64decode
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import tomli_w
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedloom.messages import wire
@@ -18,6 +20,7 @@ from fedloom.recipe.loading import load_recipe
 from fedloom_cli.main import main
 from server_app.federation.coordinator_kit import load_coordinator_kit
 from tests.support.fleet import FleetGrid, run_federated
+from tests.support.kits import LANGUAGES
 from tests.support.in_process import run_job
 from tests.support.studies import run_study
 
@@ -75,6 +78,13 @@ def submit(out, *overrides, resume=False):
     """Runs recipe.toml on the federation in kits/. Returns the headers that the sites were sent."""
     root = Path("kits").absolute()
     kits = SimpleNamespace(coordinator=root / "coordinator", site=(root / "sites").joinpath)
+    kits.sites = list(LANGUAGES)
+    for path in (
+        root.glob("sites/*/site.toml") if not load_recipe("recipe.toml", overrides).privacy else ()
+    ):
+        settings = tomllib.loads(path.read_text())  # the changelog's step for a plain job
+        settings["allow"]["plain_updates"] = True
+        path.write_text(tomli_w.dumps(settings))
     grid = FleetGrid(kits)
     run_federated(load_recipe("recipe.toml", overrides), grid, Path(out).absolute(), resume)
     headers = (message.content.config_records.get("header") for message in grid.sent)
