@@ -107,9 +107,9 @@ def main() -> None:
         name, methods = (setting, METHODS) if setting in SETTINGS else ("clinc150", NOISES)
         common = [*runs.rows(given.data, name, given.tune), *COMMON, *SETTINGS[name]]
         each = {method: [*common, *own] for method, own in methods.items()}
-        found = defaultdict(list)
+        found, taken = defaultdict(list), seeds[: 1 if name == "medquad" else None]  # it is slow
         with remembered_vectors(given.out / f"{name}.safetensors"):
-            jobs = runs.run_all("synthetic-text", given.out / setting, each, seeds)
+            jobs = runs.run_all("synthetic-text", given.out / setting, each, taken)
             for pair in zip(jobs["ours"], jobs["other"], strict=True):
                 for texts, both in accuracies(*pair).items():
                     found[texts].append(both)

@@ -64,7 +64,9 @@ def own_scores(
         raise InputError(f"This site has no scores of a job {job!r}. {suggestion(job or '', jobs)}")
     kept = read_scores(files.scores(job := job or jobs[-1]))
     recipe, records = SiteRecipe.model_validate(kept["recipe"]), list(kept["records"].values())
-    outcome = Outcome(recipe, [records[0]["site"]], records, recorded_scores(kept, recipe))
+    outcome = Outcome(
+        recipe, [records[0]["site"]], records, recorded_scores(kept, recipe), counts_sites=False
+    )
     return OwnScores(job, outcome)
 
 

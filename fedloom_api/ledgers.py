@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from client_app.gate import audit
+from client_app.gate.cap import Claim
 from client_app.gate.site_file import FILE_NAME, SiteFile, load_site_file
 from client_app.store.ledger import Event, reading, spent
 from client_app.store.receipts import Receipts
 from client_app.store.same_people import KnownPeople
 from fedloom.errors import InputError, suggestion
 from fedloom.privacy.accounting import epsilon_of
-from fedloom.privacy.filter import filtered_epsilon
 from fedloom.privacy.terms import Terms
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.arguments import StrPath, absolute
@@ -44,8 +44,7 @@ class Ledger:
         """What the privacy filter holds against the cap, at the site's own delta."""
         if self.terms.cap is None or not self.events or not math.isfinite(self.epsilon):
             return None
-        releases = (event.as_capped(self.terms) for event in self.events)
-        return filtered_epsilon(releases, self.terms.cap, self.terms.delta)
+        return Claim(self.terms, self.events, to_come=[]).filtered
 
     def __str__(self) -> str:
         if math.isinf(self.epsilon):

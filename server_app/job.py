@@ -68,6 +68,7 @@ class Job:
         self._on_saved = on_saved
         self._basis: dict[str, str] = {}
         self._lost_last_round = False
+        self._last_notice: str | None = None
 
     def warn(self, text: str, in_outputs: bool = True) -> None:
         self.warnings += [text] * in_outputs
@@ -108,7 +109,7 @@ class Job:
         saved = self._checkpoint.stage(stage)
         missed = saved is not None and orders.keys() - saved.values["reports"].keys()
         if saved and saved.values.get("is_summed"):  # a second sum would differ by those sites
-            missed = False
+            missed = saved.values["is_void"] and not missed  # the same cohort can still complete it
         # While no later stage builds on it, the sites that missed it get another chance. Not so if
         # they keep its state: the others may have moved on from it in a round that is not saved.
         if saved is None or (missed and not keep_state and self._checkpoint.reopen_if_last(stage)):
@@ -119,12 +120,15 @@ class Job:
                     f"{title}: {done.void}. The others mask a release only once. Resume the job "
                     "when all are back, or start a new one."
                 )
-            if done.void:
-                self.warn(f"{title}: {done.void}.")
             reports = {site: reply.report.model_dump() for site, reply in done.replies.items()}
             basis = self._basis | done.answered() if keep_state else None
             saved = Snapshot(
-                {"reports": reports, "basis": basis, "is_summed": done.is_summed},
+                {
+                    "reports": reports,
+                    "basis": basis,
+                    "is_summed": done.is_summed,
+                    "is_void": bool(done.void),
+                },
                 {site: dict(one.tensors) for site, one in done.replies.items() if one.tensors},
             )
             self._save(stage, saved, [*map(done.record, orders), *done.other_records()])
@@ -181,12 +185,11 @@ class Job:
             number += 1
             orders, shown = strategy.plan(number, self.sites), f"{title}, round {number}"
             done = self._exchange(stage, shown, number, orders, self.sites, "training")
-            result = self._apply(strategy, done)
+            self._apply(strategy, done)
             state, is_over = strategy.save(), strategy.finished
             values = {"asked": number, "is_over": is_over, "strategy": state.values}
-            warning = {"warning": result.warning} if done.void else {}
             records = [*map(done.record, self.sites), *done.other_records()]
-            self._save(stage, Snapshot(values, state.tensors), [one | warning for one in records])
+            self._save(stage, Snapshot(values, state.tensors), records)
 
     def _round(
         self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]
@@ -210,7 +213,7 @@ class Job:
         self._lost_last_round = is_lost
         result = RoundResult() if is_lost else strategy.apply(done.number, done.replies)
         if done.is_summed:  # these two would be those of equal updates
-            result = RoundResult(result.trained, warning=done.void or result.warning)
+            result = RoundResult(result.trained, warning=result.warning)
         if result.warning:
             self._progress.warn(f"{done.title}: {result.warning}.")
         return result
@@ -229,6 +232,9 @@ class Job:
         kind = MaskedExchange if self._request_builder.masking and requests else Exchange
         exchange = kind(stage, number, title, members, orders, requests)
         exchange.carry_out(self._link, activity)
+        if exchange.notice not in (None, self._last_notice):
+            self._progress.warn(f"{title}: {exchange.notice}.")
+            self._last_notice = exchange.notice
         return exchange
 
     def _save(self, stage: str, state: Snapshot, records: list[Record]) -> None:

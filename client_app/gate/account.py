@@ -47,6 +47,7 @@ class Account:
         self._pending: list[Event] = []
         self._stand_ins: list[tuple[torch.Tensor, torch.Tensor, tuple[str, float]]] = []
         self._whole_cap: float | None = None
+        self._orders: dict[str, float] = {}
 
     @cached_property
     def budget(self) -> Budget:
@@ -164,7 +165,8 @@ class Account:
 
     def _note(self, event: Event) -> Release:
         self._require_room([*self._events(), event])
-        self._pending.append(event.model_copy(update={"whole_cap": self._whole_cap}))
+        of_the_filter = {"whole_cap": self._whole_cap, "orders": self._orders or None}
+        self._pending.append(event.model_copy(update=of_the_filter))
         return event.release
 
     def _require_same_unit(self) -> None:
@@ -206,6 +208,7 @@ class Account:
             )
             if cause := claim.why_refused():
                 raise SiteError(Failure.OVER_CAP, f"{cause}; the cap of {name} is {terms.cap:g}")
+            self._orders[str(terms.cap)] = claim.order
             if claim.needs_whole_cap:
                 self._whole_cap = max(self._whole_cap or 0, terms.cap)
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from client_app.store.ledger import RECOVERED, Event
 from fedloom.privacy.accounting import Release, epsilon_of
-from fedloom.privacy.filter import filtered_epsilon
+from fedloom.privacy.filter import filtered_epsilon, order_for
 from fedloom.privacy.terms import Terms
 
 
@@ -26,7 +27,7 @@ class Claim:
     @property
     def needs_whole_cap(self) -> bool:
         assert self.terms.cap is not None
-        return self._filtered > self.terms.cap
+        return self.filtered > self.terms.cap
 
     def why_refused(self) -> str | None:
         cap = self.terms.cap
@@ -42,15 +43,23 @@ class Claim:
         keeps_plan = self.plan and all(event.plan in (None, self.plan) for event in mine)
         # An open job of the first release was admitted without the filter, and may finish.
         is_older = mine and mine[0].plan is None and self.job != RECOVERED
+        is_older = is_older and {e.release[:2] for e in mine} <= {r[:2] for r in self.to_come}
         if keeps_plan and (len(mine) == len(self.events) or is_older):
             return None
-        return f"by the filter, epsilon would reach {self._filtered:.4g}"
+        return f"by the filter, epsilon would reach {self.filtered:.4g}"
 
     @property
     def _releases(self) -> list[Release]:
         return [*(event.as_capped(self.terms) for event in self.events), *self.to_come]
 
-    @property
-    def _filtered(self) -> float:
+    @cached_property
+    def order(self) -> float:
+        """The first job under a cap settles it, before any result could steer the choice."""
         assert self.terms.cap is not None
-        return filtered_epsilon(self._releases, self.terms.cap, self.terms.delta)
+        noted = ((event.orders or {}).get(str(self.terms.cap)) for event in self.events)
+        first = next(filter(None, noted), None)
+        return first or order_for(self._releases, self.terms.cap, self.terms.delta)
+
+    @cached_property
+    def filtered(self) -> float:
+        return filtered_epsilon(self._releases, self.order, self.terms.delta)

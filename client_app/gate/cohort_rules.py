@@ -49,8 +49,9 @@ def note_roster(site: SiteFile, sums: Sums, masking: Masking) -> SignedRoster:
     return roster
 
 
-def require_pinned(site: SiteFile, sums: Sums) -> None:
-    if site.roster not in (None, shown := fingerprint(sums.peers())):
+def require_pinned(site: SiteFile, sums: Sums, cohort: Cohort) -> None:
+    own_keys = sums.peers() | {name: one.own_key for name, one in cohort.statements.items()}
+    if site.roster not in (None, shown := fingerprint(own_keys)):
         raise SiteError(Failure.OTHER_ROSTER, f"its fingerprint is {shown}")
 
 

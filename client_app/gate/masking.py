@@ -30,7 +30,7 @@ def mask(
             on_roster = len(cohort_rules.note_roster(site, store.sums, masking).sites)
     # One transaction, so that no crash and no other process can let a second cohort in.
     with store.transaction():
-        cohort_rules.require_pinned(site, store.sums)
+        cohort_rules.require_pinned(site, store.sums, cohort)
         if earlier := store.masked_reply(prepared):
             if earlier[0] != cohort.digest(context):
                 raise SiteError(Failure.SECOND_COHORT)
@@ -44,7 +44,7 @@ def mask(
         if own.needs_all:
             cohort_rules.require_hidden(site, cohort, masking.sites, on_roster)
             cohort_rules.join(store.sums, account.data_sets, cohort)
-        if own.update and not store.sums.claim(asked.job, asked.stage, asked.round):
+        if own.update and not store.sums.claim(asked.job, asked.stage, asked.round, held.basis):
             raise SiteError(Failure.SECOND_COHORT)
         upload = _masked(site.name, held, cohort, cohort.digest(context), account)
         reply = Reply(Report(privacy=account.settle() if held.unnoised else None), {MASK: upload})

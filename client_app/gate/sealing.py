@@ -30,6 +30,7 @@ class Held:
     """All that waits in the store for a cohort. The second request can change none of it."""
 
     statement: str
+    basis: str
     round_key: str  # private
     size: int
     figures: dict[str, Sums]
@@ -83,7 +84,9 @@ def seal(
         needs_all=needs_all,
     )
     private = round_key.private_bytes_raw().hex()
-    held = Held(statement.model_dump_json(), private, size, figures, unnoised, changes)
+    held = Held(
+        statement.model_dump_json(), asked.basis or "", private, size, figures, unnoised, changes
+    )
     hidden = dict.fromkeys(name for name in FIGURES if name not in shared)
     return Reply(report.model_copy(update={**hidden, "statement": statement})), held.saved()
 

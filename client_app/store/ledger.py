@@ -39,6 +39,7 @@ class Event(BaseModel, frozen=True, extra="forbid"):
     round: int
     result: float | None = None  # a released number that the job may have again for free
     plan: str | None = None  # a digest of the job's budget
+    orders: dict[str, float] | None = None  # the privacy filter's, by cap
     whole_cap: float | None = None  # the cap, if the job was admitted as the only one under it
     # Where a cohort shared the noise: that of the sum, if so many of these sites added theirs.
     joint_noise: float | None = None

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 SCHEMA = (
-    "CREATE TABLE IF NOT EXISTS masked (job TEXT, stage TEXT, round INTEGER)",
-    "CREATE UNIQUE INDEX IF NOT EXISTS masked_once ON masked (job, stage, round)",
+    "CREATE TABLE IF NOT EXISTS masked (job TEXT, stage TEXT, round INTEGER, basis TEXT)",
+    "CREATE UNIQUE INDEX IF NOT EXISTS masked_once ON masked (job, stage, round, basis)",
     "CREATE TABLE IF NOT EXISTS cohorts (data TEXT PRIMARY KEY, own_keys TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS peers (name TEXT PRIMARY KEY, own_key TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS rosters (serial INTEGER PRIMARY KEY)",
@@ -23,9 +23,14 @@ class Sums:
     def exists(self) -> bool:
         return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = 'rosters'"))
 
-    def claim(self, job: str, stage: str, round_number: int) -> bool:
-        """False if an update of that round has been masked already."""
-        self._query("INSERT OR IGNORE INTO masked VALUES (?, ?, ?)", job, stage, round_number)
+    def claim(self, job: str, stage: str, round_number: int, basis: str) -> bool:
+        """False if an update of that round has been masked already.
+
+        A stage that follows rounds which were added later has another `basis`, and is a new one.
+        """
+        self._query(
+            "INSERT OR IGNORE INTO masked VALUES (?, ?, ?, ?)", job, stage, round_number, basis
+        )
         return self._query("SELECT changes()") == [(1,)]
 
     def cohorts(self) -> dict[str, dict[str, str]]:

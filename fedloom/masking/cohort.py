@@ -80,6 +80,8 @@ class Cohort:
             for (name, _), sites in sorted(alike.items(), key=lambda item: (len(item[1]), item[0]))
             if len(sites) >= LEAST_SITES and self.statements[sites[0]].figures[name]
         }
+        if not all(update.is_new for update in self.updates.values()):
+            summed.pop("train_loss", None)  # or a like job without the pause would show that site's
         for kind in BREAKDOWNS:
             parts = [name for name in summed if name.startswith(f"{kind}/")]
             # The whole less its summed parts is a sum too, and must not be that of a site or two.

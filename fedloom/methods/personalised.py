@@ -45,7 +45,7 @@ class FeMam(GlobalFirst, Clusters):
     finds its own in every round. Default: true."""
     label_prior: bool = False
     """A classifier's site adds how often it meets each label to the global level. Default: true,
-    unless the job is private."""
+    unless the job is private or fits a head first."""
     min_gain: float = Field(default=0.0, ge=0, lt=1)
     """The share of a site's validation loss that a level must save to be kept."""
 
@@ -98,7 +98,8 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
         return {}
     if recipe.privacy:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
-    has_prior = "head" in recipe.task.traits.offers
+    # A head that was fitted first has learnt the labels' shares, which would then count twice.
+    has_prior = "head" in recipe.task.traits.offers and not recipe.train.head_rounds
     return {"method.tiers": True, "method.plateau": 0.005, "method.label_prior": has_prior}
 
 

@@ -29,6 +29,12 @@ def _check(recipe: "SiteRecipe") -> None:
             "train.head_rounds cannot be used with task.site_models: a label's vector suits the "
             "features of one image tower."
         )
+    usual = type(recipe.prompt)()
+    for key in sorted(recipe.prompt.model_fields_set - _OF_BOTH_FORMS) if has_head else ():
+        if getattr(recipe.prompt, key) != getattr(usual, key):
+            raise ValueError(
+                f"prompt.{key} is for local prompts, which need train.head_rounds = 0."
+            )
     if recipe.privacy and not has_head:
         raise ValueError(
             f"sdfed cannot be private in the paper's form: {TOWER}. Leave out train.head_rounds, "

@@ -62,6 +62,13 @@ def _check_sites_of_ldes(method: "MethodSettings", chosen: int, sites: int) -> N
         )
 
 
+def _scaffold_on_sums(recipe: "SiteRecipe") -> str | None:
+    """With privacy the cohort may change, and the mean variate then needs each site's weight."""
+    if recipe.privacy and recipe.method.weights != "equal":
+        return 'works on sums with [privacy] only if method.weights = "equal"'
+    return None
+
+
 class FedSam(Section):
     rho: NonNegativeFloat = 0.05
     """The length of the move uphill before each gradient."""
@@ -117,7 +124,12 @@ METHODS = {
         why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
         "baseline, use fedavg with partition.sites = 1",
     ),
-    "scaffold": built_in("shared_model:scaffold", "shared_model:SCAFFOLD", fixed_basis=True),
+    "scaffold": built_in(
+        "shared_model:scaffold",
+        "shared_model:SCAFFOLD",
+        fixed_basis=True,
+        why_not_summed=_scaffold_on_sums,
+    ),
     "fedsam": built_in(
         "shared_model:fedavg", "shared_model:FEDSAM", settings=FedSam, why_not_private=TWO_GRADIENTS
     ),

@@ -6,20 +6,34 @@ divergences of one order, itself fixed beforehand, add up without that (Feldman 
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from fedloom.privacy.accounting import Release
 
-_ORDERS = (1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, *range(4, 64), *(2**power for power in range(6, 13)))
+_ORDERS = (1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, *range(4, 16), *(round(16 * 1.3**n) for n in range(18)))
 
 
-def filtered_epsilon(releases: Iterable[Release], cap: float, delta: float) -> float:
-    """A site that keeps this within its `cap` has that guarantee, however it is asked."""
-    # The order that leaves most room for Gaussian releases, whose divergence is proportional to it.
-    order = max(_ORDERS, key=lambda order: (cap - _conversion(order, delta)) / order)
-    total = sum(steps * _divergence(noise, rate, order) for noise, rate, steps in releases if steps)
-    return total + _conversion(order, delta) if total else 0.0
+def order_for(releases: Sequence[Release], cap: float, delta: float) -> float:
+    """About the one under which a cap has room for most jobs like this.
+
+    A high order would shut out every later job with less noise, so a lower one is worth some room.
+    """
+
+    def room(order: float) -> float:
+        return (cap - _conversion(order, delta)) / max(_total(releases, order), 1e-300)
+
+    best = max(map(room, _ORDERS))
+    return next(order for order in _ORDERS if room(order) >= best - 0.1 * abs(best))
+
+
+def filtered_epsilon(releases: Iterable[Release], order: float, delta: float) -> float:
+    """A site that keeps this within a cap has that guarantee, however it is asked."""
+    return _total(releases, order) + _conversion(order, delta)
+
+
+def _total(releases: Iterable[Release], order: float) -> float:
+    return sum(steps * _divergence(noise, rate, order) for noise, rate, steps in releases if steps)
 
 
 def _conversion(order: float, delta: float) -> float:
@@ -27,7 +41,7 @@ def _conversion(order: float, delta: float) -> float:
     return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _divergence(noise: float, rate: float, order: float) -> float:
     import dp_accounting as dp
 

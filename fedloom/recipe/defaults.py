@@ -53,7 +53,8 @@ def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
         return recipe
     free = left_out(recipe)
     suited = {} if recipe.task.is_own else _suited(recipe, model, free)
-    suited |= recipe.method.traits.chooses(recipe)
+    so_far = _with_values(recipe, {key: value for key, value in suited.items() if key in free})
+    suited |= recipe.method.traits.chooses(so_far)
     if recipe.train.head_rounds:
         suited["train.standardise"] = True
     return _with_values(recipe, {key: value for key, value in suited.items() if key in free})

@@ -133,7 +133,7 @@ def _steering(
         summed_noise(job.recipe, _terms(replies), [voters[site] for site in heard], WORDS),
         _summed({site: profiles[site] for site in heard}, "counts", codes),
     )
-    if not steering.words:
+    if steering.is_all_noise:
         job.warn("No word is counted often enough to steer the generator. Bring more rows a code.")
         return None
     return steering

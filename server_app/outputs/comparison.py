@@ -4,6 +4,7 @@ from typing import Any
 
 from fedloom.errors import InputError
 from fedloom.recipe import Recipe
+from fedloom.recipe.defaults import ModelFacts, with_choices
 from server_app.outputs.estimates import Estimate, estimate
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
@@ -23,6 +24,16 @@ def require_comparable(recipe: Recipe) -> None:
         )
     if method.traits.role in ("alone", "pooled"):
         raise InputError(f"--compare needs a federated method, and {method.name} is a yardstick.")
+    if (
+        "prompts" in recipe.task.traits.offers
+        and with_choices(recipe, ModelFacts()).train.standardise
+    ):
+        raise InputError(
+            f"--compare has no yardstick that fits the labels' vectors, as {method.name} does. "
+            "Compare it with coop and promptfl in a study, or set train.head_rounds = 0."
+        )
+    if not recipe.simulation.share_scores:
+        raise InputError("--compare needs each site's scores. Leave out simulation.share_scores.")
 
 
 def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
@@ -45,6 +56,7 @@ def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
     if tables.pop("privacy", None):
         tables["eval"]["test_rows"] = _NEVER  # a private job scores them all
     tables["method"] = method | {"name": YARDSTICKS[way], "patience": _NEVER}
+    tables["federation"].pop("secure_aggregation", None)
     for key in ("site_root", "epsilon_cap", "examples"):  # it is no job of the sites' own
         tables["simulation"].pop(key, None)
     return Recipe.model_validate(tables)

@@ -21,6 +21,11 @@ from fedloom.storage.files import try_lock, write_atomically
 
 FORMAT = 1
 
+_LATER_KEYS = (
+    ("data", "skip_bad_rows"),
+    ("simulation", "examples"),
+    ("simulation", "share_scores"),
+)
 _LIBRARIES = (
     "babel",
     "datasets",
@@ -101,10 +106,9 @@ class OutputFolder:
             with suppress(PackageNotFoundError):  # some come with an extra
                 versions[name] = version(name)
         table = without_new_defaults(recipe) | {"versions": versions}
-        if not recipe.data.skip_bad_rows:  # a site that has yet to upgrade refuses the key
-            del table["data"]["skip_bad_rows"]
-        if not recipe.simulation.examples:
-            del table["simulation"]["examples"]
+        for name, key in _LATER_KEYS:  # a site that has yet to upgrade would refuse them
+            if table[name][key] == type(getattr(recipe, name)).model_fields[key].default:
+                del table[name][key]
         write_atomically(self.recipe, tomli_w.dumps(table))
 
     def write_partition(self, partition: dict[str, Any]) -> None:

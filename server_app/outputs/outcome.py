@@ -80,7 +80,9 @@ class Outcome:
         sites: Sequence[str],
         records: Sequence[Record],
         scores: JobScores | None = None,
+        counts_sites: bool = True,
     ) -> None:
+        self._counts_sites = counts_sites  # in the headline
         self.scores = scores = scores or scores_of(recipe)
         self.score = scores.main
         self._guess = guess_of(scores, recipe)
@@ -232,7 +234,7 @@ class Outcome:
         warning = "The result is worse than the starting model. " * (one.verdict == "worse")
         verdicts = [site.verdict for site in self.sites.values()]
         overall = f"{warning}{subject} {moved} from {before} to {after}."
-        if self.at_home or len(verdicts) == 1:
+        if self.at_home or not self._counts_sites:
             return overall
         return (
             f"{overall} Of {counted(len(verdicts), 'site')}, {verdicts.count('better')} clearly "

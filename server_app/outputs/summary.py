@@ -191,7 +191,7 @@ def _incidents(records: Sequence[Record]) -> Iterator[str]:
         if "reason" in record:
             found[f"{record['site']} was left out, as {record['reason']}"].append(when)
         if "warning" in record:
-            found[record["warning"].capitalize()].append(when)
+            found[record["warning"][0].upper() + record["warning"][1:]].append(when)
     for what, whens in found.items():
         first, *others = dict.fromkeys(whens)
         yield f"{what} ({first}{f' and {len(others)} more' if others else ''})."

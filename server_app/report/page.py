@@ -56,7 +56,7 @@ def _masks(job: StoredJob) -> Iterator[Section]:
             f"Those of {', '.join(showed)}, who chose to show them" if showed else scores,
         ],
         ["Steps, pauses and other decisions; timing; privacy spend", "Each site's own"],
-        ["Training rows, rounded up to a power of two", "Each site's own"],
+        ["Training rows", "Each site's, rounded up to a power of two; its steps can tell more"],
         ["Which splits, languages and subgroups have enough rows to score", "Each site's own"],
     ]
     yield Section(

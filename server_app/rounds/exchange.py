@@ -98,6 +98,10 @@ class Exchange:
     def is_summed(self) -> bool:
         return False
 
+    @property
+    def notice(self) -> str | None:
+        return None
+
     def carry_out(self, link: Link, activity: SiteState) -> None:
         """Each upload goes to disk as it arrives."""
         transport, federation, progress = link.transport, link.federation, link.progress

@@ -6,6 +6,7 @@ adds up its replies works as it is.
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -61,6 +62,23 @@ class MaskedExchange(Exchange):
     def is_summed(self) -> bool:
         return self._summed is not None or self.void is not None
 
+    @property
+    def notice(self) -> str | None:
+        """Of figures that the job relies on and that could not be summed."""
+        if self.void:
+            return self.void
+        summed, statements = self._summed or {"sites": {}}, self._cohort.statements
+        for name, words in (("scores", "test scores"), ("validation_loss", "validation losses")):
+            holders = {site for site, one in statements.items() if name in one.figures}
+            counted = self._cohort.figures[name].sites if name in summed["sites"] else ()
+            if (others := holders - {*counted}) and len(self.orders) == len(self._masking.sites):
+                return (
+                    f"the {words} of {listed(sorted(others))} are in no sum, so neither the report "
+                    f"nor the coordinator's early stopping has them. A sum needs {LEAST_SITES} "
+                    "sites with such figures, and without privacy every site must answer"
+                )
+        return None
+
     def defect_in(self, site: str, reply: Reply) -> str | None:
         report, expected = reply.report, self.orders[site].expected
         values = {name for name in FIGURES if getattr(report, name) is not None}
@@ -75,7 +93,11 @@ class MaskedExchange(Exchange):
         return self._reports[site]
 
     def record(self, site: str) -> Record:
-        return super().record(site) | {"masked": True}
+        return super().record(site) | self._marks
+
+    @cached_property
+    def _marks(self) -> Record:
+        return {"masked": True} | ({"warning": self.notice} if self.notice else {})
 
     def other_records(self) -> list[Record]:
         return [self._summed] if self._summed else []
@@ -190,9 +212,10 @@ class MaskedExchange(Exchange):
         link.progress.summed(report, recipe)
 
     def _hand_over(self, mean: Tensors, summed: Report) -> None:
-        self.replies = {}
+        # A mean without a hard site would pass for progress.
+        self.replies, loss = {}, None if self.absences else summed.validation_loss
         for site, statement in sorted(self._cohort.statements.items()):
-            alike = {"statement": None, "validation_loss": summed.validation_loss}
+            alike = {"statement": None, "validation_loss": loss}
             size = {"train_rows": statement.update.size} if statement.update else {}
             report = self._reports[site].model_copy(update=alike | size)
             self.replies[site] = Reply(report, mean if statement.update else {})

@@ -55,6 +55,8 @@ class Steering:
         self._written = torch.zeros(len(counts))
         self._factors: list[float] = []
         self.words = len(found)
+        by_chance = _FALSE_WORDS * (len(counts) + 1) if deviation else 0
+        self.is_all_noise = self.words <= by_chance + 4 * by_chance**0.5
 
     def for_batch(self, codes: Sequence[int]) -> tuple[Adjust, Tensor]:
         """What adjusts the logits, and the tensor that it fills for `learn`."""

@@ -49,7 +49,7 @@ class OneSite:
             usual = {"methods": list(METHODS), "models": [self.simulation.recipe.task.model]}
             table = {"name": name, "coordinator": "localhost:1", "state": "."}
             table |= {"data": {data: {"path": self.simulation.recipe.data.path}}}
-            table |= {"allow": usual | {"min_rows": 1} | allow}
+            table |= {"allow": usual | {"min_rows": 1, "plain_updates": True} | allow}
             local.site = SiteFile.model_validate(table, context={"folder": self.folder.root})
             local.policy = Policy(local.site)
         return Gate(local)

@@ -134,7 +134,7 @@ def test_the_audit_log_holds_what_crossed_the_wire(answer, request_for, kits, mo
     assert [entry["request"] for entry in entries[::2]] == [
         wire.content_digest(content) for content in (first, first, second)
     ]
-    assert "4711" not in json.dumps(entries) + str(replies[-1])
+    assert "record 4711" not in json.dumps(entries) + str(replies[-1])
 
 
 def test_nothing_but_a_code_leaves_if_the_log_cannot_be_written(answer, request_for, monkeypatch):

@@ -13,6 +13,7 @@ from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import load_recipe, recipe_from
 from fedloom_api.remote.bundle import job_config
 from fedloom_api.studies.plan import load_study
+from server_app.outputs.comparison import require_comparable
 from server_app.rounds import lifecycle
 from tests.support.in_process import run_job
 
@@ -84,6 +85,21 @@ def test_a_small_site_takes_batches_that_its_floor_on_rows_allows(rows):
     train = for_rows(chosen(*TEXT).train, rows, least=10)
     assert train.batch_size == 10
     assert train.steps * train.batch_size // 2 >= 10
+
+
+def test_femams_prior_is_not_added_to_a_head_that_has_learnt_the_labels_shares():
+    def has_prior(*overrides):
+        recipe = load_recipe("text-classification", ["method.name=femam", *overrides])
+        return with_choices(recipe, ModelFacts()).method.label_prior
+
+    assert (has_prior(), has_prior("train.standardise=false")) == (False, True)
+
+
+def test_sdfeds_default_form_refuses_local_prompts_and_a_comparison():
+    with pytest.raises(InputError, match=r"prompt\.local_length is for local prompts"):
+        load_recipe("sdfed", ["prompt.local_length=4,8", "train.head_rounds=5"])
+    with pytest.raises(InputError, match="no yardstick that fits the labels' vectors"):
+        require_comparable(load_recipe("sdfed"))
 
 
 def test_a_study_gives_all_methods_an_adapter_if_one_needs_it(tmp_path):

@@ -56,7 +56,10 @@ def test_running_again_changes_nothing_and_adding_a_site_little(kits):
     kits.federation["sites"]["east"] = {}
     assert kits.provision() == 0
     after = contents(kits.out)
-    assert {path.name for path in before if before[path] != after[path]} == {"roster.json"}
+    assert {path.name for path in before if before[path] != after[path]} == {
+        "roster.json",
+        "roster.signed",
+    }
     assert set(roster(kits)["sites"]) == {"north", "south", "west", "east"}
 
 

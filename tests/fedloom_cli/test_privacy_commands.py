@@ -63,8 +63,12 @@ def test_a_dry_run_foretells_the_charges_the_values_and_a_refusal(
 
 def test_a_dry_run_of_a_submission_needs_no_coordinator(recipe, recipe_file, capsys):
     assert main(["submit", str(recipe_file), "--dry-run"]) == 0
-    assert "there is no epsilon" in capsys.readouterr().out
-    of_other_jobs = {"privacy", "role", "kept"}
+    printed = capsys.readouterr().out
+    assert "there is no epsilon" in printed
+    assert "the job is masked" in printed
+    assert main(["submit", str(recipe_file), "--dry-run", "--set=method.name=krum"]) == 0
+    assert "without allow.plain_updates will refuse it" in capsys.readouterr().out
+    of_other_jobs = {"privacy", "role", "kept", "statement"}
     assert (
         disclosed(recipe("eval.subgroup=sex"), Terms()).keys()
         == {*Report.model_fields, WEIGHTS} - of_other_jobs

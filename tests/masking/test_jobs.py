@@ -20,6 +20,7 @@ from fedloom_cli.main import main
 from server_app.outputs.folder import OutputFolder
 from server_app.report.closing import closing_text
 from server_app.report.page import write_report
+from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.masked import SITES, allow
@@ -82,7 +83,7 @@ def test_a_job_is_masked_by_default_and_the_coordinator_keeps_nothing_of_one_sit
     assert b"What the coordinator saw" in kept
     assert "`fedloom scores` shows them" in closing_text(OutputFolder(real.path))
     assert main(["scores", str(kits.site("west")), f"--job={real.summary['job']}"]) == 0
-    assert "Loss, en" in capsys.readouterr().out
+    assert "Test loss, en" in capsys.readouterr().out
     assert main(["scores", str(kits.site("west")), "--job=none"]) == 2
 
 
@@ -120,13 +121,14 @@ def test_paused_sites_stay_in_the_sum_and_are_woken_until_three_train(federated,
     assert [states.count("done") for states in rounds] == [4, 3, 3, 0]
     assert job.summary["secure_aggregation"]["fewest_updates"] == 4
     assert job.summary["cost"]["steps"] == 2 * 10
+    assert [record["round"] for record in job.records if "train_loss" in record] == [1]
 
 
-def failing(kits, action, rounds=(1,)):
+def failing(kits, action, rounds=(1,), stage="train"):
     """South's SuperNode fails at that action."""
 
     def intercept(site, asked, message):
-        is_due = (site, asked.action, asked.stage) == ("south", action, "train")
+        is_due = (site, asked.action, asked.stage) == ("south", action, stage)
         if is_due and asked.round in rounds:
             return Message(Error(0, "gone"), reply_to=message)
         return grid.serve(site, message)
@@ -174,6 +176,28 @@ def test_a_job_that_waits_for_a_site_resumes_to_the_same_sum(
 def test_with_privacy_a_site_that_misses_a_round_is_left_out_of_its_sum(federated, kits):
     job = federated(*PRIVATE, *LENIENT, grid=failing(kits, "train"))
     assert [r["updates"] for r in job.records if r.get("updates")] == [3, 4]
+
+
+def test_void_closing_scores_are_completed_by_resuming(federated, simulated, kits):
+    job = federated(*SHORT, *LENIENT, grid=failing(kits, MASK, rounds=(2,), stage="after"))
+    assert "South did not add to the sum, so it is void (stage after)." in job.summary["warnings"]
+    resumed = federated(*SHORT, *LENIENT, resume=True)
+    assert resumed.outcome() == simulated("unbroken", *SHORT, *MASKED).outcome()
+
+
+def test_losses_of_too_few_sites_are_not_summed_and_the_job_says_so(federated, kits):
+    for site in ("east", "west"):
+        allow(kits, site, min_rows=8)
+        tiny.save_rows(kits.data / f"{site}.jsonl", tiny.rows(18)[::3])
+    job = federated("method={name='early-stop', rounds=2}", "eval.max_rows=8")
+    assert not any("validation_loss" in record for record in job.records)
+    assert any("losses of north, south are in no sum" in w for w in job.summary["warnings"])
+
+
+def test_a_check_that_a_site_missed_cannot_stop_the_job(federated, kits):
+    settings = (*PRIVATE, *LENIENT, "method={name='early-stop', rounds=3, min_delta=100}")
+    job = federated(*settings, grid=failing(kits, "train", rounds=(2,)))
+    assert (job.summary["rounds"], job.summary["stopped_early"]) == (3, False)
 
 
 def test_a_summed_stage_is_not_asked_again(recipe, tmp_path):

@@ -6,6 +6,7 @@ import torch
 from fedloom.errors import InputError
 from fedloom.masking import SUMMED
 from fedloom.methods.catalog import METHODS
+from fedloom.recipe import Recipe
 from tests.support.in_process import run_job
 
 MASKED = ("federation.secure_aggregation=true", "simulation.share_scores=false")
@@ -54,6 +55,25 @@ def test_the_head_stage_is_summed_too(recipes, tmp_path):
     assert_alike(plain, masked)
     stages = {r["stage"] for r in masked.records if r["site"] == SUMMED and r["updates"] == 3}
     assert stages == {"features", "head", "train"}
+
+
+def test_sdfeds_vectors_are_summed_and_a_finished_job_takes_more_rounds(recipes, tmp_path):
+    def sdfed(*more):
+        tables = recipes("vision-language", *SHORT, "method.name=sdfed", *more).stated()
+        tables["train"] |= {"head_rounds": 2}
+        tables["partition"] |= {"sites": 3}
+        return Recipe.model_validate(tables | {"prompt": {}})
+
+    run_job(sdfed(*MASKED, "method.rounds=1"), tmp_path / "masked")
+    masked = run_job(sdfed(*MASKED, "method.rounds=2"), tmp_path / "masked", resume=True)
+    assert any(r["stage"] == "head" and r.get("updates") == 3 for r in masked.records)
+    assert_alike(run_job(sdfed("method.rounds=2"), tmp_path / "plain"), masked)
+
+
+def test_early_stopping_stops_alike(recipe, tmp_path):
+    plain, masked = both(recipe, tmp_path, "method={name='early-stop', rounds=5, min_delta=100}")
+    assert masked.summary["rounds"] == plain.summary["rounds"] == 2
+    assert_alike(plain, masked)
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,12 @@ def test_noise_alone_steers_by_next_to_no_word():
     assert is_clear[:, found.tolist().index(77)][4]
 
 
+def test_a_job_whose_words_are_lost_in_the_noise_is_not_steered(steered, tmp_path):
+    job = run_job(steered("privacy.epsilon=0.05"), tmp_path)
+    assert job.summary["synthetic"]["steered_words"] is None
+    assert any("No word is counted often enough" in text for text in job.summary["warnings"])
+
+
 def test_the_pool_takes_up_each_codes_own_word_and_not_the_others(steered, tmp_path):
     plain = shares(run_job(steered("synthesis.word_share=0"), tmp_path / "plain"))
     found = shares(run_job(steered(), tmp_path / "steered"))

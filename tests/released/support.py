@@ -2,9 +2,9 @@
 
 import io
 import json
-import tomllib
 import shutil
 import sqlite3
+import tomllib
 from base64 import b64decode
 from contextlib import closing, redirect_stdout
 from pathlib import Path
@@ -20,8 +20,8 @@ from fedloom.recipe.loading import load_recipe
 from fedloom_cli.main import main
 from server_app.federation.coordinator_kit import load_coordinator_kit
 from tests.support.fleet import FleetGrid, run_federated
-from tests.support.kits import LANGUAGES
 from tests.support.in_process import run_job
+from tests.support.kits import LANGUAGES
 from tests.support.studies import run_study
 
 ARCHIVES = Path(__file__).with_name("archives")

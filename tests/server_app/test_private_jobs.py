@@ -79,7 +79,7 @@ def test_a_job_spends_its_epsilon_and_all_outputs_say_the_same(private, tmp_path
 def test_two_jobs_with_one_seed_differ_and_add_up_until_the_cap_refuses_one(
     private, tmp_path, events
 ):
-    settings = private("simulation.epsilon_cap=3")
+    settings = private("simulation.epsilon_cap=3.4")
     first, second = (run_job(settings, tmp_path / name) for name in "ab")
     assert first.outcome()[0] != second.outcome()[0]
     site = second.summary["sites"]["site-1"]

@@ -53,6 +53,8 @@ class Kits:
         """Returns the values that undo the changes."""
         path = self.site(site) / "site.toml"
         settings = tomllib.loads(path.read_text())
+        if "allow" in changes and self.federation["plain_updates"]:
+            changes["allow"] = {"plain_updates": True} | changes["allow"]
         path.with_suffix(".new").write_text(tomli_w.dumps(settings | changes))
         path.with_suffix(".new").replace(path)
         return {key: settings.get(key) for key in changes}

@@ -279,7 +279,7 @@ def test_a_model_that_fails_the_self_test_is_refused_before_any_charge(site, mon
 
 
 def test_the_templates_commented_terms_are_valid_and_wrong_ones_are_explained(site):
-    text = site_file_text("north", "localhost:9443", ["model"], split_key=0)
+    text = site_file_text("north", "localhost:9443", ["model"], 0, plain_updates=False)
     table = text[text.index("[data.default.privacy]") : text.index("[allow]")]
     site.offer(*(line.removeprefix("# ") for line in table.splitlines()[2:]))
     assert load_site_file(site.folder).data["default"].privacy.epsilon_cap == 10
