@@ -69,7 +69,7 @@ def accuracies(ours: fedloom_api.Result, other: fedloom_api.Result) -> dict[str,
     test, outputs = reader.encode(rows["test"]), [OutputFolder(job.path) for job in (ours, other)]
 
     def read(path: Path) -> Texts:
-        return reader.encode(read_rows(str(path), dealt.columns).to_list())
+        return reader.encode(read_rows(str(path), columns_of(recipe)).to_list())
 
     def with_vectors(texts: Texts) -> tuple[torch.Tensor, torch.Tensor]:
         return embedder.embed([one.text for one in texts]), torch.tensor([t.code for t in texts])

@@ -100,7 +100,12 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
     # A head that was fitted first has learnt the labels' shares, which would then count twice.
     has_prior = "head" in recipe.task.traits.offers and not recipe.train.head_rounds
-    return {"method.tiers": True, "method.plateau": 0.005, "method.label_prior": has_prior}
+    return {
+        "method.tiers": True,
+        "method.plateau": 0.005,
+        "method.label_prior": has_prior,
+        "method.noise_margin": 2.0,
+    }
 
 
 def _clusters(recipe: "SiteRecipe") -> str:

@@ -46,8 +46,13 @@ def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
 def with_prior(
     model: Tensors, last_layer: Collection[str], counts: torch.Tensor, sign: int = 1
 ) -> Tensors:
-    """With the logarithm of each label's count, plus one, added to the last layer's bias."""
-    logs = counts.float().log1p()
+    """With the logarithm of each label's count, plus one, added to the last layer's bias.
+
+    It is shrunk as James and Stein would, so counts that are even but for chance add nothing.
+    """
+    even = counts.float().mean()
+    chi_square = ((counts - even).square().sum() / even).item()
+    logs = counts.float().log1p() * (1 - (len(counts) - 1) / max(chi_square, len(counts) - 1, 1e-9))
     biases = [name for name in last_layer if model[name].shape == counts.shape]
     return model | {name: model[name] + sign * (logs - logs.mean()) for name in biases}
 

@@ -6,7 +6,9 @@ from contextlib import closing
 from datetime import UTC, datetime
 from multiprocessing import get_context
 
+import numpy as np
 import pytest
+from scipy import stats
 
 from client_app.gate import sealing
 from client_app.gate.site_file import load_site_file
@@ -57,6 +59,11 @@ def test_the_first_reply_holds_no_value_and_the_store_drops_the_key_after_the_se
     first = ready.mask("north").tensors[MASK]
     assert not holds_a_key()
     assert ready.mask("north").tensors[MASK].equal(first)
+
+
+def test_what_a_site_sends_is_unreadable(ready):
+    upload = ready.mask("north").tensors[MASK].numpy()
+    assert stats.chisquare(np.bincount(upload, minlength=256)).pvalue > 1e-9
 
 
 def test_forged_swapped_and_replayed_statements_are_refused(private, kits, recipe):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 from torch.testing import assert_close
 
@@ -15,7 +16,7 @@ from fedloom.errors import InputError
 from fedloom.messages import Reply, Report
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot
-from fedloom.tensors.levels import stacked, unstacked
+from fedloom.tensors.levels import stacked, unstacked, with_prior
 from fedloom_cli.main import main
 from strategies.clustered import Clustered, Grouping
 from strategies.clustering import as_directions, cluster, inner_products, nested_clusters
@@ -263,9 +264,25 @@ def test_a_sites_prior_is_in_its_own_first_level_and_not_in_the_shared_one(recip
     [shared] = load_shared_levels(job.path / "levels")[1]
     assert_close(shared, plain.predictor("site-0"))
     held = Counter(row["label"] for row in job.rows(rows, "site-0", "train"))
-    logs = torch.tensor([held[label] + 1.0 for label in labelled.TOPICS]).log()
+    counts = [held[label] for label in labelled.TOPICS]
+    logs = torch.tensor(counts).log1p() * (1 - 2 / stats.chisquare(counts).statistic)
     assert_close(job.predictor("site-0")["2.bias"] - shared["2.bias"], logs - logs.mean())
     with pytest.raises(InputError, match="exact number of rows"):
         recipes.on_points(
             rows, *frozen, "method.label_prior=true", "privacy.epsilon=1"
         ).load_own_code()
+
+
+def test_counts_that_are_even_but_for_chance_give_no_prior():
+    head = {"bias": torch.zeros(3)}
+    assert not with_prior(head, head, torch.tensor([11, 10, 9]))["bias"].any()
+
+
+def test_a_personal_level_is_deleted_if_its_gain_could_be_chance(recipes, tmp_path):
+    def kept(margin):
+        method = f"method={{name='femam', rounds=4, levels=2, noise_margin={margin}}}"
+        job = run_job(recipes("image-classification", method), tmp_path / str(margin))
+        return [site["levels"][-1]["kept"] for site in job.summary["sites"].values()]
+
+    assert any(kept(0))
+    assert not any(kept(1000))
