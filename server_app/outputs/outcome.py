@@ -26,7 +26,7 @@ _Pair = tuple[Scores | None, Scores | None]  # before and after
 
 MOMENTS = ("before", "after")
 ALL_NOISE = "the test scores are all privacy noise"
-AT_HOME = "the scores stay at home, where `fedloom scores` shows them"
+AT_HOME = "the scores stay at home, where the command fedloom scores shows them"
 
 _COMMONEST_WORDS = "always giving each site's commonest label"
 _TELLING_ROWS = 5  # fewer may well get one label from a good classifier

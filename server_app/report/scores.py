@@ -75,7 +75,7 @@ def by_site(job: StoredJob) -> Iterator[Section]:
             for site, one in found.items()
         ]
         footer = [{"Site": "All rows", **_cells(outcome, outcome.over_all_sites(score))}]
-        table = Table.of(rows, footer)
+        table = Table.of(rows, footer) if len(outcome.at_home) < len(rows) else Table.of(footer)
         is_plotted = is_main if outcome.against_commonest else not job.summary["languages"]
         plot = _changes(outcome, found) if is_plotted else None
         notes = [text, score.description, *score_notes(outcome)] if is_main else [score.description]

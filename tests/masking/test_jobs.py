@@ -81,7 +81,7 @@ def test_a_job_is_masked_by_default_and_the_coordinator_keeps_nothing_of_one_sit
         *("steps", "best_round", "bytes_up", "bytes_down"),
     }
     assert b"What the coordinator saw" in kept
-    assert "`fedloom scores` shows them" in closing_text(OutputFolder(real.path))
+    assert "fedloom scores shows them" in closing_text(OutputFolder(real.path))
     assert main(["scores", str(kits.site("west")), f"--job={real.summary['job']}"]) == 0
     assert "Test loss, en" in capsys.readouterr().out
     assert main(["scores", str(kits.site("west")), "--job=none"]) == 2
