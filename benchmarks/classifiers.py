@@ -2,7 +2,7 @@
 
     python benchmarks/classifiers.py DATA --out DIR
 
-DATA holds notes, clinc150, banking77, eurosat and office_caltech10, each as NAME_train and
+DATA holds notes, clinc150, eurosat and office_caltech10, each as NAME_train and
 NAME_test. The pooled model tries three learning rates on a seed of its own, and validation loss
 picks one.
 """
@@ -19,11 +19,10 @@ IMAGES = ["task={kind='image-classification', model='microsoft/resnet-18'}"]
 SETTINGS = {
     "notes": ["data.columns={text='Note text', label='Category', group='Patient ID'}"],
     "clinc150": ["data.columns={label='domain'}"],
-    "banking77": [],
     "eurosat": IMAGES,
     "office_caltech10": IMAGES,
 }
-SAMPLED = {"clinc150": 3000, "banking77": 3000}  # training rows
+SAMPLED = {"clinc150": 3000}  # training rows
 # Of the federated job's rate. A pooled model trains both of LoRA's factors, and so needs less.
 FACTORS = {"lora": (0.1, 0.3, 1.0), "head": (0.3, 1.0, 3.0)}
 # With a public test split, the private model's score is exact and on the same rows.
