@@ -24,7 +24,7 @@ RUN pip install --constraint constraints.txt torch
 
 FROM torch-${DEVICE} AS build
 # Enough for any job in either role. A site that does no voting, ROUGE or 4 bits needs none.
-ARG EXTRAS=coordinator,synthetic-text,rouge,four-bit
+ARG EXTRAS=coordinator,synthetic-text,shared-noise,rouge,four-bit
 COPY . .
 RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 

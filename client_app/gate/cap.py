@@ -40,10 +40,13 @@ class Claim:
             return f"{min(others)} has taken all of the cap"
         if not (takers or self.needs_whole_cap):
             return None
-        keeps_plan = self.plan and all(event.plan in (None, self.plan) for event in mine)
-        # An open job of the first release was admitted without the filter, and may finish.
+        # An open job of the first release has noted no plan and met no filter, and may finish.
         is_older = mine and mine[0].plan is None and self.job != RECOVERED
-        is_older = is_older and {e.release[:2] for e in mine} <= {r[:2] for r in self.to_come}
+        planned = {release[:2] for release in self.to_come}
+        keeps_plan = self.plan and all(
+            event.plan == self.plan if event.plan else event.release[:2] in planned
+            for event in mine
+        )
         if keeps_plan and (len(mine) == len(self.events) or is_older):
             return None
         return f"by the filter, epsilon would reach {self.filtered:.4g}"

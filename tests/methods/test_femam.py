@@ -154,7 +154,10 @@ def test_on_real_sites_a_restart_keeps_the_levels(recipes, kits, tmp_path):
             allow={"methods": ["femam"], "models": ["encoder"], "min_rows": 1},
             model_folders={"encoder": str(recipes.encoder)},
         )
-    short = ("method={name='femam', rounds=4, levels=3}", "train.learning_rate=0.05")
+    short = (
+        "method={name='femam', rounds=4, levels=3, noise_margin=0}",
+        "train.learning_rate=0.05",
+    )
     with pytest.raises(InputError, match="must list its labels"):
         run_federated(recipes("text-classification", *short), FleetGrid(kits), tmp_path / "real")
     recipe = recipes(
