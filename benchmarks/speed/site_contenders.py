@@ -30,7 +30,7 @@ class Stock:
         self.tokenizer, self._at = load_tokenizer(model), at
         self.model = load_model(model, dtype=at.precision, device_map={"": at.device}).train()
         if checkpointing:
-            self.model.activation_checkpointing_enable()
+            self.model.gradient_checkpointing_enable()
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimiser: Any = torch.optim.AdamW(
             self.trained, LEARNING_RATE, weight_decay=0, fused=True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,12 @@ def tap_of(layer: nn.Module) -> Tap | None:
 
 def _on_forward(layer: nn.Module, inputs: Any, output: Tensor) -> None:
     if output.requires_grad:  # unlike a frozen level's pass through the same layer
-        tap, held = _taps[layer], [_Saved.hold(inputs)]  # let go of as soon as they are used
-        output.register_hook(lambda grad: tap(list(held.pop().grad_fn.saved_tensors), grad))
+        output.register_hook(partial(_on_backward, _taps[layer], [_Saved.hold(inputs)]))
+
+
+def _on_backward(tap: Tap, held: list[Any], gradient: Tensor) -> None:
+    anchor = held.pop()  # the inputs go with it, so it must outlive the call and no more
+    tap(list(anchor.grad_fn.saved_tensors), gradient)
 
 
 class _Saved(torch.autograd.Function):

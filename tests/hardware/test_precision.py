@@ -14,6 +14,7 @@ from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import check_gradients
 from client_app.training.loop import measure_losses
 from fedloom.errors import InputError
+from fedloom.runtime.extras import EXTRAS
 from fedloom.tensors.levels import stacked
 from fedloom.tensors.lora import at_rank
 from tasks.base import Placement
@@ -124,7 +125,7 @@ def test_a_4_bit_job_learns(recipe, device, tmp_path):
 
 
 def test_a_missing_extra_is_named_before_the_job_starts(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(four_bit, "_LIBRARY", "no_such_library")
+    monkeypatch.setitem(EXTRAS, "four-bit", ("no_such_library",))
     with pytest.raises(InputError, match=r"pip install .*four-bit"):
         run_job(recipe("simulation.four_bit=true"), tmp_path / "out")
     assert not (tmp_path / "out").exists()
