@@ -18,7 +18,8 @@ from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from fedloom.errors import InputError, first_line
 from fedloom.flower.internals import NodeTasks
-from tasks.models.devices import describe, is_out_of_memory, place
+from tasks.models.devices import describe, place
+from tasks.models.out_of_memory import is_out_of_memory
 
 _IDLE_SECONDS = 0.5
 
@@ -42,8 +43,9 @@ def serve(tasks: NodeTasks, answer: Callable[[RecordDict], RecordDict]) -> None:
 def _exit_if_the_gpu_is_lost() -> None:
     """After some CUDA errors every later call fails too, until the supervisor starts us anew."""
     try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if torch.cuda.memory_reserved(gpu):  # another would get a context for nothing
+                torch.cuda.synchronize(gpu)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             sys.exit(f"The GPU no longer answers this process: {first_line(error)}")

@@ -25,6 +25,7 @@ from fedloom.errors import FedloomError
 from fedloom.recipe import Hardware
 from tasks.base import Placement
 from tasks.models import devices
+from tasks.models.out_of_memory import release_memory
 from tasks.registry import build_task
 
 Turn = list[list[Row]]  # batches
@@ -86,7 +87,7 @@ def compare(arguments: argparse.Namespace) -> None:
         except torch.OutOfMemoryError:
             line = "out of memory"
         print(f"| {name} | {line} |", flush=True)
-        devices.release_memory()
+        release_memory()
 
 
 def main() -> None:

@@ -10,20 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-_KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-# SmolLM2's smallest, and the two Salamandra models. The LDES paper tunes the 2B one.
-SHAPES = {
-    "135m": (576, 1536, 30, 9, 3, 49_152),
-    "2b": (2048, 5440, 24, 16, 16, 256_000),
-    "7b": (4096, 11_008, 32, 32, 8, 256_000),
-}
+from client_app.gpu_check import SHAPE_KEYS, SHAPES
 
 
 def main() -> None:
@@ -33,7 +20,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(arguments.tokenizer)
-    sizes = dict(zip(_KEYS, SHAPES[arguments.shape], strict=True))
+    sizes = dict(zip(SHAPE_KEYS, SHAPES[arguments.shape], strict=True))
     config = AutoConfig.for_model(
         "llama", max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id, **sizes
     )

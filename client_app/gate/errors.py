@@ -6,7 +6,7 @@ from client_app.store.receipts import LostSpendError
 from fedloom.errors import InputError
 from fedloom.messages import Failure
 from fedloom.runtime.extras import MissingExtraError
-from tasks.models.devices import is_out_of_memory
+from tasks.models.out_of_memory import is_out_of_memory
 
 
 class SiteError(Exception):

@@ -8,7 +8,7 @@ from client_app.training.data_parallel import ParallelWorkers
 from fedloom.recipe import SiteRecipe
 from fedloom.runtime.allocator import keep_freed_memory
 from tasks.base import LargeModel, Placement, Task
-from tasks.models.devices import release_memory
+from tasks.models.out_of_memory import release_memory
 from tasks.registry import build_task
 
 _MAX_CACHED_ROWS = 500_000

@@ -8,10 +8,11 @@ from typing import TypeVar
 import torch
 
 from client_app.gate.errors import classify
-from client_app.training.memory import in_passes, pass_tokens
+from client_app.training.memory import pass_tokens
 from fedloom.messages import Failure
 from tasks.base import Example, Row, Task
 from tasks.models.batching import micro_batches
+from tasks.models.out_of_memory import in_passes
 
 Unit = Sequence[Example]  # all rows of one patient, or a single row
 Result = TypeVar("Result")

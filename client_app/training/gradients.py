@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from client_app.training.memory import in_passes, plan_passes
+from client_app.training.memory import plan_passes
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
+from tasks.models.out_of_memory import in_passes
 
 
 @dataclass

@@ -16,12 +16,13 @@ from client_app.gate.errors import SiteError
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.training.data_parallel import ParallelWorkers, deal_evenly
 from client_app.training.gradients import Sum, load_for_training, loss_gradient
-from client_app.training.memory import in_passes, measure_capacity, plan_passes
+from client_app.training.memory import measure_capacity, plan_passes
 from fedloom.messages import Failure
 from fedloom.recipe import TrainSettings
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors, is_statistic
 from tasks.base import Example, Task
+from tasks.models.out_of_memory import in_passes
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,9 @@ def _optimiser(trained: list[torch.Tensor], settings: TrainSettings) -> torch.op
     rate, decay = settings.learning_rate, settings.weight_decay
     if settings.optimiser == "sgd":
         return torch.optim.SGD(trained, rate, settings.momentum, weight_decay=decay, foreach=True)
-    return torch.optim.AdamW(trained, rate, weight_decay=decay, fused=True)
+    # torch's own RMSprop has no bias correction, so each round would open with a tenfold step.
+    betas = (0.0 if settings.optimiser == "rmsprop" else 0.9, 0.999)
+    return torch.optim.AdamW(trained, rate, betas, weight_decay=decay, fused=True)
 
 
 def _plain_gradients(

@@ -1,9 +1,8 @@
-"""Passes through the model that fit its device's memory, and what to do when one does not."""
+"""Passes through the model that fit its device's memory."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,8 +11,7 @@ from fedloom.recipe import DEFAULT_MICRO_BATCH_TOKENS
 from tasks.base import Example, LargeModel, Task
 from tasks.models import devices
 from tasks.models.batching import micro_batches, packed_batches
-
-Result = TypeVar("Result")
+from tasks.models.out_of_memory import is_out_of_memory, release_memory
 
 _PACKED_TOKENS = 768  # the default on a CPU where there is no padding
 _MOST_TOKENS = 16_384  # larger passes make no matrix product faster
@@ -58,31 +56,6 @@ def plan_passes(task: Task, examples: Sequence[Example], wanted: int | None) -> 
     return cut([example.length for example in examples], pass_tokens(task, wanted))
 
 
-def in_passes(
-    parts: Sequence[Sequence[int]], work: Callable[[Sequence[int]], Result], divisible: bool = True
-) -> Iterator[tuple[Sequence[int], Result]]:
-    """Each part with its result. One that runs out of memory comes as two halves instead.
-
-    `work` must leave no trace when it fails. A lone row that does not fit is an error, and is
-    never skipped.
-    """
-    waiting = list(reversed(parts))
-    while waiting:
-        part = waiting.pop()
-        try:
-            result = work(part)
-        except Exception as error:
-            if not (devices.is_out_of_memory(error) and divisible and len(part) > 1):
-                raise
-        else:
-            yield part, result
-            del result  # before the next pass needs the memory
-            continue
-        devices.release_memory()  # only now: the error's traceback held the pass's tensors
-        _log.warning("A pass ran out of memory and is halved. Lower train.micro_batch_tokens.")
-        waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
-
-
 def _measure(task: LargeModel, is_private: bool) -> Capacity:
     if (limit := devices.claim_memory(task.placement.device)) is None:
         return Capacity()
@@ -110,11 +83,11 @@ def _use_by_longest_row(task: LargeModel, limit: int, is_private: bool) -> tuple
         if peak - before <= _USABLE_SHARE * (limit - before):
             return before, peak
     except Exception as error:
-        if not devices.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
     finally:
         ballast = []  # noqa: F841
         for parameter in trained:
             parameter.grad = None
-    devices.release_memory()
+    release_memory()
     return None

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from click import argument, command, option
+from click import Choice, argument, command, option
 
+from client_app.gpu_check import SHAPES
 from fedloom.errors import InputError, JobError
 from fedloom.runtime.extras import require_extras
 from fedloom_cli.options import PATH, json_option, say, say_json
@@ -38,8 +39,26 @@ def site(kit: Path, state: Path | None) -> None:
 @command()
 @_kit_argument
 @_state_option
-def doctor(kit: Path, state: Path | None) -> None:
+@option("--gpu", is_flag=True, help="prove and time this machine's GPU instead; needs no kit")
+@option("--shape", type=Choice(list(SHAPES)), help="of the model for --gpu (default: 1b)")
+def doctor(kit: Path, state: Path | None, gpu: bool, shape: str | None) -> None:
     """Check a site before it joins."""
+    if gpu:
+        _check_gpu(shape)
+    elif shape:
+        raise InputError("--shape goes with --gpu.")
+    else:
+        _check_site(kit, state)
+
+
+def _check_gpu(shape: str | None) -> None:
+    from client_app.gpu_check.checks import run
+
+    if failed := run(shape, say):
+        raise JobError(f"This machine has failed: {', '.join(dict.fromkeys(failed))}.")
+
+
+def _check_site(kit: Path, state: Path | None) -> None:
     from client_app.gate.site_file import FILE_NAME, load_site_file
     from fedloom.kits.hub_token import offer_kit_token
     from fedloom.kits.settings import kit_file

@@ -43,9 +43,10 @@ from server_app.rounds.resume import (
     without_found_labels,
 )
 from server_app.transport.grid import Transport
-from tasks.models.devices import is_out_of_memory, place
+from tasks.models.devices import place
 from tasks.models.facts import model_facts
 from tasks.models.hub import find_model
+from tasks.models.out_of_memory import is_out_of_memory
 from tasks.predictor import save_predictor
 from tasks.registry import build_task
 

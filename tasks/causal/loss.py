@@ -53,9 +53,10 @@ def response_losses(model: Any, examples: Sequence[Prompted], packed: bool = Fal
         is_long = is_long[:, None]
 
     labels = torch.cat([row[1:][at] for row, at in zip(tokens, predicts_label, strict=True)])
+    labels = labels.to(model.device)
     with long_rope.by_row(model, is_long):
         logits = _logits_at(model, inputs, wanted)
-    per_token = cross_entropy(logits.float(), labels.to(model.device), reduction="none")
+    per_token = cross_entropy(logits.float(), labels, reduction="none")
     counts = [int(at.sum()) for at in predicts_label]
     return torch.stack([losses.mean() for losses in per_token.split(counts)])
 
@@ -66,7 +67,7 @@ def _pad(
     # No token attends to what follows it, so padding on the right needs no mask of its own.
     tokens = pad_sequence(rows, batch_first=True).to(device)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    return inputs, pad_sequence(wanted, batch_first=True).to(device)
+    return inputs, pad_sequence(wanted, batch_first=True)
 
 
 def _logits_at(model: Any, inputs: dict[str, Any], wanted: torch.Tensor) -> torch.Tensor:
@@ -76,11 +77,13 @@ def _logits_at(model: Any, inputs: dict[str, Any], wanted: torch.Tensor) -> torc
     architecture does around its head (scaling, soft-capping) still happens.
     """
     narrowed = False
+    # By number, and before the pass: a mask would make the host wait for the GPU halfway.
+    places = wanted.flatten().nonzero()[:, 0].to(model.device)
 
     def narrow(_: torch.nn.Module, hidden: tuple[torch.Tensor, ...]) -> Any:
         nonlocal narrowed
         narrowed = len(hidden) == 1 and hidden[0].shape[:-1] == wanted.shape
-        return (hidden[0][wanted].unsqueeze(0),) if narrowed else None
+        return (hidden[0].flatten(0, 1).index_select(0, places)[None],) if narrowed else None
 
     head = model.get_output_embeddings()
     hook = head.register_forward_pre_hook(narrow) if head is not None else None
@@ -89,4 +92,4 @@ def _logits_at(model: Any, inputs: dict[str, Any], wanted: torch.Tensor) -> torc
     finally:
         if hook is not None:
             hook.remove()
-    return logits.squeeze(0) if narrowed else logits[wanted]
+    return logits.squeeze(0) if narrowed else logits.flatten(0, 1).index_select(0, places)

@@ -86,12 +86,12 @@ def pack(
     starts = [0] + [opening] * (len(rows) - 1)
 
     def joined(whole: list[Tensor]) -> Tensor:
-        return torch.cat([row[at:] for row, at in zip(whole, starts, strict=True)])[None].to(device)
+        return torch.cat([row[at:] for row, at in zip(whole, starts, strict=True)])[None]
 
-    tokens = joined(rows)
+    tokens = joined(rows).to(device)
     inputs = {
         "input_ids": tokens,
-        "position_ids": joined([torch.arange(len(row)) for row in rows]),
+        "position_ids": joined([torch.arange(len(row)) for row in rows]).to(device),
         "attention_mask": torch.ones_like(tokens),  # or transformers would build one for the row
         "parts": Parts.of([len(row) for row in rows], opening, device),
     }

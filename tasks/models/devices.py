@@ -1,6 +1,5 @@
 """From an owner's wishes to this machine's devices: which one, what precision, how much memory."""
 
-import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import torch
 from fedloom.errors import InputError
 from fedloom.recipe import Hardware
 from tasks.base import Placement
+from tasks.models.kernels import choose_kernels
 
 # How much of a GPU this process may fill. The launcher sets it for workers that share one.
 SHARE_VARIABLE = "FEDLOOM_GPU_SHARE"
@@ -17,7 +17,6 @@ SHARE_VARIABLE = "FEDLOOM_GPU_SHARE"
 _CONTEXT_BYTES = 10**9  # what CUDA takes in each process, outside torch's allocator
 # Below this, a CPU has the memory for float32, and results stay alike from one CPU to the next.
 _LARGE_FOR_A_CPU = 10**9
-_OUT_OF_MEMORY = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def gpu_count() -> int:
@@ -85,11 +84,6 @@ def memory_use(gpu: str, work: Callable[[], object]) -> tuple[int, int]:
     return before, torch.cuda.max_memory_allocated(gpu)
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()  # does nothing in a process that has used no GPU
-
-
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -98,12 +92,6 @@ def using_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator and CUDA's libraries report it as a plain RuntimeError."""
-    is_named = isinstance(error, RuntimeError) and any(t in str(error) for t in _OUT_OF_MEMORY)
-    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _share() -> float:
@@ -121,7 +109,7 @@ def _find(name: str) -> str:
         return name
     count, number = gpu_count(), int(name.partition(":")[2] or 0)
     if number < count:
-        torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only 10 bits
+        choose_kernels()
         return f"cuda:{number}"
     if name == "auto":
         return "cpu"

@@ -23,9 +23,9 @@ from transformers import (
 from fedloom.errors import InputError, first_line
 from tasks.base import Placement
 from tasks.models import four_bit
-from tasks.models.devices import is_out_of_memory
 from tasks.models.hub import find_model
 from tasks.models.lora_targets import tower_layers
+from tasks.models.out_of_memory import is_out_of_memory
 
 _CAUSAL = (AutoModelForCausalLM, AutoModelForImageTextToText)
 

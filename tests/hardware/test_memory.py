@@ -12,10 +12,11 @@ from client_app.privacy.unit_gradients import UnitGradients
 from client_app.privacy.units import unit_losses
 from client_app.training import memory
 from client_app.training.loop import measure_losses
-from client_app.training.memory import in_passes, measure_capacity, pass_tokens
+from client_app.training.memory import measure_capacity, pass_tokens
 from fedloom.errors import JobError
 from tasks.base import Placement
-from tasks.models import devices
+from tasks.models import devices, out_of_memory
+from tasks.models.out_of_memory import in_passes
 from tasks.registry import build_task
 from tests.support import tiny
 from tests.support.hardware import (
@@ -51,7 +52,7 @@ def bytes_of_longest_row(task):
 
 def fail_beyond(rows, task, monkeypatch):
     """Late in the backward pass, when most parameters already hold a gradient."""
-    monkeypatch.setattr(devices, "release_memory", lambda: None)  # takes a tenth of a second
+    monkeypatch.setattr(out_of_memory, "release_memory", lambda: None)  # takes a tenth of a second
     losses, failures = task.losses, []
     first = next(m for name, m in task.network.named_modules() if name.endswith("v_proj"))
 
@@ -137,7 +138,7 @@ def test_halving_yields_every_row_once_and_in_order(sizes, room):
 
     parts = [range(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "release_memory", lambda: None)
+        patch.setattr(out_of_memory, "release_memory", lambda: None)
         assert [row for _, rows in in_passes(parts, work) for row in rows] == [*range(sum(sizes))]
 
 
