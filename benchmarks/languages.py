@@ -24,6 +24,7 @@ METHODS = {
     "ldes": [],
 }
 SIZES = {"unequal": (8, 12, 16, 24, 48, 96, 192, 384), "equal": (16,) * 8}  # training rows
+HELD_OUT = {"truthfulqa": (), "truthfulqa-unequal": (8, 16, 24, 96)}
 VALIDATION_ROWS, TEST_ROWS = 24, 96
 RATES, RATE = (1e-3, 3e-3, 1e-2), 3e-3
 LANGUAGES = ("ca", "da", "de", "en", "es", "eu", "hr", "sr")
@@ -44,28 +45,30 @@ ON_TATOEBA = [
 ]
 
 
-def dealt(data: Path, sizes: Sequence[int], seed: int, folder: Path) -> Path:
+def dealt(data: Path, name: str, sizes: Sequence[int], seed: int, folder: Path) -> Path:
     """A file for each split, in which the languages take the `sizes` in a random order."""
     if (folder / "train.jsonl").exists():
         return folder
     train, test = (
-        pd.read_json(next(data.glob(f"tatoeba_8lang_{split}.*")), lines=True)
+        pd.read_json(next(data.glob(f"{name}_{split}.*")), lines=True)
         for split in ("train", "test")
     )
     train = train.sample(frac=1, random_state=seed).drop_duplicates("group")
-    splits = defaultdict(list)
-    for tag, size in zip(LANGUAGES, random.Random(seed).sample(sizes, len(sizes)), strict=True):
+    splits, is_tatoeba = defaultdict(list), name.startswith("tatoeba")
+    for tag, size in zip(
+        sorted(set(train.lang)), random.Random(seed).sample(sizes, len(sizes)), strict=True
+    ):
         own = train[train.lang == tag]
         held_out = own[-TEST_ROWS:] if seed == runs.TUNING_SEED else test[test.lang == tag]
         splits["validation"].append(own[:VALIDATION_ROWS])
         splits["test"].append(held_out)
-        splits["train"].append(own[VALIDATION_ROWS:-TEST_ROWS][:size])
+        splits["train"].append(own[VALIDATION_ROWS : -TEST_ROWS if is_tatoeba else None][:size])
     folder.mkdir(parents=True, exist_ok=True)
-    for name, parts in splits.items():
-        table = (
-            pd.concat(parts).drop(columns="instruction").rename(columns={"input": "instruction"})
-        )
-        table.to_json(folder / f"{name}.jsonl", orient="records", lines=True)
+    for split, parts in splits.items():
+        table = pd.concat(parts)
+        if is_tatoeba:
+            table = table.drop(columns="instruction").rename(columns={"input": "instruction"})
+        table.to_json(folder / f"{split}.jsonl", orient="records", lines=True)
     return folder
 
 
@@ -74,9 +77,29 @@ def on_tatoeba(
 ) -> runs.Jobs:
     found: runs.Jobs = defaultdict(list)
     for seed in seeds:
-        rows = dealt(data, sizes, seed, out / f"rows, {seed}")
+        rows = dealt(data, "tatoeba_8lang", sizes, seed, out / f"rows, {seed}")
         common = [*COMMON, *ON_TATOEBA, f"data.path={rows}", f"train.learning_rate={RATE}"]
         each = {name: [*common, *own] for name, own in jobs.items()}
+        for name, [job] in runs.run_all("pause-resume", out, each, [seed]).items():
+            found[name].append(job)
+    return found
+
+
+def on_truthfulqa(data: Path, out: Path, sizes: Sequence[int]) -> runs.Jobs:
+    """The built-in recipe's model and settings, on rows that play no part in tuning."""
+    common = [
+        *COMMON,
+        *runs.rows(data, "truthfulqa_4lang"),
+        "partition.sites=4",
+        "eval.test_rows=32",
+    ]
+    found: runs.Jobs = defaultdict(list)
+    for seed in runs.SEEDS:
+        own = common
+        if sizes:
+            folder = dealt(data, "truthfulqa_4lang", sizes, seed, out / f"rows, {seed}")
+            own = [*COMMON, f"data.path={folder}", "data.max_train_rows=1000", *common[-2:]]
+        each = {name: [*own, *METHODS[name]] for name in ("early-stop", "ldes")}
         for name, [job] in runs.run_all("pause-resume", out, each, [seed]).items():
             found[name].append(job)
     return found
@@ -101,7 +124,7 @@ def lines(setting: str, jobs: runs.Jobs) -> list[list[str]]:
 
 
 def main() -> None:
-    given, table = runs.arguments(__doc__, [*SIZES, "truthfulqa"]), []
+    given, table = runs.arguments(__doc__, [*SIZES, *HELD_OUT]), []
     for setting in given.only:
         out, seeds = given.out / setting, [runs.TUNING_SEED] if given.tune else runs.SEEDS
         jobs = METHODS
@@ -115,10 +138,8 @@ def main() -> None:
             jobs = {name: own for name, own in METHODS.items() if "plateau" not in name}
         if setting in SIZES:
             table += lines(setting, on_tatoeba(given.data, out, SIZES[setting], jobs, seeds))
-        elif not given.tune:  # it plays no part in tuning
-            common = [*COMMON, *runs.rows(given.data, "truthfulqa_4lang"), "partition.sites=4"]
-            each = {m: [*common, "eval.test_rows=32", *METHODS[m]] for m in ("early-stop", "ldes")}
-            table += lines(setting, runs.run_all("pause-resume", out, each))
+        elif not given.tune:
+            table += lines(setting, on_truthfulqa(given.data, out, HELD_OUT[setting]))
     runs.print_table(HEADER, table)
 
 

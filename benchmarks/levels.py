@@ -2,7 +2,8 @@
 
     python benchmarks/levels.py DATA --out DIR
 
-DATA holds fashion_mnist, cifar100, eurosat and tatoeba_8lang, each as NAME_train and NAME_test.
+DATA holds fashion_mnist, cifar100, eurosat, office_caltech10 and tatoeba_8lang, each as NAME_train
+and NAME_test.
 """
 
 import math
@@ -27,6 +28,7 @@ PARTITIONS = {
     "cifar-100": ("cifar100", TREE + ", tree=[2, 5, 9], labels_per_node=[19, 7, 3]}"),
     "quantity": ("fashion_mnist", "partition={kind='quantity', sites=20}"),
 }
+HELD_OUT = ("eurosat", "office_caltech10")
 ON_FEATURES = [
     "task.tune=head",
     "train={standardise=true, steps=16, momentum=0.9}",
@@ -96,7 +98,7 @@ def on_features(data: Path, out: Path, setting: str, tune: bool) -> runs.Jobs:
     common += [f"task.model={small_encoder(out)}", f"simulation.feature_cache={out}/features"]
     tries = [(method, rate) for method in METHODS for rate in (RATES if tune else [CHOSEN[method]])]
     if setting == "quantity" and not tune:  # FedAvg is the one to match, at whichever rate
-        tries = [*(("fedavg", rate) for rate in RATES), ("femam", CHOSEN["femam"])]
+        tries = [(method, rate) for method in ("fedavg", "femam") for rate in RATES]
     each = {f"{m} at {r}": [*common, *METHODS[m], f"train.learning_rate={r}"] for m, r in tries}
     if tune:
         return runs.run_all("femam", out / "tuning" / setting, each, [runs.TUNING_SEED])
@@ -106,18 +108,20 @@ def on_features(data: Path, out: Path, setting: str, tune: bool) -> runs.Jobs:
 def print_lora(data: Path, out: Path) -> None:
     common = ["method={rounds=12, patience=3}", "lora.merge=frozen-a"]
     each = {m: [*common, f"method.name={m}"] for m in ("fedavg", "ditto", "femam")}
+    each["ditto"].append("method.personal_mu=0.01")
+    each["ditto, as many steps"] = [*each["ditto"], "method.rounds=6"]
     jobs = languages.on_tatoeba(data, out / "lora", [192] * 8, each, runs.SEEDS)
     runs.print_table(languages.HEADER, languages.lines("192 rows each", jobs))
 
 
 def main() -> None:
-    given, table = runs.arguments(__doc__, [*PARTITIONS, "eurosat", "lora"]), []
+    given, table = runs.arguments(__doc__, [*PARTITIONS, *HELD_OUT, "lora"]), []
     for setting in given.only:
         if setting in PARTITIONS:
             table += lines(setting, on_features(given.data, given.out, setting, given.tune))
         elif given.tune:
             continue
-        elif setting == "eurosat":  # the built-in recipe as it is
+        elif setting in HELD_OUT:  # the built-in recipe as it is
             each = {m: [*runs.rows(given.data, setting), *own] for m, own in METHODS.items()}
             table += lines(setting, runs.run_all("femam", given.out / setting, each))
         else:

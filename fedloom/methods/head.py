@@ -18,8 +18,9 @@ FEATURES = "features"  # the statistic
 HEAD_STEPS, HEAD_BATCH = 30, 32  # of a round
 HEAD_PATIENCE = 2
 UNCHECKED_ROUNDS = 10  # the most, where no validation rows tell when to stop
-# Adam divides by the noise, so a site moves as far as its rows stand out from that.
-PRIVATE_HEAD_FIT = {"optimiser": "adamw", "learning_rate": 0.08}
+# RMSprop divides by the noise, so a site moves as far as its rows stand out from that. Momentum
+# would all but ignore a round's last gradients, which cost as much privacy as its first.
+PRIVATE_HEAD_FIT = {"optimiser": "rmsprop", "learning_rate": 0.1}
 
 SIDE_WEIGHT = 0.3  # in a private sum: of a row's length and of the count, beside its direction
 _PRIVATE_BOUND, _NO_BOUND = math.sqrt(1 + 2 * SIDE_WEIGHT**2), 1e30

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # Prefixes on which a method's two halves agree.
 OWN = "own-"  # of the actions in which a site trains alone, after training with the others
 CLUSTER = "cluster/"  # of the tensors of a cluster's model, beside the global model's
+# An option: tiers have shown that the sites differ, so a personal gain is no surprise.
+UNLIKE = "unlike"
 
 _FEWEST_TO_COMPARE = 3  # where the uploads must also show how many clusters there are
 
@@ -39,7 +41,8 @@ class FeMam(GlobalFirst, Clusters):
     levels: int = Field(default=5, ge=1, le=20)
     """The global, the cluster and the personal levels together."""
     personal_share: float = Field(default=0.15, gt=0, lt=1)
-    """The share of the rounds that is kept for the personal level."""
+    """The share of the rounds that is kept for the personal level. Default: 0.5 for a language
+    model without privacy, else 0.15."""
     tiers: bool = False
     """Find nested clusters once, and give each tier a level. Else, as in the paper, every level
     finds its own in every round. Default: true."""
@@ -99,8 +102,11 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
     if recipe.privacy:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
     # A head that was fitted first has learnt the labels' shares, which would then count twice.
-    has_prior = "head" in recipe.task.traits.offers and not recipe.train.head_rounds
-    return {
+    offers = recipe.task.traits.offers
+    has_prior = "head" in offers and not recipe.train.head_rounds
+    # A classifier's sites differ mostly in their labels' shares. A site's own text takes longer.
+    own_text = {"method.personal_share": 0.5} if "responses" in offers else {}
+    return own_text | {
         "method.tiers": True,
         "method.plateau": 0.005,
         "method.label_prior": has_prior,

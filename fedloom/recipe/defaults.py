@@ -31,6 +31,7 @@ _BY_THEMSELVES = {
     "method.best",
     "method.label_prior",
     "method.noise_margin",
+    "method.personal_share",
     "method.plateau",
     "method.tiers",
     "train.standardise",

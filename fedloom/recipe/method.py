@@ -48,9 +48,9 @@ class _SharedKeys(OpenSection):
     [`ldes`](methods.md#ldes), 0.005 for `femam`, else 0."""
     noise_margin: NonNegativeFloat = 0.0
     """A site's noisy check counts against patience only if it is worse than the best by this many
-    deviations of the noise. Without noise, `femam` keeps a personal level only if it gains this
-    many standard errors. Default: 5 for a private `ldes` or `femam`, 2 for any other `femam`, else
-    0."""
+    deviations of the noise. Without noise, and unless it has found tiers, `femam` keeps a personal
+    level only if it gains this many standard errors. Default: 5 for a private `ldes` or `femam`, 2
+    for any other `femam`, else 0."""
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term, in the methods that have one."""
     options: dict[str, bool | int | float | str] = {}
@@ -155,8 +155,9 @@ class TrainSettings(Section):
     batch_by_rows: bool = False
     """A site's batch is the square root of its rows, and `batch_size` the most. Default:
     [chosen](recipes.md#what-is-chosen)."""
-    optimiser: Literal["adamw", "sgd"] = "adamw"
-    """What takes the steps. Default: [chosen](recipes.md#what-is-chosen)."""
+    optimiser: Literal["adamw", "rmsprop", "sgd"] = "adamw"
+    """What takes the steps. `rmsprop` is `adamw` without momentum. Default:
+    [chosen](recipes.md#what-is-chosen)."""
     learning_rate: PositiveFloat = 1e-3
     """The same at every step. Default: [chosen](recipes.md#what-is-chosen)."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
