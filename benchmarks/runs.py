@@ -16,10 +16,13 @@ from filelock import FileLock, Timeout
 from scipy import stats
 
 import fedloom_api
+from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.storage.files import syncing_at_the_end
 from fedloom_api.studies.worker import DirectTransport
 from server_app.federation.simulated import SimulatedFederation, open_simulation
+from server_app.outputs.comparison import YARDSTICKS, add_comparison, yardstick_recipe
+from server_app.outputs.folder import OutputFolder
 
 SEEDS: Sequence[int] = (0, 1, 2)
 TUNING_SEED = 100
@@ -53,8 +56,18 @@ def run_all(
     for wait in (False, True):
         for folder, overrides in _each(out, jobs, seeds):
             with suppress(Timeout), FileLock(f"{folder}.lock", blocking=wait):
-                _run(recipe, folder, overrides)
+                _run(load_recipe(recipe, overrides), folder)
     return {name: [fedloom_api.load_result(out / f"{name}, {s}") for s in seeds] for name in jobs}
+
+
+def compared(recipe: str, out: Path, overrides: Sequence[str], seed: int) -> fedloom_api.Result:
+    """What `fedloom simulate --compare` gives."""
+    [job] = run_all(recipe, out, {"job": overrides}, [seed])["job"]
+    stated, output = load_recipe(recipe, overrides), OutputFolder(job.path)
+    for way in YARDSTICKS:
+        _run(yardstick_recipe(stated, job.recipe, way), output.beside(way).path, beside=job.path)
+    add_comparison(output)
+    return fedloom_api.load_result(job.path)
 
 
 def interval(values: Sequence[float], digits: int = 1) -> str:
@@ -84,11 +97,11 @@ def _each(
             )
 
 
-def _run(recipe: str, folder: Path, overrides: list[str]) -> None:
+def _run(recipe: Recipe, folder: Path, beside: Path | None = None) -> None:
     done = folder / "finished"
     if done.exists():
         return
-    opening = open_simulation(load_recipe(recipe, overrides), folder, True, lambda event: None)
+    opening = open_simulation(recipe, folder, True, lambda event: None, beside=beside)
     with syncing_at_the_end(folder), opening as job:
         assert isinstance(job.federation, SimulatedFederation)
         job.run_with(DirectTransport(job.federation), report=False)

@@ -23,6 +23,7 @@ from client_app.privacy.units import or_none, rows_and_units
 from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, for_rows, train
 from client_app.training.memory import measure_capacity
+from client_app.training.schedule import rates_in
 from fedloom.messages import Failure, Instructions
 from fedloom.privacy.budget import TRAINING
 from fedloom.recipe import Role, TrainSettings
@@ -105,6 +106,8 @@ class Site:
     @property
     def can_train(self) -> bool:
         """In a private job always, or the answer would tell of the rows."""
+        if self._asked.test_only:
+            return False
         return self._privacy is not None or self._rows.has_enough("train")
 
     def train_settings(self, stands_for: int = 1) -> TrainSettings:
@@ -160,6 +163,7 @@ class Site:
             rule=rule,
             moments=moments,
             workers=workers,
+            rates=rates_in(settings, number, self.recipe.method.rounds, steps),
         )
         if self.trained_on_too_few:
             self._whole.trained_on_too_few = True
@@ -172,7 +176,8 @@ class Site:
         return fit
 
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
-        return self._rows.check(self._frozen | weights, max_rows)
+        """The validation loss. None at a site that has no say in when to stop."""
+        return None if self._asked.test_only else self._rows.check(self._frozen | weights, max_rows)
 
     def gain_error(self, before: Tensors, after: Tensors) -> float:
         """How far the checks of these two could differ by the choice of validation rows alone."""

@@ -30,4 +30,5 @@ from tasks.base import Task as Task
 from tasks.classification.classifier import Classifier as Classifier
 from tasks.columns import Columns as Columns
 from tasks.columns import Row as Row
+from tasks.data.images import open_mask as open_mask
 from tasks.models.network import Model as Model

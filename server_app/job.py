@@ -48,7 +48,10 @@ class Job:
         self.recipe, self.task = setting.recipe, setting.task
         self.federation, self.output = setting.federation, setting.output
         self.sites = list(setting.federation.sites)
-        self.per_round = per_round(self.recipe, len(self.sites))  # how many of them are chosen
+        training = [site for site in self.sites if site not in self.recipe.federation.test_only]
+        self.per_round = per_round(self.recipe, len(training))  # how many of them are chosen
+        # A masked sum may need every site to answer, even if only to abstain.
+        self._in_rounds = self.sites if setting.request_builder.masking else training
         self.placement = setting.placement
         self.warnings: list[str] = []
         self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it
@@ -151,7 +154,7 @@ class Job:
 
         Returns the number of the last round that trained.
         """
-        sites, cap, first = sites or self.sites, self.recipe.method.rounds, self.rounds_used
+        sites, cap, first = sites or self._in_rounds, self.recipe.method.rounds, self.rounds_used
         last = cap if at_most is None else min(first + at_most, cap)
         asked = trained = first
         count = len(sites) if strategy.shares_nothing else per_round(self.recipe, len(sites))
@@ -183,12 +186,12 @@ class Job:
             number, is_over = saved.values["asked"], saved.values["is_over"]
         while number < rounds and not is_over:
             number += 1
-            orders, shown = strategy.plan(number, self.sites), f"{title}, round {number}"
-            done = self._exchange(stage, shown, number, orders, self.sites, "training")
+            orders, shown = strategy.plan(number, self._in_rounds), f"{title}, round {number}"
+            done = self._exchange(stage, shown, number, orders, self._in_rounds, "training")
             self._apply(strategy, done)
             state, is_over = strategy.save(), strategy.finished
             values = {"asked": number, "is_over": is_over, "strategy": state.values}
-            records = [*map(done.record, self.sites), *done.other_records()]
+            records = [*map(done.record, self._in_rounds), *done.other_records()]
             self._save(stage, Snapshot(values, state.tensors), records)
 
     def _round(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from fedloom.errors import InputError, first_line
@@ -18,7 +19,7 @@ from fedloom.tensors import Tensors, save_tensors
 from tasks import trial_run
 from tasks.columns import Columns as Columns
 from tasks.columns import Row as Row
-from tasks.data.images import made_up_image
+from tasks.data.images import made_up_image, open_image
 from tasks.models.examples import Prepared, in_blocks
 from tasks.models.network import Model, Network, trainable_tensors
 
@@ -74,6 +75,7 @@ class Task(ABC):
         self.recipe = recipe
         self.placement = placement or Placement()
         self.settings: Any = recipe.task.own_settings(recipe.task.traits.settings)
+        self.is_training = False  # as the weights were last loaded
 
     # What a task defines.
 
@@ -117,12 +119,19 @@ class Task(ABC):
         has_model = cls.build_model is not Task.build_model
         offers: tuple[Ability, ...] = ("weights", *cls.offers) if has_model else cls.offers
         scores = tuple(cls.scores_for(table.own_settings(cls.Settings)))
-        return TaskKind(table.kind, offers, cls.labelled, scores, cls.Settings)
+        classifies = hasattr(cls, "verdicts")
+        return TaskKind(
+            table.kind, offers, cls.labelled, scores, cls.Settings, classifies=classifies
+        )
 
     # Examples.
 
     def encode(self, rows: Sequence[Row]) -> Sequence[Any]:
         return in_blocks([self._example(row) for row in rows])
+
+    def image(self, file: bytes) -> Image:
+        """A cell of one of the `images` columns, as RGB in 8 bits."""
+        return open_image(file, self.recipe.task.window)
 
     def dummy_examples(self) -> Sequence[Any]:
         """A few made-up examples of unlike length, for testing the model without any data."""
@@ -171,6 +180,7 @@ class Task(ABC):
 
         Returns the model's own tensors: if `weights` has levels, those of the current one.
         """
+        self.is_training = training
         return self._running.load(weights, training)
 
     def export(self, weights: Tensors, folder: Path) -> None:
@@ -224,7 +234,7 @@ class Task(ABC):
         """What users and scores get for one output: a number, or a list of them."""
         return output.squeeze().tolist()
 
-    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[float]]:
+    def extra_scores(self, examples: Sequence[Any]) -> dict[str, list[Any]]:
         """Per example, the scores that do not follow from `predictions`."""
         return {}
 

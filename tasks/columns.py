@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fedloom.errors import InputError
 
 Row = Mapping[str, Any]  # each cell is text, or an image file's bytes
+# Beyond plain cells: a list of labels, the entities in a text, or two responses to one prompt.
+Shape = Literal["plain", "label-lists", "entities", "pairs"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Columns:
     targets: tuple[str, ...] = ()  # what is to be predicted, if that is no label
     # The user's own names for some of them. Never the coordinator's, at a real site.
     sources: Mapping[str, str] = field(default_factory=dict, hash=False)
+    shape: Shape = "plain"
 
     @classmethod
     def of(
@@ -57,6 +60,13 @@ class Columns:
     def has_plain(self, name: str) -> bool:
         """Whether rows have `lang` or `group` in its usual meaning, and not as a value to learn."""
         return name in self.names and name not in (*self.labels, *self.numbers, *self.targets)
+
+    @property
+    def has_one_label(self) -> bool:
+        return bool(self.labels) and self.shape == "plain"
+
+    def in_shape(self, shape: Shape) -> Self:
+        return replace(self, shape=shape)
 
     def read_from(self, sources: Mapping[str, str]) -> Self:
         return replace(self, sources=dict(sources))

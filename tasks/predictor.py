@@ -26,6 +26,7 @@ class Predictor:
 def save_predictor(task: Task, recipe: SiteRecipe, weights: Tensors, folder: Path) -> None:
     task.export(with_plain_head(task, weights), folder)
     tables = without_new_defaults(recipe, include={"task", "lora", "prompt"})
+    tables["task"].pop("start_from", None)
     # With their defaults, which a later version of the task's code may change.
     tables["task"] |= task.settings.model_dump(mode="json", exclude_none=True)
     text = json.dumps({"format": FORMAT} | tables, indent=2, ensure_ascii=False)

@@ -2,6 +2,8 @@
 
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
+from fedloom.scores.clinical import by_label
+from fedloom.scores.job import scores_of
 
 WEIGHTS = "weights"  # a reply's tensors; so are the method's sums, and all else is its report
 
@@ -29,8 +31,13 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     always.update(recipe.method.traits.discloses.items())
     if recipe.eval.subgroup and (recipe.privacy is None or "test" in terms.public_splits):
         always["subgroups"] = _EXACT["languages"].replace("language", recipe.eval.subgroup)
+    if name := recipe.eval.keep_best:
+        is_noised = recipe.privacy and "validation" not in terms.public_splits
+        always["validation_score"] = (
+            f"the validation {name}{', noised and charged' * bool(is_noised)}"
+        )
     if recipe.privacy is None:
-        return _EXACT | _tensors(recipe, "without noise") | always
+        return _with_counts(recipe, _EXACT) | _tensors(recipe, "without noise") | always
 
     def held_out(split: str) -> str:
         public = split in terms.public_splits
@@ -49,12 +56,19 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     if terms.public_splits:
         values["splits"] = "the number of rows, and of cut rows, in each public split"
     spend = "the ledger's totals and epsilon; the site's delta, cap, unit, public splits and noise"
-    return values | always | {"privacy": spend}
+    return _with_counts(recipe, values) | always | {"privacy": spend}
 
 
 def withheld(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
     leaving = disclosed(recipe, terms)
     return {name: meaning for name, meaning in _EXACT.items() if name not in leaving}
+
+
+def _with_counts(recipe: SiteRecipe, values: dict[str, str]) -> dict[str, str]:
+    if not by_label(scores_of(recipe).listed):
+        return values
+    counts = "with them, counts of test rows by label, decision and probability"
+    return values | {"scores": f"{values['scores']}; {counts}"}
 
 
 def _tensors(recipe: SiteRecipe, noise: str) -> dict[str, str]:

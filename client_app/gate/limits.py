@@ -11,7 +11,8 @@ from fedloom.recipe import SiteRecipe
 def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     """By the recipe alone, so that a job is refused at its first request."""
     train, method = recipe.train, recipe.method
-    require_steps(limits, max(train.steps, recipe.plan().most_steps))
+    steps = limits.max_steps if train.epochs and not recipe.privacy else train.steps  # or fewer
+    require_steps(limits, max(steps, recipe.plan().most_steps))
     _at_most(method.rounds + train.head_rounds, limits.max_rounds, Failure.TOO_MANY_ROUNDS)
     batch_size = max(train.batch_size, HEAD_BATCH if train.head_rounds else 0)
     _at_most(batch_size, limits.max_batch_size, Failure.BATCH_TOO_LARGE)
@@ -22,10 +23,10 @@ def require_within(limits: Limits, recipe: SiteRecipe) -> None:
     if recipe.privacy:
         return
     rows = {
-        "a round's batches": train.batch_size * lasting_steps(train.steps, train, method.mu),
+        "a round's batches": train.batch_size * lasting_steps(steps, train, method.mu),
         "data.max_train_rows": recipe.data.max_train_rows,
         "eval.max_rows": recipe.eval.max_rows,
-        "eval.test_rows": recipe.eval.test_rows,
+        "eval.test_rows": recipe.eval.most_test_rows,
     }
     for key, count in rows.items():
         if count is not None and count < limits.min_rows:

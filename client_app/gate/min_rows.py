@@ -31,6 +31,7 @@ def spread(drawn: Sequence[int], units: Sequence[Hashable], least: int, seed: in
 
 def lasting_steps(steps: int, settings: TrainSettings, pull: float) -> int:
     """How many of the last steps an update rests on: decay and a proximal `pull` undo the rest."""
+    steps = max(steps - (settings.warmup > 0), 1)  # whose first step has a rate of zero
     undone = settings.learning_rate * (settings.weight_decay + pull)
     return steps if undone * steps <= 1 else max(1, int(1 / undone))
 

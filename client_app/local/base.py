@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 from datasets import Dataset
@@ -22,6 +23,8 @@ from tasks.data.splitting.splits import Numbers
 from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model
 from tasks.registry import columns_of
+
+UNUSED = "unused"  # the training rows of a site that only tests, in a private job
 
 
 class LocalData(ABC):
@@ -58,7 +61,7 @@ class LocalData(ABC):
             rows, splits = self._rows(asked)
             return {
                 name: self._encoded(asked, task, rows.select(numbers).to_list())
-                for name, numbers in splits.items()
+                for name, numbers in _as_used(asked, splits).items()
             }
 
         return CACHE.examples(self._key(asked, task), encode)
@@ -70,7 +73,7 @@ class LocalData(ABC):
             rows, splits = self._rows(asked)
             name_of = cache(partial(self.policy.subgroup_name, asked.recipe.data.name, column))
             groups = defaultdict(list)
-            for row in rows.select(splits["test"]).to_list():
+            for row in rows.select(_as_used(asked, splits)["test"]).to_list():
                 groups[name_of(row[column])].append(row)
             return {name: self._encoded(asked, task, groups[name]) for name in sorted(groups)}
 
@@ -90,6 +93,22 @@ class LocalData(ABC):
     def _key(self, asked: Instructions, task: Task) -> Hashable:
         recipe = asked.recipe
         files = self.site.data[recipe.data.name]
-        rules = (recipe.seed, recipe.data, recipe.privacy, repr(recipe.task), repr(files))
+        rules = (
+            asked.test_only,
+            recipe.seed,
+            recipe.data,
+            recipe.privacy,
+            repr(recipe.task),
+            repr(files),
+        )
         # Another job's first charge may have settled the unit since.
         return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)
+
+
+def _as_used(asked: Instructions, splits: Numbers) -> Numbers:
+    """A site that only tests scores all its rows, unless its privacy terms tell them apart."""
+    if not asked.test_only:
+        return splits
+    if asked.recipe.privacy:
+        return {"train": [], "validation": [], "test": splits["test"], UNUSED: splits["train"]}
+    return {"train": [], "validation": [], "test": sorted(chain(*splits.values()))}

@@ -26,7 +26,12 @@ class WorkerCache:
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
-        details = (recipe.prompt.words, recipe.prompt.start, recipe.privacy is None)
+        details = (
+            recipe.prompt.words,
+            recipe.prompt.start,
+            recipe.train.augment,
+            recipe.privacy is None,
+        )
         wanted = (model, recipe.task, recipe.lora, recipe.eval, details, placement)
         if self._task is None or wanted != self._built_for:
             keep_freed_memory()

@@ -6,8 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from fedloom.messages import Scores
 from fedloom.scores import UNITS, Ratio
+from fedloom.scores.by_label import Layout, Table, packed
+from fedloom.scores.clinical import COUNTS, by_label
 from fedloom.scores.histogram import Histogram
 from fedloom.scores.job import JobScores
 
@@ -15,13 +19,21 @@ Values = Mapping[str, Sequence[Any]]  # a column for each score
 
 
 def exact_scores(
-    scores: JobScores, values: Values, units: Sequence[Hashable], **others: float
+    scores: JobScores, values: Values, units: Sequence[Hashable], least: int = 1, **others: float
 ) -> Scores:
-    """`units` has each row's unit."""
-    means, sums = {}, {}
+    """`units` has each row's unit, and `least` is the site's floor."""
+    means, sums = dict[str, float](), {}
     errors: dict[str, float] = {UNITS: len(set(units))}
     for name, column in values.items():
-        if isinstance(score := scores[name], Ratio | Histogram):
+        if name == COUNTS:
+            rows, layout = np.array(column), Layout.of(by_label(scores.listed)[0])
+            sums[name], table = (
+                packed(layout.count(rows, units, least)),
+                Table.of_rows(layout, rows),
+            )
+            figures = {own: table.figure(own) for own in map(str, by_label(scores.listed))}
+            means |= {own: figure for own, figure in figures.items() if figure is not None}
+        elif isinstance(score := scores[name], Ratio | Histogram):
             sums[name] = score.sums(column)
             if isinstance(score, Ratio):
                 sums[name] += _products(score, column, units)
@@ -35,14 +47,18 @@ def exact_scores(
 
 
 def part_scores(
-    scores: JobScores, values: Values, units: Sequence[Hashable], names: Sequence[str]
+    scores: JobScores,
+    values: Values,
+    units: Sequence[Hashable],
+    names: Sequence[str],
+    least: int = 1,
 ) -> dict[str, Scores]:
     """`names` has each row's part, or "" for none."""
     found = {}
     for name in sorted(set(names) - {""}):
         rows = [row for row, own in enumerate(names) if own == name]
         columns = {score: [column[row] for row in rows] for score, column in values.items()}
-        found[name] = exact_scores(scores, columns, [units[row] for row in rows])
+        found[name] = exact_scores(scores, columns, [units[row] for row in rows], least)
     return found
 
 

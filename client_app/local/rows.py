@@ -16,7 +16,7 @@ import torch
 from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
 from client_app.gate.min_rows import named_if_large, rare_cells, spread, units_by
-from client_app.local.base import LocalData
+from client_app.local.base import UNUSED, LocalData
 from client_app.local.exact_scores import exact_scores, part_scores, standard_error
 from client_app.privacy.noisy_sums import (
     BoundedScores,
@@ -73,15 +73,21 @@ class LocalRows:
 
     def check(self, weights: Tensors, max_rows: int | None = None) -> float | None:
         """The validation loss, on the same rows at every check. None if the site has too few."""
-        loss = None
+        name, loss = self._recipe.eval.keep_best, None
+        others = [self._scores[name]] if name and name != LOSS.name else []
         if self._is_exact("validation"):
-            examples, _ = self._sample("validation", max_rows or self._recipe.eval.max_rows)
+            examples, units = self._sample("validation", max_rows or self._recipe.eval.max_rows)
             if examples:
                 loss = fmean(self._losses(weights, examples))
+                values = row_values(self._reader, others, examples) if others else {}
+                means = exact_scores(self._scores, values, units).means | {LOSS.name: loss}
         elif CHECK in self._account.budget.releases:
-            found = self._noisy_scores(CHECK, "validation", weights, [])
-            loss, self.check_noise = found.means[LOSS.name], (found.deviations or {})[LOSS.name]
+            found = self._noisy_scores(CHECK, "validation", weights, others)
+            means, loss = found.means, found.means[LOSS.name]
+            self.check_noise = (found.deviations or {}).get(name or LOSS.name, 0.0)
         self._measured["validation_loss"] = loss
+        if name:
+            self._measured["validation_score"] = None if loss is None else means.get(name)
         return loss
 
     def gain_error(self, before: Tensors, after: Tensors) -> float:
@@ -172,7 +178,7 @@ class LocalRows:
         return losses | row_values(self._reader, self._scores.listed, examples)
 
     def _exact_scores(self, weights: Tensors, commonest: int | None) -> dict[str, Any]:
-        column, limit = self._recipe.eval.subgroup, self._recipe.eval.test_rows
+        column, limit = self._recipe.eval.subgroup, self._recipe.eval.most_test_rows
         subgroups = self._local.subgroups(self._asked, self._reader, column) if column else {}
         # Under a floor all parts are cut from one sample, or two samples could differ by one row.
         cut = subgroups if self._min_rows > 1 else {}
@@ -185,11 +191,13 @@ class LocalRows:
         name_of = self._local.policy.language_name
         tags = [name_of(e.language) if e.language else "" for e in examples]
         tags = named_if_large(tags, units, self._min_rows)
-        found: dict[str, Any] = {"scores": exact_scores(self._scores, with_hits, units, **pooled)}
+        found: dict[str, Any] = {
+            "scores": exact_scores(self._scores, with_hits, units, self._min_rows, **pooled)
+        }
         if cut:
             own = {id(row): name for name, part in cut.items() for unit in part for row in unit}
             names = named_if_large([own[id(row)] for row in examples], units, self._min_rows)
-            found["subgroups"] = part_scores(self._scores, with_hits, units, names)
+            found["subgroups"] = part_scores(self._scores, with_hits, units, names, self._min_rows)
             cells = units_by([repr(pair) for pair in zip(tags, names, strict=True)], units)
             if min(map(len, cells.values())) < self._min_rows:  # a language less a subgroup
                 tags = [""] * len(tags)
@@ -199,21 +207,25 @@ class LocalRows:
                 for name, part in subgroups.items()
                 if part
             }
-        return found | {"languages": part_scores(self._scores, values, units, tags)}
+        return found | {"languages": part_scores(self._scores, values, units, tags, self._min_rows)}
 
     def _own_sample_scores(
         self, weights: Tensors, part: Sequence[Unit], commonest: int | None
     ) -> Scores:
         """So that a rare subgroup is not judged by a handful of rows."""
-        examples, units = self._sample("test", self._recipe.eval.test_rows, part)
+        examples, units = self._sample("test", self._recipe.eval.most_test_rows, part)
         values = self._row_scores(weights, examples) | _hits(examples, commonest)
         return exact_scores(self._scores, values, units)
 
     def _commonest(self) -> int | None:
         """The label that a classifier is compared with always giving. It is scored once a job."""
-        if self._asked.stage != "before" or not guess_of(self._scores, self._recipe):
+        is_first = self._asked.stage == "before" or self._recipe.method.traits.only_scores
+        if not is_first or not guess_of(self._scores, self._recipe):
             return None
-        labels, train = len(self._recipe.task.label_set), self._splits["train"]
+        labels, train = (
+            len(self._recipe.task.label_set),
+            self._splits.get(UNUSED, self._splits["train"]),
+        )
         if not self._is_exact("test"):
             # A unit is in one split only, so the charge for the test scores covers this tally too.
             noise = self._account.budget.releases[SCORE].noise_multiplier

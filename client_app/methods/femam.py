@@ -13,7 +13,7 @@ from client_app.methods import Action, local, steps
 from client_app.methods.shared_model import train_fedprox
 from client_app.site import Answer, Site
 from fedloom.messages import Request
-from fedloom.methods.personalised import OWN, UNLIKE
+from fedloom.methods.personalised import OWN
 from fedloom.tensors import Tensors
 from fedloom.tensors.levels import blank_level, is_gain, with_prior
 
@@ -40,8 +40,7 @@ def judge_own(site: Site, request: Request) -> Answer:
     local.forget(site)
     loss = site.measured["validation_loss"] = patience.best_loss
     # The best of several checks on a few rows looks like a gain even where there is none.
-    margin = 0 if request.instructions.options.get(UNLIKE) else site.recipe.method.noise_margin
-    if loss is not None and margin:
+    if loss is not None and (margin := site.recipe.method.noise_margin):
         loss += margin * site.gain_error(request.tensors, level)
     return _keep_if_it_helps(site, level, loss)
 

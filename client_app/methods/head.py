@@ -12,6 +12,7 @@ from client_app.site import Answer, Site
 from fedloom.messages import Request
 from fedloom.methods.head import (
     FEATURES,
+    GIVEN,
     HEAD_BATCH,
     HEAD_PATIENCE,
     HEAD_STEPS,
@@ -24,7 +25,7 @@ from fedloom.recipe import SiteRecipe, TrainSettings
 from fedloom.tensors import Tensors
 from fedloom.tensors.standardising import bounded_moments, exact_moments
 from tasks.classification.classifier import Classifier
-from tasks.classification.head import standardised, usual_length, with_head, zero_head
+from tasks.classification.head import head_of, standardised, usual_length, with_head, zero_head
 from tasks.models.examples import Prepared
 
 
@@ -54,9 +55,12 @@ def _fit_alone(site: Site, request: Request) -> Answer:
     if not head.can_train:
         return Answer("abstained")
     task = cast(Classifier, head.task)
-    best = weights = standardised(task, site.recipe, zero_head(task), _moments(head), sites=1)
+    last, is_given = site.task.last_layer(request.tensors), GIVEN in request.instructions.options
+    first = head_of(request.tensors, last) if is_given else zero_head(task)
+    best = weights = standardised(task, site.recipe, first, _moments(head), sites=1)
+    rounds = 0 if is_given and site.recipe.task.uses_lora else site.recipe.train.head_rounds
     patience, rows = Patience(HEAD_PATIENCE), site.recipe.eval.max_rows * stands_for
-    for number in range(1, site.recipe.train.head_rounds + 1):
+    for number in range(1, rounds + 1):
         weights = _round(head, weights, number, stands_for)
         if not site.recipe.privacy and (loss := head.check(weights, rows)) is not None:
             patience = patience.after(loss, number)
@@ -65,7 +69,6 @@ def _fit_alone(site: Site, request: Request) -> Answer:
         lacks_checks = patience.best_round is None and not site.recipe.privacy
         if patience.exhausted or (lacks_checks and number == UNCHECKED_ROUNDS):
             break
-    last = site.task.last_layer(request.tensors)
     site.state.tensors["latest"] = with_head(request.tensors, last, best)
     return Answer()
 

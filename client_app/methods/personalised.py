@@ -50,7 +50,8 @@ def _adapted(site: Site, request: Request) -> Tensors:
         return weights
     plain = {"optimiser": "sgd", "learning_rate": method.adapt_rate, "momentum": 0.0}
     settings = site.train_settings().model_copy(
-        update=plain | {"weight_decay": 0.0, "clip_norm": math.inf}
+        update=plain
+        | {"weight_decay": 0.0, "clip_norm": math.inf, "schedule": "constant", "warmup": 0.0}
     )
     trainable = trained_part(weights, site.recipe.lora.rule)
     return site.fit(weights, trainable, steps=method.adapt_steps, settings=settings).weights

@@ -8,8 +8,8 @@ import torch
 from client_app.methods import Action
 from client_app.site import Answer, Site
 from client_app.training.loop import PLAIN, StepRule, gradient_of
-from fedloom.messages import Request
-from fedloom.methods.patience import Patience
+from fedloom.messages import Report, Request
+from fedloom.methods.patience import Patience, watched
 from fedloom.tensors import Tensors
 from fedloom.tensors.lora import private_part, trained_part, uploaded_part
 
@@ -92,7 +92,8 @@ def check_with_patience(
 ) -> Patience:
     """A site without validation rows has nothing to judge by, and so never stops."""
     patience = stored_patience(site)
-    if (loss := site.check(adapter, max_rows)) is not None:
+    site.check(adapter, max_rows)
+    if (loss := watched(site.recipe)(Report(**site.measured))) is not None:
         doubt = site.recipe.method.noise_margin * site.check_noise
         patience = patience.after(loss, checked_round, doubt)
     site.state.values["patience"] = asdict(patience)

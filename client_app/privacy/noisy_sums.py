@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from client_app.privacy.randomness import with_noise
@@ -13,6 +14,8 @@ from fedloom.messages import Scores
 from fedloom.privacy.budget import COUNT_WEIGHT, mean_bound
 from fedloom.privacy.noisy_means import noisy_figures
 from fedloom.scores import Mean, Ratio, Score
+from fedloom.scores.by_label import Layout, with_noisy_table
+from fedloom.scores.clinical import COUNTS, by_label, squared_norm
 from fedloom.scores.histogram import Histogram
 
 
@@ -75,8 +78,8 @@ class BoundedScores:
     """All of a job's scores through one noisy sum, in which each unit counts once.
 
     A unit's vector has a constant, which counts the units, then each mean mapped to [-1, 1], and
-    then the cells of each ratio and histogram. All are averaged over the unit's rows, so its norm
-    does not grow with their number.
+    then the cells of each ratio, histogram and table. All are averaged over the unit's rows, so its
+    norm does not grow with their number.
     """
 
     def __init__(self, scores: Sequence[Score]) -> None:
@@ -84,8 +87,11 @@ class BoundedScores:
         self._others = [score for score in scores if isinstance(score, Ratio | Histogram)]
         self._ceilings = torch.tensor([score.ceiling for score in self._means])
         self._sizes = [1, len(self._means), *(score.size for score in self._others)]
+        self._by_label = by_label(scores)
+        self._table = Layout.of(self._by_label[0], is_noised=True) if self._by_label else None
+        self._sizes.append(self._table.size if self._table else 0)
         self.size = sum(self._sizes)
-        self.bound = mean_bound(sum(score.squared_norm for score in scores))
+        self.bound = mean_bound(squared_norm(scores))
 
     def vector(self, values: Mapping[str, Any], rows: int) -> torch.Tensor:
         """From one unit's column of each score. A mean that is missing counts as the worst."""
@@ -98,12 +104,18 @@ class BoundedScores:
         for score in self._others:
             cells = score.bounded(c) if (c := values.get(score.name)) else [0.0] * score.size
             parts.append(torch.tensor(cells, dtype=torch.float64) / rows)
+        if layout := self._table:
+            verdicts = values.get(COUNTS)
+            counts = np.zeros(layout.size) if verdicts is None else layout.count(verdicts)
+            parts.append(torch.from_numpy(counts) / rows / layout.row_norm)
         return torch.cat(parts)
 
     def scores(self, total: torch.Tensor, noise_multiplier: float) -> Scores:
         """All of it follows from the noisy `total`."""
-        count, centred, *cells = total.split(self._sizes)
+        count, centred, *cells, table = total.split(self._sizes)
         totals = dict[Score, Any](zip(self._means, centred.tolist(), strict=True))
         totals |= {score: own.tolist() for score, own in zip(self._others, cells, strict=True)}
         noise = noise_multiplier * self.bound
-        return Scores(**noisy_figures(count.item() / COUNT_WEIGHT, totals, noise))
+        figures = noisy_figures(count.item() / COUNT_WEIGHT, totals, noise)
+        counts = (table * self._table.row_norm).tolist() if self._table else None
+        return Scores(**with_noisy_table(figures, self._by_label, counts, noise))

@@ -20,6 +20,7 @@ from fedloom.recipe import SiteRecipe
 from fedloom.recipe.task_kinds import TASKS
 from fedloom.recipe.toml_file import validated
 from tasks.base import Columns
+from tasks.data.first_row import has_lists
 from tasks.data.labels import name_key
 from tasks.data.sources import count_missing, read_splits
 from tasks.data.splitting.splits import contents
@@ -81,6 +82,9 @@ def likely_columns(
         kind: columns.requiring(files.privacy.unit).read_from(files.columns)
         for kind, columns in offered.items()
     }
+    for kind, columns in offered.items():
+        if kind in TASKS and "task.multi_label" in TASKS[kind].keys and has_lists(files, columns):
+            offered[kind] = columns.in_shape("label-lists")
     nearest = min(offered.values(), key=partial(count_missing, files))
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 

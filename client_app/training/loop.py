@@ -64,9 +64,10 @@ def for_rows(
     size, steps = settings.batch_size, settings.steps * stands_for
     if settings.batch_by_rows:
         size = min(max(math.ceil(math.sqrt(rows)), least), size)
-    if settings.passes:
+    if passes := settings.passes_a_round:
         fewest = math.ceil(least / (min(size, rows) // 2 or 1))
-        steps = min(max(math.ceil(settings.passes * rows / size), fewest), steps)
+        needed = max(math.ceil(passes * rows / size), fewest)
+        steps = needed if settings.epochs else min(needed, steps)
     return settings.model_copy(update={"batch_size": size, "steps": steps})
 
 
@@ -94,8 +95,12 @@ def train(
     rule: StepRule = PLAIN,
     moments: Tensors | None = None,
     workers: ParallelWorkers | None = None,
+    rates: Sequence[float] = (),
 ) -> Fit:
-    """One step per batch, on the mean of its examples' losses or on DP-SGD's estimate."""
+    """One step per batch, on the mean of its examples' losses or on DP-SGD's estimate.
+
+    `rates` has each step's learning rate, if that is not the one in `settings`.
+    """
     names, is_plain = [n for n in trainable if not is_statistic(n)], not isinstance(batches, DpSgd)
     measure_capacity(task, is_private=not is_plain)
     parameters, trained = load_for_training(task, weights, names, training=is_plain)
@@ -125,7 +130,9 @@ def train(
     gpus = {parameter.device for parameter in parameters.values() if parameter.is_cuda}
     with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)  # for dropout
-        for _ in gradients:
+        for step, _ in enumerate(gradients):
+            if rates:
+                optimiser.param_groups[0]["lr"] = rates[step]
             if rule.correct is not None:
                 rule.correct(trained)
             norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip_norm)

@@ -4,9 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedloom.messages import Report, Scores, SplitCount
 from fedloom.privacy.noisy_means import noise_in, noisy_figures
 from fedloom.scores import SUM, UNITS, Ratio
+from fedloom.scores.by_label import Layout, Table, packed, with_noisy_table
+from fedloom.scores.clinical import COUNTS, ByLabel, by_label
 from fedloom.scores.histogram import Histogram
 from fedloom.scores.job import JobScores
 from fedloom.tensors import prefixed, under
@@ -15,7 +19,7 @@ Sums = dict[str, list[float]]  # of one figure
 
 BREAKDOWNS = ("languages", "subgroups")
 TEST_SCORES = ("scores", *BREAKDOWNS)
-_MEANS = ("train_loss", "validation_loss")  # in which each site counts once
+_MEANS = ("train_loss", "validation_loss", "validation_score")  # in which each site counts once
 _TOTALS = ("train_rows", "tokens", "train_seconds")
 FIGURES = (*_MEANS, *_TOTALS, "splits", *TEST_SCORES)  # the fields of a report that are masked
 
@@ -26,10 +30,12 @@ def as_sums(report: Report, scores: JobScores) -> dict[str, Sums]:
     for split, count in (report.splits or {}).items():
         found[f"splits/{split}"] = {"": [count.rows, count.truncated]}
     if whole := report.scores:
-        found["scores"] = _noised_sums(whole, scores) if whole.deviations else _exact_sums(whole)
+        found["scores"] = (
+            _noised_sums(whole, scores) if whole.deviations else _exact_sums(whole, scores)
+        )
         for kind in BREAKDOWNS:
             parts: dict[str, Scores] = getattr(report, kind) or {}
-            found |= {f"{kind}/{name}": _exact_sums(part) for name, part in parts.items()}
+            found |= {f"{kind}/{name}": _exact_sums(part, scores) for name, part in parts.items()}
             if sum(part.rows for part in parts.values()) < whole.rows:
                 found[f"{kind}/"] = {}  # says that some rows are in no part
     return found
@@ -59,16 +65,41 @@ def as_report(sums: Mapping[str, Sums], sites: Mapping[str, int], scores: JobSco
     return Report(**fields)
 
 
-def _exact_sums(part: Scores) -> Sums:
+def _exact_sums(part: Scores, scores: JobScores) -> Sums:
     """For each mean: its sum, its sum of squares if units are of one size, and if that is known."""
     errors, cells = part.errors or {}, part.sums or {}
     units = errors.get(UNITS, part.rows)
     sums = {"count": [part.rows, units], **prefixed("cells/", cells)}
-    for name in part.means.keys() - cells.keys():
+    read_from_table = by_label(scores.listed) if COUNTS in cells else []
+    sums |= _table_sums(part, read_from_table)
+    for name in part.means.keys() - cells.keys() - set(map(str, read_from_table)):
         mean, is_known = part.means[name], name in errors
         square = (units - 1) * errors[name] ** 2 + mean**2 if is_known else 0.0
         sums[f"mean/{name}"] = [part.rows * mean, part.rows * square, is_known]
     return dict(sorted(sums.items()))
+
+
+def _table_sums(part: Scores, scores: list[ByLabel]) -> Sums:
+    """With every cell, and for each score how far the table is from the exact figure."""
+    if not (scores and part.sums):
+        return {}
+    layout = Layout.of(scores[0])
+    cells = layout.unpacked(part.sums[COUNTS])
+    table, sums = Table.of_cells(layout, cells), {f"cells/{COUNTS}": cells.tolist()}
+    for name in map(str, scores):
+        exact, rough = part.means.get(name), table.figure(name)
+        shift = [0, 0] if exact is None or rough is None else [exact - rough, 1]
+        sums[f"shift/{name}"] = [part.rows * one for one in shift]
+    return sums
+
+
+def _table_figures(sums: Sums, scores: list[ByLabel]) -> dict[str, float]:
+    cells, found = np.round(sums[f"cells/{COUNTS}"]), {}
+    table = Table.of_cells(Layout.of(scores[0]), cells)
+    for name, (shift, rows) in under("shift/", sums).items():
+        if (figure := table.figure(name)) is not None:
+            found[name] = min(max(figure + shift / max(rows, 1), 0.0), 1.0)
+    return found
 
 
 def _exact(sums: Sums, sites: int, scores: JobScores) -> Scores:
@@ -78,6 +109,9 @@ def _exact(sums: Sums, sites: int, scores: JobScores) -> Scores:
         means[name] = mean = total / rows
         if round(known) == sites:
             errors[name] = math.sqrt(max(squares / rows - mean**2, 0) / (units - 1))
+    if COUNTS in cells:
+        means |= _table_figures(sums, by_label(scores.listed))
+        cells[COUNTS] = packed(np.round(cells[COUNTS]))
     for name, own in cells.items():
         score = scores[name]
         if isinstance(score, Ratio | Histogram) and (figure := score.figure(own)) is not None:
@@ -96,5 +130,7 @@ def _noised_sums(part: Scores, scores: JobScores) -> Sums:
 def _noised(sums: Sums, scores: JobScores) -> Scores:
     totals = {name: one for name, [one] in under("total/", sums).items()}
     counted, cells = totals.pop(UNITS), under("cells/", sums)
+    table, noise = cells.pop(COUNTS, None), math.sqrt(sums["variance"][0])
     found = {scores[name]: totals.get(name, cells.get(name)) for name in [*totals, *cells]}
-    return Scores(**noisy_figures(counted, found, math.sqrt(sums["variance"][0])))
+    figures = noisy_figures(counted, found, noise)
+    return Scores(**with_noisy_table(figures, by_label(scores.listed), table, noise))

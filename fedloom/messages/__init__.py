@@ -42,6 +42,7 @@ class Instructions(Header):
     # The rounds for which the site is chosen, if not all. Its budget is divided among them.
     turns: int | None = Field(default=None, ge=1, le=10**9)
     masking: Masking | None = None
+    test_only: bool = False  # the site is scored, and none of its rows is trained on
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class Scores(Header):
     # Of the noise in each mean. If there is any, `rows` is a noisy count of privacy units.
     deviations: dict[str, float] | None = None
     # The cells of each ratio and histogram. Its figure is in `means` too, if it has one here.
+    # A classifier's table of counts is among them, and unless it is noised, without its zeros.
     sums: dict[str, list[float]] | None = None
 
 
@@ -174,6 +176,7 @@ class Report(Header):
     train_loss: float | None = None
 
     validation_loss: float | None = None
+    validation_score: float | None = None  # eval.keep_best
     best_round: NonNegativeInt | None = None
 
     role: Role | None = None

@@ -61,6 +61,8 @@ class Method(Section):
     scores: Sequence[Any] = ()  # in place of the task's, if sites score some other model
     staged: bool = False  # divides method.rounds among its stages, so none can be added later
     returns_to_best_global: bool = False
+    keeps_best: bool = False  # heeds eval.keep_best
+    only_scores: bool = False  # the weights that it starts with, once
     # A site trains only in the rounds for which it is drawn, and may budget for just those.
     trains_only_when_drawn: bool = False
     # An upload under the name of a weight that was sent is its new value, so it may be rounded.
@@ -88,6 +90,11 @@ class Method(Section):
     check_sites: Callable[..., None] = lambda method, chosen, sites: None  # raises InputError
     # Lines for the dry run. In simulation, `sites` has each one's role and training units.
     forecast: Callable[..., Iterable[str]] | None = None  # (recipe, terms, sites)
+
+    @property
+    def ends_with_one_model(self) -> bool:
+        """Or can give one to a site that has not trained."""
+        return self.role != "personalised" and not self.scores
 
     @property
     def pools_rows(self) -> bool:

@@ -41,6 +41,16 @@ def check_method(recipe: "SiteRecipe") -> None:
             f"offer. These do: {', '.join(suited)}."
         )
     method.check(recipe)
+    has_own_factor = recipe.task.uses_lora and recipe.lora.rule.private_b
+    if (
+        recipe.eval.keep_best
+        and not method.only_scores
+        and (has_own_factor or not method.keeps_best)
+    ):
+        raise ValueError(
+            f"eval.keep_best: {named} {'with a private B ' * has_own_factor}has no best round to "
+            "go back to. Leave it out, or choose fedavg."
+        )
     if recipe.task.uses_lora:
         _check_merge_rule(recipe, named)
     if recipe.privacy and method.why_not_private:

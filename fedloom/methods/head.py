@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 HEAD = "head"  # the stage
 FEATURES = "features"  # the statistic
+GIVEN = "given"  # an option: the head that is sent is trained already
 
 HEAD_STEPS, HEAD_BATCH = 30, 32  # of a round
 HEAD_PATIENCE = 2

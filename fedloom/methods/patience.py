@@ -1,15 +1,28 @@
 """The stopping rule that LDES applies at each site and global early stopping to their mean."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
+    from fedloom.messages import Report
     from fedloom.recipe import SiteRecipe
 
 # Where all rounds gain little, as at a low learning rate, a gain is measured against theirs.
 _OF_GAIN_SO_FAR = 0.1
 # In deviations of one check. A difference of two has a larger one, and the lowest was lucky.
 NOISE_MARGIN = 5.0
+
+
+def watched(recipe: "SiteRecipe") -> Callable[["Report"], float | None]:
+    """What a check is judged by, with the sign under which lower is better."""
+    from fedloom.scores.job import scores_of  # it needs the recipe, which needs this module
+
+    if not (name := recipe.eval.keep_best):
+        return attrgetter("validation_loss")
+    sign = scores_of(recipe)[name].sign
+    return lambda one: None if one.validation_score is None else -sign * one.validation_score
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 # Prefixes on which a method's two halves agree.
 OWN = "own-"  # of the actions in which a site trains alone, after training with the others
 CLUSTER = "cluster/"  # of the tensors of a cluster's model, beside the global model's
-# An option: tiers have shown that the sites differ, so a personal gain is no surprise.
-UNLIKE = "unlike"
 
 _FEWEST_TO_COMPARE = 3  # where the uploads must also show how many clusters there are
 
@@ -103,7 +101,7 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
     # A head that was fitted first has learnt the labels' shares, which would then count twice.
     offers = recipe.task.traits.offers
-    has_prior = "head" in offers and not recipe.train.head_rounds
+    has_prior = "head" in offers and not (recipe.train.head_rounds or recipe.task.multi_label)
     # A classifier's sites differ mostly in their labels' shares. A site's own text takes longer.
     own_text = {"method.personal_share": 0.5} if "responses" in offers else {}
     return own_text | {
@@ -126,10 +124,11 @@ def _femam_on_sums(recipe: "SiteRecipe") -> str | None:
 
 def _check_femam(recipe: "SiteRecipe") -> None:
     _require_rounds(recipe, stages=min(recipe.method.levels, 3))
-    if recipe.method.label_prior and (recipe.privacy or "head" not in recipe.task.traits.offers):
+    has_one_label = "head" in recipe.task.traits.offers and not recipe.task.multi_label
+    if recipe.method.label_prior and (recipe.privacy or not has_one_label):
         raise ValueError(
-            "method.label_prior is for a classifier without [privacy], since it rests on the exact "
-            "number of rows with each label."
+            "method.label_prior is for a classifier without [privacy] and with one label a row, "
+            "since it rests on the exact number of rows with each label."
         )
 
 

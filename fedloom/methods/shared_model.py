@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fedloom.errors import InputError
-from fedloom.methods.base import built_in
+from fedloom.methods.base import Plan, built_in
 from fedloom.methods.patience import NOISE_MARGIN
 from fedloom.recipe.values import Section
 
@@ -89,10 +89,11 @@ class Krum(Section):
     """The number of sites that may be malicious."""
 
 
+_shared = partial(built_in, keeps_best=True)
 _to_best = partial(
-    built_in, needs_validation=True, needs_global_adapter=True, returns_to_best_global=True
+    _shared, needs_validation=True, needs_global_adapter=True, returns_to_best_global=True
 )
-_from_flower = partial(built_in, actions="shared_model:FEDAVG", fixed_basis=True)
+_from_flower = partial(_shared, actions="shared_model:FEDAVG", fixed_basis=True)
 _robust = partial(
     _from_flower,
     fits_head=False,  # one site could move a plain mean anywhere
@@ -100,8 +101,8 @@ _robust = partial(
 )
 
 METHODS = {
-    "fedavg": built_in("shared_model:fedavg", "shared_model:FEDAVG"),
-    "fedprox": built_in("shared_model:fedavg", "shared_model:FEDPROX"),
+    "fedavg": _shared("shared_model:fedavg", "shared_model:FEDAVG"),
+    "fedprox": _shared("shared_model:fedavg", "shared_model:FEDPROX"),
     "ldes": _to_best(
         "shared_model:ldes",
         "ldes:ACTIONS",
@@ -115,8 +116,8 @@ METHODS = {
     "early-stop": _to_best(
         "shared_model:early_stop", "shared_model:FEDAVG", why_not_sampled=SAME_SITES
     ),
-    "local": built_in("shared_model:local", "local:ACTIONS", role="alone"),
-    "central": built_in(
+    "local": _shared("shared_model:local", "local:ACTIONS", role="alone"),
+    "central": _shared(
         "shared_model:central",
         "local:CENTRAL",
         role="pooled",
@@ -124,18 +125,25 @@ METHODS = {
         why_not_private="it takes the rows out of their sites, past their ledgers. For a pooled "
         "baseline, use fedavg with partition.sites = 1",
     ),
-    "scaffold": built_in(
+    "scaffold": _shared(
         "shared_model:scaffold",
         "shared_model:SCAFFOLD",
         fixed_basis=True,
         why_not_summed=_scaffold_on_sums,
     ),
-    "fedsam": built_in(
+    "fedsam": _shared(
         "shared_model:fedavg", "shared_model:FEDSAM", settings=FedSam, why_not_private=TWO_GRADIENTS
     ),
     "fedadam": _from_flower("shared_model:fedadam", settings=FedOpt),
     "fedyogi": _from_flower("shared_model:fedyogi", settings=FedOpt),
     "fedmedian": _robust("shared_model:fedmedian"),
     "fedtrimmedavg": _robust("shared_model:fedtrimmedavg", settings=TrimmedMean),
+    "evaluate": built_in(
+        "shared_model:evaluate",
+        "shared_model:FEDAVG",
+        plan=lambda recipe, role: Plan(fits_per_round=0, validates=False, scorings=1),
+        role="untrained",
+        only_scores=True,
+    ),
     "krum": _robust("shared_model:krum", settings=Krum),
 }

@@ -42,7 +42,7 @@ def plan_budget(
     assert privacy is not None
     statistics = plan_statistics(recipe, terms, role, turns)
     size = terms.declared_size
-    by_passes = train.passes and train.passes / train.steps
+    by_passes = train.passes_a_round and train.passes_a_round / train.steps
     by_size = size and train.batch_size / size
     rate = min(privacy.sample_rate or by_passes or by_size or DEFAULT_SAMPLE_RATE, 1.0)
     rounds = min(turns or recipe.method.rounds, recipe.method.rounds)
@@ -65,12 +65,13 @@ def plan_statistics(
     method, plan, share = recipe.method, recipe.plan(role), recipe.privacy.statistics_share
     validates = terms.shares_for(recipe)[0] > 0 and "validation" not in terms.public_splits
     due = min((method.rounds - 1) // method.check_every, turns or method.rounds)
+    of_scores = _MOST_FOR_STATISTICS if method.traits.only_scores else 0.5 * share
     # Each one's part of the whole budget, and how often it is released.
     parts = {
         **{name: (one.share, one.times) for name, one in plan.statistics.items()},
         SIZE: (0.05 * share, int(plan.trains and not terms.declared_size)),
         CHECK: (0.45 * share, (due + 1 + plan.extra_checks) * (validates and plan.validates)),
-        SCORE: (0.5 * share, plan.scorings * ("test" not in terms.public_splits)),
+        SCORE: (of_scores, plan.scorings * ("test" not in terms.public_splits)),
     }
     # Gaussian releases add up in 1 / noise^2, so that is the currency of the parts.
     available = gaussian_noise(recipe.privacy.epsilon, recipe.privacy.delta) ** -2
@@ -84,7 +85,7 @@ def plan_statistics(
 def check_statistics(recipe: "SiteRecipe", role: "Role") -> None:
     """Raises ValueError if the method's own statistics do not fit in the budget."""
     plan, subject = recipe.plan(role), f"{recipe.method.name} declares"
-    if not (plan.trains or plan.statistics):
+    if not (plan.trains or plan.statistics or recipe.method.traits.only_scores):
         raise ValueError(f"{subject} neither training nor a statistic for a {role} site.")
     shares = []
     for name, one in plan.statistics.items():

@@ -25,12 +25,12 @@ class Terms(Section):
     trusts_cohort: bool = False  # the cap binds the epsilon that counts on the others' shares
     # In place of the recipe's if a split is public, or a recipe could move rows into that split.
     validation_share: float = Field(default=0.1, ge=0, lt=1)
-    test_share: float = Field(default=0.1, ge=0, lt=1)
+    test_share: float = Field(default=0.1, ge=0, le=1)
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
-        if self.validation_share + self.test_share >= 1:
-            raise ValueError("validation_share and test_share leave no rows to train on")
+        if self.validation_share + self.test_share > 1:
+            raise ValueError("validation_share and test_share come to more than all rows")
         return self
 
     @property

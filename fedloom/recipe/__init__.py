@@ -146,6 +146,13 @@ class SiteRecipe(Section):
                 "data.max_train_rows and data.shots cannot be used with [privacy]: one row could "
                 "displace another. Lower privacy.sample_rate instead, to train on fewer rows."
             )
+        if (epochs := self.train.epochs) and (
+            self.privacy.sample_rate or epochs > self.train.steps
+        ):
+            raise ValueError(
+                "With [privacy], train.epochs makes the sample rate epochs / steps. Leave out "
+                "privacy.sample_rate, and keep train.steps at least as large as train.epochs."
+            )
         if self.lora.dropout:
             raise ValueError("lora.dropout must be 0 with [privacy]: DP-SGD runs without dropout.")
         return self
@@ -156,13 +163,14 @@ class SiteRecipe(Section):
         return "versions" in self.model_fields_set
 
     def plan(self, role: Role = "strong") -> Plan:
-        return with_head_stage(self.method.traits.plan(self, role), self)
+        plan = self.method.traits.plan(self, role)
+        return plan if self.method.traits.only_scores else with_head_stage(plan, self)
 
     def at_revision(self, revision: str | None) -> Self:
-        return self._with_task(revision=revision)
+        return self.with_task(revision=revision)
 
     def with_labels(self, labels: Sequence[Label]) -> Self:
-        return self._with_task(labels=[one[0] if len(one) == 1 else list(one) for one in labels])
+        return self.with_task(labels=[one[0] if len(one) == 1 else list(one) for one in labels])
 
     def with_model_names(self, rename: Callable[[str], str]) -> Self:
         tables = self.model_dump()
@@ -180,9 +188,9 @@ class SiteRecipe(Section):
         lengths = self.prompt.local_length
         length = self.prompt.site_lengths.get(site, lengths[place % len(lengths)])
         prompt = self.prompt.model_copy(update={"local_length": [length], "site_lengths": {}})
-        own = self.model_copy(update={"prompt": prompt})._with_task(site_models={})
+        own = self.model_copy(update={"prompt": prompt}).with_task(site_models={})
         if model := self.task.site_models.get(site):
-            return own._with_task(model=model, revision=None)
+            return own.with_task(model=model, revision=None)
         return own
 
     def named_sites(self) -> dict[str, list[str]]:
@@ -193,7 +201,7 @@ class SiteRecipe(Section):
             "task.site_models": list(self.task.site_models),
         }
 
-    def _with_task(self, **changes: Any) -> Self:
+    def with_task(self, **changes: Any) -> Self:
         return self.model_copy(update={"task": self.task.model_copy(update=changes)})
 
 
@@ -211,12 +219,26 @@ class Recipe(SiteRecipe):
         traits, named = self.method.traits, f'method.name = "{self.method.name}"'
         if self.samples_sites and (reason := traits.why_not_sampled):
             raise ValueError(f"{named} needs federation.participation = 1: {reason}.")
+        if self.samples_sites and self.eval.keep_best:
+            raise ValueError(
+                "eval.keep_best needs federation.participation = 1, to compare the same sites."
+            )
+        if self.federation.test_only and not traits.ends_with_one_model:
+            raise ValueError(f"federation.test_only: {named} leaves such a site no model to score.")
+        if traits.only_scores and self.task.traits.labelled and not self.task.start_from:
+            raise ValueError(f"{named} needs task.start_from, the model that is to be scored.")
+        held_out = self.data.validation_share + (0 if self.data.test_path else self.data.test_share)
+        if held_out > 1 or (held_out == 1 and not traits.only_scores):
+            raise ValueError("data: validation_share and test_share leave no rows to train on")
         if self.federation.wire != "float32" and not traits.uploads_weights:
             raise ValueError(
                 f'{named} needs federation.wire = "float32", unless it declares uploads_weights: '
                 "rounding takes every upload for new weights, and would spoil a gradient or a "
                 "difference."
             )
+
+    def named_sites(self) -> dict[str, list[str]]:
+        return super().named_sites() | {"federation.test_only": self.federation.test_only}
 
     def stated(self) -> dict[str, Any]:
         """For another process, which must still be able to tell what was left out."""
@@ -231,7 +253,8 @@ class Recipe(SiteRecipe):
     def for_sites(self) -> SiteRecipe:
         parts = {name: getattr(self, name) for name in SiteRecipe.model_fields}
         data = SiteData(**self.data.model_dump(include=set(SiteData.model_fields)))
-        return SiteRecipe.model_validate(parts | {"data": data})
+        task = self.task.model_copy(update={"start_from": None})  # sites are sent its weights
+        return SiteRecipe.model_validate(parts | {"data": data, "task": task})
 
     def as_told_to_real_sites(self) -> SiteRecipe:
         return self.for_sites().with_model_names(public_name)
@@ -246,5 +269,6 @@ class Recipe(SiteRecipe):
             value = getattr(getattr(told, table), key)
             is_one = isinstance(value, str)
             tables[table][key] = as_installed(value) if is_one else list(map(as_installed, value))
+        tables["task"]["start_from"] = self.task.start_from
         own = self.model_dump(include={"federation", "versions"}, exclude_unset=True)
         return Recipe.model_validate(tables | own)

@@ -60,12 +60,6 @@ class DataSettings(SiteData):
     """In simulation: leave out and count [the rows that cannot be used](data.md#bad-rows), where
     the first would stop the job."""
 
-    @model_validator(mode="after")
-    def _leaves_training_rows(self) -> Self:
-        if self.validation_share + (0 if self.test_path else self.test_share) >= 1:
-            raise ValueError("validation_share and test_share leave no rows to train on")
-        return self
-
 
 class PartitionSettings(Section):
     """In simulation: how the rows are dealt to the sites."""

@@ -21,11 +21,15 @@ _NARROWEST = 384  # of the models on which the rates were tuned
 # A rate suits one optimiser, and a cap one rule. Stating one key keeps all of its group.
 _TOGETHER = (
     {"train.optimiser", "train.learning_rate", "train.momentum", "train.clip_norm"},
-    {"train.steps", "train.passes"},
+    {"train.steps", "train.passes", "train.epochs"},
     {"train.batch_size", "train.batch_by_rows"},
 )
 _BY_THEMSELVES = {
+    "eval.clinical",
+    "eval.max_rows",
+    "eval.test_rows",
     "task.tune",
+    "task.window",
     "task.pooling",
     "method.rounds",
     "method.best",
@@ -47,6 +51,7 @@ class ModelFacts:
     width: int = 768
     has_attention: bool = True
     prefers_mean: bool = False  # of its tokens, to the one that its usual classifier reads
+    window: list[int] | None = None  # for its 16-bit images, if it may meet any
 
 
 def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
@@ -55,7 +60,9 @@ def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
     free = left_out(recipe)
     suited = {} if recipe.task.is_own else _suited(recipe, model, free)
     so_far = _with_values(recipe, {key: value for key, value in suited.items() if key in free})
-    suited |= recipe.method.traits.chooses(so_far)
+    suited |= recipe.method.traits.chooses(so_far) | _scoring(recipe)
+    if model.window:
+        suited["task.window"] = model.window
     if recipe.train.head_rounds:
         suited["train.standardise"] = True
     return _with_values(recipe, {key: value for key, value in suited.items() if key in free})
@@ -80,10 +87,22 @@ def as_settings(choices: Choices) -> str:
     return ", ".join(f"{key}={str(value).lower()}" for key, value in choices.items())
 
 
+def _scoring(recipe: Recipe) -> Choices:
+    """A label costs one pass to score, and a rare one needs every row that there is."""
+    task, found = recipe.task.traits, Choices()
+    if task.labelled and "codes" not in task.offers:
+        found["eval.test_rows"] = "all"
+    if task.classifies:
+        found["eval.clinical"] = True
+    return found | ({"eval.max_rows": 512} if recipe.eval.keep_best else {})
+
+
 def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     task = recipe.task
     if "prompts" in task.traits.offers:
         return _prompts(recipe)
+    if task.kind == "token-classification":
+        return _tagger(recipe, model)
     if "head" not in task.traits.offers:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
@@ -132,6 +151,8 @@ def _head_stage(recipe: Recipe) -> Choices:
     is_declined = "standardise" in recipe.train.model_fields_set and not recipe.train.standardise
     if is_declined or not recipe.method.traits.fits_head:
         return {}
+    if recipe.task.start_from:  # which brings a head
+        return {"standardise": True}
     return head_stage(recipe)
 
 
@@ -152,6 +173,11 @@ def _language_model(recipe: Recipe, model: ModelFacts) -> Choices:
     return _choices(_cap(recipe, 3), {"learning_rate": rate, **_passes(recipe)})
 
 
+def _tagger(recipe: Recipe, model: ModelFacts) -> Choices:
+    rate = _lora_rate(recipe, model, 2.3) * (5 if recipe.privacy else 1)
+    return _choices(_cap(recipe, 10), {"learning_rate": rate, **_passes(recipe)})
+
+
 def _lora_rate(recipe: Recipe, model: ModelFacts, for_one_input: float) -> float:
     """Adam moves every weight alike, so a wider layer moves further, and so do two factors."""
     trains_a = recipe.lora.rule.trains_a or recipe.method.traits.role in ("alone", "pooled")
@@ -163,7 +189,7 @@ def _passes(recipe: Recipe, if_private: float = 1.0) -> Choices:
     """One pass a round. A large site is capped, or it would drift far between averages."""
     if recipe.privacy:
         has_rate = recipe.privacy.sample_rate or "batch_size" in recipe.train.model_fields_set
-        return {} if has_rate else {"passes": if_private, "steps": 10}
+        return {} if has_rate or recipe.train.epochs else {"passes": if_private, "steps": 10}
     return {"passes": 1.0, "steps": 200, "batch_size": 32, "batch_by_rows": True}
 
 
@@ -172,7 +198,7 @@ def _choices(rounds: int, train: Choices) -> Choices:
 
 
 def _stated(recipe: Recipe) -> Iterator[str]:
-    for table in ("task", "method", "train", "synthesis"):
+    for table in ("task", "method", "train", "synthesis", "eval"):
         yield from (f"{table}.{key}" for key in getattr(recipe, table).model_fields_set)
 
 

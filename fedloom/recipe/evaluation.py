@@ -1,7 +1,8 @@
 """The recipe's [eval] table."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, PositiveInt
 
@@ -9,17 +10,20 @@ from fedloom.errors import suggestion
 from fedloom.recipe.own_code import imported, is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
 from fedloom.scores import BUILT_IN, LOSS, OF_RESPONSES, TOP_SHARE, UNITS, Score
+from fedloom.scores.clinical import CLINICAL, COUNTS, clinical_scores
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
 
 # A score's name is a key in a reply, and a column in a study's results.csv beside these.
-_TAKEN = rf"{UNITS}|{TOP_SHARE}|method|partition|replicate|site|steps|models|epsilon|before_.*"
+_TAKEN = (
+    rf"{UNITS}|{COUNTS}|{TOP_SHARE}|method|partition|replicate|site|steps|models|epsilon|before_.*"
+)
 _FREE_NAME = re.compile(rf"(?!({_TAKEN}|.*_rows)$)[A-Za-z]\w{{0,39}}", re.ASCII)
 
 
 def _known_or_own(name: str) -> str:
-    known = [score.name for score in OF_RESPONSES]
+    known = [*map(str, OF_RESPONSES), *CLINICAL]
     if name not in known and not is_import_path(name):
         raise ValueError(
             f"there is no score {name!r}. {suggestion(name, known)} A score of your own is named "
@@ -35,9 +39,16 @@ class EvalSettings(Section):
     """Checks and scores."""
 
     max_rows: PositiveInt = 64
-    """Validation rows per site and check, the same ones each time."""
-    test_rows: PositiveInt = 512
-    """Test rows per site, the same ones before and after."""
+    """Validation rows per site and check, the same ones each time. Default: 512 with `keep_best`,
+    else 64."""
+    test_rows: PositiveInt | Literal["all"] = 512
+    """Test rows per site, the same ones before and after. Default: `all` for a classifier or for
+    entities, else 512."""
+    clinical: bool = False
+    """Gives a classifier [AUROC, calibration and the like](clinical-scores.md). Default: true."""
+    keep_best: Text | None = None
+    """A score by which [the best round](training.md#keeping-the-best-round) is kept, on the
+    validation rows."""
     subgroup: Text | None = None
     """A column by whose values [test scores are divided](studies.md#subgroups), besides `lang`."""
     metrics: Annotated[list[Metric], CommaSeparated] = []
@@ -58,6 +69,10 @@ class EvalSettings(Section):
     """An entity tagger that [judges synthetic text](synthetic-text.md#judging-the-text)."""
 
     @property
+    def most_test_rows(self) -> int:
+        return sys.maxsize if self.test_rows == "all" else self.test_rows
+
+    @property
     def models(self) -> list[str]:
         """Those that a site loads to work out `metrics`."""
         return [self.bertscore_model] * ("bertscore" in self.metrics)
@@ -65,19 +80,26 @@ class EvalSettings(Section):
 
 def check_scores(recipe: "SiteRecipe") -> None:
     """Raises ValueError if the recipe asks for scores that the job cannot give."""
-    if BUILT_IN.keys() & recipe.eval.metrics and recipe.task.kind != "instruction":
+    asked, task = recipe.eval, recipe.task
+    if set(map(str, OF_RESPONSES)) & set(asked.metrics) and task.kind != "instruction":
         raise ValueError("eval.metrics compares generated responses: it needs an instruction task.")
-    of_task, added = asked_scores(recipe)
-    for source, score in zip(recipe.eval.metrics, added, strict=True):
+    if (asked.clinical or set(CLINICAL) & set(asked.metrics)) and not task.traits.classifies:
+        raise ValueError(
+            f'The clinical scores are for a classifier, and task.kind is "{task.kind}".'
+        )
+    of_task, added = _stated_scores(recipe)
+    for source, score in zip(_others(recipe), added, strict=True):
         if is_import_path(source) and not (isinstance(score, Score) and score.of):
             raise ValueError(
                 f"eval.metrics: {source} must be a Mean, Ratio or Histogram with a function `of`."
             )
     names = [*map(str, of_task + added)]
-    if (main := recipe.eval.main_score) and main not in (known := [LOSS.name, *names]):
-        raise ValueError(
-            f"eval.main_score: the job has no score {main!r}. {suggestion(main, known)}"
-        )
+    known = [LOSS.name, *names, *(CLINICAL if task.traits.classifies else ())]
+    for key in ("main_score", "keep_best"):
+        if (name := getattr(asked, key)) and name not in known:
+            raise ValueError(
+                f"eval.{key}: the job has no score {name!r}. {suggestion(name, known)}"
+            )
     for score in of_task + added:
         if score is BUILT_IN.get(name := str(score)):
             continue
@@ -97,5 +119,18 @@ def check_scores(recipe: "SiteRecipe") -> None:
 
 def asked_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
     """Besides the loss: those of the task, and those that eval.metrics adds."""
-    added = [BUILT_IN.get(name) or imported(name) for name in recipe.eval.metrics]
+    (of_task, added), asked, task = _stated_scores(recipe), recipe.eval, recipe.task
+    taken = set(map(str, of_task + added))  # a score of one's own keeps its name
+    named = {asked.main_score, asked.keep_best, *asked.metrics}.intersection(CLINICAL) - taken
+    if task.traits.classifies and (asked.clinical or task.multi_label or named):
+        of_task += [score for score in clinical_scores(task) if score.name not in taken]
+    return of_task, added
+
+
+def _stated_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
+    added = [BUILT_IN.get(name) or imported(name) for name in _others(recipe)]
     return list(recipe.method.traits.scores or recipe.task.traits.scores), added
+
+
+def _others(recipe: "SiteRecipe") -> list[str]:
+    return [name for name in recipe.eval.metrics if name not in CLINICAL]

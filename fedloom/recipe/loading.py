@@ -19,10 +19,11 @@ from fedloom.recipe.values import as_list
 Differences = dict[str, tuple[Any, Any]]  # two recipes' values, by dotted key
 
 DATA_ENDINGS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".txt", ".xlsm", ".xlsx")
+CONLL_ENDINGS = (".conll", ".iob", ".iob2", ".bio")
 BUILT_IN_DATA = "builtin:"
 
 _PATHS = {("simulation", "site_root"), ("simulation", "feature_cache")}
-_PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), *MODEL_KEYS}
+_PATHS_OR_HUB_NAMES = {("data", "path"), ("data", "test_path"), ("task", "start_from"), *MODEL_KEYS}
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -152,7 +153,7 @@ def _could_be_hub_name(value: str) -> bool:
         not value.startswith(("/", ".", "~"))
         and not value.endswith("/")
         and value.count("/") <= 1
-        and Path(value).suffix.lower() not in (*DATA_ENDINGS, ".gz")
+        and Path(value).suffix.lower() not in (*DATA_ENDINGS, *CONLL_ENDINGS, ".gz")
     )
 
 

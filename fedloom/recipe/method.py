@@ -4,6 +4,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -30,7 +31,7 @@ class _SharedKeys(OpenSection):
     name: str = "fedavg"
     """[`fedavg`, `fedprox`, `ldes`, `early-stop`, `local`, `central`](methods.md),
     [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md), [`femam` and its
-    baselines](personalised.md), or [`module:Class`](own-method.md)."""
+    baselines](personalised.md), [`evaluate`](validation.md), or [`module:Class`](own-method.md)."""
     rounds: PositiveInt = 3
     """The number of rounds, or the cap for a method that stops by itself. Default:
     [chosen](recipes.md#what-is-chosen)."""
@@ -48,9 +49,9 @@ class _SharedKeys(OpenSection):
     [`ldes`](methods.md#ldes), 0.005 for `femam`, else 0."""
     noise_margin: NonNegativeFloat = 0.0
     """A site's noisy check counts against patience only if it is worse than the best by this many
-    deviations of the noise. Without noise, and unless it has found tiers, `femam` keeps a personal
-    level only if it gains this many standard errors. Default: 5 for a private `ldes` or `femam`, 2
-    for any other `femam`, else 0."""
+    deviations of the noise. Without noise, `femam` keeps a personal level only if it gains this
+    many standard errors. Default: 5 for a private `ldes` or `femam`, 2 for any other `femam`, else
+    0."""
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term, in the methods that have one."""
     options: dict[str, bool | int | float | str] = {}
@@ -141,15 +142,25 @@ class LoraSettings(Section):
         return MERGE_RULES[self.merge]
 
 
+Augmentation = Literal["shift", "light", "flip", "turn"]
+
+
+def _harmless(value: Any) -> Any:
+    """Those under which left stays left."""
+    return ["shift", "light"] * value if isinstance(value, bool) else value
+
+
 class TrainSettings(Section):
     """A site's own steps."""
 
     steps: PositiveInt = 10
     """Optimiser steps per site and round; with `passes`, the most. Default:
     [chosen](recipes.md#what-is-chosen)."""
+    epochs: PositiveFloat | None = None
+    """In place of `steps`: [passes over its rows](training.md#epochs) that a site makes in a round,
+    however many steps that takes."""
     passes: PositiveFloat | None = None
-    """Passes over its rows that a site makes in a round. In a private job, it makes the sample
-    rate `passes / steps`. Default: [chosen](recipes.md#what-is-chosen)."""
+    """As `epochs`, but in at most `steps`. Default: [chosen](recipes.md#what-is-chosen)."""
     batch_size: PositiveInt = 4
     """Rows per step. Default: [chosen](recipes.md#what-is-chosen)."""
     batch_by_rows: bool = False
@@ -159,7 +170,14 @@ class TrainSettings(Section):
     """What takes the steps. `rmsprop` is `adamw` without momentum. Default:
     [chosen](recipes.md#what-is-chosen)."""
     learning_rate: PositiveFloat = 1e-3
-    """The same at every step. Default: [chosen](recipes.md#what-is-chosen)."""
+    """The highest rate. Default: [chosen](recipes.md#what-is-chosen)."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """[How the rate falls to zero](training.md#schedules) over all of `method.rounds`."""
+    warmup: float = Field(default=0.0, ge=0, lt=1)
+    """The share of the job over which the rate first rises from zero."""
+    augment: Annotated[list[Augmentation], BeforeValidator(_harmless), CommaSeparated] = []
+    """For `image-classification`: [random changes](training.md#augmentation) to each image that is
+    trained on. `true` means `shift` and `light`."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For `sgd` only."""
     weight_decay: NonNegativeFloat = 0.0
@@ -176,6 +194,14 @@ class TrainSettings(Section):
     """The most tokens in a forward pass, padding included. A 32-pixel image counts as 1, and one
     for a pretrained model as 64. Lower it to save memory. Default: 320, 768 if packed, or [what
     fits the GPU](gpus.md#memory)."""
+
+    @property
+    def passes_a_round(self) -> float | None:
+        return self.epochs or self.passes
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.schedule != "constant" or self.warmup > 0
 
 
 class SynthesisSettings(Section):

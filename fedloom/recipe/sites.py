@@ -1,8 +1,8 @@
 """The recipe's [privacy], [federation] and [simulation] tables."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedloom.recipe.hardware import Hardware, Precision
 from fedloom.recipe.values import CommaSeparated, Name, Section, Share, Text
@@ -10,6 +10,12 @@ from fedloom.recipe.values import CommaSeparated, Name, Section, Share, Text
 Delta = Annotated[float, Field(ge=1e-30, le=0.01)]
 PublicSplits = Annotated[list[Literal["validation", "test"]], CommaSeparated]
 Role = Literal["strong", "weak"]  # a weak site trains nothing
+
+
+def _as_names(value: Any) -> Any:
+    """A column may name its sites by number."""
+    names = [value] if type(value) is int else value
+    return [str(n) if type(n) is int else n for n in names] if isinstance(names, list) else names
 
 
 class PrivacySettings(Section):
@@ -22,7 +28,7 @@ class PrivacySettings(Section):
     unit: Text | None = None
     """The column that names the patient. Default: `group` if the rows have it, else the row."""
     sample_rate: float | None = Field(default=None, ge=1e-6, le=1)
-    """Each unit's chance of being in a step. Default: `train.passes / train.steps`, else
+    """Each unit's chance of being in a step. Default: `train.epochs / train.steps`, else
     `train.batch_size` / a declared size, else 0.02."""
     # Bounded, since far outside this range a norm under- or overflows in float32.
     clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
@@ -56,6 +62,8 @@ class FederationSettings(Section):
     site."""
     sites: Annotated[list[Name], CommaSeparated] = []
     """On a real federation: the sites that take part. Default: all."""
+    test_only: Annotated[list[Text], BeforeValidator(_as_names), CommaSeparated] = []
+    """Sites that are [scored and never trained on](validation.md#sites-that-only-test)."""
 
 
 class SimulationSettings(Section):

@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -59,13 +60,17 @@ class TaskSettings(OpenSection):
 
     kind: Text = "instruction"
     """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md),
-    [`text-classification`, `image-classification`](classification.md), or
+    [`text-classification`, `image-classification`](classification.md),
+    [`token-classification`](entities.md), [`preference`](preference.md), or
     [`module:Class`](own-task.md)."""
     model: Text
     """A hub name or a folder; for images also `cnn`, `resnet18` or `resnet18-bn`. Models that need
     remote code are refused."""
     revision: Text | None = None
     """A hub branch, tag or commit. Default: the cached one, else the latest."""
+    start_from: Text | None = None
+    """[The weights to begin with](training.md#starting-from-a-model): an earlier output folder, or
+    the folder or hub name of a PEFT adapter."""
     site_models: dict[str, Text] = {}
     """For `vision-language`: [other models](prompts.md#the-task) for some sites, as in `{ north =
     "…" }`."""
@@ -78,10 +83,24 @@ class TaskSettings(OpenSection):
     labels: Annotated[list[Text | list[Text]], BeforeValidator(_as_written), CommaSeparated] = []
     """The public set of labels. Required on real sites, unless `data.path` is built in. Default:
     read from the rows."""
+    multi_label: bool = False
+    """For a classifier: a row has [any number of labels](classification.md#several-labels).
+    Default: true in a simulation whose first row has a list."""
+    positive: Annotated[Text | None, BeforeValidator(_as_written)] = None
+    """Of a classifier's two labels, the one that [clinical scores](clinical-scores.md) look for.
+    Default: the second."""
+    label_weights: dict[Text, PositiveFloat] = {}
+    """For a classifier: [what a label counts in the loss](classification.md#rare-labels), as in `{
+    malignant = 3 }`. Any other counts 1."""
+    beta: PositiveFloat = 0.1
+    """For `preference`: how closely the model is held to the one that it began as."""
     multiline: bool = False
     """For `text-generation`: keep line breaks, and end a text at the end token."""
     image_size: int = Field(default=32, ge=8, le=1024)
     """For `cnn` and the ResNets: the side to which images are resized."""
+    window: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
+    """The values that are black and white in [a 16-bit image](data.md#scans). Default: by the rows
+    in simulation, else `[0, 65535]`."""
     tune: Literal["lora", "head"] = "lora"
     """For a pretrained classifier: whether to train an adapter, or the head alone. Default:
     [chosen](classification.md#what-is-chosen)."""
@@ -123,6 +142,10 @@ class TaskSettings(OpenSection):
                 )
             if count > 1:
                 raise ValueError(f"labels lists {', '.join(label)} twice")
+        if self.multi_label and len(columns) > 1:
+            raise ValueError("multi_label reads one column of lists, and label_columns has several")
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError("window must rise from black to white, as in [0, 4095]")
         if not (self.is_own or self.is_pretrained or self.model in self.traits.networks):
             built = "".join(f" or {name}" for name in self.traits.networks)
             raise ValueError(
@@ -150,6 +173,17 @@ class TaskSettings(OpenSection):
     @property
     def label_set(self) -> list[Label]:
         return [(label,) if isinstance(label, str) else tuple(label) for label in self.labels]
+
+    @property
+    def label_names(self) -> list[str]:
+        return [", ".join(label) for label in self.label_set]
+
+    @property
+    def positive_number(self) -> int | None:
+        """None unless there are two labels, of which a row has one."""
+        if self.multi_label or len(self.labels) != 2:
+            return None
+        return 0 if self.positive == self.label_names[0] else 1
 
 
 class PromptSettings(Section):

@@ -1,13 +1,14 @@
 """The tasks that a recipe can name, declared here so that checking a recipe imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedloom.errors import InputError
+from fedloom.errors import InputError, suggestion
 from fedloom.recipe.own_code import imported, is_imported
 from fedloom.recipe.values import Section
-from fedloom.scores import ACCURACY, Score
+from fedloom.scores import ACCURACY, REWARD_ACCURACY, Score
+from fedloom.scores.clinical import ENTITY_F1, MICRO_F1
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe, TaskSettings
@@ -34,11 +35,16 @@ class TaskKind:
     keys: tuple[str, ...] = ()  # shared keys that are an error with a task which does not list them
     networks: tuple[str, ...] = ()  # values of task.model that it builds from code, without files
     uses_lora: bool = False  # on a pretrained model
+    classifies: bool = False  # gives each label's probability, and so has the clinical scores
 
 
 _causal = partial(TaskKind, keys=("lora.site_ranks",), uses_lora=True)
 _classifier = partial(
-    TaskKind, offers=("weights", "levels", "head"), labelled=True, scores=(ACCURACY,)
+    TaskKind,
+    offers=("weights", "levels", "head"),
+    labelled=True,
+    scores=(ACCURACY,),
+    classifies=True,
 )
 
 TASKS = {
@@ -50,14 +56,27 @@ TASKS = {
     ),
     "text-classification": _classifier(
         "tasks.classification.text:text_classifier",
-        keys=("task.tune", "task.pooling"),
+        keys=("task.tune", "task.pooling", "task.multi_label"),
         uses_lora=True,
     ),
     "image-classification": _classifier(
         "tasks.classification.images:image_classifier",
-        keys=("task.tune",),
+        keys=("task.tune", "task.multi_label", "train.augment"),
         networks=("cnn", "resnet18", "resnet18-bn"),
         uses_lora=True,
+    ),
+    "token-classification": TaskKind(
+        "tasks.entities.task:TokenClassification",
+        ("weights",),
+        labelled=True,
+        scores=(ENTITY_F1,),
+        uses_lora=True,
+    ),
+    "preference": _causal(
+        "tasks.preference.task:PreferenceTask",
+        ("weights",),
+        scores=(REWARD_ACCURACY,),
+        keys=("lora.site_ranks", "task.beta"),
     ),
     "vision-language": _classifier(
         "tasks.vision_language.task:VisionLanguageTask",
@@ -72,7 +91,8 @@ UNTRAINED_MODELS = {NO_MODEL}.union(*(kind.networks for kind in TASKS.values()))
 
 def task_kind(table: "TaskSettings") -> TaskKind:
     if table.kind in TASKS:
-        return TASKS[table.kind]
+        kind = TASKS[table.kind]
+        return replace(kind, scores=(MICRO_F1,)) if table.multi_label else kind
     if not is_imported(table.kind):  # a reader of a job's folder knows only what the recipe shows
         return TaskKind(table.kind, (), labelled=bool(table.labels))
     declared: TaskKind = own_task(table.kind).declaration(table)
@@ -94,6 +114,7 @@ GLOBAL, LOCAL, MIX = "global", "local", "mix"  # the names of a vision-language 
 # A real site never says which labels it holds, so those of the built-in data are known here.
 BUILT_IN_LABELS = {
     "builtin:digits": [str(digit) for digit in range(10)],
+    "builtin:entities": ["Date", "Disease", "Place"],
     "builtin:icd10": [
         "blood vessels and heart",
         "digestion",
@@ -118,6 +139,8 @@ def check_task(recipe: "SiteRecipe") -> None:
             raise ValueError(f'{key} is for {suited} only, and task.kind is "{task.kind}".')
     if recipe.data.shots and not traits.labelled:
         raise ValueError("data.shots counts rows by label, and this task has no labels.")
+    _check_named_labels(task)
+    _check_augmentation(recipe)
     fits_a_head = "head" in traits.offers and task.is_pretrained
     fits_a_head |= recipe.method.traits.needs == "prompts"
     if (recipe.train.standardise or recipe.train.head_rounds) and not fits_a_head:
@@ -132,3 +155,29 @@ def check_task(recipe: "SiteRecipe") -> None:
     is_settled = "standardise" in recipe.train.model_fields_set or recipe.is_record
     if recipe.train.head_rounds and is_settled and not recipe.train.standardise:
         raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
+
+
+def _check_named_labels(task: "TaskSettings") -> None:
+    """A simulation's labels may not have been read yet. It is checked again once they are."""
+    named = {
+        "positive": [task.positive] if task.positive else [],
+        "label_weights": task.label_weights,
+    }
+    for key, names in named.items():
+        if names and not task.traits.classifies:
+            raise ValueError(f'task.{key} is for a classifier, and task.kind is "{task.kind}".')
+        for name in set(names).difference(task.label_names) if task.labels else ():
+            hint = suggestion(name, task.label_names)
+            raise ValueError(f"task.{key}: there is no label {name!r}. {hint}")
+    if task.positive and task.labels and task.positive_number is None:
+        raise ValueError("task.positive chooses between two labels, of which a row has one.")
+
+
+def _check_augmentation(recipe: "SiteRecipe") -> None:
+    if recipe.train.augment and recipe.privacy:
+        raise ValueError("train.augment cannot be private: DP-SGD runs without random layers.")
+    if recipe.train.augment and recipe.task.tune == "head" and recipe.task.is_pretrained:
+        raise ValueError(
+            'train.augment changes the images at every step, but with task.tune = "head" each is '
+            "read only once. Choose a model with attention, or one that is trained from scratch."
+        )

@@ -145,6 +145,22 @@ def curves(
 
 
 @_embedded
+def in_a_square(
+    axes: Axes, by_name: Mapping[str, Any], x: str, y: str, marked: bool = False
+) -> None:
+    """Lines between shares, each as its x and y values, beside the diagonal."""
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="--")
+    lines = {}
+    for index, (name, points) in enumerate(by_name.items()):
+        style = _series(index) | ({"ms": 4} if marked else {"marker": ""})
+        [lines[name]] = axes.plot(*points, linewidth=1.3, zorder=3 - index / 100, **style)
+    axes.set(xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    axes.figure.figure.set_figheight(4.4)
+    axes.grid()
+    axes.legend(lines.values(), _short(lines), loc="upper left", bbox_to_anchor=(1.02, 1))
+
+
+@_embedded
 def clouds(axes: Axes, points: Mapping[str, Sequence[Pair]], score: Score, x: str, y: str) -> None:
     """Small marks for each name, and a large one at their mean. Lines cross at the first name's."""
     marks = {}

@@ -53,7 +53,7 @@ def extras_at_coordinator(recipe: "SiteRecipe") -> list[str]:
 
 
 def extras_in_simulation(recipe: "Recipe") -> list[str]:
-    is_icd = "builtin:icd10" in (recipe.data.path, recipe.data.test_path)
+    is_icd = bool({"builtin:icd10", "builtin:entities"} & {recipe.data.path, recipe.data.test_path})
     return ["simulation", *extras_at_coordinator(recipe), *_for_noise(recipe)] + [
         "examples"
     ] * is_icd

@@ -125,6 +125,12 @@ COMMONEST = _built_in(
 )
 # Each site's own figure, over the labels that it holds. It is not released under privacy.
 MACRO_F1 = _built_in("macro_f1", "Macro-F1", "The mean of each label's F1.", True)
+REWARD_ACCURACY = _built_in(
+    "reward_accuracy",
+    "Reward accuracy",
+    "The share of pairs in which the job has favoured the chosen response. A tie counts half.",
+    True,
+)
 # Those that eval.metrics can name.
 OF_RESPONSES = (
     _built_in("exact_match", "Exact match", "The share of responses that are the reference.", True),

@@ -12,10 +12,12 @@ from fedloom.errors import InputError, first_line
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.evaluation import asked_scores
 from fedloom.scores import ACCURACY, BUILT_IN, COMMONEST, LOSS, SUM, TOP_SHARE, Mean, Ratio, Score
+from fedloom.scores.by_label import brier
+from fedloom.scores.clinical import BRIER, COUNTS, ByLabel, by_label
 from fedloom.scores.histogram import Histogram
 
 _DEFINITIONS = "score_definitions"  # the key in summary.json
-_POOLINGS = {"mean": Mean, "ratio": Ratio, "histogram": Histogram}
+_POOLINGS = {"mean": Mean, "ratio": Ratio, "histogram": Histogram, "by-label": ByLabel}
 _adapter = cache(TypeAdapter)  # slow to build, and a study reads every job's scores after each cell
 
 
@@ -82,7 +84,9 @@ def guess_of(scores: JobScores, recipe: SiteRecipe) -> Score | None:
 def names_in(reply: Mapping[str, Any]) -> list[str]:
     """The scores in a site's reply, without the figures that only help to judge them."""
     names = dict.fromkeys([*reply["means"], *reply.get("sums", ())])
-    return [n for n in names if n not in (COMMONEST.name, TOP_SHARE) and not n.startswith(SUM)]
+    return [
+        n for n in names if n not in (COMMONEST.name, TOP_SHARE, COUNTS) and not n.startswith(SUM)
+    ]
 
 
 def row_values(
@@ -91,6 +95,11 @@ def row_values(
     """Each score's column, but for the loss. An `attempt` may give None in place of an error."""
     values = attempt(task.extra_scores, examples) or {}
     own = [score for score in scores if score.of]
+    clinical = [s for s in scores if not s.of and (isinstance(s, ByLabel) or s.name == BRIER)]
+    clinical *= task.recipe.task.traits.classifies
+    if clinical and (verdicts := attempt(task.verdicts, examples)) is not None:
+        values |= {COUNTS: verdicts} if by_label(clinical) else {}
+        values |= {s.name: brier(verdicts, s.ceiling > 1) for s in clinical if s.name == BRIER}
     if own and (pairs := attempt(task.predictions, examples)):
         values |= {score.name: attempt(_column, score, pairs) for score in own}
     return values

@@ -8,7 +8,8 @@ from fedloom.recipe import SiteRecipe
 from fedloom.recipe.data import DataSettings
 from fedloom.recipe.loading import anchored
 from fedloom.recipe.toml_file import validated
-from tasks.data.reading import row_labels, with_mapping
+from tasks.data.first_row import as_the_rows_are
+from tasks.data.reading import label_counts, with_mapping
 from tasks.data.summary import DataSummary, count_tokens, summarise
 from tasks.registry import build_task, columns_of
 
@@ -17,10 +18,12 @@ def check_data(data: Mapping[str, Any], task: Mapping[str, Any]) -> tuple[DataSu
     """Takes the keys of a recipe's two tables. Also returns whether the rows are of text."""
     table = {"model": "any-model", **_anchored("task", task)}  # the columns do not depend on it
     recipe = validated(SiteRecipe, {"task": table}, "The task")
+    files = validated(DataSettings, _anchored("data", data), "An option")
+    recipe = as_the_rows_are(recipe, files)
     columns = with_mapping(columns_of(recipe), data.get("columns", {}), "--column")
-    found, rows = summarise(validated(DataSettings, _anchored("data", data), "An option"), columns)
+    found, rows = summarise(files, columns)
     if task.get("model") and found.rows and not columns.images:
-        labels = sorted(set(row_labels(rows, columns)))
+        labels = sorted(label_counts(rows, columns))
         count_tokens(found, rows, build_task(recipe.with_labels(labels)))
     return found, not columns.images
 

@@ -189,7 +189,7 @@ def _extras(site: SiteFile) -> Iterator[Finding]:
 
 def _data(name: str, files: DataSet, site: SiteFile) -> Iterator[Finding]:
     from client_app.store.data_sets import likely_columns
-    from tasks.data.reading import row_labels, row_languages
+    from tasks.data.reading import label_counts, row_languages
     from tasks.data.sources import read_splits
 
     notes: list[str] = []
@@ -199,8 +199,8 @@ def _data(name: str, files: DataSet, site: SiteFile) -> Iterator[Finding]:
     except FedloomError as error:
         yield _failure("data", error)
         return
-    labels, languages = row_labels(rows, columns), filter(None, row_languages(rows, columns))
-    names = Counter(map(", ".join, labels) if labels else languages)
+    labels = Counter({", ".join(one): n for one, n in label_counts(rows, columns).items()})
+    names = labels or Counter(filter(None, row_languages(rows, columns)))
     named = "; ".join(name for name, _ in names.most_common(8))
     text = f"{name}: {len(rows):,} rows for {' or '.join(kinds)}"
     yield Finding("data", "ok", text + (f" ({named})." if named else "."))

@@ -24,6 +24,7 @@ from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Recipe, Role
 from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import BUILT_IN_DATA
+from fedloom.scores.clinical import squared_norm
 from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
 from fedloom_api.arguments import Overrides, RecipeSource, read_recipe
@@ -36,8 +37,21 @@ if TYPE_CHECKING:
 
 def dry_run(recipe: RecipeSource, overrides: Overrides = None, *, real_sites: bool = False) -> str:
     # What is chosen by the model alone has no part in a private job's budget.
-    settings = with_choices(read_recipe(recipe, None, overrides)[1].load_own_code(), ModelFacts())
+    given = read_recipe(recipe, None, overrides)[1].load_own_code()
+    settings = with_choices(given if real_sites else _as_simulated(given), ModelFacts())
     return dry_run_submission(settings) if real_sites else dry_run_simulation(settings)
+
+
+def _as_simulated(recipe: Recipe) -> Recipe:
+    if name := recipe.task.start_from:
+        from tasks.models.start_from import Start  # it imports torch
+
+        recipe = Start.find(name).with_its_settings(recipe)
+    if not (recipe.privacy and Path(recipe.data.path or "").is_absolute()):
+        return recipe
+    from tasks.data.first_row import as_the_rows_are
+
+    return as_the_rows_are(recipe, recipe.data)
 
 
 def dry_run_simulation(recipe: Recipe) -> str:
@@ -106,9 +120,11 @@ def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
     privacy, rounds = recipe.privacy, recipe.method.rounds
     if privacy is None:
         yield "The recipe has no [privacy] table: no noise is added, and there is no epsilon."
-        steps = recipe.method.traits.plan(recipe, "strong").fits(rounds) * recipe.train.steps
+        fits, epochs = recipe.method.traits.plan(recipe, "strong").fits(rounds), recipe.train.epochs
+        work = f"{fits * epochs:g} epochs" if epochs else f"{fits * recipe.train.steps:,} steps"
         first = ", after those that fit the head" * bool(recipe.train.head_rounds)
-        yield f"Each site takes up to {steps:,} steps in {rounds} rounds{first}."
+        if not recipe.method.traits.only_scores:
+            yield f"Each site takes up to {work} in {rounds} rounds{first}."
         return
     roles = recipe.method.traits.site_roles
     budgets = {role: plan_budget(recipe, terms, role) for role in roles}
@@ -141,7 +157,7 @@ def _effect(recipe: Recipe, role: Role, budget: Budget, purpose: str) -> str:
     noise = budget.releases[purpose].noise_multiplier
     if own := recipe.plan(role).statistics.get(purpose):
         return f"{noise * own.bound:.3g} {own.meaning}"
-    scores = sum(one.squared_norm for one in scores_of(recipe).listed) if purpose == SCORE else 1
+    scores = squared_norm(scores_of(recipe).listed) if purpose == SCORE else 1
     on_loss = noise * mean_bound(scores) * recipe.privacy.max_loss / 2
     effects = {
         TRAINING: f"{noise * recipe.privacy.clip_norm:.3g} on a sum of clipped gradients",

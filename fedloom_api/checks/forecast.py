@@ -10,6 +10,7 @@ from fedloom.recipe import Recipe
 from fedloom.report.table import Table
 from fedloom.report.wording import counted
 from fedloom.scores import Mean
+from fedloom.scores.clinical import squared_norm
 from fedloom.scores.job import guess_of, scores_of
 
 _SOME_SIZES = (20, 100, 1000, 10_000)
@@ -24,7 +25,7 @@ def forecast(recipe: Recipe, terms: Terms, test_units: Mapping[str, int] | None)
     # The noise in a ratio or a histogram depends on how the rows fall, which is not known yet.
     score = scores.main if isinstance(scores.main, Mean) else scores.loss
     share = 0.5 if score.percent else 0.25
-    values = sum(one.squared_norm for one in scores.listed)
+    values = squared_norm(scores.listed)
     # A classifier's first scores come with that of the commonest label.
     first = values + bool(guess_of(scores, recipe))
     noises = [release.noise_multiplier * mean_bound(count) for count in (first, values)]

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
 
 from client_app.gate.site_file import load_site_file
+from client_app.local.exact_scores import exact_scores
 from client_app.local.real import RealLocalData
 from client_app.methods.late_site import Choice, LateSite
 from client_app.training.loop import measure_losses
 from fedloom.errors import InputError
 from fedloom.recipe import Hardware, Recipe, SiteRecipe
 from fedloom.recipe.loading import load_recipe
+from fedloom.scores.job import scores_of
 from fedloom.storage.files import replacing_folder, require_empty
 from fedloom_api.prediction.untrusted_folders import require_allowed, require_no_code_from
 from server_app.outputs.folder import OutputFolder
@@ -68,10 +69,11 @@ def adopt(
         say(f"Personal level: {_outcome(site.offer([site.train_own_level(rows['train'])]))}")
     with replacing_folder(out) as draft:
         save_predictor(task, recipe, site.predictor, draft)
-    if test := rows["test"][: recipe.eval.test_rows]:
+    if test := rows["test"][: recipe.eval.most_test_rows]:
         losses = measure_losses(task, site.predictor, test, recipe.train.micro_batch_tokens)
-        scores = {"loss": losses} | task.extra_scores(test)
-        shown = ", ".join(f"{name} {fmean(values):.3f}" for name, values in scores.items())
+        values = {"loss": losses} | task.extra_scores(test)
+        means = exact_scores(scores_of(recipe), values, range(len(test))).means
+        shown = ", ".join(f"{name} {mean:.3f}" for name, mean in means.items())
         say(f"On {len(test):,} test rows: {shown}.")
 
 

@@ -143,6 +143,8 @@ class Predictor:
             given = {**extra, **self._task.cells_of(os.fspath(given))}
         if not isinstance(given, Mapping):
             given = {} if is_filled(given) else dict.fromkeys(columns.required)
+        if columns.shape == "entities" and "tokens" in given and "text" not in given:
+            return InputRow(dict(given), self._checked({"tokens": list(given["tokens"])}, subject))
         for name in columns.names:
             own = job_names.get(name, name)
             if (key := own if own in given else name) not in given and name in columns.required:
@@ -151,10 +153,13 @@ class Predictor:
             cell = given.get(key) if is_filled(given.get(key)) else None  # pandas has NaN for that
             is_path = name in columns.images and isinstance(cell, str | os.PathLike)
             record[name] = str(absolute(cell)) if cell and is_path else cell
+        return InputRow(dict(given), self._checked(record, subject))
+
+    def _checked(self, record: Line, subject: str) -> Line | None:
         try:
-            return InputRow(dict(given), checked_row(record, Schema(columns), Path()))
+            return checked_row(record, Schema(self._columns), Path())
         except BlankError:
-            return InputRow(dict(given), None)
+            return None
         except ValueError as error:
             raise InputError(f"{subject}: {error}") from None
 

@@ -33,6 +33,7 @@ _CHARACTERS_SHOWN = 70
 @encoding_option
 @option("--skip-bad-rows", is_flag=True, help="as data.skip_bad_rows")
 @option("--label-columns", metavar="A,B", help="as task.label_columns")
+@option("--multi-label", is_flag=True, default=None, help="as task.multi_label")
 @option("--model", metavar="MODEL", help="count tokens and truncated rows with its tokenizer")
 @option("--max-tokens", type=POSITIVE, metavar="N", help="as task.max_tokens")
 def check(

@@ -59,6 +59,8 @@ def predict(
     predictor = api.Predictor(folder, site, model=model, base=base, warn=print_warning)
     if file is None:
         prediction = predictor.ask(text or "", max_new_tokens, **cells)
+        if isinstance(prediction, list):
+            prediction = json.dumps(prediction, ensure_ascii=False)
         print(printable(str(prediction)) if sys.stdout.isatty() else prediction)
     elif out:
         lines = predictor.predict_file(file, columns, max_new_tokens, encoding=encoding, out=out)

@@ -25,6 +25,8 @@ class Federation(ABC):
     def __init__(self, recipe: Recipe, sites: list[str], hardware: Hardware) -> None:
         for key, named in recipe.named_sites().items():
             require_sites(key, named, sites)
+        if recipe.federation.test_only and set(sites) <= set(recipe.federation.test_only):
+            raise InputError('federation.test_only lists every site. Set method.name = "evaluate".')
         self.sites = sites
         self.hardware = hardware  # the coordinator's own
 
@@ -48,6 +50,10 @@ class Federation(ABC):
             "task.labels: a job on real sites must list its labels, as in --set task.labels=a,b. "
             "The sites do not say which ones they hold."
         )
+
+    def image_window(self) -> list[int] | None:
+        """For a task on images, whose recipe does not say what white is in 16 bits."""
+        return [0, 2**16 - 1]
 
     def signed_roster(self) -> str | None:
         """A job is masked by default where there is one."""

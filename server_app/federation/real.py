@@ -17,13 +17,28 @@ from server_app.rounds.lifecycle import OpenJob, open_job
 from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
 from server_app.transport.superlink import SuperLinkTransport
+from tasks.models.start_from import Start
 
 
 def open_federated_job(
     recipe: Recipe, kit: CoordinatorKit, out: Path, resume: bool, watcher: Watcher
 ) -> AbstractContextManager[OpenJob]:
     recipe = recipe.without_simulation()
-    return open_job(recipe, out, resume, watcher, partial(RealFederation, recipe, kit))
+    start = _start(recipe.task.start_from, kit, out.parent) if recipe.task.start_from else None
+    recipe = start.with_its_settings(recipe) if start else recipe
+    return open_job(recipe, out, resume, watcher, partial(RealFederation, recipe, kit), start)
+
+
+def _start(name: str, kit: CoordinatorKit, jobs: Path) -> Start:
+    """A folder of the coordinator's list, one of its jobs, or an adapter on the hub."""
+    own = public_name(name)
+    if own in kit.model_folders:
+        return Start.find(str(kit.model_folders[own]))
+    if own in (job.name for job in jobs.glob("[!.]*")):
+        return Start.find(str(jobs.resolve() / own))
+    if own.count("/") != 1:
+        raise InputError(f"task.start_from: the coordinator has no job or model folder {own!r}.")
+    return Start.find(own)
 
 
 class RealFederation(Federation):

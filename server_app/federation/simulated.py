@@ -29,8 +29,11 @@ from server_app.rounds.progress import Watcher
 from server_app.rounds.resume import Identity
 from server_app.transport.grid import SimulatedTransport
 from tasks.base import Row, Task
+from tasks.data.first_row import as_the_rows_are
+from tasks.data.images import window_for
 from tasks.data.splitting.site_rows import Source, pack_numbers, table_digest
 from tasks.models.hub import ModelFiles
+from tasks.models.start_from import Start
 from tasks.registry import columns_of
 
 
@@ -47,13 +50,15 @@ def open_simulation(
 
     A yardstick gets the very rows of the job that it stands `beside`, even if that is private.
     """
+    start = Start.find(recipe.task.start_from) if recipe.task.start_from else None
+    recipe = as_the_rows_are(start.with_its_settings(recipe) if start else recipe, recipe.data)
     other = _identity_in(beside) if beside else None
     first_rules = other.first_rules if other else first_rules
     features = recipe.simulation.feature_cache
     if features and Path(features).is_relative_to(out.resolve()):
         raise InputError("simulation.feature_cache must be outside the output folder.")
     find_federation = partial(SimulatedFederation, recipe, out, first_rules, other)
-    with open_job(recipe, out, resume, watcher, find_federation, first_rules) as job:
+    with open_job(recipe, out, resume, watcher, find_federation, start, first_rules) as job:
         assert isinstance(job.federation, SimulatedFederation)
         for warning in job.federation.for_the_screen:
             job.progress.warn(warning)
@@ -100,8 +105,9 @@ class SimulatedFederation(Federation):
         super().__init__(recipe, list(self._data.sites), hardware)
         self._rows = dict(self._data.sites)
         if recipe.method.traits.pools_rows:
+            pooled = [own for s, own in self._rows.items() if s not in recipe.federation.test_only]
             self._rows[POOL] = {
-                split: [row for splits in self._data.sites.values() for row in splits[split]]
+                split: [row for splits in pooled for row in splits[split]]
                 for split in ("train", "validation")
             }
         self.folders = {site: SiteFolder(self.root / folder_name(site)) for site in self._rows}
@@ -112,8 +118,10 @@ class SimulatedFederation(Federation):
             self._record.require_same(self.root)
 
     def describe(self) -> str:
-        rows = sum(len(splits["train"]) for splits in self._data.sites.values())
-        return f"{len(self.sites)} sites" + f", {rows:,} training rows" * (not self._recipe.privacy)
+        recipe, held = self._recipe, self._data.sites.items()
+        rows = sum(len(own["train"]) for s, own in held if s not in recipe.federation.test_only)
+        is_told = not (recipe.privacy or recipe.method.traits.only_scores)
+        return f"{len(self.sites)} sites" + f", {rows:,} training rows" * is_told
 
     def partition(self) -> dict[str, Any]:
         planted = {"groups": self._data.groups} if self._data.groups else {}
@@ -121,6 +129,9 @@ class SimulatedFederation(Federation):
 
     def label_set(self) -> list[Label]:
         return self._data.label_set()
+
+    def image_window(self) -> list[int] | None:
+        return window_for(self._data.rows[self._data.columns.images[0]][:])
 
     def real_rows(self) -> dict[str, list[Row]]:
         return self._data.pooled()

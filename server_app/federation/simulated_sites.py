@@ -1,6 +1,7 @@
 """Partitions the rows among simulated sites, and checks that a job can train on the result."""
 
 import math
+import re
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -21,6 +22,8 @@ from tasks.data.splitting.federated import FederatedData, partition_data
 from tasks.data.splitting.site_rows import read_copies
 from tasks.data.splitting.splits import Numbers, SplitRows
 from tasks.registry import columns_of
+
+_JOINED = re.compile("[;|]")
 
 
 def partition_rows(recipe: Recipe, first_rules: bool = False) -> FederatedData:
@@ -78,9 +81,10 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
     """Refuses a partition that cannot be trained on, and returns warnings that quote no row."""
 
     def without(split: str) -> list[str]:
-        return [site for site, splits in data.sites.items() if not splits[split]]
+        idle = recipe.federation.test_only
+        return [site for site, own in data.sites.items() if not own[split] and site not in idle]
 
-    if empty := without("train"):
+    if (empty := without("train")) and not recipe.method.traits.only_scores:
         raise InputError(
             f"No training rows for {listed(empty)}: {len(data.rows)} rows were split and dealt "
             f"to {len(data.sites)} sites. Add rows, or use fewer sites."
@@ -98,6 +102,13 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
     warnings = list(data.notes)
     if unlisted := data.usable.count(False):
         warnings.append(f"Left out, as task.labels lacks the label: {counted(unlisted, 'row')}.")
+    if not (data.given_labels or "multi_label" in recipe.task.model_fields_set):
+        names = [name for label in data.label_set() for name in label]
+        if "task.multi_label" in recipe.task.traits.keys and any(map(_JOINED.search, names)):
+            warnings.append(
+                "Some labels have ; or | in them, and each is learnt as one label. If they are "
+                "lists, set task.multi_label = true."
+            )
     consequences = {"validation": "cannot tell when to stop", "test": "will have no scores"}
     if not recipe.method.traits.needs_validation:
         del consequences["validation"]

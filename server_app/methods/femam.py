@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from fedloom.messages import Reply
 from fedloom.methods.patience import Patience
-from fedloom.methods.personalised import OWN, UNLIKE, global_rounds
+from fedloom.methods.personalised import OWN, global_rounds
 from fedloom.tensors import Tensors
 from fedloom.tensors.levels import blank_level
 from server_app.job import Job
@@ -68,8 +68,9 @@ def run(job: Job, start: Tensors) -> Result:
     if (level := method.levels) > 1:
         own = Alone({}, method.check_every, {}, prefix=OWN)
         rounds = job.run_rounds(f"level-{level}", own, sites, name="personal level")
-        options = own.options | ({UNLIKE: True} if tiers else {})
-        order = Order(f"{OWN}judge", options=options, facts={"level": level, "kind": "personal"})
+        order = Order(
+            f"{OWN}judge", options=own.options, facts={"level": level, "kind": "personal"}
+        )
         _prune(job, level, dict.fromkeys(sites, order), rounds)
         sites = _offer_first_level(job, level, first, sites)
 

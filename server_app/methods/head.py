@@ -8,7 +8,7 @@ import torch
 
 from fedloom.errors import JobError
 from fedloom.messages import Reply
-from fedloom.methods.head import FEATURES, HEAD, HEAD_PATIENCE, UNCHECKED_ROUNDS
+from fedloom.methods.head import FEATURES, GIVEN, HEAD, HEAD_PATIENCE, UNCHECKED_ROUNDS
 from fedloom.methods.patience import Patience
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.site_folder import POOL
@@ -20,7 +20,7 @@ from strategies.early_stop import EarlyStop
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
 from tasks.classification.classifier import Classifier
-from tasks.classification.head import standardised, with_head, zero_head
+from tasks.classification.head import head_of, standardised, with_head, zero_head
 
 _TITLE = "Fitting the head"
 
@@ -50,17 +50,24 @@ class _UntilBest(EarlyStop):
 
 def with_fitted_head(job: Job, start: Tensors) -> Tensors:
     recipe, method = job.recipe, job.recipe.method.traits
-    if not recipe.train.standardise or "head" not in recipe.task.traits.offers:
+    if (
+        method.only_scores
+        or not recipe.train.standardise
+        or "head" not in recipe.task.traits.offers
+    ):
         return start
     stages.score_before(job, start)  # the method's own request for that then finds it done
     if method.role in ("alone", "pooled"):
         sites, stands_for = ([POOL], job.per_round) if method.pools_rows else (job.sites, 1)
-        order = Order("head-alone", start, {"stands_for": stands_for})
+        given = {GIVEN: True} if recipe.task.start_from else {}
+        order = Order("head-alone", start, {"stands_for": stands_for, **given})
         job.ask(HEAD, _TITLE, dict.fromkeys(sites, order), keep_state=True)
         return start
 
     head = cast(Classifier, job.task).head_alone(derive_seed(recipe.seed, "start"))
-    return with_head(start, job.task.last_layer(start), fitted_head(job, head, zero_head(head)))
+    last = job.task.last_layer(start)
+    first = head_of(start, last) if recipe.task.start_from else zero_head(head)
+    return with_head(start, last, fitted_head(job, head, first))
 
 
 def fitted_head(job: Job, head: Classifier, start: Tensors) -> Tensors:
@@ -72,6 +79,8 @@ def fitted_head(job: Job, head: Classifier, start: Tensors) -> Tensors:
     if not (sums := [one.tensors[FEATURES].double() for one in replies.values() if one.tensors]):
         raise JobError("No site has enough rows to train, so there is no result.")
     start = standardised(head, recipe, start, torch.stack(sums).sum(dim=0), len(sums))
+    if recipe.task.start_from and recipe.task.uses_lora:  # its head reads the adapted features
+        return start
     rounds = _HeadRounds(start, checks=not recipe.privacy)
     if recipe.privacy:  # noise keeps the head cautious, and would drown its checks
         job.run_opening(HEAD, _TITLE, rounds, recipe.train.head_rounds)

@@ -1,8 +1,10 @@
 """The scripts of the methods that end with one model for all sites, and of the yardsticks."""
 
+import sys
+
 from flwr.serverapp import strategy as flower
 
-from fedloom.methods.patience import Patience
+from fedloom.methods.patience import Patience, watched
 from fedloom.storage.site_folder import POOL
 from fedloom.tensors import Tensors, layout_of
 from server_app.job import Job
@@ -35,12 +37,13 @@ def ldes(job: Job, start: Tensors) -> Result:
         return _train_to_best(job, stages.variant(Ldes, job, start, best=method.best))
     # One check more, in which the sites that have just resumed can mend what repeating did.
     patience = Patience(method.patience + 1, method.min_delta)
-    return _train_to_best(job, EarlyStop(stages.fedavg(job, start), patience))
+    return _train_to_best(job, EarlyStop(stages.fedavg(job, start), patience, watched(job.recipe)))
 
 
 def early_stop(job: Job, start: Tensors) -> Result:
     """FedAvg until the sites' mean validation loss stops falling, then its best global adapter."""
-    return _train_to_best(job, EarlyStop(stages.fedavg(job, start), Patience.of(job.recipe)))
+    patience = Patience.of(job.recipe)
+    return _train_to_best(job, EarlyStop(stages.fedavg(job, start), patience, watched(job.recipe)))
 
 
 def fedadam(job: Job, start: Tensors) -> Result:
@@ -100,7 +103,15 @@ def zero_shot(job: Job, start: Tensors) -> Result:
     return Result(0, shared={})
 
 
+def evaluate(job: Job, start: Tensors) -> Result:
+    """External validation: every site scores the given weights, and none trains."""
+    stages.score_after(job, 0, stages.to_all(job, "score", start))
+    return Result(0)
+
+
 def _train_together(job: Job, strategy: RoundStrategy) -> Result:
+    if job.recipe.eval.keep_best:
+        return _train_to_best(job, EarlyStop(strategy, Patience(sys.maxsize), watched(job.recipe)))
     stages.score_before(job, strategy.model)
     rounds = job.run_rounds("train", strategy)
     return stages.end_together(job, rounds, strategy.model)
@@ -111,9 +122,14 @@ def _train_to_best(job: Job, strategy: Ldes | EarlyStop) -> Result:
     stages.score_before(job, strategy.model)
     rounds = job.run_rounds("train", strategy)
     unchecked = {} if strategy.finished else stages.to_all(job, "check", strategy.model)
-    best = strategy.result(rounds, stages.closing_check(job, rounds, unchecked))
+    checks = stages.closing_check(job, rounds, unchecked)
+    best, facts = strategy.result(rounds, checks), {}
+    if (name := job.recipe.eval.keep_best) and isinstance(strategy, EarlyStop):
+        facts["best_round"] = strategy.best_round(rounds, checks)
+        if facts["best_round"] is None:
+            job.warn(f"No site's validation rows gave a {name}, so the last round is kept.")
     stages.score_after(job, rounds, stages.to_all(job, "score", best))
-    return Result(rounds, strategy.finished, best, strategy.model)
+    return Result(rounds, strategy.finished, best, strategy.model, facts=facts)
 
 
 def _aggregate_by(rule: flower.Strategy, job: Job, start: Tensors) -> Result:

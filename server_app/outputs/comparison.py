@@ -54,7 +54,7 @@ def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
         del tables["versions"]
     tables["task"] |= job.task.model_dump(include={"tune", "pooling"})
     if tables.pop("privacy", None):
-        tables["eval"]["test_rows"] = _NEVER  # a private job scores them all
+        tables["eval"]["test_rows"] = "all"  # a private job scores them all
     tables["method"] = method | {"name": YARDSTICKS[way], "patience": _NEVER}
     tables["federation"].pop("secure_aggregation", None)
     for key in ("site_root", "epsilon_cap", "examples"):  # it is no job of the sites' own
@@ -74,7 +74,8 @@ def add_comparison(output: OutputFolder) -> None:
             found[way] = _as_json(estimate(list(filter(None, afters)), score))
         return found
 
-    sites = list(summary["sites"])
+    # A site that only tests has nothing to train on alone.
+    sites = [site for site, facts in summary["sites"].items() if not facts.get("test_only")]
     scores = {s: {way: jobs[way].summary["sites"][s]["after"] for way in WAYS} for s in sites}
     main = {
         "sites": {site: over([site]) for site in sites},

@@ -14,7 +14,9 @@ from fedloom.privacy.noisy_means import CLEAR_OF_NOISE, NoisyMean, ratio_interva
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.scores import SUM, UNITS, Ratio, Score
+from fedloom.scores.clinical import BRIER, COUNTS, ByLabel
 from fedloom.scores.histogram import Histogram
+from server_app.outputs.label_estimates import interval_of, table_of, value_of
 
 Scores = dict[str, Any]  # `fedloom.messages.Scores`, as metrics.jsonl holds it
 Standing = Literal["better", "unclear", "worse", "no score"]
@@ -36,6 +38,8 @@ class Estimate:
 
 def has(part: Scores, score: Score) -> bool:
     """Whether it adds to the score. A site without positives does, though it has no figure."""
+    if isinstance(score, ByLabel):
+        return COUNTS in part.get("sums", {})
     if isinstance(score, Ratio | Histogram):
         return len(part.get("sums", {}).get(score.name, ())) >= score.size
     return score.name in part["means"]
@@ -51,6 +55,11 @@ def estimate(parts: Sequence[Scores], score: Score, cautious: bool = False) -> E
     parts = [part for part in parts if has(part, score) and part["rows"]]
     if not parts:
         return None
+    if isinstance(score, ByLabel):
+        table = table_of(parts, score)
+        if (found := value_of(parts, score, table)) is None:
+            return None
+        return Estimate(found, interval_of(parts, score, table, found), table.noise > 0)
     if isinstance(score, Ratio | Histogram):
         return _of_sums(parts, score)
     if any(part.get("deviations") for part in parts):
@@ -113,7 +122,8 @@ def _exact(score: Score, value: float, error: float | None, rows: float, units: 
         return Estimate(value, share_interval(value, _worth(value, error, rows, units)))
     if error is None or units < 2:
         return Estimate(value)
-    return Estimate(value, (value - _t(units) * error, value + _t(units) * error))
+    low, high = value - _t(units) * error, value + _t(units) * error
+    return Estimate(value, (max(low, 0.0) if score.name == BRIER else low, high))
 
 
 def _of_sums(parts: Sequence[Scores], score: Ratio | Histogram) -> Estimate | None:

@@ -1,7 +1,7 @@
 """Did a job help? Its result against a fair reference, at each site and over all test rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from fedloom.masking import SUMMED
 from fedloom.recipe import SiteRecipe
 from fedloom.report.wording import counted
 from fedloom.scores import TOP_SHARE, Score
+from fedloom.scores.clinical import by_label
 from fedloom.scores.job import JobScores, guess_of, names_in, scores_of
 from server_app.outputs.estimates import (
     Estimate,
@@ -37,10 +38,13 @@ def given_scores(scores: JobScores, reply: Scores | None) -> Record:
     if reply is None:
         return {scores.loss.name: None}
     is_exact = not reply.get("deviations")
-    return {
-        name: reply["means"].get(name) if is_exact or estimate([reply], scores[name]) else None
-        for name in names_in(reply)
-    }
+    clinical = [score.name for score in by_label(scores.listed) if has(reply, score)]
+
+    def given(name: str) -> Any:
+        is_sound = is_exact or name in clinical or estimate([reply], scores[name])
+        return reply["means"].get(name) if is_sound else None
+
+    return {name: given(name) for name in (*names_in(reply), *clinical)}
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,9 @@ class Outcome:
         self._guess = guess_of(scores, recipe)
         self._starts_able = not recipe.task.is_own and "prompts" in recipe.task.traits.offers
         scored = {(r["stage"], r["site"]): r for r in records if r["stage"] in MOMENTS}
+        self.has_start = not recipe.method.traits.only_scores
+        if not self.has_start:  # one scoring stands for both moments
+            scored |= {("before", site): record for (_, site), record in scored.items()}
         self.replies = {site: [scored.get((m, site), {}) for m in MOMENTS] for site in sites}
         if any((moment, SUMMED) in scored for moment in MOMENTS):  # of those that showed none
             self.replies[SUMMED] = [scored.get((moment, SUMMED), {}) for moment in MOMENTS]
@@ -121,6 +128,19 @@ class Outcome:
 
     def over_all_sites(self, score: Score) -> Comparison:
         return _compare(list(self._pairs.values()), score, self._reference(score))
+
+    def result_at(
+        self, sites: Iterable[str], score: Score, moment: str = "after"
+    ) -> Estimate | None:
+        parts = (self._pairs[site][MOMENTS.index(moment)] for site in sites)
+        return estimate([part for part in parts if part], score)
+
+    def groups(self, test_only: Sequence[str]) -> dict[str, list[str]]:
+        """The sets of sites over which a score is pooled. A masked sum cannot be taken apart."""
+        found = {"All rows": list(self._pairs)}
+        if test_only and not set(test_only) & set(self.at_home):
+            found["Test-only sites"] = list(test_only)
+        return found
 
     def languages(self, score: Score) -> dict[str, Comparison]:
         return {name: _compare(pairs, score, score) for name, pairs in self.by_language().items()}
@@ -224,6 +244,8 @@ class Outcome:
     def _against_start(self) -> str:
         one, subject = self.overall, f"Test {self.score}"
         before, after = self._shown(one.reference), self._shown(one.result)
+        if not self.has_start:
+            return f"{subject} of the given model is {after}."
         if one.gain is None:
             return f"{subject} is {after}, and there is no earlier score to compare it with."
         if one.verdict == "not measurable":

@@ -12,7 +12,7 @@ from fedloom.report.wording import listed
 from fedloom.scores.job import definitions, names_in
 from fedloom.storage.site_folder import SPLITS
 from server_app.outputs.curves import RISING_LOSS, checks, has_risen
-from server_app.outputs.estimates import estimate
+from server_app.outputs.estimates import Estimate, estimate
 from server_app.outputs.folder import FORMAT
 from server_app.outputs.outcome import ALL_NOISE, MOMENTS, Outcome, Record, given_scores
 
@@ -33,7 +33,9 @@ def summarise(
     cost: Record = {name: sum(record.get(name, 0) for record in records) for name in _COSTS}
     if recipe.privacy:
         cost |= dict.fromkeys(("tokens", "train_seconds"))
-    a_round = {r["site"]: r["steps"] for r in counted if recipe.train.passes and "steps" in r}
+    a_round = {
+        r["site"]: r["steps"] for r in counted if recipe.train.passes_a_round and "steps" in r
+    }
     paused = [record["site"] for record in counted if record["state"] == "paused"]
     cost["steps_saved"] = sum(a_round.get(site, recipe.train.steps) for site in paused)
     kept = [r for r in records if r.get("counted") or r["stage"] == HEAD]
@@ -52,6 +54,7 @@ def summarise(
         "outcome": outcome.as_json() if is_judged else None,
         **definitions(outcome.scores.listed),
         "cost": cost,
+        "pooled": _pooled(recipe, outcome) if is_judged else None,
         "sites": {site: _site(recipe, outcome, site, by_site[site]) for site in sites},
         **_masking(outcome, records),
         "languages": languages,
@@ -62,6 +65,26 @@ def summarise(
             *_warnings(recipe, outcome, records, is_complete=status == "completed"),
         ],
     }
+
+
+def _pooled(recipe: Recipe, outcome: Outcome) -> Record:
+    """Over the test rows of all sites together."""
+
+    def over(sites: list[str]) -> Record:
+        found = {moment: _estimates(outcome, sites, moment) for moment in MOMENTS}
+        values = {m: {name: x and x.value for name, x in own.items()} for m, own in found.items()}
+        return values | {"intervals": _intervals(found["after"])}
+
+    everyone, *others = map(over, outcome.groups(recipe.federation.test_only).values())
+    return everyone | ({"test_only": others[0]} if others else {})
+
+
+def _estimates(outcome: Outcome, sites: list[str], moment: str) -> dict[str, Estimate | None]:
+    return {score.name: outcome.result_at(sites, score, moment) for score in outcome.scores.listed}
+
+
+def _intervals(found: dict[str, Estimate | None]) -> Record:
+    return {name: one.interval for name, one in found.items() if one and one.interval}
 
 
 def _site(recipe: Recipe, outcome: Outcome, site: str, records: Sequence[Record]) -> Record:
@@ -79,6 +102,7 @@ def _site(recipe: Recipe, outcome: Outcome, site: str, records: Sequence[Record]
     levels = [{key: r.get(key) for key in _OF_A_LEVEL} for r in records if "kept" in r]
     return {
         **given,
+        "intervals": _intervals(_estimates(outcome, [site], "after")),
         "noise": noise,
         "models": after.get("models", 1),
         "cluster": after.get("cluster"),
@@ -88,6 +112,7 @@ def _site(recipe: Recipe, outcome: Outcome, site: str, records: Sequence[Record]
         "truncated": withheld | {split: count["truncated"] for split, count in splits.items()},
         "steps": sum(record.get("steps", 0) for record in records),
         "outcome": outcome.sites[site].as_json() | {"reason": outcome.why_unjudged(site)},
+        **({"test_only": True} if site in recipe.federation.test_only else {}),
         **({"levels": levels} if levels else {}),
     }
 
@@ -136,7 +161,8 @@ def eligible_sites(sites: Iterable[str], records: Sequence[Record]) -> list[str]
 
 
 def truncation_warnings(records: Sequence[Record]) -> Iterator[str]:
-    counts = [c for r in records if r["stage"] == "before" for c in r.get("splits", {}).values()]
+    at_start = {r["site"]: r["splits"] for r in records if "splits" in r and not r["round"]}
+    counts = [count for splits in at_start.values() for count in splits.values()]
     rows, cut = (sum(count[key] for count in counts) for key in ("rows", "truncated"))
     if cut:
         limit = "task.max_tokens or the model allows"
@@ -147,14 +173,16 @@ def _warnings(
     recipe: Recipe, outcome: Outcome, records: Sequence[Record], is_complete: bool
 ) -> Iterator[str]:
     chosen = {record["site"] for record in records if "counted" in record}
-    others = [site for site in eligible_sites(outcome.sites, records) if site not in chosen]
+    only_test = set(recipe.federation.test_only)
+    others = [s for s in eligible_sites(outcome.sites, records) if s not in chosen | only_test]
     if others and is_complete and recipe.samples_sites:
         part = "count in the first head only" if recipe.train.standardise else "have no part"
         yield (
             f"Never chosen to train: {listed(others)}. In what is shared, their rows {part}. "
             "Raise method.rounds or federation.participation."
         )
-    if small := list(dict.fromkeys(r["site"] for r in records if r["state"] == "abstained")):
+    abstained = dict.fromkeys(r["site"] for r in records if r["state"] == "abstained")
+    if small := [site for site in abstained if site not in only_test]:
         yield (
             f"Too few training rows to take part: {listed(small)}. A real site needs as many units "
             "as its allow.min_rows."
@@ -162,7 +190,8 @@ def _warnings(
     yield from _incidents(records)
     # Where the result goes back to the best round, a rise is only the sign to stop.
     returns = recipe.method.traits.returns_to_best_global or any("best_round" in r for r in records)
-    curves = checks(recipe, records) if is_complete and not returns else {}
+    is_watched = returns or recipe.eval.keep_best
+    curves = checks(recipe, records) if is_complete and not is_watched else {}
     if risen := [site for site, curve in curves.items() if has_risen(curve)]:
         yield (
             f"{RISING_LOSS} at {len(risen)} of {len(curves)} sites ({listed(risen)}): an "

@@ -4,7 +4,7 @@ from fedloom.report.table import Table
 from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
-from server_app.report import joining
+from server_app.report import clinical, joining
 from server_app.report.text import (
     comparison,
     costs,
@@ -13,6 +13,8 @@ from server_app.report.text import (
     largest_epsilon,
     score_cells,
     score_notes,
+    site_name,
+    with_interval,
 )
 
 
@@ -26,7 +28,14 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
         languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
         shown = {name: one for name, one in outcome.sites.items() if name not in outcome.at_home}
         named = [*(languages or shown).items(), ("all rows", outcome.overall)]
-        rows = [{f"Test {outcome.score}": n, **score_cells(outcome, one)} for n, one in named]
+        rows = [
+            {f"Test {outcome.score}": site_name(job, n), **score_cells(outcome, one)}
+            for n, one in named
+        ]
+        if outcome.score.name != "auroc" and "auroc" in map(str, clinical.scores_in(job)):
+            auroc, sites = job.scores["auroc"], [*([site] for site in shown), outcome.replies]
+            for row, own in zip(rows, sites, strict=True) if not languages else ():
+                row[auroc.title] = with_interval(auroc, outcome.result_at(own, auroc))
         lines += [Table.of(rows).text(), *score_notes(outcome)]
     lines += [f"Warning: {w}" for w in summary["warnings"] if w.startswith(RISING_LOSS)] + [""]
     lines += [*joining.closing_lines(job), *[examples, ""] * bool(examples)]

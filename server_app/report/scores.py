@@ -8,8 +8,15 @@ from fedloom.report.table import Row, Table
 from server_app.outputs.comparison import WAYS
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
-from server_app.report import joining
-from server_app.report.text import interval_below, is_scored, score_cells, score_notes, shown
+from server_app.report import clinical, joining
+from server_app.report.text import (
+    interval_below,
+    is_scored,
+    score_cells,
+    score_notes,
+    shown,
+    site_name,
+)
 
 
 def worth_joining(job: StoredJob) -> Iterator[Section]:
@@ -32,6 +39,8 @@ def by_language(job: StoredJob) -> Iterator[Section]:
     across, counts, outcome = job.summary["across_languages"], job.summary["languages"], job.outcome
     for name in across["before"]:
         score = outcome.scores[name]
+        if score != outcome.score and score in clinical.scores_in(job):
+            continue
         found = {lang: one for lang, one in outcome.languages(score).items() if lang in counts}
         rows = []
         for language, one in found.items():
@@ -68,7 +77,10 @@ def by_site(job: StoredJob) -> Iterator[Section]:
             f"The {outcome.score} on each site's test rows of a word classifier that has learnt "
             "from the whole pool (before), or from the far smaller result (after)."
         )
-    for score in outcome.scores.listed:
+    if not outcome.has_start:
+        text = f"Each site's test {outcome.score} with the given model."
+    elsewhere = clinical.scores_in(job)
+    for score in [s for s in outcome.scores.listed if s == outcome.score or s not in elsewhere]:
         found, is_main = outcome.by_site(score), score == outcome.score
         rows = [
             {**(work[site] if is_main else {"Site": site}), **_cells(outcome, one)}
@@ -81,6 +93,8 @@ def by_site(job: StoredJob) -> Iterator[Section]:
         notes = [text, score.description, *score_notes(outcome)] if is_main else [score.description]
         if is_main or any(one.result for one in found.values()):
             yield Section(f"{score.title} by site", " ".join(notes), plot, table, not is_main)
+        if is_main:
+            yield from clinical.sections(job)
 
 
 def _cells(outcome: Outcome, one: Comparison) -> Row:
@@ -96,7 +110,7 @@ def _work(job: StoredJob, name: str) -> Row:
             f"{site['rows']['train']:,}",
             f"{sum(filter(None, site['truncated'].values())):,}",
         )
-    cells = {"Site": name, "Training rows": rows}
+    cells = {"Site": site_name(job, name), "Training rows": rows}
     if "synthetic" not in job.summary:  # whose rows are scored by a classifier that cuts none
         cells["Rows cut"] = cut
     return cells | {"Steps": f"{site['steps']:,}"} if job.summary["cost"]["steps"] else cells
@@ -109,7 +123,7 @@ def _changes(outcome: Outcome, found: Mapping[str, Comparison]) -> str | None:
         for name, one in found.items()
         if one.reference and one.result and one.verdict != "not measurable"
     }
-    if not pairs:
+    if not pairs or not (outcome.has_start or outcome.against_commonest):
         return None
     one = next(iter(found.values()))
     ends = [column.lower() for column in score_cells(outcome, one)]

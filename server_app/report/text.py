@@ -39,6 +39,8 @@ def costs(job: StoredJob) -> dict[str, str]:
     cost, found = job.summary["cost"], {}
     if rounds := job.summary["rounds"]:
         found["Rounds to stop" if job.summary.get("stopped_early") else "Rounds"] = f"{rounds:,}"
+    if best := job.summary.get("best_round"):
+        found["Best round"] = f"{best:,}"
     if cost["steps"]:
         found |= {"Steps": f"{cost['steps']:,}", "Steps saved": f"{cost['steps_saved']:,}"}
     if cost["tokens"] and {"responses", "codes"} & set(job.recipe.task.traits.offers):
@@ -57,11 +59,17 @@ def score_cells(outcome: Outcome, one: Comparison) -> Row:
     reference, result = (
         with_interval(one.score, x, if_noised=True) for x in (one.reference, one.result)
     )
+    if not (outcome.has_start or (outcome.against_commonest and one.score == outcome.score)):
+        return {"Result": result}
     if not outcome.against_commonest:
         return {"Before": reference, "After": result, "Change": _change(one)}
     if one.score == outcome.score:
         return {"Commonest label": reference, "Result": result, "Gain": _change(one)}
     return {"Result": result}  # a new head's scores are no reference
+
+
+def site_name(job: StoredJob, site: str) -> str:
+    return f"{site} (test only)" if site in job.recipe.federation.test_only else site
 
 
 def score_notes(outcome: Outcome) -> list[str]:

@@ -1,7 +1,7 @@
 """One exchange with the sites: send, wait until the deadline, validate, and require a quorum."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class RequestBuilder:
     models: Mapping[str, ModelDigests]  # none in simulation, where all share the same files
     turns: Mapping[str, int]  # none unless a private job samples its sites
     masking: Masking | None = None
+    test_only: Collection[str] = ()
 
     def requests(
         self,
@@ -62,6 +63,8 @@ class RequestBuilder:
             )
             if self.masking:  # stated even as None, it would change a plain request's digest
                 instructions = instructions.model_copy(update={"masking": self.masking})
+            if site in self.test_only:
+                instructions = instructions.model_copy(update={"test_only": True})
             tensors = rounder.rounded(order.tensors, order.expected)
             return Request(instructions, tensors, digest_of(tensors))
 

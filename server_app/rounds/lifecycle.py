@@ -18,7 +18,7 @@ from fedloom.methods.base import resolved
 from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
-from fedloom.recipe.defaults import as_chosen_for, as_settings, choices_in, with_choices
+from fedloom.recipe.defaults import as_chosen_for, as_settings, choices_in, left_out, with_choices
 from fedloom.recipe.seeds import derive_seed
 from fedloom.runtime.allocator import keep_freed_memory
 from fedloom.runtime.extras import extras_at_coordinator, require_extras
@@ -47,8 +47,9 @@ from tasks.models.devices import place
 from tasks.models.facts import model_facts
 from tasks.models.hub import find_model
 from tasks.models.out_of_memory import is_out_of_memory
+from tasks.models.start_from import Start
 from tasks.predictor import save_predictor
-from tasks.registry import build_task
+from tasks.registry import build_task, columns_of
 
 _FEW_RECORDS = 1000
 _SUMMARY_TIME_SHARE = 0.01
@@ -138,6 +139,7 @@ def open_job(
     resume: bool,
     watcher: Watcher,
     find_federation: Callable[[Identity | None], Federation],
+    origin: Start | None = None,
     first_rules: bool = False,
 ) -> Iterator[OpenJob]:
     """Finds all bad input before a new output folder is made or an old one is changed.
@@ -179,10 +181,13 @@ def open_job(
             for site, name in given.task.site_models.items()
         }
         if not (saved or first_rules):
-            given = with_choices(given, model_facts(given.at_revision(model.revision), placement))
+            facts = model_facts(given.at_revision(model.revision), placement)
+            if columns_of(given).images and "task.window" in left_out(given):
+                facts = replace(facts, window=federation.image_window())
+            given = with_choices(given, facts)
         recipe = given.at_revision(model.revision)
         if recipe.task.traits.labelled and not recipe.task.labels:
-            recipe = recipe.with_labels(federation.label_set())
+            recipe = recipe.with_labels(federation.label_set()).load_own_code()
         by_default = federation.signed_roster() is not None
         if masked := saved.is_masked if saved else is_masked(recipe, sites, by_default):
             federation.check_masking()
@@ -191,6 +196,7 @@ def open_job(
         first_rules = saved.first_rules if saved else first_rules
         begin = getattr(task, "initial_weights_with_towers", None) if first_rules else None
         start = (begin or task.initial_weights)(derive_seed(recipe.seed, "start"))
+        start = origin.in_place_of(start, recipe) if origin else start
         name = saved.name if saved else f"job-{secrets.token_hex(8)}"
         partition = federation.partition()
         identity = Identity(
@@ -202,6 +208,7 @@ def open_job(
             model="".join(files.fingerprint() for files in (model, *others.values())),
             first_rules=first_rules,
             is_masked=masked,
+            start=origin.fingerprint if origin else None,
         )
         if saved:
             require_same_inputs(saved, identity)
@@ -227,6 +234,7 @@ def open_job(
                 federation.digests(models),
                 turns_of(recipe, federation.sites),
                 Masking(sites=federation.sites) if masked else None,
+                recipe.federation.test_only,
             )
             job = OpenJob(
                 request_builder,

@@ -213,9 +213,10 @@ class MaskedExchange(Exchange):
 
     def _hand_over(self, mean: Tensors, summed: Report) -> None:
         # A mean without a hard site would pass for progress.
-        self.replies, loss = {}, None if self.absences else summed.validation_loss
+        checks = ("validation_loss", "validation_score")
+        alike = {name: None if self.absences else getattr(summed, name) for name in checks}
+        self.replies, alike["statement"] = {}, None
         for site, statement in sorted(self._cohort.statements.items()):
-            alike = {"statement": None, "validation_loss": loss}
             size = {"train_rows": statement.update.size} if statement.update else {}
             report = self._reports[site].model_copy(update=alike | size)
             self.replies[site] = Reply(report, mean if statement.update else {})

@@ -39,6 +39,7 @@ class Identity(BaseModel, frozen=True):
     # `group` is no privacy unit, and an adapter starts with factors in image and audio towers too.
     first_rules: bool = True
     is_masked: bool = False
+    start: str | None = None  # the fingerprint of task.start_from
 
 
 def changes_that_count(saved: Recipe, given: Recipe) -> Differences:
@@ -80,6 +81,11 @@ def require_same_recipe(identity: Identity, given: Recipe) -> None:
                 f"{saved.method.rounds} rounds among its stages. Restore method.rounds, or start a "
                 "new job."
             )
+        if saved.train.is_scheduled:
+            raise InputError(
+                f"Cannot resume with more rounds: the learning rate's schedule spans "
+                f"{saved.method.rounds} rounds. Go on in a new job, with task.start_from."
+            )
         del refused["method.rounds"]
     if refused:
         raise InputError(
@@ -95,6 +101,8 @@ def require_same_inputs(saved: Identity, now: Identity) -> None:
         raise InputError(
             f"Cannot resume: the rows (data.path) have changed since the job began. {remedy}"
         )
+    if saved.start != now.start:
+        raise InputError(f"Cannot resume: the weights in task.start_from have changed. {remedy}")
     if saved.model != now.model:
         raise InputError(
             "Cannot resume: the model's files (task.model) have changed since the job began. "

@@ -70,6 +70,10 @@ def with_head(weights: Tensors, last_layer: Sequence[str], head: Tensors) -> Ten
     return dict(sorted((weights | {names.get(n, n): t for n, t in head.items()}).items()))
 
 
+def head_of(weights: Tensors, last_layer: Sequence[str]) -> Tensors:
+    return {name.rpartition(".")[2]: weights[name] for name in last_layer}
+
+
 def usual_length(head: Classifier) -> float:
     """Of a row's features, by made-up rows."""
     features = torch.stack([head.head_input(example) for example in head.dummy_examples()])

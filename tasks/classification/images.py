@@ -28,12 +28,12 @@ class FromScratch(Classifier):
         return untrained(self.recipe.task.model, classes, self.recipe.task.image_size)
 
     def prepare(self, row: Row) -> torch.Tensor:
-        return _THUMBNAILS.of(row["image"], self.recipe.task.image_size)
+        return _THUMBNAILS.of(row["image"], self.recipe.task.image_size, self.recipe.task.window)
 
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
         return max(1, (self.recipe.task.image_size // 32) ** 2), False
 
     def outputs(self, model: Model, inputs: list[torch.Tensor]) -> torch.Tensor:
         pixels = torch.stack(inputs).to(self.placement.device)  # kept as bytes, to save memory
-        found: torch.Tensor = model(pixels / 64 - 2)
+        found: torch.Tensor = model(self.as_trained_on(pixels / 64 - 2))
         return found

@@ -51,9 +51,12 @@ class WithLora(TextClassification):
         model.register_forward_hook(_classify, with_kwargs=True)
         return model, [_HEAD]
 
-    def lines_for_the_card(self) -> tuple[str, str]:
+    def lines_to_load(self) -> str:
         width = self._adapted.peft.get_base_model().get_submodule(_HEAD).in_features
-        return _LOADING.format(width=width), self.lines_for_inputs().rstrip() + _LOGITS
+        return _LOADING.format(width=width)
+
+    def lines_for_logits(self) -> str:
+        return _LOGITS
 
     def merged(self, weights: Tensors) -> tuple[Any, Any]:
         return super().merged(weights)[0], "sentence-transformers' SentenceTransformer"

@@ -10,12 +10,11 @@ from transformers import AutoModelForImageClassification
 from fedloom.tensors import Tensors
 from fedloom.tensors.levels import unstacked
 from tasks.base import Row, cannot_merge
-from tasks.classification.adapted import AdaptedClassifier, with_label_names, with_new_head
+from tasks.classification.adapted import AdaptedClassifier
 from tasks.classification.classifier import Classifier
-from tasks.data.images import open_image
 from tasks.models.feature_cache import FeatureCache
 from tasks.models.network import Model
-from tasks.models.pretrained import Pretrained
+from tasks.models.new_head import with_new_head, with_output_names
 from tasks.models.serving import parameter_of
 
 _TOKENS_PER_IMAGE = 64
@@ -39,7 +38,7 @@ class WithLora(AdaptedClassifier):
         return _TOKENS_PER_IMAGE, False
 
     def outputs(self, model: Model, inputs: list[bytes]) -> torch.Tensor:
-        pixels = _pixels(self.pretrained, inputs).to(self.placement.device)
+        pixels = self.as_trained_on(_pixels(self, inputs))
         found: torch.Tensor = model(pixel_values=pixels).logits
         return found
 
@@ -82,18 +81,21 @@ class HeadAlone(Classifier):
         for name, tensor in current.items():
             total = sum((level[name] for level in frozen), tensor)
             parameter_of(model, f"{layers[0][0]}.{name}", total.shape).copy_(total)
-        return with_label_names(model, self.labels), auto_class
+        model.config.problem_type = self.targets.problem_type
+        return with_output_names(model, self.labels.names), auto_class
 
     @torch.no_grad()
     def _features(self, image: bytes) -> torch.Tensor:
-        pixels = _pixels(self.pretrained, [image]).to(self.placement.device)
+        pixels = _pixels(self, [image])
         features: torch.Tensor = self._body(pixel_values=pixels).logits.flatten().cpu()
         return features
 
     @cached_property
     def _cache(self) -> FeatureCache:
         maker = self.pretrained.fingerprint() + self.pretrained.image_processor.to_json_string()
-        return FeatureCache(self.placement.feature_cache, f"body {maker}")
+        return FeatureCache(
+            self.placement.feature_cache, f"body {maker}{self.recipe.task.window or ''}"
+        )
 
     @cached_property
     def _body(self) -> Any:
@@ -105,7 +107,7 @@ class HeadAlone(Classifier):
         return model.to(self.placement.device).eval()
 
 
-def _pixels(model: Pretrained, files: list[bytes]) -> torch.Tensor:
-    images = [open_image(file) for file in files]
-    pixels: torch.Tensor = model.image_processor(images, return_tensors="pt")["pixel_values"]
-    return pixels
+def _pixels(task: Classifier, files: list[bytes]) -> torch.Tensor:
+    found = task.pretrained.image_processor(list(map(task.image, files)), return_tensors="pt")
+    pixels: torch.Tensor = found["pixel_values"]
+    return pixels.to(task.placement.device)

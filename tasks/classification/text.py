@@ -75,8 +75,4 @@ class TextClassification(AdaptedClassifier):
 
     @cached_property
     def _max_tokens(self) -> int:
-        files = self.pretrained
-        # RoBERTa's first two positions are not for tokens.
-        positions = files.positions and files.positions - 2
-        limits = (self.recipe.task.max_tokens, files.tokenizer.model_max_length, positions)
-        return int(min(filter(None, limits)))
+        return self.pretrained.encoder_tokens(self.recipe.task.max_tokens)

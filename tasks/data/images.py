@@ -2,14 +2,17 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from fedloom.errors import first_line
+from tasks.data.dicom import is_dicom, open_dicom
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 500_000_000
@@ -23,20 +26,47 @@ _NEEDS_DECODING = (b"iCCP", b"iTXt", b"zTXt", b"acTL")  # in a PNG: packed metad
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
-def open_image(data: bytes) -> Image.Image:
-    """Upright and in RGB, with white behind whatever is transparent. Raises `ValueError`."""
+def open_image(data: bytes, window: Sequence[int] | None = None) -> Image.Image:
+    """Upright and in RGB, with white behind whatever is transparent. Raises `ValueError`.
+
+    `window` is task.window.
+    """
+    if is_dicom(data):
+        return open_dicom(data, MAX_PIXELS).convert("RGB")
     with _opened(data) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):
-            image = _in_eight_bits(image)
+            image = _in_eight_bits(image, window)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
 
 
+def open_mask(data: bytes) -> NDArray[np.int32]:
+    """A number for each pixel: as it is stored, or in a coloured image its shade of grey."""
+    with _opened(data) as stored:
+        image = ImageOps.exif_transpose(stored)
+        is_numbered = image.mode in ("L", "P") or image.mode.startswith("I")
+        return np.asarray(image if is_numbered else image.convert("L")).astype(np.int32)
+
+
+def window_for(files: Iterable[bytes]) -> list[int] | None:
+    """One that holds the values of all the 16-bit images, and ends where their bits do."""
+    low, high, has_any = 0, 255, False
+    for data in filterfalse(is_dicom, files):
+        with _opened(data) as image:
+            if image.mode.startswith("I"):
+                values, has_any = np.asarray(image), True
+                low, high = min(low, int(values.min())), max(high, int(values.max()))
+    black = -(1 << (-low - 1).bit_length()) if low else 0
+    return [black, (1 << high.bit_length()) - 1] if has_any else None
+
+
 def image_size(data: bytes) -> tuple[int, int]:
     """Width and height when upright."""
+    if is_dicom(data):
+        return open_dicom(data, MAX_PIXELS).size
     with _opened(data) as image:
         # Without the first test, Pillow would decode a PNG to look for the tag.
         is_turned = "exif" in image.info and image.getexif().get(Base.Orientation) in _ON_ITS_SIDE
@@ -47,6 +77,9 @@ def check_image(data: bytes) -> None:
     """Raises a `ValueError` that completes the sentence "The image ..."."""
     if len(data) > MAX_IMAGE_BYTES:
         raise ValueError(f"has more than {MAX_IMAGE_BYTES:,} bytes. Scale it down.")
+    if is_dicom(data):
+        open_dicom(data, MAX_PIXELS)
+        return
     if data.startswith(b"\x89PNG") and not any(chunk in data for chunk in _NEEDS_DECODING):
         with suppress(ValueError), _opened(data) as image:
             image.verify()  # its checksums, which is far quicker than decoding
@@ -79,20 +112,24 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise ValueError(f"has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        raise ValueError(f"is not a file of a known format ({', '.join(_FORMATS)}).") from None
+        raise ValueError(
+            f"is not a file of a known format ({', '.join(_FORMATS)}, DICOM)."
+        ) from None
     except MemoryError:
         raise
     except Exception as error:  # each of Pillow's decoders has its own
         raise ValueError(f"is damaged ({first_line(error)}). Replace or remove it.") from None
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
+def _in_eight_bits(image: Image.Image, window: Sequence[int] | None) -> Image.Image:
     """Pillow's own conversion cuts off at 255, which turns a 16-bit scan white.
 
-    Scanners use 10, 12 or 16 of the bits without saying so. The brightest value becomes white,
-    unless the image is plainly an 8-bit one that was widened.
+    In an image of floats, and for a model that was trained without a `window`, the brightest value
+    becomes white, unless the image is plainly an 8-bit one that was widened.
     """
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    if window and image.mode != "F":
+        return Image.fromarray(np.rint(np.interp(values, window, [0, 255])).astype(np.uint8))
     if image.mode != "F" and 0 <= values.min() <= values.max() < 2**16:
         for factor in (257, 256):
             if not (values % factor).any():

@@ -63,11 +63,19 @@ class Labels:
         """Each row with its label's number. Only the site's own log hears of any other row."""
         found = ((row, self.find([row[column] for column in self.columns])) for row in rows)
         numbered = [(row, number) for row, number in found if number is not None]
-        if len(numbered) < len(rows) and not self._has_warned:
+        if len(numbered) < len(rows):
+            self._warn("Rows whose label task.labels does not list are left out")
+        return numbered
+
+    def among(self, names: Sequence[str]) -> list[int]:
+        """The numbers of those of a row's several labels that are listed."""
+        numbers = [number for name in names if (number := self.find([name])) is not None]
+        if len(numbers) < len(names):
+            self._warn("Labels that task.labels does not list are passed over")
+        return numbers
+
+    def _warn(self, text: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
             # It names none: in a file whose columns have slipped, a label is a record.
-            _log.warning(
-                "Rows whose label task.labels does not list are left out. fedloom check shows the "
-                "file's labels."
-            )
-        return numbered
+            _log.warning("%s. fedloom check shows the file's labels.", text)

@@ -1,5 +1,7 @@
 """Reads one file, image folder or named data set into a table, checking every row."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from itertools import islice
@@ -12,28 +14,39 @@ from datasets import Dataset
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe import Label
 from fedloom.recipe.loading import BUILT_IN_DATA
+from fedloom.recipe.seeds import derive_seed
 from tasks.columns import Columns
 from tasks.data.built_in.cldr import cldr_rows
-from tasks.data.built_in.dates import date_rows
+from tasks.data.built_in.dates import date_pairs, date_rows
 from tasks.data.built_in.digits import digit_rows
+from tasks.data.built_in.entities import entity_rows
 from tasks.data.built_in.icd10 import icd10_rows
 from tasks.data.folders.image_folders import image_records
 from tasks.data.folders.listing import is_image_file
 from tasks.data.folders.parts import Part
 from tasks.data.folders.split_names import splits_in
 from tasks.data.formats.files import file_records, hub_records, is_saved_data_set
+from tasks.data.labels import name_key
 from tasks.data.languages import normalise_language
 from tasks.data.rows import cells, conversations
 from tasks.data.rows.conversations import EARLIER_TURNS, LOST_TURNS, REASONING
+from tasks.data.rows.entities import WORDS, spans_in, with_entities
+from tasks.data.rows.label_lists import as_label_list
+from tasks.data.rows.pairs import with_pair
 from tasks.data.rows.problems import AmbiguityError, BlankError, ReadLog, how_to_ignore
 from tasks.data.rows.schema import Records, Schema, column_key
+from tasks.data.rows.tool_use import TOOL_USE, with_tool_use
 
 _BUILT_IN = {
     "builtin:cldr": cldr_rows,
+    "builtin:date-pairs": date_pairs,
     "builtin:dates": date_rows,
     "builtin:digits": digit_rows,
+    "builtin:entities": entity_rows,
     "builtin:icd10": icd10_rows,
 }
+# Columns that no file names, and that only some rows fill.
+UNNAMED = (EARLIER_TURNS, REASONING, TOOL_USE, WORDS)
 _BATCH_ROWS = 5000  # held as Python objects, which take several times the room
 _SLIP_LIKENESS = 0.8
 
@@ -42,7 +55,7 @@ def read_part(part: Part, schema: Schema, log: ReadLog) -> pa.Table:
     """The rows that can be used, with "" for an absent value. `log` hears of the others."""
     arrow_schema = pa.schema(
         (name, pa.large_binary() if name in schema.columns.images else pa.large_string())
-        for name in dict.fromkeys((*schema.columns.names, EARLIER_TURNS, REASONING))
+        for name in dict.fromkeys((*schema.columns.names, *UNNAMED))
     )
     rows = _usable_rows(part, schema, log)
     batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
@@ -71,9 +84,7 @@ def checked_row(record: Any, schema: Schema, folder: Path) -> dict[str, Any]:
         raise ValueError(record.reason)
     if not isinstance(record, dict):
         raise ValueError("a row must be an object with named columns.")
-    columns, found = schema.columns, schema.cells(record)
-    if schema.takes_conversations:
-        found = conversations.with_conversation(found, schema)
+    columns, found = schema.columns, _in_plain_cells(schema.cells(record), schema)
     if not all(map(found.__contains__, columns.required)):
         is_empty = schema.fits(record)
         raise BlankError("the conversation is empty." if is_empty else schema.missing(record))
@@ -84,9 +95,9 @@ def checked_row(record: Any, schema: Schema, folder: Path) -> dict[str, Any]:
         row["lang"] = normalise_language(row["lang"])
     if schema.takes_conversations:
         conversations.require_good_response(record, schema)
-        for name in (EARLIER_TURNS, REASONING, LOST_TURNS):
-            if name in found and name not in row and cells.as_text(found[name], name).strip():
-                row[name] = cells.as_text(found[name], name)
+    for name in (*UNNAMED, LOST_TURNS):
+        if name in found and name not in row and cells.as_text(found[name], name).strip():
+            row[name] = cells.as_text(found[name], name)
     if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > cells.MAX_ROW_CHARACTERS:
         raise ValueError(cells.ROW_TOO_LONG)
     return row
@@ -103,12 +114,45 @@ def with_mapping(columns: Columns, mapping: Mapping[str, str], key: str) -> Colu
 
 
 def row_labels(rows: Dataset, columns: Columns) -> list[Label]:
-    """Empty if the columns have no labels."""
-    return list(zip(*(rows[name][:] for name in columns.labels), strict=True))
+    """Empty if the columns have no labels. One of a row's several stands for it, or else ""."""
+    if columns.shape == "plain":
+        return list(zip(*(rows[name][:] for name in columns.labels), strict=True))
+    each = labels_by_row(rows, columns)
+    return [own[derive_seed(0, *own) % len(own)] if own else ("",) for own in each]
+
+
+def labels_by_row(rows: Dataset, columns: Columns) -> list[list[Label]]:
+    """All of each row's labels, or the types of its entities, in one spelling each."""
+    if columns.shape == "plain" or not columns.labels:
+        return [[label] for label in row_labels(rows, columns.in_shape("plain"))]
+    held = rows[columns.labels[0]][:]
+    if columns.shape == "entities":
+        names = [[span.label for span in spans_in(cell)] for cell in held]
+    else:
+        names = list(map(json.loads, held))
+    counts = Counter(name for own in names for name in own)
+    by_merit = sorted(counts, key=lambda one: (len(one), -counts[one], one), reverse=True)
+    spelt = {name_key(name): name for name in by_merit}
+    return [sorted({(spelt[name_key(name)],) for name in own}) for own in names]
+
+
+def label_counts(rows: Dataset, columns: Columns) -> Counter[Label]:
+    return Counter(label for own in labels_by_row(rows, columns) for label in own)
 
 
 def row_languages(rows: Dataset, columns: Columns) -> list[str]:
     return rows["lang"][:] if columns.has_plain("lang") else [""] * len(rows)
+
+
+def _in_plain_cells(found: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    columns = schema.columns
+    if schema.takes_conversations:
+        return with_tool_use(found, schema) or conversations.with_conversation(found, schema)
+    if columns.shape == "entities":
+        return with_entities(found, is_labelled=bool(columns.labels))
+    if columns.shape == "label-lists":
+        return found | {n: as_label_list(found[n], n) for n in columns.labels if n in found}
+    return with_pair(found) if columns.shape == "pairs" else found
 
 
 def _usable_rows(part: Part, schema: Schema, log: ReadLog) -> Iterator[dict[str, Any]]:

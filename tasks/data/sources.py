@@ -16,8 +16,7 @@ from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns
 from tasks.data import spellings
 from tasks.data.folders.parts import Part, parts_of, require_trained_sites
-from tasks.data.reading import read_part, records_of
-from tasks.data.rows.conversations import EARLIER_TURNS, REASONING
+from tasks.data.reading import UNNAMED, read_part, records_of
 from tasks.data.rows.problems import ReadLog
 from tasks.data.rows.schema import Schema
 
@@ -99,7 +98,7 @@ def read_parts(
         if part.site is not None:
             table = table.append_column(SITE_COLUMN, pa.repeat(part.site, len(table)))
         tables[part] = table
-    for place, column in enumerate(columns.labels):
+    for place, column in enumerate(columns.labels if columns.has_one_label else ()):
         spellings.respell_labels(tables, column, [label[place] for label in labels or ()], log)
         missing = spellings.missing_labels(tables, column)
         # Where the job lists its labels, that list says what -1 is, and sites leave others out.
@@ -115,10 +114,10 @@ def read_parts(
 
 
 def as_dataset(tables: Sequence[pa.Table]) -> Dataset:
-    """Without the columns that only conversations have, unless some row fills them."""
+    """Without the unnamed columns, unless some row fills them."""
     used = []
     for table in tables:
-        names = {EARLIER_TURNS, REASONING}.intersection(table.column_names)
+        names = set(UNNAMED).intersection(table.column_names)
         used.append(table.drop_columns([n for n in names if table[n].null_count == len(table)]))
     return Dataset(pa.concat_tables(used, promote_options="default"), fingerprint="rows")
 

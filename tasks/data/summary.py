@@ -11,9 +11,9 @@ from datasets import Dataset
 
 from fedloom.errors import InputError
 from tasks.columns import Columns
-from tasks.data.images import image_size
+from tasks.data.images import image_size, window_for
 from tasks.data.languages import is_registered_language
-from tasks.data.reading import row_labels, row_languages
+from tasks.data.reading import label_counts, row_labels, row_languages
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
 from tasks.data.rows.problems import ReadLog
 from tasks.data.sources import SITE_COLUMN, Files, as_dataset, read_parts
@@ -92,7 +92,7 @@ def count_tokens(found: DataSummary, rows: Dataset, task: "Task") -> None:
 def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
     labels, keys = row_labels(rows, columns), contents(rows, columns)
     found.rows, found.duplicates = len(rows), len(rows) - len(set(keys))
-    found.labels = dict(sorted(Counter(map(", ".join, labels)).items()))
+    found.labels = {", ".join(one): n for one, n in sorted(label_counts(rows, columns).items())}
     found.languages = dict(sorted(Counter(filter(None, row_languages(rows, columns))).items()))
     found.sample = [
         {name: _shown(value) for name, value in row.items() if value is not None}
@@ -114,7 +114,11 @@ def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
     for name in filter(columns.has_plain, ("lang", "group")):
         if 0 < (empty := rows[name][:].count("")) < len(rows):
             found.notes.append(f"{empty:,} of the rows have no {name}.")
-    if EARLIER_TURNS in rows.column_names:
+    if columns.has_one_label and (joined := [n for n in found.labels if ";" in n or "|" in n]):
+        found.notes.append(f"If {joined[0][:40]!r} is several labels, set task.multi_label = true.")
+    if columns.images and (window := window_for(rows[columns.images[0]][:])):
+        found.notes.append(f"Some images have 16 bits. On real sites, set task.window = {window}.")
+    if EARLIER_TURNS in rows.column_names and "output" in rows.column_names:
         _describe_conversations(found, rows)
 
 

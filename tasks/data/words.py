@@ -10,7 +10,13 @@ _WORD = regex.compile(
     rf"[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+",
     regex.VERSION1,
 )
+_WORD_OR_MARK = regex.compile(rf"{_WORD.pattern}|\S", regex.VERSION1)
 
 
 def words_of(text: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+
+
+def word_places(text: str) -> list[tuple[int, int]]:
+    """Where each starts and ends. Here a mark of punctuation is a word too."""
+    return [found.span() for found in _WORD_OR_MARK.finditer(text)]

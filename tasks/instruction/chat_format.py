@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -73,21 +74,40 @@ class ChatFormat:
             ends_prompt = f"{_literal(cue)} if add_generation_prompt and not enable_thinking"
             self.template = self.template.removesuffix("\n") + f"{{{{ {ends_prompt} else '' }}}}"
 
-    def render(self, turns: Sequence[Turn], asks: bool = False, reasons: bool = False) -> str:
+    def render(
+        self,
+        turns: Sequence[Turn],
+        asks: bool = False,
+        reasons: bool = False,
+        tools: list[Any] | None = None,
+    ) -> str:
         """If it `asks`, the text ends with the cue to respond."""
         try:
-            return self._render(turns, asks, reasons)
-        except TemplateError as error:
+            return self._render(turns, asks, reasons, tools)
+        except (TemplateError, TypeError) as error:
             roles = ", ".join(turn["role"] for turn in turns[:10])
             raise InputError(
                 f"The model's chat template refuses a row whose turns begin {roles}: "
                 f"{first_line(error)}"
             ) from None
 
-    def _render(self, turns: Sequence[Turn], asks: bool, reasons: bool) -> str:
+    @cached_property
+    def writes_tools(self) -> bool:
+        """Their calls and results."""
+        function = {"name": _ANSWER, "arguments": {"a": "b"}}
+        call = {"id": "call12345", "type": "function", "function": function}
+        calling: Any = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": _NEXT, "name": "f", "tool_call_id": call["id"]}
+        written = self._probe([_ASKING, calling, result])  # type: ignore[list-item]
+        return _ANSWER in written and _NEXT in written
+
+    def _render(
+        self, turns: Sequence[Turn], asks: bool, reasons: bool, tools: list[Any] | None = None
+    ) -> str:
         text: str = self._tokenizer.apply_chat_template(
             [self._message(turn) for turn in turns],
             chat_template=self.template,
+            tools=tools,
             tokenize=False,
             add_generation_prompt=asks,
             enable_thinking=reasons,
@@ -98,7 +118,8 @@ class ChatFormat:
         text = turn["content"]
         content = [{"type": "text", "text": text}] if self._takes_parts else text
         thought = dict.fromkeys(_REASONING_KEYS, turn["reasoning"]) if "reasoning" in turn else {}
-        return {"role": turn["role"], "content": content} | thought
+        of_tools = {key: turn[key] for key in ("tool_calls", "tool_call_id", "name") if key in turn}
+        return {"role": turn["role"], "content": content} | thought | of_tools
 
     def _probe(self, turns: Sequence[Turn], asks: bool = False, reasons: bool = False) -> str:
         """Empty if the template refuses the turns."""

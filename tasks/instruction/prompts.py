@@ -14,9 +14,11 @@ from tasks.base import Row
 from tasks.causal.loss import Prompted
 from tasks.data.languages import normalise_language
 from tasks.data.rows.conversations import Turn, earlier_turns, is_learnt
+from tasks.data.rows.tool_use import TOOL_USE, tool_use_in
 from tasks.instruction.chat_format import ChatFormat
 from tasks.instruction.responses import Span, after_cut, find_responses, in_tokens, with_reasoning
 from tasks.instruction.templates import BUILT_IN_TEMPLATES
+from tasks.instruction.tool_turns import NO_TOOLS, ToolTurns, with_texts
 
 _SLOTS = re.compile(r"\{(instruction|input)\}")
 # Noncharacters, which Unicode reserves for a program's internal use.
@@ -52,11 +54,16 @@ class Prompter:
 
     def prompt(self, row: Row) -> list[int]:
         """The tokens from which an answer is generated, with no reasoning before it."""
-        tokens = self._tokens(self._prompt_text(row, self._earlier(row)))
+        if tool_turns := self._tool_turns(row):
+            tokens = self._tokens(tool_turns.prompt())
+        else:
+            tokens = self._tokens(self._prompt_text(row, self._earlier(row)))
         first, past = _middle(len(tokens), self._max_tokens)
         return tokens[:first] + tokens[past:]
 
     def encode(self, row: Row) -> Prompted:
+        if tool_turns := self._tool_turns(row):
+            return self._with_tools(row, tool_turns)
         if not self._reasoning:
             return self._example(row, row["output"])
         spelled_out, answer = self._reasoning.split(row["output"])
@@ -106,6 +113,30 @@ class Prompter:
     def _example(self, row: Row, answer: str, thought: str = "") -> Prompted:
         prompt_text = self._prompt_text(row, self._earlier(row), bool(thought))
         response_text = self._response_text(row, prompt_text, answer, thought) + self._ending
+        example, cut = self._fitted(row, prompt_text, response_text)
+        learnt = self._earlier_responses(row, prompt_text, cut, bool(thought))
+        return replace(example, reference=answer, earlier_responses=learnt, reasons=bool(thought))
+
+    def _tool_turns(self, row: Row) -> ToolTurns | None:
+        if not row.get(TOOL_USE):
+            return None
+        messages, tools = (with_texts(part, self._quote) for part in tool_use_in(row))
+        if self._chat and self._chat.writes_tools:
+            return ToolTurns(self._chat, messages, tools)
+        if any(one["role"] == "tool" or "tool_calls" in one for one in messages):
+            raise InputError(NO_TOOLS)
+        return None
+
+    def _with_tools(self, row: Row, turns: ToolTurns) -> Prompted:
+        prompt = turns.prompt()
+        example, cut = self._fitted(row, prompt, turns.response())
+        spans = turns.earlier_responses(prompt)
+        ends = self._token_ends(prompt, spans)
+        learnt = after_cut({n: in_tokens(span, ends) for n, span in enumerate(spans)}, cut)
+        return replace(example, earlier_responses=tuple(learnt.values()))
+
+    def _fitted(self, row: Row, prompt_text: str, response_text: str) -> tuple[Prompted, Span]:
+        """Within the tokens that a row may have, and what was cut from its prompt for that."""
         prompt, full = self._tokens(prompt_text), self._tokens(prompt_text + response_text)
         if full[: len(prompt)] == prompt:
             response = full[len(prompt) :]
@@ -118,9 +149,8 @@ class Prompter:
         first, past = _middle(len(prompt), self._max_tokens - len(response))
         prompt = prompt[:first] + prompt[past:]
         tokens = np.array(prompt + response, dtype=np.int32)
-        learnt = self._earlier_responses(row, prompt_text, (first, past), bool(thought))
         language = row.get("lang") or None
-        return Prompted(tokens, len(prompt), truncated, language, answer, learnt, bool(thought))
+        return Prompted(tokens, len(prompt), truncated, language, row["output"]), (first, past)
 
     def _earlier(self, row: Row) -> list[Turn]:
         return [

@@ -89,6 +89,11 @@ class Pretrained:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
+    def encoder_tokens(self, wanted: int) -> int:
+        """The most that it reads at once. RoBERTa's first two positions are not for tokens."""
+        positions = self.positions and self.positions - 2
+        return int(min(filter(None, (wanted, self.tokenizer.model_max_length, positions))))
+
     def require_padding(self) -> None:
         """A decoder often has no padding token, and its end token serves as well."""
         tokenizer = self.tokenizer

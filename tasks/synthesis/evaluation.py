@@ -12,7 +12,7 @@ import torch
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
 from tasks.base import Placement, Row
-from tasks.classification.scores import hits, macro_f1
+from tasks.classification.targets import hits, macro_f1
 from tasks.models.pretrained import Pretrained
 from tasks.synthesis.copies import Records
 from tasks.synthesis.embedder import Embedder

@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy
 from fedloom.errors import InputError
 from fedloom.tensors import Layout, Tensors, find_defect
 from tasks.base import Columns, Row, Task
-from tasks.classification.scores import hits, label_pairs, macro_f1
+from tasks.classification.targets import hits, label_pairs, macro_f1
 from tasks.data.labels import Labels
 from tasks.data.words import words_of
 

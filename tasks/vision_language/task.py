@@ -162,18 +162,21 @@ class VisionLanguageTask(Classifier):
         images = self._image_features([example.input for example in examples])
         return self._towers.scale * images.to(texts.device) @ texts.T
 
+    def _read_image(self, file: bytes) -> torch.Tensor:
+        return self._towers.image_features(self.image(file))
+
     def _image_features(self, inputs: Sequence[Pictured]) -> torch.Tensor:
         found = []
         for one in inputs:
             if one.features is None:
-                one.features = self._cache.features(one.image, self._towers.image_features)
+                one.features = self._cache.features(one.image, self._read_image)
             found.append(one.features)
         return torch.stack(found)
 
     def _require_usable(self, towers: Towers) -> None:
         settings = self.recipe.prompt
         towers.require_end_token()
-        towers.image_features(made_up_image(0))
+        towers.image_features(self.image(made_up_image(0)))
         longest = max(*settings.all_lengths, len(towers.words(settings.words)))
         read: dict[tuple[int, ...], str] = {}
         for name in map(self.labels.name, range(len(self.labels))):
@@ -203,8 +206,9 @@ class VisionLanguageTask(Classifier):
     def _cache(self) -> FeatureCache:
         maker = self.pretrained.fingerprint() + self.pretrained.image_processor.to_json_string()
         settings = self.settings.model_dump_json() if self.settings.model_dump() else ""
+        window = self.recipe.task.window or ""
         coarse = "bfloat16" * (self._towers.dtype == torch.bfloat16)
-        return FeatureCache(self.placement.feature_cache, maker + settings + coarse)
+        return FeatureCache(self.placement.feature_cache, f"{maker}{settings}{coarse}{window}")
 
 
 def readable(label: str) -> str:

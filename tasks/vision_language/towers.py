@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel
 
 from tasks.base import Placement
-from tasks.data.images import open_image
 from tasks.models.pretrained import Pretrained, quietly
 
 _FAMILIES = ("clip", "siglip", "siglip2")  # SigLIP 2 calls itself siglip, unless it is NaFlex
@@ -84,8 +84,8 @@ class Towers:
         return torch.cat([*features, self._read(parts[-1])]).view(len(prompts), len(texts), -1)
 
     @torch.no_grad()
-    def image_features(self, file: bytes) -> torch.Tensor:
-        inputs = self.files.image_processor([open_image(file)], return_tensors="pt")
+    def image_features(self, image: Image) -> torch.Tensor:
+        inputs = self.files.image_processor([image], return_tensors="pt")
         inputs = inputs.to(device=self._device, dtype=self.dtype)
         features = self.model.get_image_features(**inputs).pooler_output
         return normalize(features[0].float(), dim=0).cpu()

@@ -13,7 +13,10 @@ from tests.support.in_process import run_job
 
 pytestmark = pytest.mark.gpu
 
-PAIRS = [(m, kind) for m in METHODS for kind in TASKS if METHODS[m].needs in TASKS[kind].offers]
+TRAINING_METHODS = [name for name, method in METHODS.items() if not method.only_scores]
+PAIRS = [(m, k) for m in TRAINING_METHODS for k in TASKS if METHODS[m].needs in TASKS[k].offers]
+PAIRS += [("fedavg", "multi-label")]
+ENCODERS = ("text-classification", "multi-label", "token-classification")
 # AdamW would blow up the rounding of a gradient that is nearly zero.
 SHORT = (
     "method={rounds=3, levels=3, clusters=2, patience=9}",
@@ -43,7 +46,7 @@ def test_a_job_ends_where_it_does_on_the_cpu(recipes, tmp_path, monkeypatch, met
 
 
 def _tolerance(kind):
-    return 0.1 if kind == "text-classification" else 2e-3  # its attention has dropout of its own
+    return 0.1 if kind in ENCODERS else 2e-3  # their attention has dropout of its own
 
 
 @pytest.mark.parametrize("kind", sorted(TASKS.keys() - {"vision-language"}))
@@ -61,7 +64,7 @@ def test_a_private_job_runs_and_its_result_predicts(recipes, tmp_path, capsys, k
         assert main(["predict", str(tmp_path), "--file", recipe.data.path]) == 0
         answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
         assert len(answers) >= 90
-        assert all(isinstance(answer["prediction"], str) for answer in answers)
+        assert all(isinstance(answer["prediction"], str | list) for answer in answers)
 
 
 def test_responses_are_generated_and_scored(recipes, tmp_path):

@@ -8,6 +8,7 @@ from fedloom.masking import SUMMED
 from fedloom.methods.catalog import METHODS
 from fedloom.recipe import Recipe
 from tests.support.in_process import run_job
+from tests.support.labelled import HOSPITAL_TASKS
 
 MASKED = ("federation.secure_aggregation=true", "simulation.share_scores=false")
 SHORT = ("method={rounds=3, levels=2, patience=9}", "train.steps=1", "eval.test_rows=8")
@@ -32,11 +33,21 @@ def assert_alike(plain, masked):
     assert masked.summary["cost"]["steps"] == plain.summary["cost"]["steps"]
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - NOT_ON_SUMS - {"zero-shot"}))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - NOT_ON_SUMS - {"zero-shot", "evaluate"}))
 def test_a_method_gives_its_plain_result(recipes, tmp_path, method):
     kind = KINDS.get(METHODS[method].needs, "image-classification")
     settings = (kind, *SHORT, f"method.name={method}", "partition.sites=3")
     assert_alike(*both(recipes, tmp_path, *settings))
+
+
+@pytest.mark.parametrize("kind", [*HOSPITAL_TASKS, "text-classification"])
+def test_a_task_gives_its_plain_result_and_its_pooled_scores(recipes, tmp_path, kind):
+    plain, masked = both(recipes, tmp_path, kind, *SHORT, "partition.sites=3")
+    assert_alike(plain, masked)
+    for moment in ("before", "after"):
+        assert masked.summary["pooled"][moment] == pytest.approx(
+            plain.summary["pooled"][moment], abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("rule", ["average", "frozen-a", "fedsvd", "shared-a"])

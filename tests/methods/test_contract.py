@@ -12,9 +12,11 @@ from fedloom.recipe.task_kinds import TASKS
 from fedloom.tensors import to_bytes
 from server_app.rounds.checkpoint import Checkpoint
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
+from tests.support.labelled import HOSPITAL_TASKS
 from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 
-PAIRS = [(m, kind) for m in METHODS for kind in TASKS if METHODS[m].needs in TASKS[kind].offers]
+TRAINING_METHODS = [name for name, method in METHODS.items() if not method.only_scores]
+PAIRS = [(m, k) for m in TRAINING_METHODS for k in TASKS if METHODS[m].needs in TASKS[k].offers]
 SHORT = ("method={rounds=3, levels=3, clusters=2, patience=9}", "train.steps=1", "eval.test_rows=8")
 # By the papers: which tensors of a site's predictor must never have been sent.
 STAYS_HOME = {
@@ -42,7 +44,20 @@ class Witness:
         return again
 
 
-@pytest.mark.parametrize(("method", "kind"), PAIRS)
+def _quick(method, kind):
+    """Methods reach a task only through what it offers, so CI tries a few on the later tasks."""
+    is_left = kind in HOSPITAL_TASKS and method not in ("fedavg", "ldes", "local", "femam")
+    return pytest.param(method, kind, marks=[pytest.mark.thorough] * is_left)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        *itertools.starmap(_quick, PAIRS),
+        *itertools.product(("fedavg", "local"), ("multi-label", "segmentation")),
+        ("femam", "multi-label"),
+    ],
+)
 def test_resuming_and_repeating_change_nothing_and_private_weights_stay(
     recipes, tmp_path, monkeypatch, method, kind
 ):
@@ -90,6 +105,7 @@ CAN_BE_PRIVATE = [
         *((method, "image-classification") for method in CAN_BE_PRIVATE),
         *itertools.product(("femam", "ditto"), ("instruction", "text-classification")),
         ("fedper", "text-classification"),
+        *itertools.product(["fedavg"], HOSPITAL_TASKS),
     ],
 )
 def test_a_private_job_charges_every_step_and_stays_within_epsilon(recipes, tmp_path, method, kind):

@@ -20,6 +20,8 @@ from tests.support import tiny
 
 TOPICS = {"cat": "abc", "dog": "mno", "owl": "xyz"}  # each label's texts have letters of their own
 OWN_TASK = Path(__file__).parents[2] / "examples" / "own_task.py"
+SEGMENTATION = f"{OWN_TASK.with_name('segmentation.py')}:Segmentation"
+HOSPITAL_TASKS = ("multi-label", "token-classification", "preference", "segmentation")
 _PROCESSOR = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
 _SMALL = {
     "hidden_size": 16,
@@ -36,6 +38,51 @@ def texts(count=30):
         for _ in range(count)
         for label, letters in TOPICS.items()
     ]
+
+
+def coded_texts(count=30):
+    """A text has up to two of the labels."""
+    rows = texts(count)
+    others = random.Random(1).choices([*rows, *[None] * len(rows)], k=len(rows))
+    return [
+        {"text": f"{row['text']} {other['text']}", "label": [row["label"], other["label"]]}
+        if other
+        else {"text": row["text"], "label": [row["label"]]}
+        for row, other in zip(rows, others, strict=True)
+    ] + [{"text": f"{number} {number}", "label": []} for number in range(count // 3)]
+
+
+def tagged(count=90):
+    """Words of a cat's letters are entities of one or two words, and those of a dog's of one."""
+    chooser, rows = random.Random(0), []
+    for _ in range(count):
+        kinds = chooser.choices(list(TOPICS), k=chooser.randint(2, 7))
+        tags = [
+            "O" if kind == "owl" else f"{'I' if kind == before == 'cat' else 'B'}-{kind}"
+            for before, kind in zip([None, *kinds], kinds, strict=False)
+        ]
+        rows.append(
+            {"tokens": ["".join(chooser.choices(TOPICS[k], k=2)) for k in kinds], "tags": tags}
+        )
+    return rows
+
+
+def pairs(count=30):
+    return [
+        {"prompt": row["instruction"] + row["input"], "chosen": row["output"], "rejected": "no"}
+        for row in tiny.rows(count)
+    ]
+
+
+def outlined(count=60):
+    """The mask has the image's bright row."""
+
+    def mask(row):
+        file = io.BytesIO()
+        Image.open(io.BytesIO(row["image"])).point(lambda v: 255 * (v == 255)).save(file, "PNG")
+        return file.getvalue()
+
+    return [{"image": row["image"], "mask": mask(row)} for row in images(count // 3)]
 
 
 def png(label, seed, size=8):
@@ -163,6 +210,7 @@ class Recipes:
         self.texts = tiny.save_rows(folder / "texts.jsonl", texts())
         self.images = folder / "images.parquet"
         parquet.write_table(pa.Table.from_pylist(images()), self.images)
+        parquet.write_table(pa.Table.from_pylist(outlined()), folder / "outlined.parquet")
         self.file = tiny.save_recipe(folder, model)
         self._overrides = {
             "instruction": [],
@@ -179,6 +227,20 @@ class Recipes:
                 "synthesis.top_k=300",
                 "synthesis.top_p=1",
                 "synthesis.temperature=5",  # so that the random model ends a text often enough
+            ],
+            "multi-label": [
+                "task={kind='text-classification', multi_label=true}",
+                f"data.path={tiny.save_rows(folder / 'coded.jsonl', coded_texts())}",
+                f"task.model={self.encoder}",
+            ],
+            "token-classification": [
+                f"data.path={tiny.save_rows(folder / 'tagged.jsonl', tagged())}",
+                f"task={{model='{self.encoder}', max_tokens=12}}",  # most rows take two windows
+            ],
+            "preference": [f"data.path={tiny.save_rows(folder / 'pairs.jsonl', pairs())}"],
+            "segmentation": [
+                f"task={{kind='{SEGMENTATION}', model='none', side=16}}",
+                f"data.path={folder / 'outlined.parquet'}",
             ],
             "text-classification": [f"data.path={self.texts}", f"task.model={self.encoder}"],
             "image-classification": [

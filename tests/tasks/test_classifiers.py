@@ -19,7 +19,7 @@ from client_app.training.loop import train
 from fedloom.errors import InputError
 from fedloom.tensors.levels import blank_level, stacked
 from fedloom_cli.main import main
-from tasks.classification.scores import macro_f1
+from tasks.classification.targets import macro_f1
 from tasks.data.images import open_image
 from tasks.registry import build_task
 from tests.support import labelled, reference, tiny

@@ -25,3 +25,16 @@ def date_rows() -> Iterator[dict[str, str]]:
             "output": day.isoformat(),
             "lang": locale.partition("_")[0],
         }
+
+
+def date_pairs() -> Iterator[dict[str, str]]:
+    """The rejected response has the day and the month swapped, or else a wrong day."""
+    for row in date_rows():
+        year, month, day = row["output"].split("-")
+        wrong = f"{day}-{month}" if day != month else f"{month}-{int(day) + 10}"
+        yield {
+            "prompt": f"{row['instruction']}\n\n{row['input']}",
+            "chosen": row["output"],
+            "rejected": f"{year}-{wrong}",
+            "lang": row["lang"],
+        }

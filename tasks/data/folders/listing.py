@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import InputError
+from tasks.data.formats.conll_files import is_conll
 from tasks.data.formats.csv_files import is_table
 from tasks.data.formats.files import file_format, file_records, is_saved_data_set
 from tasks.data.rows.schema import Schema
@@ -50,7 +51,8 @@ def is_data_file(path: Path, schema: Schema) -> bool:
     if file_format(path) != ".txt":
         return file_format(path) is not None or path.is_dir()
     try:
-        return is_table(path, schema)
+        is_tagged = schema.columns.shape == "entities" and is_conll(path, schema)
+        return is_tagged or is_table(path, schema)
     except InputError:
         return not is_paper(path)  # reading it will name the cause
 

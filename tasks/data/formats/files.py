@@ -15,6 +15,8 @@ from datasets import ClassLabel, Dataset, Features, disable_progress_bars, load_
 from pyarrow import parquet
 
 from fedloom.errors import InputError, first_line
+from fedloom.recipe.loading import CONLL_ENDINGS
+from tasks.data.formats.conll_files import conll_records, is_conll
 from tasks.data.formats.csv_files import delimited_records
 from tasks.data.formats.json_files import json_records
 from tasks.data.formats.workbooks import workbook_records
@@ -52,6 +54,8 @@ def file_records(path: Path, schema: Schema, notes: list[str]) -> Records:
             f"Cannot tell the format of {path}. Save it as .jsonl, .json, .csv or .tsv (plain or "
             ".gz), .xlsx or .parquet."
         )
+    if schema.columns.shape == "entities" and ending in (".txt", ".tsv") and is_conll(path, schema):
+        return conll_records(path, schema, notes)
     return _READERS[ending](path, schema, notes)
 
 
@@ -82,19 +86,24 @@ def _parquet_records(path: Path, schema: Schema, notes: list[str]) -> Records:
 def _stored_values(batches: Iterable[Any], features: dict[str, Any]) -> Records:
     """Images stay undecoded, and class numbers become their names."""
     classes = {
-        column: dict(enumerate(feature.names))
+        column: dict(enumerate(inner.names))
         for column, feature in features.items()
-        if isinstance(feature, ClassLabel)
+        if isinstance(inner := getattr(feature, "feature", feature), ClassLabel)
     }
     records = (record for batch in batches for record in batch.to_pylist())
     for number, record in enumerate(records, start=1):
-        named = {column: names.get(record[column]) for column, names in classes.items()}
+        named = {column: _named(record[column], names) for column, names in classes.items()}
         yield f"row {number}", record | named
+
+
+def _named(cell: Any, names: dict[int, str]) -> Any:
+    return list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell)
 
 
 _READERS: dict[str, Callable[[Path, Schema, list[str]], Records]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_records),
     **dict.fromkeys((".csv", ".tsv", ".txt"), delimited_records),
     **dict.fromkeys((".xlsx", ".xlsm"), workbook_records),
+    **dict.fromkeys(CONLL_ENDINGS, conll_records),
     ".parquet": _parquet_records,
 }

@@ -1,9 +1,12 @@
 """Turns one stored value into what a row holds. Each function raises a `ValueError` if it can't."""
 
+import ast
+import json
 import math
 import re
 import stat
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +19,7 @@ ROW_TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters."
 
 _ZERO_FRACTION = re.compile(r"\.0+$")
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
 _LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060\xa0 "  # what pasting from a page brings along
 _IF_AN_ID = "An id without an ending is looked up only in a folder of images with one table."
@@ -54,6 +58,8 @@ def as_text(value: Any, name: str) -> str:
         raise ValueError(f"{name!r} {value.reason}")
     if isinstance(value, list | dict | bytes):
         fix = "" if isinstance(value, bytes) else _IF_WHOLE_COLUMN
+        if name == "label" and isinstance(value, list):
+            fix = " For several labels in a row, set task.multi_label = true."
         raise ValueError(f"{name!r} must be text, not {type(value).__name__}.{fix}")
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if half := _HALF_PAIR.search(text):
@@ -69,6 +75,32 @@ def as_name(value: Any, name: str) -> str:
     if isinstance(value, float | Decimal | Number):  # one gap turns a whole column into floats
         return _ZERO_FRACTION.sub("", text)
     return unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE))
+
+
+def is_list(value: Any) -> bool:
+    """Or the text of one, as a table holds it."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        with suppress(ValueError):
+            value = as_list(value, "")
+    return isinstance(value, list)
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    """Text may be JSON, or a list as Python and NumPy print it."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value, parse_int=Number, parse_float=Number)
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(_with_commas(value.strip()))
+    if not isinstance(value, list):
+        raise ValueError(f"{name!r} must be a list.")
+    return value
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints none, and Python would join the neighbouring strings into one."""
+    return _QUOTED.sub(lambda found: found[1] + "," * bool(found[2]), text)
 
 
 def as_number(value: Any, name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tasks.data.labels import name_key
-from tasks.data.rows.cells import as_text, is_filled
+from tasks.data.rows.cells import Number, as_text, is_filled
 from tasks.data.rows.problems import AmbiguityError, BlankError, how_to_ignore, how_to_name
 from tasks.data.rows.schema import LEARNT_IF, Schema, column_key
 
@@ -81,21 +81,21 @@ def with_conversation(cells: dict[str, Any], schema: Schema) -> dict[str, Any]:
     ask, answer, messages = cells.get("instruction"), cells.get("output"), cells.get("messages")
     if isinstance(ask, list) and ask and isinstance(ask[0], dict):  # a prompt made of messages
         reply = [_as_turn("assistant", answer)] if answer and isinstance(answer, str) else answer
-        turns = _as_turns(ask) + _as_turns(reply or [])
-        if is_filled(messages) and _as_turns(messages) != turns:
+        turns = as_turns(ask) + as_turns(reply or [])
+        if is_filled(messages) and as_turns(messages) != turns:
             raise _two_versions("instruction")
     elif is_filled(messages):
-        turns = _with_text_beside(_as_turns(messages), ask, answer)
+        turns = _with_text_beside(as_turns(messages), ask, answer)
         if is_filled(ask) and is_filled(answer) and _is_within(cells.get("input"), turns):
             cells = cells | {"input": None}
     elif "system" not in cells and "history" not in cells:
         return cells
     else:
-        return cells | _packed(_plain_system(cells, schema) + _history(cells.get("history")))
+        return cells | packed_turns(_plain_system(cells, schema) + _history(cells.get("history")))
 
     turns = _with_beginning(turns, cells)
     if schema.learns_responses:
-        end = _last_response(turns)
+        end = last_response(turns)
         turns, cells = turns[:end], cells | {LOST_TURNS: "yes" if turns[end:] else ""}
     response = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
     if not turns and not response:
@@ -106,7 +106,7 @@ def with_conversation(cells: dict[str, Any], schema: Schema) -> dict[str, Any]:
     exchange = {"instruction": last["content"], "output": response.get("content")}
     if REASONING in response and schema.learns_responses:
         exchange[REASONING] = response[REASONING]
-    return cells | exchange | _packed(earlier)
+    return cells | exchange | packed_turns(earlier)
 
 
 def _with_text_beside(turns: list[Turn], ask: Any, answer: Any) -> list[Turn]:
@@ -142,7 +142,7 @@ def _with_beginning(turns: list[Turn], cells: dict[str, Any]) -> list[Turn]:
     return turns
 
 
-def _last_response(turns: list[Turn]) -> int:
+def last_response(turns: list[Turn]) -> int:
     """Its number. Logs of real chats often end with a question that got no answer."""
     ends = [n for n, t in enumerate(turns, 1) if t["role"] == "assistant" and "weight" not in t]
     if not ends:
@@ -152,7 +152,7 @@ def _last_response(turns: list[Turn]) -> int:
     return ends[-1]
 
 
-def _packed(turns: list[Turn]) -> dict[str, str]:
+def packed_turns(turns: list[Turn]) -> dict[str, str]:
     if len(turns) > MAX_TURNS:
         raise ValueError(f"the conversation has more than {MAX_TURNS:,} turns.")
     kept = [turn for turn in turns if turn["content"].strip() or turn["role"] != "system"]
@@ -183,7 +183,7 @@ def _history(pairs: Any) -> list[Turn]:
     if not is_filled(pairs):
         return []
     if isinstance(pairs, list) and isinstance(pairs[0], dict) and {"role", "from"} & set(pairs[0]):
-        return _as_turns(pairs)
+        return as_turns(pairs)
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise AmbiguityError(
             "the column 'history' is no list of earlier turns. If the model is to see it, name it "
@@ -208,23 +208,27 @@ def _as_turn(role: str, content: Any, reasoning: Any = None) -> Turn:
     return turn | {REASONING: thought}
 
 
-def _as_turns(messages: Any) -> list[Turn]:
+def as_turns(messages: Any) -> list[Turn]:
+    return [named_turn(number, one) for number, one in enumerate(as_messages(messages), start=1)]
+
+
+def as_messages(messages: Any) -> list[dict[str, Any]]:
     if isinstance(messages, str):  # a cell of a table
         messages = _parsed(messages)
     if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
         raise ValueError("a conversation must be a list of turns, each with a role and content.")
-    return [_named_turn(number, message) for number, message in enumerate(messages, start=1)]
+    return messages
 
 
 def _parsed(cell: str) -> Any:
     try:
-        return json.loads(cell, parse_int=str, parse_float=str)
+        return json.loads(cell, parse_int=Number, parse_float=Number)
     except (ValueError, RecursionError):
         fix = " Write it with json.dumps, not as Python prints it." if "'" in cell[:3] else ""
         raise ValueError(f"the conversation is not valid JSON.{fix}") from None
 
 
-def _named_turn(number: int, message: dict[str, Any]) -> Turn:
+def named_turn(number: int, message: dict[str, Any]) -> Turn:
     named = {key.strip().lower(): value for key, value in message.items() if value is not None}
     role = str(named.get("role", named.get("from", ""))).strip().lower()
     if role not in _ROLES:
@@ -232,7 +236,9 @@ def _named_turn(number: int, message: dict[str, Any]) -> Turn:
             f"turn {number} has the role {role[:40]!r}, not system, user or assistant."
         )
     if named.get("tool_calls") or named.get("function_call"):
-        raise ValueError(f"turn {number} calls a tool, and only text can be trained on.")
+        raise ValueError(
+            f"turn {number} calls a tool, which is read only in the column 'messages'."
+        )
     if "content" not in named and "value" not in named:
         raise ValueError(f"turn {number} has no content.")
     thoughts = [named[key] for key in _REASONING_KEYS if is_filled(named.get(key))]

@@ -21,7 +21,19 @@ _INSTRUCTION_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "history": ("history",),
     "system": ("system",),
+    "tools": ("tools", "functions"),
     "reasoning": (),  # only where the user names its column
+}
+_ENTITY_NAMES = {
+    "spans": ("spans", "entities"),
+    "tokens": ("tokens", "words"),
+    "tags": ("tags", "ner_tags"),
+}
+# What a row of one shape may have in place of a needed column.
+_SUPPLIED_BY = {
+    "messages": ("instruction", "output"),
+    "tokens": ("text",),
+    "tags": ("spans",),
 }
 # The keys by which a row or a turn says whether its response is to be learnt, and what says so.
 LEARNT_IF = {
@@ -52,6 +64,10 @@ class Schema:
         if self.takes_conversations:
             self._accepted |= _INSTRUCTION_NAMES
             self._accepted |= {name: (name,) for name in columns.names if name == "reasoning"}
+        if columns.shape == "entities":
+            self._accepted |= _ENTITY_NAMES
+        if columns.shape == "label-lists" and columns.labels == ("label",):
+            self._accepted["label"] = ("label", "labels")
         self.mapped = {
             name: source
             for name in self._accepted
@@ -69,6 +85,8 @@ class Schema:
         # Labels and ids, as opposed to text that must stay exactly as it is.
         ids = set(columns.names) - {*columns.content, "file"} if columns.content else set()
         self.naming = {*columns.labels, *ids.difference(columns.numbers)}
+        if not columns.has_one_label:
+            self.naming -= set(columns.labels)
         self._sources = lru_cache(maxsize=256)(self._find_sources)
 
     def sources(self, found: Iterable[str]) -> dict[str, list[str]]:
@@ -78,7 +96,8 @@ class Schema:
     def lacking(self, found: Iterable[str]) -> list[str]:
         """The needed columns that are not in `found`."""
         sources = self.sources(found)
-        supplied = ("instruction", "output") if "messages" in sources else ()
+        others = sources.keys() - self.columns.names
+        supplied = [name for other in others for name in _SUPPLIED_BY.get(other, ())]
         return [n for n in self.columns.required if n not in sources and n not in supplied]
 
     def fits(self, found: Iterable[str]) -> bool:

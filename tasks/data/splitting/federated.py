@@ -15,7 +15,7 @@ from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.recipe.seeds import derive_seed
 from fedloom.storage.site_folder import SPLITS
 from tasks.columns import Columns, Row
-from tasks.data.reading import row_labels, row_languages, with_mapping
+from tasks.data.reading import label_counts, labels_by_row, row_labels, row_languages, with_mapping
 from tasks.data.sources import SITE_COLUMN, SourceRows, is_by_site, read_splits
 from tasks.data.splitting import partitions, skews, splits
 from tasks.data.splitting.partitions import Partition, Units, grouped
@@ -54,7 +54,7 @@ class FederatedData:
         return {site: len({keys[r] for r in own[split] if self.usable[r]}) for site, own in held}
 
     def label_set(self) -> list[Label]:
-        return sorted(self.given_labels or set(row_labels(self.rows, self.columns)))
+        return sorted(self.given_labels or label_counts(self.rows, self.columns))
 
     def language_set(self) -> set[str]:
         """With "" if some rows have no language."""
@@ -62,11 +62,11 @@ class FederatedData:
 
     def composition(self) -> dict[str, dict[str, int]]:
         """Training rows by site and label, or by language if the task has no labels."""
-        labels = [", ".join(label) for label in row_labels(self.rows, self.columns)]
-        names = labels if self.columns.labels else row_languages(self.rows, self.columns)
+        names = [list(map(", ".join, own)) for own in labels_by_row(self.rows, self.columns)]
+        names = names or [[tag] for tag in row_languages(self.rows, self.columns)]
 
         def counted(rows: list[int]) -> dict[str, int]:
-            counts = Counter(names[row] for row in rows if names[row] and self.usable[row])
+            counts = Counter(n for row in rows if self.usable[row] for n in names[row] if n)
             return dict(sorted(counts.items()))
 
         return {site: counted(own["train"]) for site, own in self.sites.items()}
@@ -129,10 +129,22 @@ def partition_data(
     if not (recipe.privacy or first_rules):
         wanted = dict.fromkeys(divided.drawn, 1)
         fill_splits(result.sites, divided.keys, usable, wanted, recipe.seed)
+    _keep_apart(recipe, result)
     labels = row_labels(given.rows, columns)
     for site, own in result.sites.items():
         own["train"] = splits.at_most(own["train"], labels, recipe.data, recipe.seed, site)
     return result
+
+
+def _keep_apart(recipe: Recipe, result: FederatedData) -> None:
+    """A site that only tests scores all its rows, so none may share a group with a trained one."""
+    only_test, keys = recipe.federation.test_only, result.divided.keys
+    if recipe.privacy or not only_test:
+        return
+    others = [own for site, own in result.sites.items() if site not in only_test]
+    seen = {keys[row] for own in others for row in (*own["train"], *own["validation"])}
+    for own in (own for site, own in result.sites.items() if site in only_test):
+        own.update({split: [row for row in own[split] if keys[row] not in seen] for split in own})
 
 
 def _read(recipe: Recipe, columns: Columns) -> tuple[SourceRows, list[str]]:

@@ -41,7 +41,7 @@ def split_one_site(
 
 def usable_rows(rows: Dataset, columns: Columns, task: TaskSettings) -> list[bool]:
     """False for those that a site will leave out, since `task.labels` lacks their label."""
-    if not (columns.labels and task.labels):
+    if not (columns.has_one_label and task.labels):
         return [True] * len(rows)
     labels, listed = row_labels(rows, columns), Labels(task)
     known = {label for label in set(labels) if listed.find(label) is not None}

@@ -30,9 +30,7 @@ model = PeftModel.from_pretrained(base, ".").eval()
 Then classify:
 
 ```python
-{logits}
-probabilities = torch.softmax(logits, dim=1)[0]
-print(labels[probabilities.argmax()])
+{predicting}
 ```
 """
 _LOADING = """\
@@ -51,9 +49,9 @@ def loading_lines(auto_class: type) -> str:
 
 
 def write_model_card(
-    folder: Path, task: TaskSettings, labels: Sequence[str], loading: str, logits: str
+    folder: Path, task: TaskSettings, labels: Sequence[str], loading: str, predicting: str
 ) -> None:
-    """The two sets of lines set `base` and `logits`. Users' names appear only as literals."""
+    """The `loading` lines set `base`. Users' names appear only as literals."""
     card = _CARD.format(
         kind=task.kind,
         count=len(labels),
@@ -61,6 +59,6 @@ def write_model_card(
         revision=task.revision,
         labels=list(labels),
         loading=loading.strip(),
-        logits=logits.strip(),
+        predicting=predicting.strip(),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Finding entities in text: the task token-classification."""

@@ -1,0 +1,1 @@
+"""Learning from a better and a worse response: the task preference."""
