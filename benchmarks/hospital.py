@@ -13,9 +13,10 @@ import runs
 
 SEGMENTATION = str(Path(__file__).parents[1] / "examples" / "segmentation.toml")
 UNEQUAL = "partition={kind='quantity', sites=5, sigma=0.7}"
+BY_AUROC = "eval.main_score=auroc"
 SETTINGS = {
     "ncbi_disease": ("entities", []),
-    "hoc": ("text-classification", ["task.max_tokens=256", "eval.main_score=auroc"]),
+    "hoc": ("text-classification", ["task.max_tokens=256", BY_AUROC]),
     "mediqa_pref": ("preference", ["task.max_tokens=128", "simulation.precision=bfloat16"]),
     "breastmnist": (
         "text-classification",
