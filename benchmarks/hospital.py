@@ -25,7 +25,7 @@ SETTINGS = {
             "eval.main_score=auroc",
         ],
     ),
-    "wbc_seg": (SEGMENTATION, ["task.values=[0, 128, 255]"]),
+    "wbc_seg": (SEGMENTATION, ["task.values=[0, 1, 2]"]),
 }
 
 

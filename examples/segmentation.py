@@ -4,6 +4,7 @@ pip install monai
 fedloom simulate examples/segmentation.toml --set data.path=cells.parquet
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ class Segmentation(Task):
     def target(self, row: Row) -> torch.Tensor:
         mask = Image.fromarray(open_mask(row["mask"])).resize(self._size, Image.Resampling.NEAREST)
         classes = abs(np.asarray(mask)[..., None] - self.settings.values).argmin(axis=2)
+        if np.ptp(mask) and not np.ptp(classes):
+            raise ValueError(f"a mask has the values {np.unique(mask)[:9]}. Set task.values.")
         return torch.tensor(classes, dtype=torch.uint8)
 
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
@@ -68,13 +71,18 @@ class Segmentation(Task):
         found: torch.Tensor = wrong.flatten(1).mean(dim=1) + apart.flatten(1).mean(dim=1)
         return found
 
-    def predictions(self, examples: Any) -> list[tuple[Any, Any]]:
+    def predictions(self, examples: Sequence[Any]) -> list[tuple[Any, Any]]:
         found = self.fixed_outputs(examples).argmax(dim=1).numpy()
         return [(mask, one.target.numpy()) for mask, one in zip(found, examples, strict=True)]
 
-    def prediction(self, output: torch.Tensor) -> Any:
-        """The mask's values, line by line."""
-        return torch.tensor(self.settings.values)[output.argmax(dim=0)].tolist()
+    def predict(self, rows: Sequence[Row], max_new_tokens: int) -> list[dict[str, Any]]:
+        """Each mask's values line by line, at its image's own size."""
+        values, lines = torch.tensor(self.settings.values), []
+        for row, logits in zip(rows, self.outputs_for(rows), strict=True):
+            shape = self.image(row["image"]).size[::-1]
+            [wide] = torch.nn.functional.interpolate(logits[None], shape, mode="bilinear")
+            lines.append({"prediction": values[wide.argmax(dim=0)].tolist()})
+        return lines
 
     @property
     def _size(self) -> tuple[int, int]:

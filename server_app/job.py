@@ -17,7 +17,7 @@ from server_app.outputs.folder import OutputFolder
 from server_app.rounds.checkpoint import Checkpoint, Record
 from server_app.rounds.exchange import Exchange, Link, RequestBuilder
 from server_app.rounds.masked import MaskedExchange
-from server_app.rounds.participation import chosen_for, per_round
+from server_app.rounds.participation import chosen_for, in_rounds, per_round
 from server_app.rounds.progress import Progress, SiteState
 from server_app.transport.grid import Transport
 from strategies.base import Order, RoundResult, RoundStrategy
@@ -48,10 +48,9 @@ class Job:
         self.recipe, self.task = setting.recipe, setting.task
         self.federation, self.output = setting.federation, setting.output
         self.sites = list(setting.federation.sites)
-        training = [site for site in self.sites if site not in self.recipe.federation.test_only]
-        self.per_round = per_round(self.recipe, len(training))  # how many of them are chosen
-        # A masked sum may need every site to answer, even if only to abstain.
-        self._in_rounds = self.sites if setting.request_builder.masking else training
+        # How many of them are chosen to train.
+        self.per_round = per_round(self.recipe, len(in_rounds(self.recipe, self.sites, False)))
+        self._in_rounds = in_rounds(self.recipe, self.sites, bool(setting.request_builder.masking))
         self.placement = setting.placement
         self.warnings: list[str] = []
         self.rounds_used = 0  # by all stages so far; the next one's rounds are numbered on from it

@@ -267,7 +267,7 @@ class Task(ABC):
         """Refuses what `predict` would, before the model is loaded."""
 
     def predict(self, rows: Sequence[Row], max_new_tokens: int) -> list[dict[str, Any]]:
-        return [{"prediction": self.prediction(output)} for output in self._outputs_for(rows)]
+        return [{"prediction": self.prediction(output)} for output in self.outputs_for(rows)]
 
     def before_training(self, weights: Tensors) -> Tensors:
         """The weights with which the model predicts as it did without the job."""
@@ -288,7 +288,7 @@ class Task(ABC):
         else:
             self.pretrained.save_for_text(merged, folder)
 
-    def _outputs_for(self, rows: Sequence[Row]) -> torch.Tensor:
+    def outputs_for(self, rows: Sequence[Row]) -> torch.Tensor:
         return self.fixed_outputs(in_blocks([self._example(row, target=0) for row in rows]))
 
 

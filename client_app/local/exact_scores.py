@@ -51,14 +51,13 @@ def part_scores(
     values: Values,
     units: Sequence[Hashable],
     names: Sequence[str],
-    least: int = 1,
 ) -> dict[str, Scores]:
     """`names` has each row's part, or "" for none."""
     found = {}
     for name in sorted(set(names) - {""}):
         rows = [row for row, own in enumerate(names) if own == name]
         columns = {score: [column[row] for row in rows] for score, column in values.items()}
-        found[name] = exact_scores(scores, columns, [units[row] for row in rows], least)
+        found[name] = exact_scores(scores, columns, [units[row] for row in rows])
     return found
 
 

@@ -32,6 +32,7 @@ from fedloom.messages import Failure, Instructions, Scores, SplitCount
 from fedloom.privacy.budget import CHECK, SCORE, SIZE
 from fedloom.recipe.seeds import derive_seed
 from fedloom.scores import COMMONEST, LOSS, Score
+from fedloom.scores.clinical import COUNTS
 from fedloom.scores.job import guess_of, require_positive, row_values, scores_of
 from fedloom.storage.site_folder import SPLITS
 from fedloom.tensors import Tensors
@@ -194,10 +195,13 @@ class LocalRows:
         found: dict[str, Any] = {
             "scores": exact_scores(self._scores, with_hits, units, self._min_rows, **pooled)
         }
+        if self._min_rows > 1:  # a part's bins and the whole's could differ by a single row
+            values.pop(COUNTS, None)
+            with_hits.pop(COUNTS, None)
         if cut:
             own = {id(row): name for name, part in cut.items() for unit in part for row in unit}
             names = named_if_large([own[id(row)] for row in examples], units, self._min_rows)
-            found["subgroups"] = part_scores(self._scores, with_hits, units, names, self._min_rows)
+            found["subgroups"] = part_scores(self._scores, with_hits, units, names)
             cells = units_by([repr(pair) for pair in zip(tags, names, strict=True)], units)
             if min(map(len, cells.values())) < self._min_rows:  # a language less a subgroup
                 tags = [""] * len(tags)
@@ -207,7 +211,7 @@ class LocalRows:
                 for name, part in subgroups.items()
                 if part
             }
-        return found | {"languages": part_scores(self._scores, values, units, tags, self._min_rows)}
+        return found | {"languages": part_scores(self._scores, values, units, tags)}
 
     def _own_sample_scores(
         self, weights: Tensors, part: Sequence[Unit], commonest: int | None
@@ -227,6 +231,8 @@ class LocalRows:
             self._splits.get(UNUSED, self._splits["train"]),
         )
         if not self._is_exact("test"):
+            if sum(self._account.terms.shares_for(self._recipe)) >= 1:  # no training rows can tell
+                return None
             # A unit is in one split only, so the charge for the test scores covers this tally too.
             noise = self._account.budget.releases[SCORE].noise_multiplier
             return commonest_label(train, labels, noise)

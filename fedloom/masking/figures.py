@@ -9,7 +9,7 @@ import numpy as np
 from fedloom.messages import Report, Scores, SplitCount
 from fedloom.privacy.noisy_means import noise_in, noisy_figures
 from fedloom.scores import SUM, UNITS, Ratio
-from fedloom.scores.by_label import Layout, Table, packed, with_noisy_table
+from fedloom.scores.by_label import Layout, Table, corrected, packed, with_noisy_table
 from fedloom.scores.clinical import COUNTS, ByLabel, by_label
 from fedloom.scores.histogram import Histogram
 from fedloom.scores.job import JobScores
@@ -98,7 +98,7 @@ def _table_figures(sums: Sums, scores: list[ByLabel]) -> dict[str, float]:
     table = Table.of_cells(Layout.of(scores[0]), cells)
     for name, (shift, rows) in under("shift/", sums).items():
         if (figure := table.figure(name)) is not None:
-            found[name] = min(max(figure + shift / max(rows, 1), 0.0), 1.0)
+            found[name] = corrected(name, figure, shift / max(rows, 1))
     return found
 
 

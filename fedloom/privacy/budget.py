@@ -27,8 +27,11 @@ class Budget:
 
     @property
     def main(self) -> Release:
-        """The site's contribution: its training, or the statistic that takes its place."""
-        return next(iter(self.releases.values()))
+        """The site's contribution: its training, or the statistic that takes its place.
+
+        A site that is only scored, on public rows, releases nothing with noise.
+        """
+        return next(iter(self.releases.values()), Release(0.0, 0.0, 0))
 
 
 def plan_budget(

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, PositiveInt
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, PositiveInt
 from fedloom.errors import suggestion
 from fedloom.recipe.own_code import imported, is_import_path
 from fedloom.recipe.values import CommaSeparated, Section, Text
-from fedloom.scores import BUILT_IN, LOSS, OF_RESPONSES, TOP_SHARE, UNITS, Score
+from fedloom.scores import BUILT_IN, LOSS, OF_RESPONSES, TOP_SHARE, UNITS, Mean, Score
 from fedloom.scores.clinical import CLINICAL, COUNTS, clinical_scores
 
 if TYPE_CHECKING:
@@ -100,6 +101,13 @@ def check_scores(recipe: "SiteRecipe") -> None:
             raise ValueError(
                 f"eval.{key}: the job has no score {name!r}. {suggestion(name, known)}"
             )
+    if recipe.privacy and recipe.method.noise_margin and asked.keep_best:
+        listed = chain([LOSS], *asked_scores(recipe))
+        if not any(isinstance(one, Mean) and one.name == asked.keep_best for one in listed):
+            raise ValueError(
+                "eval.keep_best: method.noise_margin needs a score whose noise is known, which is "
+                "a mean over rows such as accuracy or brier."
+            )
     for score in of_task + added:
         if score is BUILT_IN.get(name := str(score)):
             continue
@@ -122,7 +130,7 @@ def asked_scores(recipe: "SiteRecipe") -> tuple[list[Any], list[Any]]:
     (of_task, added), asked, task = _stated_scores(recipe), recipe.eval, recipe.task
     taken = set(map(str, of_task + added))  # a score of one's own keeps its name
     named = {asked.main_score, asked.keep_best, *asked.metrics}.intersection(CLINICAL) - taken
-    if task.traits.classifies and (asked.clinical or task.multi_label or named):
+    if task.traits.classifies and (asked.clinical or named):
         of_task += [score for score in clinical_scores(task) if score.name not in taken]
     return of_task, added
 

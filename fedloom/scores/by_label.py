@@ -129,6 +129,14 @@ class Table:
         return bool(has_with and (has_without or name not in ("auroc", "auprc", "specificity")))
 
 
+def corrected(name: str, figure: float, shift: float) -> float:
+    """A pooled figure, by the mean `shift` from the sites' own tables to their exact figures.
+
+    Rows of two sites tie less often than those of one, so an AUROC has lost less than that.
+    """
+    return min(max(figure + shift * (0.75 if name == "auroc" else 1), 0.0), 1.0)
+
+
 def packed(cells: Array) -> list[float]:
     """Each cell that is not empty, as its place and its count."""
     return [float(x) for place in cells.nonzero()[0] for x in (place, cells[place])]

@@ -144,7 +144,8 @@ class Predictor:
         if not isinstance(given, Mapping):
             given = {} if is_filled(given) else dict.fromkeys(columns.required)
         if columns.shape == "entities" and "tokens" in given and "text" not in given:
-            return InputRow(dict(given), self._checked({"tokens": list(given["tokens"])}, subject))
+            tokens = given["tokens"] if isinstance(given["tokens"], str) else list(given["tokens"])
+            return InputRow(dict(given), self._checked({"tokens": tokens}, subject))
         for name in columns.names:
             own = job_names.get(name, name)
             if (key := own if own in given else name) not in given and name in columns.required:

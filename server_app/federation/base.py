@@ -13,6 +13,7 @@ from fedloom.recipe import Hardware, Label, Recipe, SiteRecipe
 from fedloom.report.wording import counted
 from server_app.transport.grid import Transport
 from tasks.base import Row, Task
+from tasks.data.images import WHOLE_RANGE
 from tasks.models.hub import ModelFiles
 
 
@@ -53,7 +54,7 @@ class Federation(ABC):
 
     def image_window(self) -> list[int] | None:
         """For a task on images, whose recipe does not say what white is in 16 bits."""
-        return [0, 2**16 - 1]
+        return WHOLE_RANGE
 
     def signed_roster(self) -> str | None:
         """A job is masked by default where there is one."""

@@ -13,9 +13,10 @@ from fedloom.privacy.budget import CHECK, COUNT_WEIGHT, mean_bound, plan_statist
 from fedloom.privacy.noisy_means import CLEAR_OF_NOISE, NoisyMean, ratio_interval, share_interval
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
-from fedloom.scores import SUM, UNITS, Ratio, Score
-from fedloom.scores.clinical import BRIER, COUNTS, ByLabel
+from fedloom.scores import LOSS, SUM, UNITS, Ratio, Score
+from fedloom.scores.clinical import BRIER, COUNTS, ByLabel, squared_norm
 from fedloom.scores.histogram import Histogram
+from fedloom.scores.job import scores_of
 from server_app.outputs.label_estimates import interval_of, table_of, value_of
 
 Scores = dict[str, Any]  # `fedloom.messages.Scores`, as metrics.jsonl holds it
@@ -77,7 +78,10 @@ def noised_check(recipe: SiteRecipe, loss: float, train_units: int) -> Estimate 
         return None
     ceiling, train_share = recipe.privacy.max_loss, 1 - data.validation_share - data.test_share
     units = train_units * data.validation_share / (train_share if train_share > 0 else 1)
-    noise = release.noise_multiplier * mean_bound(1)
+    scores = scores_of(recipe) if recipe.eval.keep_best and not recipe.own_code() else None
+    watched = {LOSS.name, recipe.eval.keep_best or LOSS.name}
+    norm = squared_norm(map(scores.__getitem__, watched)) if scores else len(watched)
+    noise = release.noise_multiplier * mean_bound(norm)
     return _noised(NoisyMean(units, (2 * loss / ceiling - 1) * units, noise), ceiling, False)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.scores import SUM, UNITS, curves
-from fedloom.scores.by_label import Layout, Table, coarsened
+from fedloom.scores.by_label import Layout, Table, coarsened, corrected
 from fedloom.scores.clinical import COUNTS, ByLabel
 from fedloom.scores.curves import FIGURES, OF_CURVES, Array
 
@@ -46,7 +46,9 @@ def value_of(parts: Sequence[Part], score: ByLabel, table: Table) -> float | Non
     shifts = [
         p["means"][score.name] - (table_of([p], score).figure(score.name) or 0) for p in known
     ]
-    return float(np.clip(value + np.average(shifts, weights=[p["rows"] for p in known]), 0, 1))
+    return corrected(
+        score.name, value, float(np.average(shifts, weights=[p["rows"] for p in known]))
+    )
 
 
 def interval_of(
@@ -69,7 +71,9 @@ def interval_of(
         low = -high
     else:
         low, high = np.percentile(moves, [2.5, 97.5]).tolist()
-    return max(value + min(low, 0), 0.0), min(value + max(high, 0), 1.0)
+    doubt = abs(value - (table.figure(name) or value))  # of the correction for wide bins
+    below, above = (math.hypot(arm, doubt) for arm in (min(low, 0), max(high, 0)))
+    return max(value - below, 0.0), min(value + above, 1.0)
 
 
 def _as_key(counts: Array, chances: Array) -> tuple[bytes, bytes]:

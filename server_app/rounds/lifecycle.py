@@ -34,7 +34,7 @@ from server_app.outputs.summary import summarise, truncation_warnings
 from server_app.report.page import write_report
 from server_app.rounds.checkpoint import Checkpoint, Record
 from server_app.rounds.exchange import RequestBuilder
-from server_app.rounds.participation import per_round, turns_of
+from server_app.rounds.participation import in_rounds, per_round, turns_of
 from server_app.rounds.progress import Progress, Watcher
 from server_app.rounds.resume import (
     Identity,
@@ -171,8 +171,8 @@ def open_job(
         if given.privacy:
             plan_budget(given, Terms())  # refuses an epsilon that is out of reach
         federation = find_federation(saved)
-        sites = len(federation.sites)
-        given.method.traits.check_sites(given.method, per_round(given, sites), sites)
+        sites, training = len(federation.sites), len(in_rounds(given, federation.sites, False))
+        given.method.traits.check_sites(given.method, per_round(given, training), training)
         placement = replace(place(federation.hardware), model_folders=federation.model_folders)
         revision = saved.revision if saved else given.task.revision
         model = find_model(given.task.model, revision, folders=federation.model_folders)
@@ -232,7 +232,7 @@ def open_job(
                 name,
                 recipes,
                 federation.digests(models),
-                turns_of(recipe, federation.sites),
+                turns_of(recipe, in_rounds(recipe, federation.sites, masked)),
                 Masking(sites=federation.sites) if masked else None,
                 recipe.federation.test_only,
             )

@@ -9,6 +9,11 @@ from fedloom.recipe import Recipe
 from fedloom.recipe.seeds import derive_seed
 
 
+def in_rounds(recipe: Recipe, sites: Sequence[str], is_masked: bool) -> list[str]:
+    """A masked sum may need every site to answer, even one that only tests and so abstains."""
+    return [site for site in sites if is_masked or site not in recipe.federation.test_only]
+
+
 def per_round(recipe: Recipe, sites: int) -> int:
     return max(1, math.floor(recipe.federation.participation * sites + 0.5))
 

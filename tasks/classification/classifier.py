@@ -95,7 +95,7 @@ class Classifier(Task):
 
     def classify(self, rows: Sequence[Row]) -> torch.Tensor:
         """The loaded predictor's probability of each label, for each row."""
-        return self.targets.chances(self._outputs_for(rows))
+        return self.targets.chances(self.outputs_for(rows))
 
     def predict(self, rows: Sequence[Row], max_new_tokens: int) -> list[dict[str, Any]]:
         each = map(self.labels.merged, self.classify(rows).tolist())

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import filterfalse
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from fedloom.errors import first_line
-from tasks.data.dicom import is_dicom, open_dicom
+from tasks.data.dicom import is_dicom, open_dicom, values_without_window
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 500_000_000
+WHOLE_RANGE = [0, 2**16 - 1]
 
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -32,7 +33,8 @@ def open_image(data: bytes, window: Sequence[int] | None = None) -> Image.Image:
     `window` is task.window.
     """
     if is_dicom(data):
-        return open_dicom(data, MAX_PIXELS).convert("RGB")
+        told = None if window == WHOLE_RANGE else window  # its header knows its range better
+        return open_dicom(data, MAX_PIXELS, told).convert("RGB")
     with _opened(data) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):
@@ -45,6 +47,8 @@ def open_image(data: bytes, window: Sequence[int] | None = None) -> Image.Image:
 
 def open_mask(data: bytes) -> NDArray[np.int32]:
     """A number for each pixel: as it is stored, or in a coloured image its shade of grey."""
+    if is_dicom(data):
+        raise ValueError("a mask cannot be a DICOM file. Save it as PNG.")
     with _opened(data) as stored:
         image = ImageOps.exif_transpose(stored)
         is_numbered = image.mode in ("L", "P") or image.mode.startswith("I")
@@ -54,19 +58,24 @@ def open_mask(data: bytes) -> NDArray[np.int32]:
 def window_for(files: Iterable[bytes]) -> list[int] | None:
     """One that holds the values of all the 16-bit images, and ends where their bits do."""
     low, high, has_any = 0, 255, False
-    for data in filterfalse(is_dicom, files):
-        with _opened(data) as image:
-            if image.mode.startswith("I"):
-                values, has_any = np.asarray(image), True
-                low, high = min(low, int(values.min())), max(high, int(values.max()))
+    for values in map(_deep_values, files):
+        if values is not None:
+            low, high, has_any = min(low, int(values.min())), max(high, int(values.max())), True
     black = -(1 << (-low - 1).bit_length()) if low else 0
     return [black, (1 << high.bit_length()) - 1] if has_any else None
+
+
+def _deep_values(data: bytes) -> Any:
+    if is_dicom(data):
+        return values_without_window(data, MAX_PIXELS)
+    with _opened(data) as image:
+        return np.asarray(image) if image.mode.startswith("I") else None
 
 
 def image_size(data: bytes) -> tuple[int, int]:
     """Width and height when upright."""
     if is_dicom(data):
-        return open_dicom(data, MAX_PIXELS).size
+        return open_dicom(data, MAX_PIXELS, None).size
     with _opened(data) as image:
         # Without the first test, Pillow would decode a PNG to look for the tag.
         is_turned = "exif" in image.info and image.getexif().get(Base.Orientation) in _ON_ITS_SIDE
@@ -78,7 +87,7 @@ def check_image(data: bytes) -> None:
     if len(data) > MAX_IMAGE_BYTES:
         raise ValueError(f"has more than {MAX_IMAGE_BYTES:,} bytes. Scale it down.")
     if is_dicom(data):
-        open_dicom(data, MAX_PIXELS)
+        open_dicom(data, MAX_PIXELS, None)
         return
     if data.startswith(b"\x89PNG") and not any(chunk in data for chunk in _NEEDS_DECODING):
         with suppress(ValueError), _opened(data) as image:

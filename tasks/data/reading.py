@@ -152,7 +152,7 @@ def _in_plain_cells(found: dict[str, Any], schema: Schema) -> dict[str, Any]:
         return with_entities(found, is_labelled=bool(columns.labels))
     if columns.shape == "label-lists":
         return found | {n: as_label_list(found[n], n) for n in columns.labels if n in found}
-    return with_pair(found) if columns.shape == "pairs" else found
+    return with_pair(found, schema) if columns.shape == "pairs" else found
 
 
 def _usable_rows(part: Part, schema: Schema, log: ReadLog) -> Iterator[dict[str, Any]]:

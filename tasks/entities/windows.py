@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -24,23 +25,16 @@ class Windowed:
     @classmethod
     def of(cls, row: Row, tokenizer: Any, max_tokens: int) -> Self:
         words = _words(row)
-        found = tokenizer(
-            row["text"],
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-            split_special_tokens=True,
-            verbose=False,
-        )
-        own = np.flatnonzero(np.logical_not(found["special_tokens_mask"]))
-        tokens = torch.tensor(found["input_ids"], dtype=torch.long)
-        if not len(own):  # the text has only characters that the tokenizer drops
-            return cls([], [tokens] if len(tokens) else [], torch.zeros(2, 0, dtype=torch.long))
-        opening, body, closing = tokens.tensor_split([own[0], own[-1] + 1])
+        body, ends = _tokens(row["text"], [start for start, _ in words], tokenizer)
+        frame = tokenizer("a", return_special_tokens_mask=True)
+        own = np.flatnonzero(np.logical_not(frame["special_tokens_mask"]))
+        opening, _, closing = torch.tensor(frame["input_ids"]).tensor_split([own[0], own[-1] + 1])
+        if not len(body):  # the text has only characters that the tokenizer drops
+            return cls([], [], torch.zeros(2, 0, dtype=torch.long))
         width = max_tokens - len(opening) - len(closing)
         count = 1 + int(np.ceil(max(len(body) - width, 0) / (width * (1 - _OVERLAP))))
         starts = np.linspace(0, max(len(body) - width, 0), count).round().astype(int)
 
-        ends = np.maximum.accumulate([found["offset_mapping"][place][1] for place in own])
         firsts = ends.searchsorted([start for start, _ in words], "right").clip(max=len(body) - 1)
         borders = (starts[:-1] + width + starts[1:]) / 2  # the middles of the overlaps
         chosen = borders.searchsorted(firsts, "right")
@@ -52,6 +46,28 @@ class Windowed:
     @property
     def length(self) -> int:
         return sum(map(len, self.windows))
+
+
+def _tokens(text: str, starts: list[int], tokenizer: Any) -> tuple[torch.Tensor, Any]:
+    """And where each ends. The text is read in pieces where one token would hold two words."""
+
+    def read(first: int, past: int) -> list[tuple[int, int, int]]:
+        found = tokenizer(
+            text[first:past],
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            split_special_tokens=True,
+            verbose=False,
+        )
+        pairs = zip(found["input_ids"], found["offset_mapping"], strict=True)
+        return [(token, first + start, first + end) for token, (start, end) in pairs]
+
+    tokens = read(0, len(text))
+    within = {n for _, start, end in tokens for n in range(start + 1, end) if text[start:n].strip()}
+    if cuts := sorted(within.intersection(starts)):
+        tokens = [one for ends in pairwise([0, *cuts, len(text)]) for one in read(*ends)]
+    numbers = torch.tensor([token for token, _, _ in tokens], dtype=torch.long)
+    return numbers, np.maximum.accumulate([end for _, _, end in tokens])
 
 
 def _words(row: Row) -> list[tuple[int, int]]:

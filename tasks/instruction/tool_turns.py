@@ -23,19 +23,29 @@ class ToolTurns:
     def response(self, turn: int | None = None) -> str:
         """By default the last, with the tokens that end it."""
         turn = len(self._messages) - 1 if turn is None else turn
-        before, whole, chat = self._render(turn, asks=True), self._render(turn + 1), self._chat
-        written = whole[_shared(before, whole) :]
+        # Some templates move the system prompt to a last request, and so rewrite what came before.
+        for first in (0, int(self._messages[0]["role"] == "system")):
+            before, whole = self._render(turn, True, first), self._render(turn + 1, False, first)
+            if whole.startswith(before):
+                break
+        else:
+            raise InputError(
+                "The model's chat template does not continue its own prompt with a tool call or "
+                "with the answer after one, so there is no telling what is to be learnt."
+            )
+        written, chat = whole[len(before) :], self._chat
         if chat.after_answer and written.endswith(chat.after_answer):
             return written.removesuffix(chat.after_answer) + chat.end_of_turn
         return written.rstrip()  # a call may have an ending of its own
 
     def earlier_responses(self, prompt: str) -> list[Span]:
         """Where they are in the `prompt` to the last one."""
-        spans = []
+        spans: list[Span] = []
         for turn, message in enumerate(self._messages[:-1]):
             if message["role"] == "assistant" and "weight" not in message:
                 text = self.response(turn)
-                start = prompt.find(text, _shared(self._render(turn), prompt))
+                past = max(_shared(self._render(turn), prompt), spans[-1][1] if spans else 0)
+                start = prompt.find(text, past)
                 if start < 0:
                     raise InputError(
                         "The model's chat template writes an earlier turn otherwise than a last "
@@ -44,8 +54,8 @@ class ToolTurns:
                 spans.append((start, start + len(text)))
         return spans
 
-    def _render(self, turns: int, asks: bool = False) -> str:
-        return self._chat.render(self._messages[:turns], asks, tools=self._tools)
+    def _render(self, turns: int, asks: bool = False, first: int = 0) -> str:
+        return self._chat.render(self._messages[first:turns], asks, tools=self._tools)
 
 
 def _shared(one: str, other: str) -> int:

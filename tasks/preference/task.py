@@ -46,7 +46,12 @@ class Pair:
 class PreferenceTask(InstructionTask):
     """It answers a prompt as an instruction task does."""
 
-    columns = Columns.of(["prompt"], ["chosen", "rejected"]).in_shape("pairs")
+    columns = Columns(
+        required=("prompt", "chosen", "rejected"),
+        optional=("input", "lang", "group"),
+        content=("prompt", "input", "chosen", "rejected"),
+        shape="pairs",
+    )
 
     _margins: dict[Pair, float]  # under the loaded weights
 

@@ -183,6 +183,11 @@ def test_evaluate_can_score_all_rows_and_spends_its_whole_budget_on_that(recipes
     private = run_job(recipes.on_points(POINTS, *settings, "privacy.epsilon=8"), tmp_path / "dp")
     assert [(e.purpose, e.steps) for e in ledger_of(tmp_path / "dp/sites/site-0")] == [("score", 1)]
     assert 7.5 < private.summary["sites"]["site-0"]["epsilon"] <= 8
+    assert private.summary["outcome"]["reference"] is None  # no rows tell the commonest label
+    public = (*settings, "privacy.epsilon=8", "simulation.public_splits=test")
+    free = run_job(recipes.on_points(POINTS, *public), tmp_path / "public")
+    assert_same_scores(scores(free, "after"), scores(plain, "after"))
+    assert free.summary["sites"]["site-0"]["epsilon"] == 0
     with pytest.raises(InputError, match=r"needs task\.start_from"):
         recipes("image-classification", "method.name=evaluate")
 
@@ -218,3 +223,11 @@ def test_a_site_that_only_tests_scores_no_group_that_another_trains_on(recipe, t
     scored = groups(["site-2"], ["train", "validation", "test"])
     assert scored
     assert scored.isdisjoint(groups(["site-0", "site-1"], ["train", "validation"]))
+
+
+def test_sampled_sites_budget_for_their_turns_beside_sites_that_only_test(recipes, tmp_path):
+    rows = labelled.points(sites=6, count=30)
+    drawn = ("federation={participation=0.5, test_only='site-4,site-5'}", "method.rounds=10")
+    sites = run_job(recipes.on_points(rows, PRIVATE, *drawn), tmp_path).summary["sites"]
+    assert sum(site["steps"] for site in sites.values()) == 10 * 2 * 2
+    assert all(1.9 < sites[f"site-{number}"]["epsilon"] <= 2 for number in range(4))

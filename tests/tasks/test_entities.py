@@ -69,6 +69,22 @@ def test_every_word_of_a_long_text_is_read_once_and_with_context(text, limit):
         assert len(tokens) - place >= min(len(whole) - first, limit // 8 - 1)
 
 
+def test_words_that_the_tokenizer_would_join_get_tokens_of_their_own():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens([")."])
+    found = Windowed.of({"text": "(A). B"}, tokenizer, 20)
+    assert found.readings[1].tolist() == [0, 1, 2, 3, 5]
+    assert tokenizer.decode(found.windows[0]) == "(A). B"
+
+
+def test_documents_that_open_alike_are_groups_of_their_own(tmp_path):
+    (path := tmp_path / "notes.conll").write_text(
+        "".join(f"-DOCSTART- O\n\nSummary O\n\n{word} B-x\n\n" for word in "ab")
+    )
+    groups = read_rows(str(path), COLUMNS)["group"][:]
+    assert groups[0] == groups[1] != groups[2] == groups[3]
+
+
 def test_a_rows_loss_does_not_depend_on_its_batch(task):
     examples = task.encode([with_entities(row, True) for row in labelled.tagged(6)])
     assert len({len(one.text.windows) for one in examples}) > 1
@@ -102,6 +118,8 @@ FILES = {
     "['O', 'I-Disease', 'I-Disease', 'O', 'I-Place']\n",
     "four.conll": "-DOCSTART- -X- -X- O\n\nHas V x O\nlung N x B-Disease\nnode N x I-Disease\n"
     "in P x O\nRome N x B-Place\n\n",
+    "numbered.tsv": "# text = Has lung node in B\n1\tHas\tO\n2\tlung\tB-Disease\n"
+    "3\tnode\tI-Disease\n4\tin\tO\n5\tRome\tB-Place\n",
     "two.txt": "\ufeff# a note\r\nHas\tO\r\nlung\tB-Disease\r\nnode\tI-Disease\r\nin\tO\r\n"
     "Rome\tB-Place",
 }
@@ -127,6 +145,7 @@ def test_every_form_of_a_row_gives_the_same_spans(tmp_path, name):
         ({"text": "a b", "spans": [[2, 4, "x"]]}, "outside the text"),
         ({"text": "a b", "spans": [{"start": 1, "end": 3, "label": "x", "text": "a"}]}, "from 0"),
         ({"text": "a b", "spans": [[0, 1]]}, "needs a start"),
+        ({"tokens": "cancer", "tags": "I-Disease"}, "each sentence one row"),
         ({"text": "a b"}, "no column 'spans'"),
     ],
 )

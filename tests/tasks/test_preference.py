@@ -125,3 +125,19 @@ def test_a_job_starts_at_a_tie_and_its_adapter_answers_alike_in_stock_peft(
     written = stock.generate(**asked, max_new_tokens=6)[0, asked["input_ids"].shape[1] :]
     [line] = fedloom_api.load_predictor(tmp_path).predict(["en?3"], max_new_tokens=6)
     assert line["prediction"] == tokenizer.decode(written, skip_special_tokens=True).strip()
+
+
+def test_a_prompt_keeps_its_input_and_its_history(recipes, tmp_path):
+    row = {
+        "instruction": "q",
+        "input": "note",
+        "history": [["h", "i"]],
+        "chosen": "a",
+        "rejected": "b",
+    }
+    rows = read_rows(str(tiny.save_rows(tmp_path / "r.jsonl", [row])), PreferenceTask.columns)
+    task = build_task(recipes("preference"))
+    [pair] = task.encode(rows.to_list())
+    whole = "<turn>u:h<end>\n<turn>a:i<end>\n<turn>u:q\n\nnote<end>\n<turn>a:b<end>"
+    assert task.pretrained.tokenizer.decode(pair.rejected.tokens) == whole
+    assert pair.rejected.is_label.sum() == 2

@@ -13,6 +13,7 @@ from PIL import Image
 from pyarrow import parquet
 
 import fedloom_api
+from fedloom.errors import InputError
 from fedloom.recipe.loading import load_recipe
 from tasks.classification.augmentation import augmented
 from tasks.data.images import check_image, open_image, window_for
@@ -144,4 +145,17 @@ def test_the_segmentation_example_learns_to_outline(recipes, tmp_path):
     assert run_job(recipe, tmp_path / "out").summary["pooled"]["after"]["dice"] > 0.9
     (tmp_path / "dog.png").write_bytes(labelled.png("dog", 1234))
     mask = np.array(fedloom_api.load_predictor(tmp_path / "out").ask(str(tmp_path / "dog.png")))
-    assert np.flatnonzero(mask.mean(axis=1) > 128).tolist() == [4, 5]
+    assert np.flatnonzero(mask.mean(axis=1) > 128).tolist() == [2]
+
+
+def test_a_mask_that_would_be_all_background_is_refused(recipes):
+    task = build_task(recipes("segmentation"))
+    with pytest.raises(InputError, match=r"values \[0 1\]. Set task.values"):
+        task.encode([{"image": labelled.png("cat", 0), "mask": png([[0, 1]])}])
+
+
+def test_a_dicom_file_without_a_window_takes_the_jobs():
+    data = dicom(STORED[:, :4], **CT)
+    assert window_for([data, dicom(STORED, **SOFT_TISSUE)]) == [-1024, 255]
+    assert greys(data, [-160, 240]) == [0, 0, 64, 255]
+    assert greys(data, [0, 65535]) == greys(data)  # which says nothing of Hounsfield units

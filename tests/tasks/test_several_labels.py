@@ -27,6 +27,12 @@ from tests.support.in_process import run_job
         ("Diabetes, type 2;", ["Diabetes, type 2"]),
         ("heart failure", ["heart failure"]),
         (7, ["7"]),
+        *(
+            (printed, ["E11", "I10"])
+            for printed in ('c("I10", "E11")', "{I10,E11}", "('I10', 'E11')", "[I10, E11]")
+        ),
+        ("[3 7 12]", ["12", "3", "7"]),
+        ("character(0)", []),
         *((empty, []) for empty in ("", " ", None, float("nan"), [], "[]")),
     ],
 )
@@ -35,7 +41,7 @@ def test_a_cell_gives_its_labels(cell, labels):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("Diabetes, type 2", "cannot tell"), ([0, 1, 0], "a mark for each")]
+    ("cell", "cause"), [("Diabetes, type 2", "cannot tell"), ([0, 1], "a mark for each")]
 )
 def test_a_cell_that_could_mean_two_things_is_refused(cell, cause):
     with pytest.raises(ValueError, match=cause):

@@ -94,3 +94,24 @@ def test_a_template_without_tools_is_refused_only_by_a_row_that_calls_one(recipe
     assert encoded(plain, tmp_path, {"messages": [ASK, ANSWER], "tools": TOOLS})[1] == "5 mg.<end>"
     with pytest.raises(InputError, match="does not write tool calls"):
         encoded(plain, tmp_path, {"messages": [ASK, CALLING, RESULT, ANSWER]})
+
+
+MISTRALS = (
+    "{% set s = messages[0].content if messages[0].role == 'system' %}"
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "<turn>{{ s if loop.last and s }}{{ m.content }}<turn>{% else %}{{ m.content }}"
+    "{{ m.reasoning_content }}{{ m.tool_call_id }}{% for call in m.tool_calls %}"
+    "{{ raise_exception('id') if call.id | length != 9 }}[{{ call.function | tojson }}]"
+    "{% endfor %}<end>{% endif %}{% endfor %}"
+)
+
+
+def test_a_template_that_moves_the_system_prompt_and_demands_ids(recipe, tmp_path):
+    task = build_task(
+        recipe(f"task.model={tiny.save_model(tmp_path / 'm', chat_template=MISTRALS)}")
+    )
+    opening = [{"role": "system", "content": "Be brief."}, ASK, CALLING | {"reasoning": "Hm."}]
+    whole, learnt = encoded(task, tmp_path, {"messages": opening})
+    assert (whole, learnt) == (f"<turn>Be brief.How much?<turn>{WRITTEN}", WRITTEN)
+    whole, learnt = encoded(task, tmp_path, {"messages": [*opening, RESULT, ANSWER]})
+    assert ("5call00001" in whole, learnt) == (True, WRITTEN + "5 mg.<end>")

@@ -91,7 +91,7 @@ def with_conversation(cells: dict[str, Any], schema: Schema) -> dict[str, Any]:
     elif "system" not in cells and "history" not in cells:
         return cells
     else:
-        return cells | packed_turns(_plain_system(cells, schema) + _history(cells.get("history")))
+        return cells | packed_turns(turns_beside(cells, schema))
 
     turns = _with_beginning(turns, cells)
     if schema.learns_responses:
@@ -161,6 +161,11 @@ def packed_turns(turns: list[Turn]) -> dict[str, str]:
 
 def _system(cells: dict[str, Any]) -> list[Turn]:
     return [_as_turn("system", cells["system"])] if is_filled(cells.get("system")) else []
+
+
+def turns_beside(cells: dict[str, Any], schema: Schema) -> list[Turn]:
+    """Those that a row of plain text has in the columns `system` and `history`."""
+    return _plain_system(cells, schema) + _history(cells.get("history"))
 
 
 def _plain_system(cells: dict[str, Any], schema: Schema) -> list[Turn]:

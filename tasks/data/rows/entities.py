@@ -42,6 +42,11 @@ def with_entities(cells: dict[str, Any], is_labelled: bool) -> dict[str, Any]:
     if not is_labelled:
         return found
     tags = [as_name(tag, "tags") for tag in _items(cells["tags"], "tags")]
+    if len(tags) == 1 and tags[0].startswith("I") and not is_list(cells["tags"]):
+        raise ValueError(
+            "this row is one word, inside an entity. Give each sentence one row, or save the words "
+            "as a CoNLL file, with an empty line after each sentence."
+        )
     if len(tags) != len(tokens):
         raise ValueError("'tokens' and 'tags' differ in length, and each token needs one tag.")
     spans = [

@@ -3,13 +3,14 @@
 from typing import Any
 
 from tasks.data.rows.cells import as_text, is_filled
-from tasks.data.rows.conversations import Turn, as_turns, packed_turns
+from tasks.data.rows.conversations import Turn, as_turns, packed_turns, turns_beside
+from tasks.data.rows.schema import Schema
 
 # How a cell of a table begins that holds messages.
 _OPENINGS = tuple(f"[{{{q}{key}{q}" for q in "\"'" for key in ("role", "content", "from"))
 
 
-def with_pair(cells: dict[str, Any]) -> dict[str, Any]:
+def with_pair(cells: dict[str, Any], schema: Schema) -> dict[str, Any]:
     """The responses may be whole conversations, which then differ only in their last turn."""
     if not (is_filled(cells.get("chosen")) and is_filled(cells.get("rejected"))):
         return cells
@@ -21,8 +22,10 @@ def with_pair(cells: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("'chosen' and 'rejected' must differ only in their last response.")
     if chosen["content"].strip() == rejected["content"].strip():
         raise ValueError("'chosen' and 'rejected' are the same, and so teach nothing.")
-    turns = opening if all(turn in opening for turn in asked) else asked + opening
-    if not turns:
+    said = [turn["content"].strip() for turn in opening]
+    turns = opening if all(turn["content"].strip() in said for turn in asked) else asked + opening
+    turns = [turn for turn in turns_beside(cells, schema) if turn not in turns] + turns
+    if not (asked or opening):
         return cells
     *earlier, last = turns
     if last["role"] != "user":

@@ -24,6 +24,7 @@ _INSTRUCTION_NAMES = {
     "tools": ("tools", "functions"),
     "reasoning": (),  # only where the user names its column
 }
+_BESIDE_A_PROMPT = ("input", "history", "system")
 _ENTITY_NAMES = {
     "spans": ("spans", "entities"),
     "tokens": ("tokens", "words"),
@@ -66,6 +67,9 @@ class Schema:
             self._accepted |= {name: (name,) for name in columns.names if name == "reasoning"}
         if columns.shape == "entities":
             self._accepted |= _ENTITY_NAMES
+        if columns.shape == "pairs":
+            self._accepted |= {name: _INSTRUCTION_NAMES[name] for name in _BESIDE_A_PROMPT}
+            self._accepted["prompt"] = ("prompt", "instruction", "question")
         if columns.shape == "label-lists" and columns.labels == ("label",):
             self._accepted["label"] = ("label", "labels")
         self.mapped = {

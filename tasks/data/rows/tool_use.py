@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from tasks.data.rows import conversations
@@ -35,6 +36,7 @@ def with_tool_use(cells: dict[str, Any], schema: Schema) -> dict[str, Any] | Non
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError("'tools' must be a list, with a JSON schema for each tool.")
     messages = [_message(number, one) for number, one in enumerate(listed, start=1)]
+    _number_calls(messages)
     if is_filled(cells.get("system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(cells["system"], "system")})
     end = conversations.last_response(messages) if schema.learns_responses else len(messages)
@@ -88,6 +90,7 @@ def _message(number: int, given: Message) -> Message:
         role, content, calls = "assistant", "", content
     rest = {key: value for key, value in given.items() if key not in _CALL_KEYS}
     turn = conversations.named_turn(number, rest | {"role": role, "content": content})
+    turn.pop(conversations.REASONING, None)
     if calls is None:
         return turn
     if turn["role"] != "assistant":
@@ -104,6 +107,22 @@ def _call(given: Any) -> Message:
     function = {"name": str(called["name"]), "arguments": arguments}
     named = {"id": str(given["id"])} if given.get("id") else {}
     return {**named, "type": "function", "function": function}
+
+
+def _number_calls(messages: list[Message]) -> None:
+    """Some templates demand ids of nine characters. A result without one answers the next call."""
+    numbers, waiting = count(1), list[tuple[str | None, str]]()
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = []
+        for call in message.get("tool_calls", ()):
+            waiting.append((call.get("id"), f"call{next(numbers):05}"))
+            call["id"] = waiting[-1][1]
+        if message["role"] == "tool" and waiting:
+            own = (
+                n for n, (given, _) in enumerate(waiting) if given == message.get("tool_call_id")
+            )
+            message["tool_call_id"] = waiting.pop(next(own, 0))[1]
 
 
 def _as_read(message: Message) -> str:
