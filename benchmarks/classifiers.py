@@ -10,7 +10,6 @@ picks one.
 from pathlib import Path
 from typing import Any
 
-import datasets
 import runs
 
 import fedloom_api
@@ -49,20 +48,13 @@ def accuracy(jobs: list[fedloom_api.Result]) -> str:
     return runs.interval([100 * job.summary["outcome"]["result"]["value"] for job in jobs])
 
 
-def sample(data: Path, name: str, out: Path) -> list[str]:
-    """A private job takes no data.max_train_rows, so all jobs read a smaller file."""
-    if name not in SAMPLED:
-        return []
-    if not (path := out / "train.parquet").exists():
-        source = str(next(data.glob(f"{name}_train.*")))
-        table = datasets.load_dataset("json", data_files=source, split="train")
-        table.shuffle(seed=0).select(range(SAMPLED[name])).to_parquet(path)
-    return [f"data.path={path}"]
-
-
 def line(data: Path, out: Path, name: str) -> list[str]:
     out.mkdir(parents=True, exist_ok=True)
-    common = [*runs.rows(data, name), *sample(data, name, out), *SETTINGS[name]]
+    common = [
+        *runs.rows(data, name),
+        *runs.sample(data, name, SAMPLED.get(name), out),
+        *SETTINGS[name],
+    ]
     common += [f"simulation.feature_cache={out / 'features'}"]
     jobs = runs.run_all(RECIPE, out, {"plain": common, "private": [*common, *PRIVATE]})
     like = jobs["plain"][0]

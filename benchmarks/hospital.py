@@ -16,8 +16,11 @@ UNEQUAL = "partition={kind='quantity', sites=5, sigma=0.7}"
 BY_AUROC = "eval.main_score=auroc"
 SETTINGS = {
     "ncbi_disease": ("entities", []),
-    "hoc": ("text-classification", ["task.max_tokens=256", BY_AUROC]),
-    "mediqa_pref": ("preference", ["task.max_tokens=128", "simulation.precision=bfloat16"]),
+    "hoc": ("text-classification", ["task={max_tokens=256, tune='head'}", BY_AUROC]),
+    "mediqa_pref": (
+        "preference",
+        ["task.max_tokens=96", "eval.test_rows=100", "simulation.precision=bfloat16"],
+    ),
     "breastmnist": (
         "text-classification",
         [
@@ -27,13 +30,14 @@ SETTINGS = {
     ),
     "wbc_seg": (SEGMENTATION, ["task.values=[0, 1, 2]"]),
 }
+SAMPLED = {"ncbi_disease": 1100, "mediqa_pref": 300}  # training rows, so that a CPU will do
 
 
 def line(data: Path, out: Path, name: str, tune: bool) -> list[str]:
     recipe, own = SETTINGS[name]
     overrides = [*runs.rows(data, name, tune), UNEQUAL, *own]
-    jobs = [runs.compared(recipe, out, overrides, s) for s in ([runs.TUNING_SEED] if tune else [0])]
-    summary = jobs[0].summary
+    overrides += runs.sample(data, name, SAMPLED.get(name), out)
+    summary = runs.compared(recipe, out, overrides, runs.TUNING_SEED if tune else 0).summary
     score, found = summary["outcome"]["score"], summary["comparison_estimates"]
     sizes = sorted(site["rows"]["train"] for site in summary["sites"].values())
     cells = [name, f"{sizes[0]:,} to {sizes[-1]:,}", score]

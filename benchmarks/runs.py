@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import datasets
 import torch
 from filelock import FileLock, Timeout
 from scipy import stats
@@ -45,6 +46,18 @@ def rows(data: Path, name: str, tuning: bool = False) -> list[str]:
     """The overrides for NAME_train and NAME_test. Tuning scores rows held out of the first."""
     [train], [test] = (data.glob(f"{name}_{split}.*") for split in ("train", "test"))
     return [f"data.path={train}", *([] if tuning else [f"data.test_path={test}"])]
+
+
+def sample(data: Path, name: str, count: int | None, out: Path) -> list[str]:
+    """The override for so many of the training rows, dealt as the whole file would be."""
+    if count is None:
+        return []
+    if not (path := out / "train.parquet").exists():
+        source = str(next(data.glob(f"{name}_train.*")))
+        table = datasets.load_dataset("json", data_files=source, split="train")
+        out.mkdir(parents=True, exist_ok=True)
+        table.shuffle(seed=0).select(range(count)).to_parquet(path)
+    return [f"data.path={path}"]
 
 
 def run_all(

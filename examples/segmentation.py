@@ -4,6 +4,7 @@ pip install monai
 fedloom simulate examples/segmentation.toml --set data.path=cells.parquet
 """
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,10 @@ class Segmentation(Task):
         if np.ptp(mask) and not np.ptp(classes):
             raise ValueError(f"a mask has the values {np.unique(mask)[:9]}. Set task.values.")
         return torch.tensor(classes, dtype=torch.uint8)
+
+    def dummy_row(self, number: int) -> Row:
+        Image.new("L", (8, 8), self.settings.values[number % 2]).save(file := io.BytesIO(), "PNG")
+        return {**super().dummy_row(number), "mask": file.getvalue()}
 
     def extent(self, prepared: torch.Tensor) -> tuple[int, bool]:
         return max(self.settings.side**2 // 256, 1), False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from client_app.gpu_check import SHAPE_KEYS, SHAPES
+from fedloom.runtime.model_shapes import SHAPE_KEYS, SHAPES
 
 
 def main() -> None:

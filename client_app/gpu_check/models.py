@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from client_app.gpu_check import SHAPE_KEYS, SHAPES
+from fedloom.runtime.model_shapes import SHAPE_KEYS, SHAPES
 from tasks.causal import packing
 from tasks.causal.loss import Prompted
 from tasks.models.fused_lora import fuse

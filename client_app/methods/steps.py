@@ -92,8 +92,10 @@ def check_with_patience(
 ) -> Patience:
     """A site without validation rows has nothing to judge by, and so never stops."""
     patience = stored_patience(site)
-    site.check(adapter, max_rows)
-    if (loss := watched(site.recipe)(Report(**site.measured))) is not None:
+    loss = site.check(adapter, max_rows)
+    if site.recipe.eval.keep_best:
+        loss = watched(site.recipe)(Report(**site.measured))
+    if loss is not None:
         doubt = site.recipe.method.noise_margin * site.check_noise
         patience = patience.after(loss, checked_round, doubt)
     site.state.values["patience"] = asdict(patience)

@@ -72,7 +72,7 @@ def _form(table: BaseModel, name: str, stated: dict[str, Any]) -> dict[str, Any]
     for key in [*first, *sorted(stated.keys() - first)]:
         if isinstance(value := getattr(table, key), BaseModel):
             form[key] = _form(value, key, stated.get(key, {}))
-        else:
+        elif value is not None or key in first:  # a header has no nulls, so a site would not know
             form[key] = to_jsonable_python(value)
     return form
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from click import Choice, argument, command, option
 
-from client_app.gpu_check import SHAPES
 from fedloom.errors import InputError, JobError
 from fedloom.runtime.extras import require_extras
+from fedloom.runtime.model_shapes import SHAPES
 from fedloom_cli.options import PATH, json_option, say, say_json
 
 _kit_argument = argument("kit", type=PATH, default=".", help="its kit")

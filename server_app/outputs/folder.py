@@ -23,6 +23,7 @@ FORMAT = 1
 
 _LATER_KEYS = (
     ("data", "skip_bad_rows"),
+    ("federation", "test_only"),
     ("simulation", "examples"),
     ("simulation", "share_scores"),
 )

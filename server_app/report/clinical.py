@@ -8,7 +8,7 @@ from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.table import Table
 from fedloom.scores import Score, by_label, curves
-from fedloom.scores.clinical import CLINICAL, ByLabel
+from fedloom.scores.clinical import ByLabel, clinical_scores
 from fedloom.scores.curves import FIGURES, Array
 from server_app.outputs.estimates import Estimate, has
 from server_app.outputs.label_estimates import table_of
@@ -25,12 +25,13 @@ _FEWEST_IN_A_TENTH = 5
 def scores_in(job: StoredJob) -> list[Score]:
     """Those that these sections show."""
     listed = job.scores.listed
-    has_any = any(isinstance(score, ByLabel) for score in listed)
-    return [s for s in listed if has_any and s.name in CLINICAL and s.of is None]
+    built_in = clinical_scores(job.recipe.task)  # a score of one's own may have such a name
+    return [score for score in listed if isinstance(score, ByLabel) or score in built_in]
 
 
 def sections(job: StoredJob) -> Iterator[Section]:
-    if not (scores := scores_in(job)):
+    scores = scores_in(job)
+    if not any(isinstance(score, ByLabel) for score in scores):
         return
     outcome, first = job.outcome, next(s for s in scores if isinstance(s, ByLabel))
     afters = {site: after.get("scores") for site, (_, after) in outcome.replies.items()}

@@ -11,10 +11,13 @@ def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(na
     recipe = load_recipe(name)
     for method, traits in METHODS.items():
         suits = traits.needs in recipe.task.traits.offers
+        suits &= not (traits.only_scores and recipe.task.traits.labelled)  # it needs a model too
         if suits and not (recipe.privacy and traits.why_not_private):
             assert load_recipe(name, [f"method.name={method}"]).method.name == method
         else:
-            with pytest.raises(InputError, match=r"does not offer|cannot be private|a round for"):
+            with pytest.raises(
+                InputError, match=r"does not offer|cannot be private|a round for|start_from"
+            ):
                 load_recipe(name, [f"method.name={method}"])
 
 
@@ -30,7 +33,7 @@ def test_multilingual_checks_every_round():
         ("train.lr=0.1", "Did you mean train.learning_rate?"),
         ("rounds=5", "Did you mean method.rounds?"),
         ("trian.steps=5", "trian: unknown key. Did you mean train?"),
-        ("train.zzz=5", "The keys here are: steps, passes"),
+        ("train.zzz=5", "The keys here are: steps, epochs"),
         ("method.name=fedavgg", "Did you mean fedavg?"),
         ("lora.merge=sdv", "Did you mean svd?"),
         ("method.rounds=0", "method.rounds: Input should be greater than 0, not 0."),

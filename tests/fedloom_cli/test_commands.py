@@ -100,7 +100,7 @@ def test_report_rebuilds_the_page(jobs):
         ("simulate multilingual --set train.step=1", "Did you mean train.steps?"),
         ("simulate multilingual --resume", "--resume needs --out"),
         ("simulate multilingual --out ldes", "already holds a job"),
-        ("init nothing", "Choose from: demo, femam"),
+        ("init nothing", "Choose from: demo, entities"),
         ("report .", "is not a job's output folder"),
         ("predict . hello", "is not a job's output folder"),
         ("predict ldes", "Give either an instruction"),

@@ -36,6 +36,7 @@ def test_sound_code_passes_every_check(doctor, capsys):
     assert verdicts(capsys) == [["ok", check] for check in checks]
 
 
+@pytest.mark.thorough
 def test_a_fault_in_the_adapters_or_the_clipping_fails_it(doctor, capsys, monkeypatch):
     def fuse_at_another_scale(model):
         for layer in model.modules():

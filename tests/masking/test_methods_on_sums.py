@@ -42,7 +42,8 @@ def test_a_method_gives_its_plain_result(recipes, tmp_path, method):
 
 @pytest.mark.parametrize("kind", [*HOSPITAL_TASKS, "text-classification"])
 def test_a_task_gives_its_plain_result_and_its_pooled_scores(recipes, tmp_path, kind):
-    plain, masked = both(recipes, tmp_path, kind, *SHORT, "partition.sites=3")
+    settings = (kind, *SHORT, "partition.sites=3", "train.standardise=false")
+    plain, masked = both(recipes, tmp_path, *settings)
     assert_alike(plain, masked)
     for moment in ("before", "after"):
         assert masked.summary["pooled"][moment] == pytest.approx(

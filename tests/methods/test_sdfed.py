@@ -158,7 +158,7 @@ def test_a_round_follows_the_papers_loss(sdfed, tmp_path):
     recipe = sdfed(whole, "method.rounds=1", "partition.sites=1", "prompt={stretch=50, dominant=2}")
     task, dealt = build_task(recipe), partition_data(recipe, columns_of(recipe))
     rows = dealt.rows.select(dealt.sites["site-0"]["train"]).to_list()
-    images = torch.stack([task._towers.image_features(row["image"]) for row in rows])
+    images = torch.stack([task._read_image(row["image"]) for row in rows])
     labels = torch.tensor([list(labelled.TOPICS).index(row["label"]) for row in rows])
     shared = task.new_prompt(4, derive_seed(0, "start"))
     local = task.new_prompt(3, derive_seed(0, "site-0", "local prompt"))
@@ -212,7 +212,7 @@ def test_only_the_global_prompt_travels_and_each_image_is_seen_once(sdfed, tmp_p
         if r["site"] == "site-0" and r["stage"] in ("check", "after")
     )
     assert mixed <= checked  # the local prompt alone is one of the mixes
-    assert len(seen) == len(set(seen)) > 12
+    assert len(seen) == len({image.tobytes() for image in seen}) > 12
     seen.clear()
     run_job(sdfed(*settings, "method.name=coop"), tmp_path / "b")
     assert len(seen) == 1  # the coordinator's made-up one

@@ -10,6 +10,7 @@ from pyarrow import parquet
 from client_app.privacy import noisy_sums
 from fedloom.messages import Report, Scores, Spend
 from fedloom.scores import COMMONEST, TOP_SHARE
+from fedloom.scores.clinical import CLINICAL
 from server_app.outputs.folder import FORMAT, OutputFolder
 from server_app.outputs.summary import summarise
 from server_app.report.closing import closing_text
@@ -51,7 +52,7 @@ def test_a_classifier_that_gives_one_label_has_learnt_nothing(recipes, tmp_path)
         cats = Counter(rows[number]["label"] for number in own)["cat"] / len(own)
         assert facts["outcome"]["reference"]["value"] == pytest.approx(cats)
         assert facts["outcome"]["gain"]["value"] == pytest.approx(0)
-        assert facts["after"].keys() == facts["before"].keys() == {"loss", "accuracy", "macro_f1"}
+        assert facts["after"].keys() == facts["before"].keys() == {"loss", "accuracy", *CLINICAL}
 
 
 def test_a_classifier_that_has_learnt_is_told_so(recipes, tmp_path):

@@ -334,9 +334,10 @@ def test_sites_may_keep_different_shapes(recipe, tmp_path):
     [
         (chat(*TALK[:2]), "has no response to learn"),
         (chat(TALK[0], TALK[4]), "must end with"),
-        (chat(("tool", "42"), *TALK[3:]), "turn 1 has the role 'tool'"),
+        (chat(("nurse", "42"), *TALK[3:]), "turn 1 has the role 'nurse'"),
+        (chat(("tool", "42"), *TALK[3:]), "result answers no call"),
         (chat(("user", [{"type": "image"}]), TALK[4]), "a part that is not text"),
-        ([*chat(TALK[3]), {"role": "assistant", "tool_calls": [1]}], "turn 2 calls a tool"),
+        ([*chat(TALK[3]), {"role": "assistant", "tool_calls": [1]}], "needs the tool's name"),
         (chat(TALK[3], ("assistant", " ")), "'output' is empty"),
         (chat(*TALK[3:]) * 5002, "more than 10,000 turns"),
         (["q", "a"], "a list of turns"),

@@ -118,7 +118,9 @@ def _number_calls(messages: list[Message]) -> None:
         for call in message.get("tool_calls", ()):
             waiting.append((call.get("id"), f"call{next(numbers):05}"))
             call["id"] = waiting[-1][1]
-        if message["role"] == "tool" and waiting:
+        if message["role"] == "tool" and not waiting:
+            raise ValueError("a tool's result answers no call.")
+        if message["role"] == "tool":
             own = (
                 n for n, (given, _) in enumerate(waiting) if given == message.get("tool_call_id")
             )

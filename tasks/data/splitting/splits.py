@@ -154,7 +154,7 @@ def _assign(
             position = position_of(keys[row], seed)
             split = "validation" if position < low else "test" if position >= 1 - high else "train"
             numbers[split].append(row)
-    drawn = ["train", *["test"] * bool(high), *["validation"] * bool(low)]
+    drawn = [*["train"] * (low + high < 1), *["test"] * bool(high), *["validation"] * bool(low)]
     return SplitRows(given.rows, numbers, parts, keys, drawn)
 
 
