@@ -26,6 +26,7 @@ _TOGETHER = (
 )
 _BY_THEMSELVES = {
     "eval.clinical",
+    "eval.main_score",
     "eval.max_rows",
     "eval.test_rows",
     "task.tune",
@@ -94,6 +95,9 @@ def _scoring(recipe: Recipe) -> Choices:
         found["eval.test_rows"] = "all"
     if task.classifies:
         found["eval.clinical"] = True
+    # Always giving the commonest labels beats a new head's F1, but not its AUROC.
+    if recipe.task.multi_label and (recipe.eval.clinical or "eval.clinical" in left_out(recipe)):
+        found["eval.main_score"] = "auroc"
     return found | ({"eval.max_rows": 512} if recipe.eval.keep_best else {})
 
 

@@ -56,7 +56,8 @@ class EvalSettings(Section):
     """More [scores](outputs.md#scores): [your own](own-score.md), and for `instruction` also
     `exact_match`, `rouge1`, `rougeL` and `bertscore`."""
     main_score: Text | None = None
-    """The score that the headline and verdicts go by. Default: the task's first, else `loss`."""
+    """The score that the headline and verdicts go by. Default: `auroc` with several labels a row,
+    else the task's first, else `loss`."""
     max_new_tokens: PositiveInt = 64
     """The longest response that is generated for `eval.metrics`."""
     bertscore_model: Text = "FacebookAI/xlm-roberta-base"

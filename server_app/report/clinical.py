@@ -1,6 +1,7 @@
 """The sections on a classifier's clinical scores: a table, ROC curves and calibration."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from itertools import starmap
 
 import numpy as np
 
@@ -38,18 +39,14 @@ def sections(job: StoredJob) -> Iterator[Section]:
     if not (parts := {site: own for site, own in afters.items() if own and has(own, first)}):
         return
     columns = [score for score in scores if score.name != "macro_f1" or not first.exclusive]
-    rows = [
-        [site_name(job, site), *(_cell(s, outcome.result_at([site], s)) for s in columns)]
-        for site in outcome.sites
-        if site in parts
-    ]
-    footer = [
-        [title, *(_cell(score, outcome.result_at(sites, score)) for score in columns)]
-        for title, sites in outcome.groups(job.recipe.federation.test_only).items()
-    ]
-    header = ["Site", *(score.title for score in columns)]
-    table = Table(header, rows, footer) if rows else Table(header, footer)
-    yield Section("Clinical scores", _how_read(job, first, columns), table=table)
+    of_calibration = [score for score in columns if score.better == "lower"]
+    others = [score for score in columns if score not in of_calibration]
+    yield Section(
+        "Clinical scores",
+        f"{_how_read(job, first)} {_meanings(others)}",
+        None,
+        _table(job, parts, others),
+    )
 
     whole, names = table_of(list(parts.values()), first), job.recipe.task.label_names
     drawn = {names[n]: curve for n, curve in _commonest(whole)}
@@ -57,59 +54,64 @@ def sections(job: StoredJob) -> Iterator[Section]:
         own = {s: table_of([parts[s]], first).parts("auroc") for s in outcome.sites if s in parts}
         sites = {site: part[0][1] for site, part in own.items() if part}
         drawn = {_ALL: whole.curves[first.positive], **(sites if len(own) <= _MOST_CURVES else {})}
+    each = "the sites" if first.positive is not None else "the commonest labels, over all rows"
     if drawn:
-        yield from _plots(drawn, "site" if first.positive is not None else "label", whole.noise)
+        yield _roc_section(drawn, each)
+    fewest = max(_FEWEST_IN_A_TENTH, 8 * whole.noise)
+    points = {name: _calibration(*curve, fewest) for name, curve in drawn.items()}
+    yield Section(
+        "Calibration",
+        f"For {each}: on the diagonal, a probability can be taken at its word. A point is a tenth "
+        f"of the scale that has {fewest:.0f} rows or more. {_meanings(of_calibration)}",
+        plots.in_a_square(points, "probability", "share with the label", True) if drawn else None,
+        _table(job, parts, of_calibration),
+    )
     if first.positive is None:
         yield _each_label(whole, names, [s for s in columns if isinstance(s, ByLabel)])
+
+
+def _table(job: StoredJob, scored: Container[str], scores: list[Score]) -> Table:
+    def line(title: str, sites: list[str]) -> list[str]:
+        return [title, *(_cell(score, job.outcome.result_at(sites, score)) for score in scores)]
+
+    rows = [line(site_name(job, site), [site]) for site in job.outcome.sites if site in scored]
+    footer = list(starmap(line, job.outcome.groups(job.recipe.federation.test_only).items()))
+    header = ["Site", *(score.title for score in scores)]
+    return Table(header, rows, footer) if rows else Table(header, footer)
 
 
 def _cell(score: Score, one: Estimate | None) -> str:
     return interval_below(with_interval(score, one)).replace(" to ", "\N{EN DASH}")
 
 
-def _how_read(job: StoredJob, first: ByLabel, scores: list[Score]) -> str:
+def _how_read(job: StoredJob, first: ByLabel) -> str:
     if first.positive is not None:
         name = job.recipe.task.label_names[first.positive]
         subject = f"The positive label is {name}; task.positive chooses it."
     else:
         subject = "Each label is held against the rest, and a figure is the mean over those held."
     rule = "its likeliest label" if first.exclusive else "each label that is likelier than not"
-    meanings = " ".join(
-        f"{score.title}: {score.meaning[0].lower()}{score.meaning[1:]}" for score in scores
-    )
     return (
         f"Of the final predictor on the test rows, with 95% intervals. {subject} A row gets "
-        f"{rule}. n/a stands for too few rows of a label. {meanings}"
+        f"{rule}. n/a stands for too few rows of a label."
     )
+
+
+def _meanings(scores: list[Score]) -> str:
+    return " ".join(f"{s.title}: {s.meaning[0].lower()}{s.meaning[1:]}" for s in scores)
 
 
 def _commonest(table: by_label.Table) -> list[tuple[int, tuple[Array, Array]]]:
     return sorted(table.parts("auroc"), key=lambda part: -part[1][0][1].sum())[:_MOST_CURVES]
 
 
-def _plots(drawn: Curves, kind: str, noise: float) -> Iterator[Section]:
-    each = "each of the commonest labels, over all rows" if kind == "label" else "the sites"
-    yield Section(
+def _roc_section(drawn: Curves, each: str) -> Section:
+    points = {name: _roc(counts) for name, (counts, _) in drawn.items()}
+    return Section(
         "ROC curves",
         f"For {each}: what is found, and at what price, as the threshold falls. Guessing follows "
         "the diagonal.",
-        plots.in_a_square(
-            {name: _roc(counts) for name, (counts, _) in drawn.items()},
-            "1 - specificity",
-            "sensitivity",
-        ),
-    )
-    fewest = max(_FEWEST_IN_A_TENTH, 8 * noise)
-    yield Section(
-        "Calibration",
-        f"For {each}: on the diagonal, a probability can be taken at its word. A point is a tenth "
-        f"of the scale that has {fewest:.0f} rows or more.",
-        plots.in_a_square(
-            {name: _calibration(*curve, fewest) for name, curve in drawn.items()},
-            "predicted probability",
-            "share of rows with the label",
-            marked=True,
-        ),
+        plots.in_a_square(points, "1 - specificity", "sensitivity"),
     )
 
 

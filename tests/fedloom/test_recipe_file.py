@@ -16,7 +16,7 @@ def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(na
             assert load_recipe(name, [f"method.name={method}"]).method.name == method
         else:
             with pytest.raises(
-                InputError, match=r"does not offer|cannot be private|a round for|start_from"
+                InputError, match=r"not offer|cannot be private|a round for|start_from"
             ):
                 load_recipe(name, [f"method.name={method}"])
 

@@ -53,7 +53,7 @@ def test_lists_are_recognised_and_give_the_same_model_in_stock_transformers(reci
     path = tiny.save_rows(tmp_path / "rows.jsonl", rows)
     recipe = recipes("text-classification", f"data.path={path}", "partition.kind=dirichlet")
     job = run_job(recipe, tmp_path / "out")
-    assert job.summary["outcome"]["score"] == "micro_f1"
+    assert job.summary["outcome"]["score"] == "auroc"
     again = run_job(load_recipe(job.path / "recipe.toml"), job.path, resume=True)
     assert again.summary["pooled"]["after"]["auroc"] > 0.7
 
