@@ -7,7 +7,7 @@ import torch
 from pyarrow import parquet
 
 from fedloom.recipe.loading import load_recipe
-from tests.support import labelled
+from tests.support import labelled, tiny
 from tests.support.extensions import EXAMPLES
 from tests.support.federation import MARKS, Federation
 from tests.support.in_process import run_job
@@ -26,6 +26,14 @@ ALLOW = {
     "methods": ["fedavg", "evaluate"],
     "tasks": ["segmentation:Segmentation"],
 }
+
+
+def weights(job):
+    """With LoRA's factors multiplied: the merge may turn them another way."""
+    stored = job.predictor()
+    return {name: one for name, one in stored.items() if "lora_" not in name} | tiny.products(
+        stored
+    )
 
 
 def test_each_task_ends_as_its_simulation_does(tmp_path, recipes, model, monkeypatch):
@@ -68,7 +76,7 @@ def test_each_task_ends_as_its_simulation_does(tmp_path, recipes, model, monkeyp
 
     for name, (real, recipe) in jobs.items():
         simulated = run_job(recipe, tmp_path / f"simulated-{name}")
-        torch.testing.assert_close(real.predictor(), simulated.predictor(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(weights(real), weights(simulated), atol=1e-4, rtol=0)
         pooled = simulated.summary["pooled"]["after"]
         assert real.summary["pooled"]["after"] == pytest.approx(pooled, abs=2e-3)
     trained = jobs["coded"][0].summary["pooled"]["after"]
