@@ -51,8 +51,9 @@ class Segmentation(Task):
         return torch.tensor(np.asarray(image)).permute(2, 0, 1)
 
     def target(self, row: Row) -> torch.Tensor:
-        mask = Image.fromarray(open_mask(row["mask"])).resize(self._size, Image.Resampling.NEAREST)
-        classes = abs(np.asarray(mask)[..., None] - self.settings.values).argmin(axis=2)
+        whole = Image.fromarray(open_mask(row["mask"]))
+        mask = np.asarray(whole.resize(self._size, Image.Resampling.NEAREST))
+        classes = abs(mask[..., None] - self.settings.values).argmin(axis=2)
         if np.ptp(mask) and not np.ptp(classes):
             raise ValueError(f"a mask has the values {np.unique(mask)[:9]}. Set task.values.")
         return torch.tensor(classes, dtype=torch.uint8)

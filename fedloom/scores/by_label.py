@@ -22,7 +22,7 @@ from fedloom.scores.curves import FIGURES, OF_CURVES, Array
 Verdicts = Array
 
 # Every cell gets noise, so a private histogram has few. A rare label's rows are in the first ones.
-_COARSE = np.array([0, 1, 2, 5, *range(10, 91, 10), 95, 98, 99, 100]) / 100
+_COARSE: Array = np.array([0, 1, 2, 5, *range(10, 91, 10), 95, 98, 99, 100]) / 100
 _FINE_BINS = 4000  # of each kind, shared among the labels
 _LOGIT_RANGE = 16
 _DECISIONS = np.arange(2.0)
