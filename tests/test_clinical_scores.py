@@ -129,7 +129,7 @@ def test_under_a_floor_no_bin_rests_on_fewer_units(seed, units, kind):
     layout, rows = Layout.of(one.scores["auroc"]), np.repeat(one.verdicts[:units], 2, axis=0)
     cells = layout.count(rows, np.arange(2 * units) // 2, least=10)[4 * layout.labels :]
     bins = cells.reshape(len(layout.curves), 2, -1).sum(axis=1)
-    assert bins[bins > 0].min() >= 19  # ten units of two rows, of which one may be parted
+    assert bins[bins > 0].min() >= 18  # ten units of two rows; each end may part one
     assert (bins.sum(axis=1) == 2 * units).all()
 
 

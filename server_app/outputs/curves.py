@@ -12,7 +12,8 @@ from server_app.outputs.estimates import Estimate, noised_check
 
 RISING_LOSS = "Validation loss rose"  # how the warning of that begins
 
-_SLIGHT_RISE = 0.02  # of an exact loss, which wavers that much from round to round
+# How much an exact loss wavers. Of the first round's, since one near zero doubles by chance.
+_SLIGHT_RISE = 0.02
 
 
 def by_round(records: Sequence[Mapping[str, Any]], measure: str) -> dict[str, dict[int, float]]:
@@ -53,13 +54,17 @@ def checks(
             # A mean of n noised checks is as exact as one with the root of n times the units.
             sizes[SUMMED] = round(record.get("train_rows", 0) / sites**0.5) or sizes.get(SUMMED, 0)
 
-    def judged(site: str, loss: float) -> Estimate | None:
+    def judged(site: str, loss: float, first: float) -> Estimate | None:
         if site in noised:
             return noised_check(recipe, loss, sizes.get(site, 0))
-        return Estimate(loss, (loss, loss * (1 + _SLIGHT_RISE)))
+        return Estimate(loss, (loss, loss + _SLIGHT_RISE * abs(first)))
 
     curves = {
-        site: {step: one for step, loss in curve.items() if (one := judged(site, loss))}
+        site: {
+            step: one
+            for step, loss in curve.items()
+            if (one := judged(site, loss, curve[min(curve)]))
+        }
         for site, curve in by_round(records, "validation_loss").items()
     }
     return {site: curve for site, curve in curves.items() if curve}

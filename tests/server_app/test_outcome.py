@@ -242,6 +242,16 @@ def test_a_rise_of_the_validation_loss_is_remarked_on(
     assert ("Validation loss rose at 1 of 1 sites (a)" in text) == is_remarked
 
 
+@pytest.mark.parametrize(("last", "is_remarked"), [(0.0013, False), (0.02, True)])
+def test_a_loss_near_zero_may_waver(planted, recipe, last, is_remarked):
+    checks = [
+        {"site": "a", "stage": "check", "round": n, "validation_loss": value}
+        for n, value in enumerate([0.157, 0.000004, last])
+    ]
+    _, text = planted(recipe("method.name=fedavg"), {"a": ({}, {})}, checks)
+    assert ("Validation loss rose" in text) == is_remarked
+
+
 def test_progress_shows_a_noised_loss_only_where_it_tells_something(recipe):
     events, settings = [], recipe(*PRIVATE)
     progress = Progress(events.append)
