@@ -23,10 +23,7 @@ SETTINGS = {
     ),
     "breastmnist": (
         "text-classification",
-        [
-            "task={kind='image-classification', model='microsoft/resnet-18'}",
-            "eval.main_score=auroc",
-        ],
+        ["task={kind='image-classification', model='microsoft/resnet-18'}", BY_AUROC],
     ),
     "wbc_seg": (SEGMENTATION, ["task.values=[0, 1, 2]"]),
 }

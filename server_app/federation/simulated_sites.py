@@ -1,7 +1,6 @@
 """Partitions the rows among simulated sites, and checks that a job can train on the result."""
 
 import math
-import re
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -18,12 +17,11 @@ from server_app.federation.partition_record import ledgers_terms
 from server_app.outputs.folder import OutputFolder
 from server_app.rounds.resume import Identity
 from tasks.data.reading import row_labels
+from tasks.data.rows.label_lists import looks_joined
 from tasks.data.splitting.federated import FederatedData, partition_data
 from tasks.data.splitting.site_rows import read_copies
 from tasks.data.splitting.splits import Numbers, SplitRows
 from tasks.registry import columns_of
-
-_JOINED = re.compile("[;|]")
 
 
 def partition_rows(recipe: Recipe, first_rules: bool = False) -> FederatedData:
@@ -104,7 +102,7 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
         warnings.append(f"Left out, as task.labels lacks the label: {counted(unlisted, 'row')}.")
     if not (data.given_labels or "multi_label" in recipe.task.model_fields_set):
         names = [name for label in data.label_set() for name in label]
-        if "task.multi_label" in recipe.task.traits.keys and any(map(_JOINED.search, names)):
+        if "task.multi_label" in recipe.task.traits.keys and any(map(looks_joined, names)):
             warnings.append(
                 "Some labels have ; or | in them, and each is learnt as one label. If they are "
                 "lists, set task.multi_label = true."

@@ -8,8 +8,9 @@ import numpy as np
 from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.table import Table
-from fedloom.scores import Score, by_label, curves
-from fedloom.scores.clinical import ByLabel, clinical_scores
+from fedloom.scores import Score, curves
+from fedloom.scores.by_label import Table as Counts
+from fedloom.scores.clinical import ByLabel, by_label, clinical_scores
 from fedloom.scores.curves import FIGURES, Array
 from server_app.outputs.estimates import Estimate, has
 from server_app.outputs.label_estimates import table_of
@@ -32,9 +33,9 @@ def scores_in(job: StoredJob) -> list[Score]:
 
 def sections(job: StoredJob) -> Iterator[Section]:
     scores = scores_in(job)
-    if not any(isinstance(score, ByLabel) for score in scores):
+    if not by_label(scores):
         return
-    outcome, first = job.outcome, next(s for s in scores if isinstance(s, ByLabel))
+    outcome, first = job.outcome, by_label(scores)[0]
     afters = {site: after.get("scores") for site, (_, after) in outcome.replies.items()}
     if not (parts := {site: own for site, own in afters.items() if own and has(own, first)}):
         return
@@ -67,7 +68,7 @@ def sections(job: StoredJob) -> Iterator[Section]:
         _table(job, parts, of_calibration),
     )
     if first.positive is None:
-        yield _each_label(whole, names, [s for s in columns if isinstance(s, ByLabel)])
+        yield _each_label(whole, names, by_label(columns))
 
 
 def _table(job: StoredJob, scored: Container[str], scores: list[Score]) -> Table:
@@ -101,7 +102,7 @@ def _meanings(scores: list[Score]) -> str:
     return " ".join(f"{s.title}: {s.meaning[0].lower()}{s.meaning[1:]}" for s in scores)
 
 
-def _commonest(table: by_label.Table) -> list[tuple[int, tuple[Array, Array]]]:
+def _commonest(table: Counts) -> list[tuple[int, tuple[Array, Array]]]:
     return sorted(table.parts("auroc"), key=lambda part: -part[1][0][1].sum())[:_MOST_CURVES]
 
 
@@ -126,7 +127,7 @@ def _calibration(counts: Array, chances: Array, fewest: float) -> Array:
     return np.asarray((np.stack(parts)[:, every >= fewest] / every[every >= fewest]).clip(0, 1))
 
 
-def _each_label(table: by_label.Table, names: list[str], scores: list[ByLabel]) -> Section:
+def _each_label(table: Counts, names: list[str], scores: list[ByLabel]) -> Section:
     parts = {score: dict(table.parts(score.name)) for score in scores}
 
     def cell(score: ByLabel, label: int) -> str:

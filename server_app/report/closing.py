@@ -1,7 +1,7 @@
 """What a finished job prints."""
 
 from fedloom.report.table import Table
-from fedloom.scores.clinical import ByLabel
+from fedloom.scores.clinical import by_label
 from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
@@ -33,8 +33,7 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
             {f"Test {outcome.score}": site_name(job, n), **score_cells(outcome, one)}
             for n, one in named
         ]
-        by_label = [score.name for score in job.scores.listed if isinstance(score, ByLabel)]
-        if outcome.score.name != "auroc" and "auroc" in by_label:
+        if outcome.score.name != "auroc" and "auroc" in map(str, by_label(job.scores.listed)):
             auroc, sites = job.scores["auroc"], [*([site] for site in shown), outcome.replies]
             for row, own in zip(rows, sites, strict=True) if not languages else ():
                 row[auroc.title] = with_interval(auroc, outcome.result_at(own, auroc))

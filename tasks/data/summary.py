@@ -15,6 +15,7 @@ from tasks.data.images import image_size, window_for
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import label_counts, row_labels, row_languages
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings, earlier_turns, is_learnt
+from tasks.data.rows.label_lists import looks_joined
 from tasks.data.rows.problems import ReadLog
 from tasks.data.sources import SITE_COLUMN, Files, as_dataset, read_parts
 from tasks.data.splitting.splits import contents
@@ -114,7 +115,7 @@ def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
     for name in filter(columns.has_plain, ("lang", "group")):
         if 0 < (empty := rows[name][:].count("")) < len(rows):
             found.notes.append(f"{empty:,} of the rows have no {name}.")
-    if columns.has_one_label and (joined := [n for n in found.labels if ";" in n or "|" in n]):
+    if columns.has_one_label and (joined := [n for n in found.labels if looks_joined(n)]):
         found.notes.append(f"If {joined[0][:40]!r} is several labels, set task.multi_label = true.")
     if columns.images and (window := window_for(rows[columns.images[0]][:])):
         found.notes.append(f"Some images have 16 bits. On real sites, set task.window = {window}.")

@@ -16,7 +16,7 @@ from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.recipe.toml_file import validated
 from fedloom.tensors import Tensors, from_bytes, to_bytes
 from fedloom.tensors.lora import factor_names, is_a, is_b, tensor_at_rank
-from tasks.predictor import DESCRIPTION, load_predictor
+from tasks.predictor import DESCRIPTION, Predictor, load_predictor
 
 _CONFIG, _WEIGHTS, _PICKLED = (
     "adapter_config.json",
@@ -51,7 +51,8 @@ class Start:
     def with_its_settings(self, recipe: Recipe) -> Recipe:
         """For those that the recipe leaves out."""
         tables, task = recipe.stated(), recipe.task
-        if saved := self._recipe:
+        if self._predictor:
+            saved = self._predictor.recipe
             self._require_same_model(saved.task.model, task.model)
             own = saved.task.model_dump(include={*_BINDING, *_SUGGESTED})
             for key in task.model_fields_set.intersection(_BINDING):
@@ -89,7 +90,7 @@ class Start:
                 hint = ". Check task.model and lora.targets" if is_a(name) or is_b(name) else ""
                 raise _refusal(self.folder, f"has a {name} that does not fit the job's model{hint}")
         lacking = [name for name in fresh.keys() - given.keys() if not (is_a(name) or is_b(name))]
-        if lacking and (self._recipe or recipe.method.traits.only_scores):
+        if lacking and (self._predictor or recipe.method.traits.only_scores):
             raise _refusal(self.folder, f"has no {min(lacking)}")
         return {name: given.get(name, new).to(new.dtype) for name, new in fresh.items()}
 
@@ -103,12 +104,12 @@ class Start:
             raise _refusal(self.folder, f"was trained on {its}, and task.model is {ours}")
 
     @cached_property
-    def _recipe(self) -> SiteRecipe | None:
-        return load_predictor(self.folder).recipe if (self.folder / DESCRIPTION).exists() else None
+    def _predictor(self) -> Predictor | None:
+        return load_predictor(self.folder) if (self.folder / DESCRIPTION).exists() else None
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        if self._recipe and not (self.folder / _CONFIG).exists():
+        if self._predictor and not (self.folder / _CONFIG).exists():
             return {}
         try:
             config = dict(json.loads((self.folder / _CONFIG).read_bytes()))
@@ -121,8 +122,8 @@ class Start:
 
     @cached_property
     def _weights(self) -> Tensors:
-        if self._recipe:
-            return load_predictor(self.folder).weights
+        if self._predictor:
+            return self._predictor.weights
         try:
             if (self.folder / _WEIGHTS).exists():
                 found = from_bytes((self.folder / _WEIGHTS).read_bytes())

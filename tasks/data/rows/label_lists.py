@@ -34,6 +34,11 @@ def as_label_list(value: Any, name: str) -> str:
     return json.dumps(sorted(once.values()), ensure_ascii=False)
 
 
+def looks_joined(label: str) -> bool:
+    """Whether what was read as one label may be several."""
+    return ";" in label or "|" in label
+
+
 def _printed(items: str) -> list[str]:
     if "," not in items and re.fullmatch(r"[\d\s.]*", items):  # NumPy's numbers
         return items.split()
