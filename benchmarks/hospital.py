@@ -19,7 +19,7 @@ SETTINGS = {
     "hoc": ("text-classification", ["task={max_tokens=256, tune='head'}", BY_AUROC]),
     "mediqa_pref": (
         "preference",
-        ["task.max_tokens=96", "eval.test_rows=100", "simulation.precision=bfloat16"],
+        ["task.max_tokens=256", "eval.test_rows=all", "simulation.precision=bfloat16"],
     ),
     "breastmnist": (
         "text-classification",
@@ -27,7 +27,7 @@ SETTINGS = {
     ),
     "wbc_seg": (SEGMENTATION, ["task.values=[0, 1, 2]"]),
 }
-SAMPLED = {"ncbi_disease": 1100, "mediqa_pref": 300}  # training rows, so that a CPU will do
+SAMPLED = {"ncbi_disease": 1100, "mediqa_pref": 600}  # training rows, so that a CPU will do
 
 
 def line(data: Path, out: Path, name: str, tune: bool) -> list[str]:
