@@ -9,6 +9,7 @@ NAME_test. With --tune, rows that are held out of the first are scored.
 from pathlib import Path
 from statistics import fmean
 
+import datasets
 import runs
 
 SEGMENTATION = str(Path(__file__).parents[1] / "examples" / "segmentation.toml")
@@ -19,7 +20,7 @@ SETTINGS = {
     "hoc": ("text-classification", ["task={max_tokens=256, tune='head'}", BY_AUROC]),
     "mediqa_pref": (
         "preference",
-        ["task.max_tokens=256", "eval.test_rows=all", "simulation.precision=bfloat16"],
+        ["eval.test_rows=all", "simulation.precision=bfloat16"],
     ),
     "breastmnist": (
         "text-classification",
@@ -28,10 +29,26 @@ SETTINGS = {
     "wbc_seg": (SEGMENTATION, ["task.values=[0, 1, 2]"]),
 }
 SAMPLED = {"ncbi_disease": 1100, "mediqa_pref": 600}  # training rows, so that a CPU will do
+OPENING_WORDS = 32  # of MEDIQA's questions and answers, for the same reason
+
+
+def openings(data: Path, out: Path) -> Path:
+    """A folder of MEDIQA's pairs, with the first words of each text."""
+
+    def cut(row: dict[str, str]) -> dict[str, str]:
+        texts = ("prompt", "chosen", "rejected")
+        return {name: " ".join(row[name].split()[:OPENING_WORDS]) for name in texts}
+
+    (out / "openings").mkdir(parents=True, exist_ok=True)
+    for path in data.glob("mediqa_pref_*"):
+        table = datasets.load_dataset("json", data_files=str(path), split="train")
+        table.map(cut).to_json(out / "openings" / path.name.removesuffix(".gz"))
+    return out / "openings"
 
 
 def line(data: Path, out: Path, name: str, tune: bool) -> list[str]:
     recipe, own = SETTINGS[name]
+    data = openings(data, out) if name == "mediqa_pref" else data
     overrides = [*runs.rows(data, name, tune), UNEQUAL, *own]
     overrides += runs.sample(data, name, SAMPLED.get(name), out)
     summary = runs.compared(recipe, out, overrides, runs.TUNING_SEED if tune else 0).summary

@@ -20,7 +20,7 @@ import fedloom_api
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.storage.files import syncing_at_the_end
-from fedloom_api.studies.worker import DirectTransport
+from fedloom_api.launcher.direct import DirectTransport
 from server_app.federation.simulated import SimulatedFederation, open_simulation
 from server_app.outputs.comparison import YARDSTICKS, add_comparison, yardstick_recipe
 from server_app.outputs.folder import OutputFolder

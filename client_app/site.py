@@ -14,9 +14,10 @@ from client_app.gate.account import Account
 from client_app.gate.errors import SiteError
 from client_app.gate.limits import require_steps
 from client_app.gate.min_rows import lasting_steps, spread_batches
-from client_app.gate.site_file import Limits
+from client_app.gate.site_file import Allowed
 from client_app.local.base import LocalData
 from client_app.local.rows import LocalRows
+from client_app.local.table import LocalTable
 from client_app.privacy.dp_sgd import DpSgd
 from client_app.privacy.gradient_check import require_sound
 from client_app.privacy.units import or_none, rows_and_units
@@ -24,7 +25,7 @@ from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, for_rows, train
 from client_app.training.memory import measure_capacity
 from client_app.training.schedule import rates_in
-from fedloom.messages import Failure, Instructions
+from fedloom.messages import Failure, Instructions, TableFacts
 from fedloom.privacy.budget import TRAINING
 from fedloom.recipe import Role, TrainSettings
 from fedloom.recipe.seeds import derive_seed
@@ -48,6 +49,7 @@ class Answer:
     role: Role | None = None
     kept: bool | None = None
     models: int | None = None
+    table: TableFacts | None = None
 
 
 class Site:
@@ -57,7 +59,7 @@ class Site:
         instructions: Instructions,
         state: Snapshot,
         account: Account,
-        limits: Limits | None = None,
+        limits: Allowed | None = None,
     ) -> None:
         self.recipe = instructions.recipe
         self.name = instructions.site
@@ -97,6 +99,17 @@ class Site:
     def rows_for(self, reader: Task) -> LocalRows:
         local, asked = self._local, self._asked
         return LocalRows(reader, local, asked, self._account, self.measured, self._min_rows)
+
+    @cached_property
+    def table(self) -> LocalTable:
+        """The training rows as columns, or all rows if no model is fitted to them."""
+        return LocalTable(
+            self._local.frame(self._asked), self._asked, self._account, self._min_rows
+        )
+
+    @property
+    def shows_own_figures(self) -> bool:
+        return not self._asked.masking or bool(self._limits and self._limits.share_scores)
 
     def build_on(self, levels: Sequence[Tensors], lasting: bool = True) -> None:
         """From here on, all weights that are fitted, measured or kept are added to `levels`."""

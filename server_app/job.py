@@ -5,7 +5,7 @@ open one sends the same requests again, which sites answer from their stores.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fedloom.errors import JobError
 from fedloom.masking.choice import why_not_masked
@@ -23,6 +23,7 @@ from server_app.transport.grid import Transport
 from strategies.base import Order, RoundResult, RoundStrategy
 from tasks.base import Placement, Task
 from tasks.models.devices import using_threads
+from tasks.registry import build_task
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,17 @@ class Job:
     def warn(self, text: str, in_outputs: bool = True) -> None:
         self.warnings += [text] * in_outputs
         self._progress.warn(text)
+
+    @property
+    def is_masked(self) -> bool:
+        return self._request_builder.masking is not None
+
+    def settle(self, **keys: object) -> None:
+        """Sets keys of [task] that a stage has found, for the sites too, and for the predictor."""
+        self.recipe = self.recipe.with_task(**keys)
+        self.task = build_task(self.recipe, self.placement)
+        told = {site: own.with_task(**keys) for site, own in self._request_builder.recipes.items()}
+        self._request_builder = replace(self._request_builder, recipes=told)
 
     def compute(self, stage: str, title: str | None, work: Callable[[], Snapshot]) -> Snapshot:
         """A stage at the coordinator alone."""

@@ -24,6 +24,8 @@ from tasks.models.examples import Prepared, in_blocks
 from tasks.models.network import Model, Network, trainable_tensors
 
 if TYPE_CHECKING:
+    from datasets import Dataset
+
     from tasks.models.pretrained import Pretrained
 
 
@@ -125,6 +127,11 @@ class Task(ABC):
         )
 
     # Examples.
+
+    def rows_of(self, source: "Dataset", numbers: Sequence[int]) -> list[Row]:
+        """Some of a source's rows, as `encode` takes them."""
+        rows: list[Row] = source.select(numbers).to_list()
+        return rows
 
     def encode(self, rows: Sequence[Row]) -> Sequence[Any]:
         return in_blocks([self._example(row) for row in rows])

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from fedloom.errors import InputError
+from fedloom.recipe.table import Kind
 
 Row = Mapping[str, Any]  # each cell is text, or an image file's bytes
 # Beyond plain cells: a list of labels, the entities in a text, or two responses to one prompt.
 Shape = Literal["plain", "label-lists", "entities", "pairs"]
+ROW_ID = "__row__"  # a table's content: one number that stands for all of a row's values
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Columns:
     # The user's own names for some of them. Never the coordinator's, at a real site.
     sources: Mapping[str, str] = field(default_factory=dict, hash=False)
     shape: Shape = "plain"
+    kinds: Mapping[str, Kind] = field(default_factory=dict, hash=False)  # of a table's columns
+    allows_gaps: bool = False  # in a table's row that is to be predicted from
 
     @classmethod
     def of(
@@ -49,6 +53,15 @@ class Columns:
     def labelled(cls, content: str, labels: Sequence[str], is_image: bool = False) -> Self:
         return cls.of([content], labels=labels, images=[content] if is_image else [])
 
+    @classmethod
+    def of_table(cls, kinds: Mapping[str, Kind], labels: Sequence[str] = ()) -> Self:
+        optional = () if "group" in (name.strip().lower() for name in kinds) else ("group",)
+        return cls(tuple(kinds), optional, (ROW_ID,), tuple(labels), kinds=dict(kinds))
+
+    @property
+    def is_table(self) -> bool:
+        return ROW_ID in self.content
+
     @cached_property
     def names(self) -> tuple[str, ...]:
         return (*self.required, *self.optional)
@@ -59,7 +72,8 @@ class Columns:
 
     def has_plain(self, name: str) -> bool:
         """Whether rows have `lang` or `group` in its usual meaning, and not as a value to learn."""
-        return name in self.names and name not in (*self.labels, *self.numbers, *self.targets)
+        others = (*self.labels, *self.numbers, *self.targets, *self.kinds)
+        return name in self.names and name not in others
 
     @property
     def has_one_label(self) -> bool:

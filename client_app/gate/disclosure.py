@@ -1,5 +1,6 @@
 """Every value that may leave a site in a job. A dry run prints the list; the gate enforces it."""
 
+from fedloom.methods.tables import SURVEY
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
 from fedloom.scores.clinical import by_label
@@ -36,6 +37,10 @@ def disclosed(recipe: SiteRecipe, terms: Terms) -> dict[str, str]:
         always["validation_score"] = (
             f"the validation {name}{', noised and charged' * bool(is_noised)}"
         )
+    if SURVEY in recipe.plan().statistics:
+        always["table"] = "its allow.min_rows, and the columns in which it stands out" + (
+            "; its own figures, unless the job is masked and it shares no scores"
+        ) * (not recipe.method.traits.uses_model)
     if recipe.privacy is None:
         return _with_counts(recipe, _EXACT) | _tensors(recipe, "without noise") | always
 

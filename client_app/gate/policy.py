@@ -1,18 +1,20 @@
 """What a site allows. It comes from the site's own file: no request can widen it."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from client_app.gate.errors import SiteError
 from client_app.gate.limits import require_within
 from client_app.gate.site_file import SiteFile
 from fedloom.messages import Failure, Instructions, Reply
 from fedloom.recipe import TaskSettings
+from fedloom.recipe.table import TABLE
 from fedloom.recipe.task_kinds import NO_MODEL
 from fedloom.runtime.extras import extras_at_site, require_extras
 from fedloom.tensors import byte_size
 from tasks.data.labels import name_key
 from tasks.data.languages import is_registered_language
+from tasks.data.rows.schema import column_key
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _REFUSALS = {
@@ -38,7 +40,9 @@ class Policy:
             raise SiteError(Failure.METHOD_REFUSED, recipe.method.name)
         if (offered := site.data.get(recipe.data.name)) is None:
             raise SiteError(Failure.NO_DATA_SET, f"{recipe.data.name!r} was asked for")
-        if recipe.task.traits.labelled:
+        if recipe.task.kind == TABLE:
+            self._require_columns(asked, offered.table_columns)
+        elif recipe.task.traits.labelled:
             for column in recipe.task.label_columns:  # or a job could count any column's values
                 self._require(column, offered.label_columns, Failure.COLUMN_REFUSED)
         if subgroup := recipe.eval.subgroup:
@@ -47,7 +51,7 @@ class Policy:
             raise SiteError(Failure.WEAK_SITE)
         for model in recipe.plan(site.role).models:
             self.require_model(model)
-        if site.role == "strong" and recipe.task.model != NO_MODEL:
+        if site.role == "strong" and recipe.task.model != NO_MODEL and recipe.task.kind != TABLE:
             self.require_model(recipe.task.model)
         # The hub's client would open any other text as the path of a branch.
         if not (site.is_simulated or _COMMIT.fullmatch(recipe.task.revision or "0" * 40)):
@@ -85,6 +89,14 @@ class Policy:
         size = byte_size(reply.tensors) + len(reply.report.model_dump_json(exclude_none=True))
         if size > self._site.allow.max_reply_mb * 1e6:
             raise SiteError(Failure.REPLY_TOO_LARGE, f"{size:,} bytes")
+
+    def _require_columns(self, asked: Instructions, offered: Sequence[str]) -> None:
+        task, keys = asked.recipe.task, set(map(column_key, offered))
+        for column in (*task.features, *task.outcome):
+            self._require(column_key(column), keys, Failure.TABLE_REFUSED)
+        is_unmasking = task.site_intercepts and asked.masking and not asked.recipe.privacy
+        if is_unmasking and not self._site.allow.share_scores:
+            raise SiteError(Failure.OWN_SUMS_REFUSED)
 
     def _require(self, name: str, allowed: Container[str], failure: Failure) -> None:
         """A simulated site's owner is the recipe's author, so it keeps no lists."""

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -38,6 +38,9 @@ class DataSet(Section):
     columns: dict[Text, str] = Field(default_factory=dict)  # a task's name, and the file's
     encoding: Encoding | None = None
     skip_bad_rows: bool = False
+    table_columns: list[Text] = Field(default_factory=list)  # all that a table task may read
+    decimal: Literal[".", ","] | None = None
+    values: dict[Text, dict[str, str]] = Field(default_factory=dict)  # the file's, and a recipe's
     label_columns: list[Text] = Field(default_factory=lambda: ["label"], min_length=1)
     subgroups: dict[Text, list[Text]] = Field(default_factory=dict)  # values, by column
     privacy: Terms = Terms()

@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from datasets import Dataset
 
 from client_app.gate.policy import Policy
@@ -23,6 +24,8 @@ from tasks.data.splitting.splits import Numbers
 from tasks.models.devices import place
 from tasks.models.hub import ModelFiles, find_model
 from tasks.registry import columns_of
+from tasks.tables.frame import Frame
+from tasks.tables.measures import measured
 
 UNUSED = "unused"  # the training rows of a site that only tests, in a private job
 
@@ -60,11 +63,20 @@ class LocalData(ABC):
         def encode() -> Splits:
             rows, splits = self._rows(asked)
             return {
-                name: self._encoded(asked, task, rows.select(numbers).to_list())
+                name: self._encoded(asked, task, task.rows_of(rows, numbers))
                 for name, numbers in _as_used(asked, splits).items()
             }
 
         return CACHE.examples(self._key(asked, task), encode)
+
+    def frame(self, asked: Instructions) -> Frame:
+        def measure() -> Frame:
+            rows, splits = self._rows(asked)
+            used, is_fitted = _as_used(asked, splits), asked.recipe.method.traits.uses_model
+            numbers = np.array(used["train"] if is_fitted else [*chain(*used.values())], int)
+            return measured(asked.recipe, rows.data.table.take(numbers), self._unit(asked))
+
+        return CACHE.frame(self._key(asked, None), self.folder, asked.job, measure)
 
     def subgroups(self, asked: Instructions, task: Task, column: str) -> Splits:
         """The test rows, by the name under which their value in `column` may leave the site."""
@@ -73,7 +85,7 @@ class LocalData(ABC):
             rows, splits = self._rows(asked)
             name_of = cache(partial(self.policy.subgroup_name, asked.recipe.data.name, column))
             groups = defaultdict(list)
-            for row in rows.select(_as_used(asked, splits)["test"]).to_list():
+            for row in task.rows_of(rows, _as_used(asked, splits)["test"]):
                 groups[name_of(row[column])].append(row)
             return {name: self._encoded(asked, task, groups[name]) for name in sorted(groups)}
 
@@ -84,13 +96,16 @@ class LocalData(ABC):
         """A table, and the numbers of the job's rows in it, by split."""
 
     def _encoded(self, asked: Instructions, task: Task, rows: Sequence[Row]) -> list[Unit]:
-        unit = self.terms(asked).unit_for(asked.recipe)
-        if asked.recipe.privacy:
-            return encode_units(task, rows, unit)
-        group = "group" if columns_of(asked.recipe).has_plain("group") else None
-        return encode_rows(task, rows, unit or group)
+        return (encode_units if asked.recipe.privacy else encode_rows)(
+            task, rows, self._unit(asked)
+        )
 
-    def _key(self, asked: Instructions, task: Task) -> Hashable:
+    def _unit(self, asked: Instructions) -> str | None:
+        unit = self.terms(asked).unit_for(asked.recipe)
+        has_group = not asked.recipe.privacy and columns_of(asked.recipe).has_plain("group")
+        return unit or ("group" if has_group else None)
+
+    def _key(self, asked: Instructions, task: Task | None) -> Hashable:
         recipe = asked.recipe
         files = self.site.data[recipe.data.name]
         rules = (

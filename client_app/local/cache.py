@@ -10,6 +10,7 @@ from fedloom.runtime.allocator import keep_freed_memory
 from tasks.base import LargeModel, Placement, Task
 from tasks.models.out_of_memory import release_memory
 from tasks.registry import build_task
+from tasks.tables.frame import Frame
 
 _MAX_CACHED_ROWS = 500_000
 
@@ -23,6 +24,7 @@ class WorkerCache:
         self._workers: ParallelWorkers | None = None
         self._examples: OrderedDict[Hashable, Splits] = OrderedDict()
         self._rows = 0
+        self._frames: dict[tuple[Hashable, str], tuple[Hashable, Frame]] = {}
 
     def task(self, model: Hashable, recipe: SiteRecipe, placement: Placement) -> Task:
         """`model` must change whenever the model's files may have."""
@@ -58,6 +60,13 @@ class WorkerCache:
                 self._rows -= _row_count(self._examples.popitem(last=False)[1])
         self._examples.move_to_end(key)
         return self._examples[key]
+
+    def frame(self, key: Hashable, site: Hashable, job: str, measure: Callable[[], Frame]) -> Frame:
+        """One for each site of the latest job."""
+        self._frames = {own: one for own, one in self._frames.items() if own[1] == job}
+        if self._frames.get((site, job), (None,))[0] != key:
+            self._frames[site, job] = key, measure()
+        return self._frames[site, job][1]
 
 
 def _row_count(splits: Splits) -> int:

@@ -34,6 +34,7 @@ from fedloom.recipe.seeds import derive_seed
 from fedloom.scores import COMMONEST, LOSS, Score
 from fedloom.scores.clinical import COUNTS
 from fedloom.scores.job import guess_of, require_positive, row_values, scores_of
+from fedloom.scores.tables import NEVER_NOISED
 from fedloom.storage.site_folder import SPLITS
 from fedloom.tensors import Tensors
 from tasks.base import Example, Task
@@ -106,7 +107,7 @@ class LocalRows:
         self._measured["splits"] = counts or None
         label = self._commonest()
         if not self._is_exact("test"):
-            others = [score for score in self._scores.listed if score != self._scores.loss]
+            others = [s for s in self._scores.listed if s not in (self._scores.loss, *NEVER_NOISED)]
             self._measured["scores"] = self._noisy_scores(SCORE, "test", weights, others, label)
             return
         self._measured |= self._exact_scores(weights, label)

@@ -17,6 +17,7 @@ from fedloom.errors import InputError
 from fedloom.messages import Instructions
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import SiteRecipe
+from fedloom.recipe.table import TABLE
 from fedloom.recipe.task_kinds import TASKS
 from fedloom.recipe.toml_file import validated
 from tasks.base import Columns
@@ -33,7 +34,8 @@ def shared_terms(site: SiteFile, store: SiteStore, asked: Instructions) -> dict[
     """Of the other data sets on the budget of the one that is asked for."""
     name = asked.recipe.data.name
     if asked.basis is None:  # so at the start of every job
-        _note_people(site, store, name, columns_of(asked.recipe))
+        columns = columns_of(asked.recipe)
+        _note_people(site, store, name, _as_table(site.data[name]) if columns.is_table else columns)
         note_people_with_a_budget(site, store, asked.recipe)
     others = store.people.sharing(name, site.data)
     if others and asked.basis is None:
@@ -69,8 +71,8 @@ def likely_columns(
     files: DataSet, site: SiteFile, job: SiteRecipe | None = None
 ) -> tuple[Columns, list[str]]:
     """Those of the tasks that the file suits, and those tasks. The task of a `job` counts too."""
-    offered = {}
-    for kind in (*site.allow.tasks, *TASKS):
+    offered = {TABLE: _as_table(files)} if files.table_columns else {}
+    for kind in (*site.allow.tasks, *(kind for kind in TASKS if kind != TABLE)):
         task = {"kind": kind, "model": "any-model", "label_columns": files.label_columns}
         with suppress(InputError):  # a listed task may need settings, or not be installed
             offered[kind] = columns_of(validated(SiteRecipe, {"task": task}, "The task"))
@@ -89,10 +91,21 @@ def likely_columns(
     return nearest, [kind for kind, columns in offered.items() if columns == nearest]
 
 
+def _as_table(files: DataSet) -> Columns:
+    """With all that is offered, so that its people do not depend on a job's choice of columns."""
+    return Columns.of_table(dict.fromkeys(files.table_columns, "any"))
+
+
 def _note_people(site: SiteFile, store: SiteStore, name: str, columns: Columns) -> None:
     files = site.data[name]
     states = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _paths(files)]
-    settings = [files.columns, files.encoding, files.skip_bad_rows, _id_columns(site, files)]
+    settings: list[object] = [
+        files.columns,
+        files.encoding,
+        files.skip_bad_rows,
+        _id_columns(site, files),
+    ]
+    settings += [columns.required, files.values] if columns.is_table else []
     stamp = hashlib.sha256(json.dumps([states, settings, columns.content]).encode()).hexdigest()
     if store.people.stamps().get(name) != stamp:
         people = _people(site, files, columns)
@@ -101,7 +114,9 @@ def _note_people(site: SiteFile, store: SiteStore, name: str, columns: Columns) 
 
 
 def _people(site: SiteFile, files: DataSet, columns: Columns) -> People:
-    units = [name for name in _id_columns(site, files) if name not in columns.labels]
+    units = [
+        name for name in _id_columns(site, files) if name not in (*columns.labels, *columns.kinds)
+    ]
     columns = replace(columns, optional=(*columns.optional, *sorted({*units} - {*columns.names})))
     rows = read_splits(files, columns, warn=lambda note: None).rows
     ids = [name_key(cell) for name in units for cell in rows[name][:]]

@@ -90,6 +90,14 @@ class Failure(StrEnum):
     TASK_REFUSED = "its policy does not allow the task"
     SCORE_REFUSED = "its allow.scores does not include a score in eval.metrics"
     COLUMN_REFUSED = "its data set's label_columns do not include all of task.label_columns"
+    TABLE_REFUSED = "its data set's table_columns do not include all of task.features and outcome"
+    OWN_SUMS_REFUSED = (
+        "task.site_intercepts shows each site's own sums, so it needs allow.share_scores"
+    )
+    SMALL_CELLS = (
+        "its sums are not masked, and some value or coefficient would rest on fewer units than its "
+        "allow.min_rows. Merge rare values, or use fewer features"
+    )
     SUBGROUP_REFUSED = "its data set's subgroups do not include eval.subgroup"
     WEAK_SITE = "it has declared itself weak, and trains no model"
     PRIVACY_REQUIRED = (
@@ -162,6 +170,15 @@ class SplitCount(Header):
     truncated: Count
 
 
+class TableFacts(Header):
+    floor: int = Field(ge=1, le=2**53)  # the site's allow.min_rows
+    # The columns in which it stands out from the other sites.
+    differs: dict[str, Literal["scale", "coding", "missing", "unlisted"]] | None = None
+    # Its own description, if it shows one: by column, the counts and then the other figures.
+    rows: Count | None = None
+    own: dict[str, list[float | None]] | None = None
+
+
 class Report(Header):
     """Every value besides tensors that can leave a site."""
 
@@ -187,6 +204,8 @@ class Report(Header):
     scores: Scores | None = None
     languages: dict[str, Scores] | None = None
     subgroups: dict[str, Scores] | None = None  # by the value of eval.subgroup
+
+    table: TableFacts | None = None
 
     privacy: Spend | None = None
     statement: Statement | None = None  # in place of the tensors and figures, in a masked job

@@ -63,6 +63,8 @@ class Method(Section):
     returns_to_best_global: bool = False
     keeps_best: bool = False  # heeds eval.keep_best
     only_scores: bool = False  # the weights that it starts with, once
+    only_sums: bool = False  # of a table's columns, which is too little work to need workers
+    uses_model: bool = True  # if not, none is fetched or built
     # A site trains only in the rounds for which it is drawn, and may budget for just those.
     trains_only_when_drawn: bool = False
     # An upload under the name of a weight that was sent is its new value, so it may be rounded.

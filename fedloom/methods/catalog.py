@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fedloom.errors import InputError
-from fedloom.methods import dp_vote, personalised, prompts, shared_model
+from fedloom.methods import dp_vote, personalised, prompts, shared_model, tables
 from fedloom.methods.base import Method
 from fedloom.privacy.budget import check_statistics
 from fedloom.recipe.merge_rules import MERGE_RULES
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
 
 METHODS = shared_model.METHODS | dp_vote.METHODS | personalised.METHODS | prompts.METHODS
+METHODS |= tables.METHODS
 
 
 def declaration_of(name: str) -> Method:

@@ -10,6 +10,7 @@ from fedloom.errors import InputError
 from fedloom.methods.base import Plan
 from fedloom.methods.catalog import METHODS, check_method
 from fedloom.methods.head import with_head_stage
+from fedloom.methods.tables import NEWTON, with_survey
 from fedloom.recipe.data import DataSettings, PartitionSettings, SiteData
 from fedloom.recipe.evaluation import EvalSettings, check_scores
 from fedloom.recipe.hardware import Hardware, Precision
@@ -29,8 +30,9 @@ from fedloom.recipe.sites import (
     Role,
     SimulationSettings,
 )
+from fedloom.recipe.table import MLP, TABLE, for_real_sites
 from fedloom.recipe.task import Label, PromptSettings, PromptTemplate, TaskSettings
-from fedloom.recipe.task_kinds import BUILT_IN_LABELS, check_task
+from fedloom.recipe.task_kinds import BUILT_IN_LABELS, NO_MODEL, check_task
 from fedloom.recipe.values import Section, Text
 
 __all__ = [
@@ -73,6 +75,11 @@ def public_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
+def _with_default(tables: dict[str, Any], name: str, **keys: Any) -> dict[str, Any]:
+    table = tables.get(name, {})
+    return tables | {name: keys | table} if isinstance(table, dict) else tables
+
+
 class SiteRecipe(Section):
     """The part of a recipe that sites are sent."""
 
@@ -99,6 +106,22 @@ class SiteRecipe(Section):
             case {"method": {"name": str(n)}} if n not in METHODS or METHODS[n].fixed_basis:
                 if isinstance(lora := table.get("lora", {}), dict):
                     return table | {"lora": lora | {"merge": "frozen-a"}}
+        return table
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_and_method_suit_each_other(cls, table: Any) -> Any:
+        match table:
+            case {"method": {"name": str()}}:
+                pass
+            case {"task": {"kind": kind} as task} if kind == TABLE and task.get("model") != MLP:
+                table = _with_default(table, "method", name=NEWTON)
+        match table:
+            case {"method": {"name": name}} if name == NEWTON:  # which has no use for such rows
+                return _with_default(table, "data", validation_share=0.0)
+            case {"method": {"name": str(name)}, "task": dict(task)} if name in METHODS:
+                if not METHODS[name].uses_model:
+                    return table | {"task": task | {"model": NO_MODEL}}
         return table
 
     @field_validator("privacy", mode="before")
@@ -164,7 +187,9 @@ class SiteRecipe(Section):
 
     def plan(self, role: Role = "strong") -> Plan:
         plan = self.method.traits.plan(self, role)
-        return plan if self.method.traits.only_scores else with_head_stage(plan, self)
+        if self.method.traits.only_scores:
+            return plan
+        return with_survey(with_head_stage(plan, self), self)
 
     def at_revision(self, revision: str | None) -> Self:
         return self.with_task(revision=revision)
@@ -225,7 +250,10 @@ class Recipe(SiteRecipe):
             )
         if self.federation.test_only and not traits.ends_with_one_model:
             raise ValueError(f"federation.test_only: {named} leaves such a site no model to score.")
-        if traits.only_scores and self.task.traits.labelled and not self.task.start_from:
+        if self.federation.test_only and self.task.site_intercepts:
+            raise ValueError("federation.test_only: such a site would have no intercept to score.")
+        is_new = self.task.traits.labelled or self.task.kind == TABLE  # unless it is given
+        if traits.only_scores and is_new and not self.task.start_from:
             raise ValueError(f"{named} needs task.start_from, the model that is to be scored.")
         held_out = self.data.validation_share + (0 if self.data.test_path else self.data.test_share)
         if held_out > 1 or (held_out == 1 and not traits.only_scores):
@@ -264,6 +292,8 @@ class Recipe(SiteRecipe):
         told = self.for_sites()
         if told.task.traits.labelled and not told.task.labels and self.data.path in BUILT_IN_LABELS:
             told = told.with_labels([(label,) for label in BUILT_IN_LABELS[self.data.path]])
+        if told.task.kind == TABLE and not self.task.start_from:
+            told = told.with_task(**for_real_sites(told.task, self.data.path))
         tables = told.model_dump(exclude_unset=True)
         for table, key in OWN_CODE_KEYS.values():
             value = getattr(getattr(told, table), key)

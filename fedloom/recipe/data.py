@@ -34,7 +34,7 @@ class SiteData(Section):
     name: Name = "default"
     """On a real federation: the data set that each site offers under this name."""
     validation_share: Share = 0.1
-    """Share of groups held out for checks."""
+    """Share of groups held out for checks. Default: 0.1, or 0 for `newton`."""
     test_share: Share = 0.1
     """Share of groups held out for test scores, if there is no `test_path`."""
     max_train_rows: PositiveInt | None = None
@@ -56,6 +56,12 @@ class DataSettings(SiteData):
     encoding: Encoding | None = None
     """In simulation: [the encoding](data.md#encodings) of text files that have no byte-order mark.
     Default: UTF-8."""
+    decimal: Literal[".", ","] | None = None
+    """In simulation: a table's [decimal mark](tables.md#how-cells-are-read). Default: as its cells
+    show."""
+    values: dict[Text, dict[str, str]] = {}
+    """In simulation: what some of a table's values stand for, as in `{ sex = { w = "F" }, age = {
+    999 = "" } }`."""
     skip_bad_rows: bool = False
     """In simulation: leave out and count [the rows that cannot be used](data.md#bad-rows), where
     the first would stop the job."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedloom.methods.head import PRIVATE_HEAD_FIT, UNCHECKED_ROUNDS, head_fit, head_stage
 from fedloom.recipe import Recipe
+from fedloom.recipe.table import TABLE
 from fedloom.recipe.toml_file import validated
 
 Choices = dict[str, Any]  # by dotted key
@@ -56,7 +57,7 @@ class ModelFacts:
 
 
 def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
-    if recipe.is_record:
+    if recipe.is_record or not recipe.method.traits.uses_model:
         return recipe
     free = left_out(recipe)
     suited = {} if recipe.task.is_own else _suited(recipe, model, free)
@@ -91,8 +92,10 @@ def as_settings(choices: Choices) -> str:
 def _scoring(recipe: Recipe) -> Choices:
     """A label costs one pass to score, and a rare one needs every row that there is."""
     task, found = recipe.task.traits, Choices()
-    if task.labelled and "codes" not in task.offers:
+    if (task.labelled and "codes" not in task.offers) or recipe.task.kind == TABLE:
         found["eval.test_rows"] = "all"
+    if recipe.privacy and recipe.task.outcome[1:]:  # the c_index cannot be noised
+        found["eval.main_score"] = "loss"
     if task.classifies:
         found["eval.clinical"] = True
     # Always giving the commonest labels beats a new head's F1, but not its AUROC.
@@ -105,6 +108,8 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     task = recipe.task
     if "prompts" in task.traits.offers:
         return _prompts(recipe)
+    if task.kind == TABLE:
+        return _table(recipe) if recipe.plan().trains else {}
     if task.kind == "token-classification":
         return _tagger(recipe, model)
     if "head" not in task.traits.offers:
@@ -163,6 +168,11 @@ def _head_stage(recipe: Recipe) -> Choices:
 def _untrained_classifier(recipe: Recipe) -> Choices:
     fit = {"learning_rate": 3e-3} if recipe.privacy else _FROM_SCRATCH
     return _choices(_MOST_ROUNDS, {**fit, **_passes(recipe)})
+
+
+def _table(recipe: Recipe) -> Choices:
+    rate = 1e-2 if recipe.privacy else 3e-3
+    return _choices(_MOST_ROUNDS, {"learning_rate": rate, **_passes(recipe)})
 
 
 def _prompts(recipe: Recipe) -> Choices:

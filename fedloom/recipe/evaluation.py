@@ -9,9 +9,11 @@ from pydantic import AfterValidator, PositiveInt
 
 from fedloom.errors import suggestion
 from fedloom.recipe.own_code import imported, is_import_path
+from fedloom.recipe.table import TABLE
 from fedloom.recipe.values import CommaSeparated, Section, Text
 from fedloom.scores import BUILT_IN, LOSS, OF_RESPONSES, TOP_SHARE, UNITS, Mean, Score
 from fedloom.scores.clinical import CLINICAL, COUNTS, clinical_scores
+from fedloom.scores.tables import NEVER_NOISED
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe
@@ -83,6 +85,8 @@ class EvalSettings(Section):
 def check_scores(recipe: "SiteRecipe") -> None:
     """Raises ValueError if the recipe asks for scores that the job cannot give."""
     asked, task = recipe.eval, recipe.task
+    if task.kind == TABLE and not task.features:  # checked again once the outcome has been read
+        return
     if set(map(str, OF_RESPONSES)) & set(asked.metrics) and task.kind != "instruction":
         raise ValueError("eval.metrics compares generated responses: it needs an instruction task.")
     if (asked.clinical or set(CLINICAL) & set(asked.metrics)) and not task.traits.classifies:
@@ -102,6 +106,8 @@ def check_scores(recipe: "SiteRecipe") -> None:
             raise ValueError(
                 f"eval.{key}: the job has no score {name!r}. {suggestion(name, known)}"
             )
+    if recipe.privacy and task.kind == TABLE and asked.keep_best in map(str, NEVER_NOISED):
+        raise ValueError(f"eval.keep_best: {asked.keep_best} cannot be noised. Choose loss.")
     if recipe.privacy and recipe.method.noise_margin and asked.keep_best:
         listed = chain([LOSS], *asked_scores(recipe))
         if not any(isinstance(one, Mean) and one.name == asked.keep_best for one in listed):

@@ -31,7 +31,9 @@ class _SharedKeys(OpenSection):
     name: str = "fedavg"
     """[`fedavg`, `fedprox`, `ldes`, `early-stop`, `local`, `central`](methods.md),
     [`dp-vote`](synthetic-text.md), [`sdfed`](prompts.md), [`femam` and its
-    baselines](personalised.md), [`evaluate`](validation.md), or [`module:Class`](own-method.md)."""
+    baselines](personalised.md), [`evaluate`](validation.md), [`statistics`](statistics.md),
+    [`newton`](tables.md), or [`module:Class`](own-method.md). Default: `newton` for a regression,
+    else `fedavg`."""
     rounds: PositiveInt = 3
     """The number of rounds, or the cap for a method that stops by itself. Default:
     [chosen](recipes.md#what-is-chosen)."""

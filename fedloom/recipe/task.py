@@ -21,6 +21,7 @@ from fedloom.recipe.task_kinds import NO_MODEL, TASKS, UNTRAINED_MODELS, TaskKin
 from fedloom.recipe.values import CommaSeparated, Section, Text
 
 Label = tuple[str, ...]  # a value for each label column
+Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 def _as_written(value: Any) -> Any:
@@ -61,11 +62,12 @@ class TaskSettings(OpenSection):
     kind: Text = "instruction"
     """`instruction`, [`text-generation`](synthetic-text.md), [`vision-language`](prompts.md),
     [`text-classification`, `image-classification`](classification.md),
-    [`token-classification`](entities.md), [`preference`](preference.md), or
+    [`token-classification`](entities.md), [`preference`](preference.md), [`table`](tables.md), or
     [`module:Class`](own-task.md)."""
     model: Text
     """A hub name or a folder; for images also `cnn`, `resnet18` or `resnet18-bn`. Models that need
-    remote code are refused."""
+    remote code are refused. For a table: `linear`, `logistic`, `poisson`, `cox` or `mlp`, which a
+    simulation can choose by the outcome."""
     revision: Text | None = None
     """A hub branch, tag or commit. Default: the cached one, else the latest."""
     start_from: Text | None = None
@@ -107,6 +109,27 @@ class TaskSettings(OpenSection):
     pooling: Literal["model", "mean"] = "model"
     """For `text-classification` with an adapter: whether the head is the `model`'s usual one, or
     one layer on the `mean` of the tokens. Default: [chosen](classification.md#what-is-chosen)."""
+    outcome: Annotated[list[Text], CommaSeparated, Field(max_length=2)] = []
+    """For [`table`](tables.md): the column to predict, or the two of time and event."""
+    features: Annotated[list[Text], CommaSeparated, Field(max_length=2000)] = []
+    """For `table`: the other columns. Required on real sites. Default: all but the site, unit and
+    group."""
+    categories: dict[Text, Annotated[list[Text], BeforeValidator(_as_written), CommaSeparated]] = {}
+    """For `table`: the values of each column that holds a category, as in `{ sex = ["F", "M"] }`.
+    The first is the reference. Default: read from the rows in simulation, as `[]` is."""
+    dates: Annotated[list[Text], CommaSeparated] = []
+    """For `table`: the columns that hold dates. Default: read from the rows in simulation."""
+    ranges: dict[Text, Pair] = {}
+    """For a private `table`: [public bounds](statistics.md#with-privacy) of a column, as in `{ age
+    = [0, 110] }`. Default: found, with noise."""
+    scales: dict[Text, Pair] = {}
+    """For `table`: the mean and deviation by which each number is standardised. Default: those of
+    all sites' training rows."""
+    ridge: NonNegativeFloat = 0.0
+    """For a regression: [the penalty](tables.md#ridge-and-an-intercept-for-each-site) on its
+    standardised coefficients."""
+    site_intercepts: bool = False
+    """For a regression: an intercept for each site."""
 
     @classmethod
     def takes_own_keys(cls, name: str) -> bool:
@@ -146,11 +169,6 @@ class TaskSettings(OpenSection):
             raise ValueError("multi_label reads one column of lists, and label_columns has several")
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window must rise from black to white, as in [0, 4095]")
-        if not (self.is_own or self.is_pretrained or self.model in self.traits.networks):
-            built = "".join(f" or {name}" for name in self.traits.networks)
-            raise ValueError(
-                f'kind "{self.kind}" needs a pretrained model{built}, not "{self.model}"'
-            )
         return self
 
     @property

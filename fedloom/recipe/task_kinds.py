@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedloom.errors import InputError, suggestion
 from fedloom.recipe.own_code import imported, is_imported
+from fedloom.recipe.table import MLP, REGRESSIONS, TABLE, check_table, family_of
 from fedloom.recipe.values import Section
 from fedloom.scores import ACCURACY, REWARD_ACCURACY, Score
 from fedloom.scores.clinical import ENTITY_F1, MICRO_F1
+from fedloom.scores.tables import C_INDEX, MAE, UNEXPLAINED
 
 if TYPE_CHECKING:
     from fedloom.recipe import SiteRecipe, TaskSettings
 
-Ability = Literal["weights", "levels", "head", "responses", "codes", "prompts"]
+Ability = Literal["weights", "levels", "head", "responses", "codes", "prompts", "likelihood"]
 
 ABILITIES: dict[Ability, str] = {
     "weights": "weights to train",
@@ -22,6 +24,7 @@ ABILITIES: dict[Ability, str] = {
     "responses": "text that is generated for an instruction",
     "codes": "text that is generated for a control code",
     "prompts": "a frozen model that takes soft prompts",
+    "likelihood": "a table with an outcome",
 }
 
 
@@ -46,6 +49,9 @@ _classifier = partial(
     scores=(ACCURACY,),
     classifies=True,
 )
+
+NO_MODEL = "none"
+TABLE_KEYS = ("outcome", "features", "categories", "dates", "scales")  # that its weights rest on
 
 TASKS = {
     "instruction": _causal(
@@ -83,13 +89,26 @@ TASKS = {
         offers=("weights", "prompts"),
         keys=("task.site_models",),
     ),
+    TABLE: TaskKind(
+        "tasks.tables.outcomes:table_task",
+        ("weights", "levels", "head", "likelihood"),
+        scores=(UNEXPLAINED, MAE),
+        keys=tuple(f"task.{key}" for key in (*TABLE_KEYS, "ranges", "ridge", "site_intercepts")),
+        networks=(NO_MODEL, *REGRESSIONS, MLP),
+    ),
+}
+_BY_FAMILY = {
+    "number": TASKS[TABLE],
+    "classes": replace(TASKS[TABLE], labelled=True, scores=(ACCURACY,), classifies=True),
+    "survival": replace(TASKS[TABLE], scores=(C_INDEX,)),
 }
 
-NO_MODEL = "none"
 UNTRAINED_MODELS = {NO_MODEL}.union(*(kind.networks for kind in TASKS.values()))
 
 
 def task_kind(table: "TaskSettings") -> TaskKind:
+    if table.kind == TABLE:
+        return _BY_FAMILY[family_of(table)]
     if table.kind in TASKS:
         kind = TASKS[table.kind]
         return replace(kind, scores=(MICRO_F1,)) if table.multi_label else kind
@@ -132,6 +151,7 @@ def check_task(recipe: "SiteRecipe") -> None:
     """Raises ValueError if the recipe's other tables do not suit its task."""
     task, traits = recipe.task, recipe.task.traits
     task.own_settings(traits.settings)
+    _check_model(recipe)
     for key in sorted({key for kind in TASKS.values() for key in kind.keys} - set(traits.keys)):
         table, name = getattr(recipe, key.partition(".")[0]), key.partition(".")[2]
         if getattr(table, name) != type(table).model_fields[name].default:
@@ -139,6 +159,8 @@ def check_task(recipe: "SiteRecipe") -> None:
             raise ValueError(f'{key} is for {suited} only, and task.kind is "{task.kind}".')
     if recipe.data.shots and not traits.labelled:
         raise ValueError("data.shots counts rows by label, and this task has no labels.")
+    if task.kind == TABLE:
+        _check_table(recipe)
     _check_named_labels(task)
     _check_augmentation(recipe)
     fits_a_head = "head" in traits.offers and task.is_pretrained
@@ -157,6 +179,33 @@ def check_task(recipe: "SiteRecipe") -> None:
         raise ValueError("train.head_rounds needs train.standardise, on which its rate relies.")
 
 
+def _check_model(recipe: "SiteRecipe") -> None:
+    task, networks = recipe.task, recipe.task.traits.networks
+    if task.is_own or task.model in networks or not recipe.method.traits.uses_model:
+        return
+    if task.kind == TABLE:
+        hint = suggestion(task.model, networks[1:])
+        raise ValueError(f"task.model: a table has no model {task.model!r}. {hint}")
+    if not task.is_pretrained:
+        built = "".join(f" or {name}" for name in networks)
+        raise ValueError(
+            f'task: kind "{task.kind}" needs a pretrained model{built}, not "{task.model}"'
+        )
+
+
+def _check_table(recipe: "SiteRecipe") -> None:
+    task, method = recipe.task, recipe.method.traits
+    check_table(task)
+    if (task.ridge or task.site_intercepts) and method.needs != "likelihood":
+        raise ValueError('task.ridge and task.site_intercepts are for method.name = "newton".')
+    if task.model == "cox" and not (method.only_sums or method.only_scores):
+        raise ValueError(f'{recipe.method.name} cannot fit a Cox model. Set task.model = "mlp".')
+    if task.site_intercepts and task.outcome[1:]:
+        raise ValueError("task.site_intercepts: a Cox model is stratified by site already.")
+    if recipe.eval.subgroup and task.outcome[1:]:
+        raise ValueError("eval.subgroup cannot divide the c_index, which is a score of pairs.")
+
+
 def _check_named_labels(task: "TaskSettings") -> None:
     """A simulation's labels may not have been read yet. It is checked again once they are."""
     named = {
@@ -164,13 +213,18 @@ def _check_named_labels(task: "TaskSettings") -> None:
         "label_weights": task.label_weights,
     }
     for key, names in named.items():
-        if names and not task.traits.classifies:
+        if names and not (task.traits.classifies or _may_classify(task)):
             raise ValueError(f'task.{key} is for a classifier, and task.kind is "{task.kind}".')
         for name in set(names).difference(task.label_names) if task.labels else ():
             hint = suggestion(name, task.label_names)
             raise ValueError(f"task.{key}: there is no label {name!r}. {hint}")
     if task.positive and task.labels and task.positive_number is None:
         raise ValueError("task.positive chooses between two labels, of which a row has one.")
+
+
+def _may_classify(task: "TaskSettings") -> bool:
+    """A table's outcome may turn out to hold classes."""
+    return task.kind == TABLE and task.model in (NO_MODEL, MLP) and not task.features
 
 
 def _check_augmentation(recipe: "SiteRecipe") -> None:

@@ -9,13 +9,14 @@ from statistics import fmean
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib.style
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from fedloom.scores import Score
 
@@ -106,6 +107,49 @@ def side_by_side(
         marks[way] = axes.scatter(values, heights, s=24, color=colour, marker=_MARKERS[index])
     _legend(axes, marks)
     _name_rows(axes, [name for name, _ in rows], _scale(axes.xaxis, score), inches=0.42)
+
+
+@_embedded
+def forest(axes: Axes, found: Sequence[Any], measure: str, are_logs: bool) -> None:
+    """A row for each name, with its value and the two ends of its interval, which may be None."""
+    names, *columns = zip(*found, strict=True)
+    values, *ends = np.array(columns, float)
+    if are_logs:
+        values, *ends = np.exp(np.clip([values, *ends], -30, 30))
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        is_narrow = np.nanmax([values, *ends]) < 100 * np.nanmin([values, *ends])
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.axvline(int(are_logs), color="black", linewidth=0.8)
+    axes.hlines(range(len(names)), *ends, color=BLUE)
+    axes.scatter(values, range(len(names)), s=26, color=BLUE, marker="s")
+    _name_rows(axes, names, measure, most=len(names))
+
+
+@_embedded
+def survival(axes: Axes, by_name: Mapping[str, Sequence[Mapping[str, float]]], along: str) -> None:
+    """Steps down from 1, each in the band of its interval if it has one."""
+    lines = {}
+    for index, (name, curve) in enumerate(by_name.items()):
+        times, colour = [0, *(point["time"] for point in curve)], _series(index)["color"]
+        keys = ("survival", "ci_low", "ci_high")
+        shares, *ends = ([1, *(p.get(key, p["survival"]) for p in curve)] for key in keys)
+        [lines[name]] = axes.step(times, shares, where="post", color=colour)
+        axes.fill_between(times, *ends, step="post", color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel=along, ylabel="without the event", ylim=(0, 1.02), xlim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid()
+    _legend(axes, lines, beside=True)
+
+
+@_embedded
+def counts(axes: Axes, by_name: Mapping[str, int | None], unit: str) -> None:
+    """A bar for each name, or the word that it is hidden."""
+    bars = axes.barh(range(len(by_name)), [n or 0 for n in by_name.values()], color=BLUE)
+    labels = ["hidden" if n is None else f"{n:,}" for n in by_name.values()]
+    axes.bar_label(bars, labels, padding=3, size=9)
+    _name_rows(axes, by_name, unit)
 
 
 @_embedded
@@ -241,14 +285,19 @@ def _legend(axes: Axes, marks: Mapping[str, Artist], beside: bool = False) -> No
 
 
 def _name_rows(
-    axes: Axes, rows: Iterable[str], xlabel: str, inches: float = 0.27, margin: float = 1
+    axes: Axes,
+    rows: Iterable[str],
+    xlabel: str,
+    inches: float = 0.27,
+    margin: float = 1,
+    most: int = _MAX_LABELS,
 ) -> None:
     names = _short(rows)
-    step = -(-len(names) // _MAX_LABELS)
+    step = -(-len(names) // most)
     axes.set_yticks(range(0, len(names), step), names[::step])
     axes.set(xlabel=xlabel, ylim=(len(names) - 0.5, -0.5))
     axes.grid(axis="x")
-    axes.figure.figure.set_figheight(margin + inches * min(len(names), _MAX_LABELS))
+    axes.figure.figure.set_figheight(margin + inches * min(len(names), most))
 
 
 def _short(names: Iterable[str]) -> list[str]:

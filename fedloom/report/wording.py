@@ -1,5 +1,6 @@
 """Numbers, names and users' text, as they appear in messages."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -14,9 +15,15 @@ def number(value: float | None, form: str = ".3f") -> str:
     return "n/a" if value is None else format(value, form)
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+def significant(value: float, spread: float) -> str:
+    """With the digits that two of the `spread` take."""
+    digits = 1 - math.floor(math.log10(spread or abs(value) or 1))
+    return f"{value:,.{max(digits, 0)}f}" if digits < 7 and abs(value) < 1e12 else f"{value:.3g}"
+
+
+def listed(names: Sequence[str], most: int = _NAMES_SHOWN) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:

@@ -24,12 +24,13 @@ EXTRAS = {
     "votes": ("sklearn", "sentence_transformers"),
     "synthetic-text": ("sklearn", "sentence_transformers", "mauve"),
     "shared-noise": ("opendp",),
-    "examples": ("simple_icd_10_cm",),
+    "examples": ("simple_icd_10_cm", "lifelines"),
     "rouge": ("rouge_score",),
     "four-bit": ("bitsandbytes",),
     "mlflow": ("mlflow",),
     "tensorboard": ("tensorboard",),
 }
+_FROM_EXAMPLES = {"builtin:icd10", "builtin:entities", "builtin:breast-cancer"}
 
 
 class MissingExtraError(InputError):
@@ -53,10 +54,8 @@ def extras_at_coordinator(recipe: "SiteRecipe") -> list[str]:
 
 
 def extras_in_simulation(recipe: "Recipe") -> list[str]:
-    is_icd = bool({"builtin:icd10", "builtin:entities"} & {recipe.data.path, recipe.data.test_path})
-    return ["simulation", *extras_at_coordinator(recipe), *_for_noise(recipe)] + [
-        "examples"
-    ] * is_icd
+    examples = ["examples"] * bool(_FROM_EXAMPLES & {recipe.data.path, recipe.data.test_path})
+    return ["simulation", *extras_at_coordinator(recipe), *_for_noise(recipe), *examples]
 
 
 def _for_noise(recipe: "SiteRecipe") -> list[str]:

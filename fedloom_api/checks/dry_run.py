@@ -24,6 +24,7 @@ from fedloom.privacy.terms import Terms, simulated_terms
 from fedloom.recipe import Recipe, Role
 from fedloom.recipe.defaults import ModelFacts, with_choices
 from fedloom.recipe.loading import BUILT_IN_DATA
+from fedloom.recipe.table import TABLE
 from fedloom.scores.clinical import squared_norm
 from fedloom.scores.job import scores_of
 from fedloom.storage.site_folder import SiteFolder
@@ -47,7 +48,8 @@ def _as_simulated(recipe: Recipe) -> Recipe:
         from tasks.models.start_from import Start  # it imports torch
 
         recipe = Start.find(name).with_its_settings(recipe)
-    if not (recipe.privacy and Path(recipe.data.path or "").is_absolute()):
+    is_own_file = Path(recipe.data.path or "").is_absolute()
+    if not ((recipe.privacy and is_own_file) or recipe.task.kind == TABLE):
         return recipe
     from tasks.data.first_row import as_the_rows_are
 
@@ -123,7 +125,7 @@ def _plan(recipe: Recipe, terms: Terms, unit: str) -> Iterator[str]:
         fits, epochs = recipe.method.traits.plan(recipe, "strong").fits(rounds), recipe.train.epochs
         work = f"{fits * epochs:g} epochs" if epochs else f"{fits * recipe.train.steps:,} steps"
         first = ", after those that fit the head" * bool(recipe.train.head_rounds)
-        if not recipe.method.traits.only_scores:
+        if not (recipe.method.traits.only_scores or recipe.method.traits.only_sums):
             yield f"Each site takes up to {work} in {rounds} rounds{first}."
         return
     roles = recipe.method.traits.site_roles

@@ -13,6 +13,7 @@ from client_app.app import app as client_app
 from fedloom.recipe import Recipe
 from fedloom.tensors import byte_size
 from fedloom_api.launcher.child import reporting_errors
+from fedloom_api.launcher.direct import DirectTransport
 from fedloom_api.launcher.pool import Machine, Pool
 from fedloom_api.launcher.workers import start_workers
 from server_app.federation.examples import with_answers
@@ -26,6 +27,11 @@ def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool, beside: str
     given, other = Recipe.model_validate(recipe), Path(beside) if beside else None
     with open_simulation(given, Path(out), resume, log.show, beside=other) as job:
         log.write({"claimed": True})
+        if job.recipe.method.traits.only_sums:
+            assert isinstance(job.federation, SimulatedFederation)
+            job.run_with(DirectTransport(job.federation))
+            log.write({"exit": 0})
+            return
         pool, server_app = _start_workers(job), ServerApp()
 
         @server_app.main()

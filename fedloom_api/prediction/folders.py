@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from client_app.gate.site_file import FILE_NAME, load_site_file
 from fedloom.errors import InputError, suggestion
+from fedloom.recipe.data import DataSettings
 from fedloom.recipe.loading import load_recipe
 from fedloom_api.prediction.untrusted_folders import require_no_code_from
 from server_app.outputs.folder import OutputFolder
@@ -37,12 +38,12 @@ def in_job(folder: Path, site: str | None, warn: Callable[[str], None]) -> Path:
     return root if site is None else sites[site]
 
 
-def job_columns(predictor: Path) -> dict[str, str]:
-    """The `data.columns` of the job in whose output folder a predictor lies, if it does."""
+def job_data(predictor: Path) -> DataSettings:
+    """The [data] of the job in whose output folder a predictor lies, if it does."""
     for folder in predictor.parents[:2]:  # a site's own is one level further down
         if (recipe := OutputFolder(folder).recipe).is_file() and _is_output(folder):
-            return load_recipe(recipe).data.columns
-    return {}
+            return load_recipe(recipe).data
+    return DataSettings()
 
 
 def _is_output(folder: Path) -> bool:

@@ -13,13 +13,14 @@ from fedloom.report.wording import counted
 from fedloom.storage.files import require_empty
 from fedloom_api.arguments import StrPath, absolute
 from fedloom_api.prediction.files import require_writable, write_predictions
-from fedloom_api.prediction.folders import in_job, job_columns, open_predictor
+from fedloom_api.prediction.folders import in_job, job_data, open_predictor
 from tasks.base import Task
 from tasks.data.inputs import InputRow, read_inputs
 from tasks.data.reading import checked_row, with_mapping
 from tasks.data.rows.cells import is_filled
 from tasks.data.rows.problems import BlankError
-from tasks.data.rows.schema import Schema, column_key
+from tasks.data.rows.schema import Notation, Schema, column_key
+from tasks.data.tables.reading import input_rows
 from tasks.models.devices import place
 from tasks.registry import build_task
 
@@ -46,7 +47,9 @@ class Predictor:
         self._weights = task.before_training(self._saved.weights) if base else self._saved.weights
         self._columns, self._warn = task.input_columns, warn
         known = set(map(column_key, Schema(self._columns).names))
-        self._job_names = {n: its for n, its in job_columns(own).items() if column_key(n) in known}
+        data = job_data(own)
+        self._job_names = {n: its for n, its in data.columns.items() if column_key(n) in known}
+        self._notation = Notation(data.decimal, data.values)
 
     def ask(self, text: str, max_new_tokens: int = 128, **cells: str) -> Any:
         """The prediction alone, for one input and its optional `cells`."""
@@ -111,7 +114,7 @@ class Predictor:
         def read(names: Mapping[str, str]) -> list[InputRow]:
             notes.clear()
             columns = with_mapping(self._columns, {**names, **given}, "--column")
-            return read_inputs(str(path), columns, encoding, notes.append)
+            return read_inputs(str(path), columns, encoding, notes.append, self._notation)
 
         notes: list[str] = []
         job, errors = self._job_names, []
@@ -157,6 +160,9 @@ class Predictor:
         return InputRow(dict(given), self._checked(record, subject))
 
     def _checked(self, record: Line, subject: str) -> Line | None:
+        if self._columns.is_table:
+            schema = Schema(self._columns, notation=self._notation)
+            return input_rows(iter([("its row", record)]), subject, schema)[0]
         try:
             return checked_row(record, Schema(self._columns), Path())
         except BlankError:

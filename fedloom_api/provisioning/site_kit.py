@@ -32,6 +32,8 @@ path = "rows.jsonl"
 # encoding = "windows-1250"   # absent: UTF-8
 # columns = {{ text = "note", label = "diagnosis" }}    # your own names for a task's columns
 # label_columns = ["label"]   # the only ones that a job may take its labels from
+# table_columns = ["age", "sex", "died"]    # the only ones that a job on a table may read
+# values.sex = {{ w = "F" }}    # your own names for a recipe's categories
 # subgroups.sex = ["f", "m"]  # a column that test scores may be divided by, and its values
 
 # Differential privacy for this data set. Without these keys, a job may do without it.

@@ -3,54 +3,24 @@
 import gc
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from client_app.gate.gate import Gate
-from client_app.local.simulated import SimulatedLocalData
 from fedloom.errors import FedloomError
-from fedloom.messages import Request
-from fedloom.messages.wire import RequestPacker
 from fedloom.storage.files import syncing_at_the_end
 from fedloom.tensors import packed_digest, to_bytes
+from fedloom_api.launcher.direct import DirectTransport
 from fedloom_api.studies.folder import CellRecord, StudyFolder
 from fedloom_api.studies.plan import Cell
 from server_app.federation.simulated import SimulatedFederation, open_simulation
 from server_app.outputs.run_log import Line, end_line
 from server_app.rounds.lifecycle import OpenJob
-from server_app.transport.grid import Delivery, read_reply
 
 # Each full garbage collection would otherwise walk through all of torch and transformers.
 _freeze_once = cache(gc.freeze)
-
-
-class DirectTransport:
-    """Hands each request to its site's gate in turn. Nothing can be late, so nothing polls."""
-
-    def __init__(self, federation: SimulatedFederation) -> None:
-        self._gates = {
-            site: Gate(SimulatedLocalData(route)) for site, route in federation.routes.items()
-        }
-
-    def capacity(self) -> int:
-        return 1
-
-    def exchange(
-        self,
-        requests: Mapping[str, Request],
-        deadline: float,
-        on_state: Callable[[str, bool], None],
-        has_quorum: Callable[[], bool],
-    ) -> Iterator[Delivery]:
-        packer = RequestPacker()
-        for site, request in requests.items():
-            on_state(site, True)
-            sent_at = time.monotonic()
-            outcome = read_reply(self._gates[site].answer(packer.pack(request)))
-            yield Delivery(site, outcome, time.monotonic() - sent_at)
 
 
 @contextmanager

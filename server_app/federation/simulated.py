@@ -51,7 +51,8 @@ def open_simulation(
     A yardstick gets the very rows of the job that it stands `beside`, even if that is private.
     """
     start = Start.find(recipe.task.start_from) if recipe.task.start_from else None
-    recipe = as_the_rows_are(start.with_its_settings(recipe) if start else recipe, recipe.data)
+    recipe, notes = start.with_its_settings(recipe) if start else recipe, list[str]()
+    recipe = as_the_rows_are(recipe, recipe.data, notes.append)
     other = _identity_in(beside) if beside else None
     first_rules = other.first_rules if other else first_rules
     features = recipe.simulation.feature_cache
@@ -60,7 +61,7 @@ def open_simulation(
     find_federation = partial(SimulatedFederation, recipe, out, first_rules, other)
     with open_job(recipe, out, resume, watcher, find_federation, start, first_rules) as job:
         assert isinstance(job.federation, SimulatedFederation)
-        for warning in job.federation.for_the_screen:
+        for warning in (*notes, *job.federation.for_the_screen):
             job.progress.warn(warning)
         yield replace(job, on_completed=partial(remove_row_copies, job.federation.root, job.name))
 
@@ -120,7 +121,8 @@ class SimulatedFederation(Federation):
     def describe(self) -> str:
         recipe, held = self._recipe, self._data.sites.items()
         rows = sum(len(own["train"]) for s, own in held if s not in recipe.federation.test_only)
-        is_told = not (recipe.privacy or recipe.method.traits.only_scores)
+        method = recipe.method.traits
+        is_told = not (recipe.privacy or method.only_scores) and method.uses_model
         return f"{len(self.sites)} sites" + f", {rows:,} training rows" * is_told
 
     def partition(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ FORMAT = 1
 
 _LATER_KEYS = (
     ("data", "skip_bad_rows"),
+    ("data", "values"),
     ("federation", "test_only"),
     ("simulation", "examples"),
     ("simulation", "share_scores"),
@@ -55,6 +56,9 @@ class OutputFolder:
         self.recipe = path / "recipe.toml"
         self.report = path / "report.html"
         self.synthetic = path / "synthetic.jsonl"
+        self.statistics = path / "statistics.csv"
+        self.coefficients = path / "coefficients.csv"
+        self.curves = path / "survival.csv"
         self.pool = path / "pool.jsonl"
         self.levels = path / "levels"
         self._summary = path / "summary.json"

@@ -5,13 +5,14 @@ from fedloom.scores.clinical import by_label
 from server_app.outputs.curves import RISING_LOSS
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
-from server_app.report import joining
+from server_app.report import cohort, joining, regression
 from server_app.report.text import (
     comparison,
     costs,
+    has_test_scores,
     headline,
-    is_scored,
     largest_epsilon,
+    regression_notes,
     score_cells,
     score_notes,
     site_name,
@@ -23,9 +24,20 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
     job = StoredJob(output)
     summary, outcome = job.summary, job.outcome
     lines = ["", headline(job), ""]
+    if statistics := summary.get("statistics"):
+        lines += [
+            cohort.table_one(statistics, by_site=False).text(),
+            cohort.explanation(statistics),
+        ]
+    if fit := summary.get("regression"):
+        lines += [
+            regression.table(fit).text(),
+            *regression_notes(job),
+            *[""] * has_test_scores(job),
+        ]
     if evaluation := summary.get("synthetic", {}).get("evaluation"):
         lines.append(comparison(evaluation).text())
-    elif is_scored(job):
+    elif has_test_scores(job):
         languages = {} if outcome.against_commonest else outcome.languages(outcome.score)
         shown = {name: one for name, one in outcome.sites.items() if name not in outcome.at_home}
         named = [*(languages or shown).items(), ("all rows", outcome.overall)]
@@ -46,7 +58,8 @@ def closing_text(output: OutputFolder, examples: str = "") -> str:
         lines.append(f"Largest epsilon at a site: {spent} in this job, {in_all} in all its jobs.")
     if joint := largest_epsilon(job, "joint_epsilon"):
         lines.append(f"In this job it is {joint} if the other sites added their shares of noise.")
-    places = [output.path / "adapter", output.path / "model", output.synthetic]
+    places = [output.statistics, output.coefficients, output.curves]
+    places += [output.path / "adapter", output.path / "model", output.synthetic]
     held = [f"Result:  {path}" for path in places if path.exists()]
     if not held and summary["cost"]["steps"]:
         held = [f"Each site has its own result: `fedloom export KIT --job {summary['job']}` there."]

@@ -10,7 +10,7 @@ from fedloom.report.table import Row, Table
 from fedloom.report.wording import counted, number
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.stored import StoredJob
-from server_app.report import scores, synthetic, training
+from server_app.report import scores, synthetic, tables, training
 from server_app.report.text import costs, headline, largest_epsilon
 
 
@@ -26,6 +26,7 @@ def write_report(output: OutputFolder) -> None:
         sections=[
             *scores.worth_joining(job),
             *synthetic.sections(job),
+            *tables.sections(job),
             *scores.by_language(job),
             *scores.by_site(job),
             *training.levels(job),

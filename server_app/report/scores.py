@@ -10,8 +10,8 @@ from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
 from server_app.report import clinical, joining
 from server_app.report.text import (
+    has_test_scores,
     interval_below,
-    is_scored,
     score_cells,
     score_notes,
     shown,
@@ -65,8 +65,8 @@ def by_language(job: StoredJob) -> Iterator[Section]:
 
 def by_site(job: StoredJob) -> Iterator[Section]:
     outcome, work = job.outcome, {site: _work(job, site) for site in job.summary["sites"]}
-    if not is_scored(job):
-        yield Section("Sites", f"None was asked for a score: {', '.join(work)}.")
+    if not has_test_scores(job):
+        yield Section("Sites", f"None was scored: {', '.join(work)}.")
         return
     reference = "the starting model"
     if outcome.against_commonest:

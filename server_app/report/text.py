@@ -11,6 +11,7 @@ from fedloom.scores import OF_SYNTHETIC_TEXT, Score
 from server_app.outputs.estimates import Estimate, is_within_noise
 from server_app.outputs.outcome import MOMENTS, Comparison, Outcome
 from server_app.outputs.stored import StoredJob
+from server_app.report import cohort, regression
 
 _SETS = {
     "synthetic": "Synthetic",
@@ -23,6 +24,10 @@ _SETS = {
 def headline(job: StoredJob) -> str:
     if job.summary["status"] != "completed":
         return f"This job has not finished. Its status is: {job.summary['status']}."
+    if statistics := job.summary.get("statistics"):
+        return cohort.headline(statistics, len(job.summary["sites"]))
+    if fit := job.summary.get("regression"):
+        return regression.headline(fit, job.recipe.task)
     if not is_scored(job) and not job.summary["cost"]["steps"]:
         return "The job has finished. It neither trained nor scored a model."
     if not (facts := job.summary.get("synthetic")):
@@ -33,6 +38,20 @@ def headline(job: StoredJob) -> str:
         return made
     chosen, others = (score.shown(sets[n][score.name], rough=True) for n in ("synthetic", "random"))
     return f"{made} They teach a classifier {chosen} {score}, and as many unchosen ones {others}."
+
+
+def regression_notes(job: StoredJob) -> list[str]:
+    sizes = [site["rows"] for site in job.summary["sites"].values() if not site.get("test_only")]
+    held_out = sum(own.get(split) or 0 for own in sizes for split in ("validation", "test"))
+    fit, data = job.summary["regression"], job.recipe.data
+    held_out *= not data.test_path
+    return list(regression.notes(fit, job.recipe.task, held_out, data.validation_share > 0))
+
+
+def has_test_scores(job: StoredJob) -> bool:
+    """A regression on all rows has none, and lacks nothing."""
+    is_fitted = "regression" in job.summary
+    return any("scores" in record for record in job.records) if is_fitted else is_scored(job)
 
 
 def costs(job: StoredJob) -> dict[str, str]:

@@ -164,7 +164,9 @@ class Exchange:
         if absence := self.absences.get(site):
             return line | {"state": absence.state, "reason": absence.reason}
         line["bytes_up"] = self._bytes_up.get(site, 0)
-        return line | self.report_of(site).model_dump(exclude_none=True, exclude={"statement"})
+        # Beside the totals, a site's own table could give away what the outputs hide.
+        unrecorded = {"statement", "table"}
+        return line | self.report_of(site).model_dump(exclude_none=True, exclude=unrecorded)
 
     def answered(self) -> dict[str, str]:
         """The digests of the requests whose replies are used."""

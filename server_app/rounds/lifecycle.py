@@ -20,6 +20,7 @@ from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.recipe.defaults import as_chosen_for, as_settings, choices_in, left_out, with_choices
 from fedloom.recipe.seeds import derive_seed
+from fedloom.recipe.table import TABLE, require_listed
 from fedloom.runtime.allocator import keep_freed_memory
 from fedloom.runtime.extras import extras_at_coordinator, require_extras
 from fedloom.storage.files import replacing_folder
@@ -29,6 +30,7 @@ from server_app.federation.base import Federation
 from server_app.job import Job, Setting
 from server_app.methods import Result
 from server_app.methods.head import with_fitted_head
+from server_app.methods.tables.survey import standardise
 from server_app.outputs.folder import OutputFolder
 from server_app.outputs.summary import summarise, truncation_warnings
 from server_app.report.page import write_report
@@ -43,6 +45,7 @@ from server_app.rounds.resume import (
     without_found_labels,
 )
 from server_app.transport.grid import Transport
+from tasks.base import Task
 from tasks.models.devices import place
 from tasks.models.facts import model_facts
 from tasks.models.hub import find_model
@@ -95,9 +98,11 @@ class OpenJob(Setting):
         job = Job(self, transport, saved)
         try:
             with _disk_errors(self.output.path), _memory_errors(self.placement.device):
+                if self.recipe.task.kind == TABLE and not self.recipe.method.traits.only_sums:
+                    standardise(job)
                 start = with_fitted_head(job, self.start)
                 result = resolved(self.recipe.method.traits.run)(job, start)
-                self._export(result)
+                self._export(job, result)
                 self.on_completed()
                 self.publish(
                     "completed", job.warnings, stopped_early=result.stopped_early, **result.facts
@@ -119,7 +124,7 @@ class OpenJob(Setting):
             facts["role"] = method.traits.role  # for readers, which import no own code
         self.output.write_summary(summary | {"job": self.name} | facts)
 
-    def _export(self, result: Result) -> None:
+    def _export(self, job: Job, result: Result) -> None:
         trains = result.rounds and self.recipe.plan().trains
         if trains and not any(record.get("steps") for record in self.checkpoint.records()):
             raise JobError("No site trained in any round, so there is no result.")
@@ -127,7 +132,7 @@ class OpenJob(Setting):
         for folder_name, weights in ((name, result.shared), (f"last_{name}", result.last)):
             if weights is not None:
                 with replacing_folder(self.output.path / folder_name) as folder:
-                    save_predictor(self.task, self.recipe, weights, folder)
+                    save_predictor(job.task, job.recipe, weights, folder)
         if result.kept_at_sites:
             self.federation.collect(self.name, result.kept_at_sites, self.output.path / name)
 
@@ -168,6 +173,9 @@ def open_job(
                 given = without_found_labels(given, find_federation(saved).label_set())
             require_same_recipe(saved, given)
 
+        uses_model = given.method.traits.uses_model
+        if given.task.kind == TABLE:
+            require_listed(given.task, uses_model)
         if given.privacy:
             plan_budget(given, Terms())  # refuses an epsilon that is out of reach
         federation = find_federation(saved)
@@ -192,11 +200,8 @@ def open_job(
         if masked := saved.is_masked if saved else is_masked(recipe, sites, by_default):
             federation.check_masking()
         task = build_task(recipe, placement)
-        federation.check(task)
         first_rules = saved.first_rules if saved else first_rules
-        begin = getattr(task, "initial_weights_with_towers", None) if first_rules else None
-        start = (begin or task.initial_weights)(derive_seed(recipe.seed, "start"))
-        start = origin.in_place_of(start, recipe) if origin else start
+        start = _start(task, federation, origin, first_rules) if uses_model else {}
         name = saved.name if saved else f"job-{secrets.token_hex(8)}"
         partition = federation.partition()
         identity = Identity(
@@ -222,8 +227,10 @@ def open_job(
             federation.set_up(name, out)
             output.report.unlink(missing_ok=True)  # it would outlive the result that it shows
             output.write_recipe(recipe)
-            # Counts and a hash of the rows would undo a private job's guarantee.
-            output.write_partition({"sites": {}} if recipe.privacy else partition)
+            # Counts and a hash of the rows would undo privacy, or show small cells.
+            output.write_partition(
+                partition if uses_model and not recipe.privacy else {"sites": {}}
+            )
             told = checkpoint.fix_wire_form(federation.told(recipe))
             models = dict.fromkeys(federation.sites, model) | others
             recipes = {POOL: told.for_site(POOL, 0)}
@@ -258,6 +265,13 @@ def open_job(
         for warning in federation.warnings:
             progress.warn(warning)
         yield job
+
+
+def _start(task: Task, federation: Federation, origin: Start | None, first_rules: bool) -> Tensors:
+    federation.check(task)
+    begin = getattr(task, "initial_weights_with_towers", None) if first_rules else None
+    start = (begin or task.initial_weights)(derive_seed(task.recipe.seed, "start"))
+    return origin.in_place_of(start, task.recipe) if origin else start
 
 
 def _open_checkpoint(output: OutputFolder) -> Checkpoint:

@@ -1,7 +1,7 @@
 """Reads a file to predict from. Every row comes back, with all of its own columns."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ from tasks.data.folders.parts import Part
 from tasks.data.reading import checked_row, records_of
 from tasks.data.rows.cells import Number, Unusable, is_filled
 from tasks.data.rows.problems import BlankError
-from tasks.data.rows.schema import Schema
+from tasks.data.rows.schema import Notation, Records, Schema
+from tasks.data.tables.reading import input_rows
 
 _log = logging.getLogger(__name__)
 
@@ -29,17 +30,12 @@ def read_inputs(
     columns: Columns,
     encoding: str | None = None,
     warn: Callable[[str], None] | None = None,
+    notation: Notation | None = None,
 ) -> list[InputRow]:
-    schema, folder = Schema(columns, encoding, keeps_blank_rows=True), Path(source).parent
+    schema = Schema(columns, encoding, keeps_blank_rows=True, notation=notation)
     notes: list[str] = []
     inputs, headers = [], dict[str, Any]()
-    for place, record in records_of(Part(source), schema, notes):
-        try:
-            row = checked_row(record, schema, folder)
-        except BlankError:
-            row = None
-        except ValueError as error:
-            raise InputError(f"{source}, {place}: {error}") from None
+    for record, row in _with_rows(records_of(Part(source), schema, notes), source, schema):
         headers |= record
         cells = {name: _plain(cell) for name, cell in record.items() if not isinstance(cell, bytes)}
         inputs.append(InputRow(cells, row))
@@ -50,6 +46,22 @@ def read_inputs(
     for note in notes:
         (warn or _log.warning)(f"{source}: {note}")
     return inputs
+
+
+def _with_rows(records: Records, source: str, schema: Schema) -> Iterator[tuple[Any, Any]]:
+    if schema.columns.is_table:
+        held = list(records)
+        yield from zip(
+            (one for _, one in held), input_rows(iter(held), source, schema), strict=True
+        )
+        return
+    for place, record in records:
+        try:
+            yield record, checked_row(record, schema, Path(source).parent)
+        except BlankError:
+            yield record, None
+        except ValueError as error:
+            raise InputError(f"{source}, {place}: {error}") from None
 
 
 def _plain(cell: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedloom.recipe.loading import BUILT_IN_DATA
 from fedloom.recipe.seeds import derive_seed
 from tasks.columns import Columns
 from tasks.data.built_in.cldr import cldr_rows
+from tasks.data.built_in.cohorts import breast_cancer_rows, diabetes_rows
 from tasks.data.built_in.dates import date_pairs, date_rows
 from tasks.data.built_in.digits import digit_rows
 from tasks.data.built_in.entities import entity_rows
@@ -36,11 +37,15 @@ from tasks.data.rows.pairs import with_pair
 from tasks.data.rows.problems import AmbiguityError, BlankError, ReadLog, how_to_ignore
 from tasks.data.rows.schema import Records, Schema, column_key
 from tasks.data.rows.tool_use import TOOL_USE, with_tool_use
+from tasks.data.tables.cells import Cells, plain_cells, record_cells
+from tasks.data.tables.reading import typed_table, with_row_ids
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Callable[[], Iterable[Mapping[str, Any]]]] = {
+    "builtin:breast-cancer": breast_cancer_rows,
     "builtin:cldr": cldr_rows,
     "builtin:date-pairs": date_pairs,
     "builtin:dates": date_rows,
+    "builtin:diabetes": diabetes_rows,
     "builtin:digits": digit_rows,
     "builtin:entities": entity_rows,
     "builtin:icd10": icd10_rows,
@@ -53,6 +58,9 @@ _SLIP_LIKENESS = 0.8
 
 def read_part(part: Part, schema: Schema, log: ReadLog) -> pa.Table:
     """The rows that can be used, with "" for an absent value. `log` hears of the others."""
+    if schema.columns.is_table:
+        table = typed_table(table_cells(part, schema, log), part.name, schema, log)
+        return with_row_ids(table, part.split)
     arrow_schema = pa.schema(
         (name, pa.large_binary() if name in schema.columns.images else pa.large_string())
         for name in dict.fromkeys((*schema.columns.names, *UNNAMED))
@@ -62,6 +70,16 @@ def read_part(part: Part, schema: Schema, log: ReadLog) -> pa.Table:
     return pa.Table.from_batches(
         (pa.RecordBatch.from_pylist(batch, arrow_schema) for batch in batches), arrow_schema
     )
+
+
+def table_cells(part: Part, schema: Schema, log: ReadLog) -> Cells:
+    if found := plain_cells(Path(part.source), schema):
+        return found
+    notes: list[str] = []
+    records = _of_one_split(records_of(part, schema, notes), part, schema)
+    found = record_cells(records, part.name, schema, log)
+    log.notes += [f"{part.name}: {note}" for note in notes]
+    return found
 
 
 def records_of(part: Part, schema: Schema, notes: list[str]) -> Records:

@@ -18,7 +18,7 @@ from tasks.data import spellings
 from tasks.data.folders.parts import Part, parts_of, require_trained_sites
 from tasks.data.reading import UNNAMED, read_part, records_of
 from tasks.data.rows.problems import ReadLog
-from tasks.data.rows.schema import Schema
+from tasks.data.rows.schema import Notation, Schema
 
 SITE_COLUMN = "__file__"  # in rows from a folder of per-site files: the site's name
 
@@ -37,6 +37,10 @@ class Files(Protocol):
     @property
     def encoding(self) -> str | None: ...
     @property
+    def decimal(self) -> str | None: ...
+    @property
+    def values(self) -> Mapping[str, Mapping[str, str]]: ...
+    @property
     def skip_bad_rows(self) -> bool: ...
 
 
@@ -54,7 +58,7 @@ def read_rows(source: str, columns: Columns) -> Dataset:
 
 def is_by_site(files: Files, columns: Columns) -> bool:
     """Whether the rows will have `SITE_COLUMN`."""
-    return parts_of(str(files.path), _schema(files, columns))[0].site is not None
+    return parts_of(str(files.path), schema_for(files, columns))[0].site is not None
 
 
 def read_splits(
@@ -89,8 +93,8 @@ def read_splits(
 def read_parts(
     files: Files, columns: Columns, log: ReadLog, labels: Sequence[Label] | None, private: bool
 ) -> spellings.Tables:
-    schema, tables = _schema(files, columns), {}
-    parts = _parts(files, schema)
+    schema, tables = schema_for(files, columns, private and labels is None), {}
+    parts = parts_in(files, schema)
     require_trained_sites(parts)
     # Training rows first, since an id keeps its first spelling.
     for part in sorted(parts, key=lambda part: part.split != "train"):
@@ -124,7 +128,7 @@ def as_dataset(tables: Sequence[pa.Table]) -> Dataset:
 
 def count_missing(files: Files, columns: Columns) -> int:
     """How many of the columns that a task needs the first row lacks."""
-    schema = _schema(files, columns)
+    schema = schema_for(files, columns)
     try:
         _, record = next(records_of(parts_of(str(files.path), schema)[0], schema, []))
     except (InputError, StopIteration):
@@ -135,11 +139,12 @@ def count_missing(files: Files, columns: Columns) -> int:
     return len(schema.lacking(record))
 
 
-def _schema(files: Files, columns: Columns) -> Schema:
-    return Schema(columns.read_from(files.columns), files.encoding)
+def schema_for(files: Files, columns: Columns, is_private_site: bool = False) -> Schema:
+    notation = Notation(files.decimal, files.values, is_private_site)
+    return Schema(columns.read_from(files.columns), files.encoding, notation=notation)
 
 
-def _parts(files: Files, schema: Schema) -> list[Part]:
+def parts_in(files: Files, schema: Schema) -> list[Part]:
     if files.path is None:
         raise InputError("data.path: a simulation needs this key. It says where the rows are.")
     parts = parts_of(str(files.path), schema)

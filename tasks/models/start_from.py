@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 
 from fedloom.errors import InputError, first_line
 from fedloom.recipe import Recipe, SiteRecipe
+from fedloom.recipe.task_kinds import NO_MODEL, TABLE_KEYS
 from fedloom.recipe.toml_file import validated
 from fedloom.tensors import Tensors, from_bytes, to_bytes
 from fedloom.tensors.lora import factor_names, is_a, is_b, tensor_at_rank
@@ -24,7 +25,7 @@ _CONFIG, _WEIGHTS, _PICKLED = (
     "adapter_model.bin",
 )
 # Of [task]: without the first the weights mean something else, and the others may be changed.
-_BINDING = ("labels", "multi_label", "tune", "pooling", "image_size")
+_BINDING = ("labels", "multi_label", "tune", "pooling", "image_size", *TABLE_KEYS)
 _SUGGESTED = ("label_columns", "positive", "max_tokens", "templates", "multiline", "window")
 _NOT_PLAIN = ("use_dora", "layer_replication", "alora_invocation_tokens", "target_parameters")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
@@ -53,7 +54,9 @@ class Start:
         tables, task = recipe.stated(), recipe.task
         if self._predictor:
             saved = self._predictor.recipe
-            self._require_same_model(saved.task.model, task.model)
+            if task.model == NO_MODEL and saved.task.kind == task.kind:
+                tables["task"]["model"] = saved.task.model
+            self._require_same_model(saved.task.model, tables["task"]["model"])
             own = saved.task.model_dump(include={*_BINDING, *_SUGGESTED})
             for key in task.model_fields_set.intersection(_BINDING):
                 if getattr(task, key) not in (own[key], []):

@@ -11,7 +11,9 @@ SKIP_THEM = (
     "To leave out all rows that cannot be used, set data.skip_bad_rows = true (at a site: in "
     "site.toml)."
 )
-_PARTICULARS = re.compile(r"/.*(?=: | must )|\d+")  # a path or a number
+_PARTICULARS = re.compile(
+    r"/.*(?=: | must )|(?<= is )'.*'(?=, and must)|\d+"
+)  # a path, cell or number
 _PLACES_SHOWN = 3  # beside the first
 
 
@@ -49,14 +51,14 @@ class Problem:
 @dataclass
 class ReadLog:
     goes_on: bool = False  # after a row that cannot be used
+    advice: str = f" {SKIP_THEM}"
     notes: list[str] = field(default_factory=list)
     headers: dict[str, str | None] = field(default_factory=dict)  # each with what it was read as
     problems: dict[tuple[str, str], Problem] = field(default_factory=dict)
 
     def refuse(self, source: str, place: str, cause: object, may_be_alone: bool = True) -> None:
         if not self.goes_on:
-            advice = f" {SKIP_THEM}" if may_be_alone else ""
-            raise InputError(f"{source}, {place}: {cause}{advice}") from None
+            raise InputError(f"{source}, {place}: {cause}{self.advice * may_be_alone}") from None
         kind = source, _PARTICULARS.sub("", str(cause))
         self.problems.setdefault(kind, Problem(source, str(cause))).places.append(place)
 

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any
@@ -53,14 +54,30 @@ def column_key(name: str) -> str:
     return _SPACING.sub(" ", unicodedata.normalize("NFC", name)).strip().lower()
 
 
+@dataclass(frozen=True)
+class Notation:
+    """What the owner of a table says of its cells."""
+
+    decimal: str | None = None
+    values: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    is_private: bool = False  # at a real site, where no row may affect how another is read
+
+
 class Schema:
     """What a reader knows of a file beforehand."""
 
     def __init__(
-        self, columns: Columns, encoding: str | None = None, keeps_blank_rows: bool = False
+        self,
+        columns: Columns,
+        encoding: str | None = None,
+        keeps_blank_rows: bool = False,
+        notation: Notation | None = None,
     ) -> None:
+        self.notation = notation or Notation()
         self.columns, self.encoding, self.keeps_blank_rows = columns, encoding, keeps_blank_rows
-        self.takes_conversations = "instruction" in columns.required and not columns.labels
+        self.takes_conversations = "instruction" in columns.required and not (
+            columns.labels or columns.is_table
+        )
         self._accepted: dict[str, tuple[str, ...]] = {name: (name,) for name in columns.names}
         if self.takes_conversations:
             self._accepted |= _INSTRUCTION_NAMES
@@ -88,7 +105,7 @@ class Schema:
         self.marks = set(map(column_key, LEARNT_IF if self.learns_responses else ())) - explained
         # Labels and ids, as opposed to text that must stay exactly as it is.
         ids = set(columns.names) - {*columns.content, "file"} if columns.content else set()
-        self.naming = {*columns.labels, *ids.difference(columns.numbers)}
+        self.naming = {*columns.labels, *ids.difference(columns.numbers, columns.kinds)}
         if not columns.has_one_label:
             self.naming -= set(columns.labels)
         self._sources = lru_cache(maxsize=256)(self._find_sources)

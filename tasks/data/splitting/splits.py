@@ -17,10 +17,10 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from fedloom.errors import InputError
 from fedloom.privacy.terms import Terms
-from fedloom.recipe import Label, SiteData, SiteRecipe
+from fedloom.recipe import Label, Recipe, SiteData, SiteRecipe
 from fedloom.recipe.seeds import derive_seed, unit_interval
 from fedloom.storage.site_folder import SPLITS
-from tasks.columns import Columns, Row
+from tasks.columns import ROW_ID, Columns, Row
 from tasks.data.rows.conversations import EARLIER_TURNS, beginnings
 from tasks.data.sources import SourceRows
 from tasks.data.splitting.partitions import grouped
@@ -65,13 +65,16 @@ def split_units(given: SourceRows, columns: Columns, recipe: SiteRecipe, terms: 
 
     So a given test row keeps only its own unit out of training, and not others with its text.
     """
+    # And so what is hashed. In a simulation, whoever chooses them owns the rows.
+    chooses_columns = recipe.task.model_extra or (
+        columns.is_table and not isinstance(recipe, Recipe)
+    )
     if unit := terms.unit_for(recipe):
         keys = unit_keys(given.rows, columns, unit)
-    elif recipe.task.model_extra and set(terms.public_splits) - set(given.parts):
-        # Its settings may choose the columns that are hashed.
+    elif chooses_columns and set(terms.public_splits) - set(given.parts):
         raise InputError(
-            "A task with settings of its own needs privacy.unit or a file of its own for a public "
-            "split, or a recipe could move rows into that split."
+            "A table, or a task with settings of its own, needs privacy.unit or a file of its own "
+            "for a public split, or a recipe could move rows into that split."
         )
     else:
         keys = _group_keys(given.rows, columns, contents(given.rows, columns))
@@ -110,6 +113,7 @@ def at_most(
 def fingerprint(rows: Dataset, assignment: object) -> str:
     """Changes when a row does, or where it went."""
     digest = hashlib.sha256(json.dumps(assignment).encode())
+    rows = rows.select_columns([ROW_ID]) if ROW_ID in rows.column_names else rows
     for batch in rows.iter(batch_size=1000):
         digest.update(json.dumps(batch, default=_digest).encode())
     return digest.hexdigest()
@@ -151,7 +155,7 @@ def _assign(
             taken |= {key for key, copy in zip(keys, copies, strict=True) if copy in held}
     for row in parts["train"]:
         if keys[row] not in taken:
-            position = position_of(keys[row], seed)
+            position = position_of(keys[row], seed) if low or high else 0.0
             split = "validation" if position < low else "test" if position >= 1 - high else "train"
             numbers[split].append(row)
     drawn = [*["train"] * (low + high < 1), *["test"] * bool(high), *["validation"] * bool(low)]

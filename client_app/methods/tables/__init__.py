@@ -1,0 +1,1 @@
+"""The sites' halves of the methods that add up sums over columns."""

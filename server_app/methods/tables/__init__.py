@@ -1,0 +1,1 @@
+"""The scripts of the methods that add up sums over columns."""

@@ -1,0 +1,110 @@
+"""A private job's survey. It closes in on each column's range, since noise grows with that.
+
+First the values are counted by powers of two, then in even bins, and then their moments are taken
+within the bins that hold rows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedloom.methods.tables import HISTOGRAMS, MAGNITUDES, MOMENTS, surveyed
+from fedloom.recipe.table import Variable
+from fedloom.report.wording import listed
+from server_app.methods.tables.sums import Summing
+from tasks.tables.bounded import BINS, MAGNITUDE_EDGES, histogram_sizes
+from tasks.tables.frame import Floats
+
+# In deviations of the noise: a count that is surely of rows, and one that is so beside another.
+_SURE, _LIKELY = 4.5, 2.0
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class NoisySurvey:
+    units: float
+    noise: float  # the deviation in each count
+    counts: dict[str, Floats]  # in each level or bin, and then without a value
+    edges: dict[str, Floats]  # of a number's bins
+    lost: list[str]  # the numbers whose range could not be found
+    moments: dict[str, list[float]] = field(default_factory=dict)  # mean, deviation, and its range
+
+
+def noisy_survey(summing: Summing, variables: Sequence[Variable]) -> NoisySurvey:
+    recipe = summing.job.recipe
+    variables = surveyed(recipe, variables)
+    numbers = [one.name for one in variables if not one.is_category]
+    ranges, lost = _ranges(summing, numbers)
+    sizes, sent = histogram_sizes(variables), [ranges.get(one.name, (0, 1)) for one in variables]
+    sums, noise = summing.noisy_total(
+        HISTOGRAMS, "Counting the rows", sum(sizes), {"ranges": np.array(sent)}
+    )
+    [units], *parts, _ = np.split(sums * math.sqrt(len(sizes)), np.cumsum(sizes))
+    counts = {one.name: part for one, part in zip(variables, parts, strict=True)}
+    edges = {name: np.linspace(*ranges[name], BINS + 1) for name in numbers}
+    found = NoisySurvey(float(units), noise * math.sqrt(len(sizes)), counts, edges, lost)
+    if not numbers:
+        return found
+    held = [recipe.task.ranges.get(n) or _held(edges[n], counts[n], found.noise) for n in numbers]
+    sums, _ = summing.noisy_total(
+        MOMENTS, "Adding up the rows", 2 * len(numbers), {"ranges": np.array(held)}
+    )
+    totals = sums.reshape(2, -1).T * math.sqrt(2 * len(numbers))
+    for name, (low, high), own in zip(numbers, held, totals, strict=True):
+        gaps = counts[name][-1] * (counts[name][-1] > _LIKELY * found.noise)
+        place, square = (own / max(units - gaps, 1)).clip((-1, 0), 1).tolist()
+        half = (high - low) / 2
+        spread = math.sqrt(max(square - place**2, 0))
+        found.moments[name] = [low + half * (1 + place), half * spread, high - low]
+    return found
+
+
+def noisy_scales(
+    summing: Summing, variables: Sequence[Variable]
+) -> tuple[dict[str, list[float]], float]:
+    """And about how many units there are. Noise must not make a deviation vanish."""
+    found = noisy_survey(summing, variables)
+    moments = found.moments.items()
+    return {name: [mean, max(own, span / 10)] for name, (mean, own, span) in moments}, found.units
+
+
+def _ranges(summing: Summing, numbers: Sequence[str]) -> tuple[dict[str, Range], list[str]]:
+    ranges = {name: (low, high) for name, (low, high) in summing.job.recipe.task.ranges.items()}
+    if not (sought := [name for name in numbers if name not in ranges]):
+        return ranges, []
+    size, lost = (len(MAGNITUDE_EDGES) + 1) * len(sought), []
+    sums, noise = summing.noisy_total(MAGNITUDES, "Finding the columns' ranges", size)
+    for name, counts in zip(sought, sums.reshape(len(sought), -1) / noise, strict=True):
+        lost += [name] * bool(counts.max() < _SURE)
+        first, last = _run_of_rows(counts[1:-1])
+        ends = MAGNITUDE_EDGES[[first, last + 1]]
+        low, high = np.where(abs(ends) == abs(MAGNITUDE_EDGES).min(), 0, ends).tolist()
+        ranges[name] = (low, high) if low < high else (0.0, 1.0)
+    if lost:
+        summing.job.warn(
+            f"The range of {listed(lost)} is lost in the privacy noise, so nothing is learnt of "
+            "them. Give public bounds in task.ranges, or bring more rows."
+        )
+    return ranges, lost
+
+
+def _run_of_rows(counts: Floats) -> tuple[int, int]:
+    """The first and last cell that stand out from the noise, in whose deviations they are."""
+    sure = np.flatnonzero(counts >= min(_SURE, counts.max()))
+    first, last = int(sure[0]), int(sure[-1])
+    while first > 0 and counts[first - 1] > _LIKELY:
+        first -= 1
+    while last < len(counts) - 1 and counts[last + 1] > _LIKELY:
+        last += 1
+    return first, last
+
+
+def _held(edges: Floats, counts: Floats, noise: float) -> Range:
+    """With room for a tail, which is longer if rows lie beyond the bins."""
+    step, span = edges[1] - edges[0], edges[-1] - edges[0]
+    reach = np.array([edges[0] - span / 2, *edges, edges[-1] + span / 2])
+    likely = np.flatnonzero(counts[:-1] >= min(1.25 * _LIKELY * noise, counts[:-1].max()))
+    return float(reach[likely[0]] - step), float(reach[likely[-1] + 1] + step)

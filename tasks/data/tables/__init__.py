@@ -1,0 +1,1 @@
+"""Reads a table of patients column by column, which a million rows need."""
