@@ -76,7 +76,8 @@ class LocalData(ABC):
             numbers = np.array(used["train"] if is_fitted else [*chain(*used.values())], int)
             return measured(asked.recipe, rows.data.table.take(numbers), self._unit(asked))
 
-        return CACHE.frame(self._key(asked, None), self.folder, asked.job, measure)
+        unscaled = asked.model_copy(update={"recipe": asked.recipe.with_task(scales={})})
+        return CACHE.frame(self._key(unscaled, None), self.folder, asked.job, measure)
 
     def subgroups(self, asked: Instructions, task: Task, column: str) -> Splits:
         """The test rows, by the name under which their value in `column` may leave the site."""

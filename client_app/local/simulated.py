@@ -37,13 +37,16 @@ class SimulatedSiteFile(SiteFile):
 
 
 class SimulatedLocalData(LocalData):
-    def __init__(self, route: Mapping[str, Any]) -> None:
-        """`route` comes with each request, and names the site's folder, file and rows."""
+    def __init__(self, route: Mapping[str, Any], source: Dataset | None = None) -> None:
+        """`route` comes with each request, and names the site's folder, file and rows.
+
+        The `source` is given where the process has read it already.
+        """
         file = Path(route["site_file"])
         site = validated(SimulatedSiteFile, read_toml(file), str(file), {"folder": file.parent})
         site = site.model_copy(update={"state": Path(route["folder"])})
         super().__init__(site, Path(route["feature_cache"]) if route["feature_cache"] else None)
-        self._route = route
+        self._route, self._source = route, source
 
     def terms(self, asked: Instructions) -> Terms:
         return self.site.data[asked.recipe.data.name].privacy
@@ -52,7 +55,8 @@ class SimulatedLocalData(LocalData):
         return CACHE.task(asked.job, asked.recipe, self.placement())
 
     def _rows(self, asked: Instructions) -> tuple[Dataset, Numbers]:
-        return _read(self._route["source"]), unpack_numbers(self._route)
+        source = _read(self._route["source"]) if self._source is None else self._source
+        return source, unpack_numbers(self._route)
 
 
 @lru_cache(maxsize=1)

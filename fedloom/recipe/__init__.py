@@ -75,7 +75,7 @@ def public_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def _with_default(tables: dict[str, Any], name: str, **keys: Any) -> dict[str, Any]:
+def _with_default(tables: dict[str, Any], name: str, /, **keys: Any) -> dict[str, Any]:
     table = tables.get(name, {})
     return tables | {name: keys | table} if isinstance(table, dict) else tables
 

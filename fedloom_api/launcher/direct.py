@@ -16,7 +16,8 @@ class DirectTransport:
 
     def __init__(self, federation: SimulatedFederation) -> None:
         self._gates = {
-            site: Gate(SimulatedLocalData(route)) for site, route in federation.routes.items()
+            site: Gate(SimulatedLocalData(route, federation.source))
+            for site, route in federation.routes.items()
         }
 
     def capacity(self) -> int:

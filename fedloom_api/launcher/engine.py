@@ -1,5 +1,6 @@
 """The child's side of a simulation: checks the input, then runs the job on Flower's engine."""
 
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +23,12 @@ from server_app.outputs.run_log import Writer
 from server_app.rounds.lifecycle import OpenJob
 from tasks.models.devices import using_threads
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # or each of a million rows is walked through many times
+
 
 def run(log: Writer, recipe: dict[str, Any], out: str, resume: bool, beside: str) -> None:
     given, other = Recipe.model_validate(recipe), Path(beside) if beside else None
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with open_simulation(given, Path(out), resume, log.show, beside=other) as job:
         log.write({"claimed": True})
         if job.recipe.method.traits.only_sums:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from datasets import Dataset
 from flwr.serverapp import Grid
 from pyarrow import parquet
 
@@ -117,6 +118,10 @@ class SimulatedFederation(Federation):
         self._record = PartitionRecord(recipe, self._data, with_people)
         if recipe.simulation.site_root and not self._data.copies:
             self._record.require_same(self.root)
+
+    @property
+    def source(self) -> Dataset:
+        return self._data.rows
 
     def describe(self) -> str:
         recipe, held = self._recipe, self._data.sites.items()

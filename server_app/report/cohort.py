@@ -24,7 +24,7 @@ def explanation(statistics: Statistics) -> str:
     if "noise" in statistics:
         return (
             f"Every figure carries privacy noise. A count may be off by "
-            f"{2 * statistics['noise']:.0f} either way, and a patient with several rows counts once."
+            f"{2 * statistics['noise']:.0f} either way, and a patient counts once."
         )
     return (
         f"A count under {statistics['min_cell']} is hidden, and so is any figure that would give "

@@ -1,6 +1,7 @@
 """A regression's log-likelihood, gradient and information at one site. They add up over sites."""
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 
 from fedloom.recipe import TaskSettings
@@ -67,8 +68,9 @@ def _cox(
     gone = (np.arange(len(of_event)) - (tied.cumsum() - tied)[of_event]) / tied[of_event]
 
     weighted = np.column_stack([risks, inputs * risks[:, None]])
-    at_risk = np.add.reduceat(weighted, starts).cumsum(axis=0)[of_event]
-    at_risk -= gone[:, None] * np.add.reduceat(weighted * events[:, None], starts)[of_event]
+    by_time = sparse.csr_array((np.ones(len(at)), (at, np.arange(len(at)))))
+    at_risk = (by_time @ weighted).cumsum(axis=0)[of_event]
+    at_risk -= gone[:, None] * ((by_time * events) @ weighted)[of_event]
     totals, means = at_risk[:, 0], at_risk[:, 1:] / at_risk[:, :1]
     hazards, shares = (np.bincount(of_event, top / totals, len(starts)) for top in (1, gone))
     expected = risks * (hazards[::-1].cumsum()[::-1][at] - events * shares[at])

@@ -139,7 +139,8 @@ def _has_other_scale(own: Moments, rest: Moments) -> bool:
     usual = rest.log_deviations / rest.varying
     # Unless the others agree among themselves, it may be one of them that stands out.
     agree = math.log(rest.deviation) - usual < math.log(2)
-    return agree and abs(math.log(own.deviation) - usual) > math.log(_SPREAD)
+    gaps = (abs(math.log(own.deviation) - other) for other in (usual, math.log(rest.deviation)))
+    return agree and min(gaps) > math.log(_SPREAD)
 
 
 def _moments(frame: Frame, values: Floats, least: int) -> list[Fraction | float]:
@@ -148,7 +149,7 @@ def _moments(frame: Frame, values: Floats, least: int) -> list[Fraction | float]
         return [0, 0, 0, 0, 0, 1]
     if not (count := len(present := values[~np.isnan(values)])):
         return [0] * 6
-    centre = Fraction(np.median(present))
+    centre = Fraction(np.median(present[:99]))
     rest = present - float(centre)
     first, second = Fraction(rest.sum()), Fraction(rest @ rest)
     varying = count if (deviation := rest.std()) else 0

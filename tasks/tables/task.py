@@ -54,9 +54,8 @@ class TableTask(Task):
         """All at once, and without the rows that the model cannot use."""
         table, task = source.data.table.take(np.array(numbers, int)), self.recipe.task
         frame = Frame.of(table, variables_of(task))
-        needed = outcomes_of(task) if task.model == MLP else frame.variables
-        is_usable = Frame.of(table, needed).is_complete if task.model == MLP else frame.is_complete
-        frame = frame.only(is_usable)
+        is_usable = (Frame.of(table, outcomes_of(task)) if task.model == MLP else frame).is_complete
+        frame = frame if is_usable.all() else frame.only(is_usable)
         # Units and subgroups are looked up by the row.
         named = self._naming(table.column_names)
         cells = {name: table[name].filter(is_usable).cast("string").to_pylist() for name in named}

@@ -13,7 +13,9 @@ from tests.support.in_process import run_job
 
 pytestmark = pytest.mark.gpu
 
-TRAINING_METHODS = [name for name, method in METHODS.items() if not method.only_scores]
+TRAINING_METHODS = [
+    name for name, method in METHODS.items() if not (method.only_scores or method.only_sums)
+]
 PAIRS = [(m, k) for m in TRAINING_METHODS for k in TASKS if METHODS[m].needs in TASKS[k].offers]
 PAIRS += [("fedavg", "multi-label")]
 ENCODERS = ("text-classification", "multi-label", "token-classification")

@@ -15,7 +15,9 @@ from tests.support.in_process import Crash, MemoryGrid, run_job, serve
 from tests.support.labelled import HOSPITAL_TASKS
 from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 
-TRAINING_METHODS = [name for name, method in METHODS.items() if not method.only_scores]
+TRAINING_METHODS = [
+    name for name, method in METHODS.items() if not (method.only_scores or method.only_sums)
+]
 PAIRS = [(m, k) for m in TRAINING_METHODS for k in TASKS if METHODS[m].needs in TASKS[k].offers]
 SHORT = ("method={rounds=3, levels=3, clusters=2, patience=9}", "train.steps=1", "eval.test_rows=8")
 # By the papers: which tensors of a site's predictor must never have been sent.
@@ -26,8 +28,10 @@ STAYS_HOME = {
     "per-fedavg": lambda name: True,
     "coop": lambda name: True,
     "sdfed": lambda name: name == "local",
-    "fedper": lambda name: "classifier." in name or name.startswith("12."),
-    "pfedmoe": lambda name: "classifier." in name or name.startswith(("12.", "expert/", "gate/")),
+    "fedper": lambda name: "classifier." in name or name.startswith(("12.", "2.")),
+    "pfedmoe": lambda name: (
+        "classifier." in name or name.startswith(("12.", "2.", "expert/", "gate/"))
+    ),
 }
 
 
@@ -46,7 +50,11 @@ class Witness:
 
 def _quick(method, kind):
     """Methods reach a task only through what it offers, so CI tries a few on the later tasks."""
-    is_left = kind in HOSPITAL_TASKS and method not in ("fedavg", "ldes", "local", "femam")
+    is_left = (
+        kind in HOSPITAL_TASKS
+        and kind != "table"
+        and method not in ("fedavg", "ldes", "local", "femam")
+    )
     return pytest.param(method, kind, marks=[pytest.mark.thorough] * is_left)
 
 
@@ -55,6 +63,7 @@ def _quick(method, kind):
     [
         *itertools.starmap(_quick, PAIRS),
         *itertools.product(("fedavg", "local"), ("multi-label", "segmentation")),
+        *itertools.product(("fedavg", "femam"), ("table-number", "table-survival")),
         ("femam", "multi-label"),
     ],
 )

@@ -21,7 +21,8 @@ from tests.support import tiny
 TOPICS = {"cat": "abc", "dog": "mno", "owl": "xyz"}  # each label's texts have letters of their own
 OWN_TASK = Path(__file__).parents[2] / "examples" / "own_task.py"
 SEGMENTATION = f"{OWN_TASK.with_name('segmentation.py')}:Segmentation"
-HOSPITAL_TASKS = ("multi-label", "token-classification", "preference", "segmentation")
+TABLES = {"table": ["smoker"], "table-number": ["pressure"], "table-survival": ["months", "died"]}
+HOSPITAL_TASKS = ("multi-label", "token-classification", "preference", "segmentation", *TABLES)
 _PROCESSOR = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
 _SMALL = {
     "hidden_size": 16,
@@ -114,6 +115,15 @@ def points(sites=2, count=40, groups=1):
                 }
             )
     return rows
+
+
+def patients_as_csv(count=120):
+    chooser, lines = random.Random(0), ["age,weight,stage,smoker,pressure,months,died"]
+    for number in range(count):
+        age, weight = chooser.randint(30, 90), chooser.randint(50, 110) if number % 9 else "NA"
+        outcomes = ["no", "yes"][age > 60], age + chooser.randint(50, 70), 100 - age, number % 3 % 2
+        lines.append(",".join(map(str, (age, weight, "I" * (1 + number % 3), *outcomes))))
+    return "\n".join(lines)
 
 
 def save_encoder(folder, architecture="bert", auto_class=AutoModel, seed=0, **settings):
@@ -211,6 +221,7 @@ class Recipes:
         self.images = folder / "images.parquet"
         parquet.write_table(pa.Table.from_pylist(images()), self.images)
         parquet.write_table(pa.Table.from_pylist(outlined()), folder / "outlined.parquet")
+        (folder / "patients.csv").write_text(patients_as_csv())
         self.file = tiny.save_recipe(folder, model)
         self._overrides = {
             "instruction": [],
@@ -242,6 +253,14 @@ class Recipes:
                 f"task={{kind='{SEGMENTATION}', model='none', side=16}}",
                 f"data.path={folder / 'outlined.parquet'}",
             ],
+            **{
+                name: [
+                    "task={kind='table', model='mlp', features=['age', 'weight', 'stage']}",
+                    f"task.outcome={outcome}",
+                    f"data.path={folder / 'patients.csv'}",
+                ]
+                for name, outcome in TABLES.items()
+            },
             "text-classification": [f"data.path={self.texts}", f"task.model={self.encoder}"],
             "image-classification": [
                 f"data.path={self.images}",

@@ -62,12 +62,12 @@ class FederatedData:
 
     def composition(self) -> dict[str, dict[str, int]]:
         """Training rows by site and label, or by language if the task has no labels."""
-        names = [list(map(", ".join, own)) for own in labels_by_row(self.rows, self.columns)]
-        names = names or [[tag] for tag in row_languages(self.rows, self.columns)]
+        held = labels_by_row(self.rows, self.columns)
+        held = held or [[(tag,)] for tag in row_languages(self.rows, self.columns)]
 
         def counted(rows: list[int]) -> dict[str, int]:
-            counts = Counter(n for row in rows if self.usable[row] for n in names[row] if n)
-            return dict(sorted(counts.items()))
+            counts = Counter(one for row in rows if self.usable[row] for one in held[row])
+            return dict(sorted((", ".join(one), n) for one, n in counts.items() if any(one)))
 
         return {site: counted(own["train"]) for site, own in self.sites.items()}
 
@@ -78,14 +78,14 @@ class FederatedData:
 
     def assignment(self) -> pa.Table:
         """Where each dealt row went. Rows count from 0, through the splits as they were given."""
-        places = [
-            {"row": row, "site": site, "split": split}
-            for site, own in self.sites.items()
-            for split, rows in own.items()
-            for row in rows
-        ]
+        places: dict[str, list[object]] = {"row": [], "site": [], "split": []}
+        for site, own in self.sites.items():
+            for split, rows in own.items():
+                places["row"] += rows
+                places["site"] += [site] * len(rows)
+                places["split"] += [split] * len(rows)
         types = {"row": pa.int64(), "site": pa.string(), "split": pa.string()}
-        return pa.Table.from_pylist(places, pa.schema(types, {"format": "1"})).sort_by("row")
+        return pa.Table.from_pydict(places, pa.schema(types, {"format": "1"})).sort_by("row")
 
     def fingerprint(self) -> str:
         return splits.fingerprint(self.rows, self.sites)

@@ -61,6 +61,8 @@ def fill_splits(
     would have taken next. A row stays at its site, and counts only if it is `usable`.
     """
     order = list(wanted)
+    if all(_has(own[s], wanted[s], keys, usable) for own in sites.values() for s in order):
+        return
     split_of = {keys[row]: s for own in sites.values() for s in order for row in own[s]}
     held = {
         site: {keys[row] for split in order for row in own[split] if usable[row]}
@@ -82,3 +84,14 @@ def fill_splits(
     for own in sites.values():
         rows = [row for split in order for row in own[split]]
         own.update({s: [row for row in rows if split_of[keys[row]] == s] for s in order})
+
+
+def _has(
+    rows: Sequence[int], groups: int, keys: Sequence[SplitKey], usable: Sequence[bool]
+) -> bool:
+    seen = set()
+    for row in filter(usable.__getitem__, rows):
+        seen.add(keys[row])
+        if len(seen) >= groups:
+            return True
+    return False

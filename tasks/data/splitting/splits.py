@@ -11,6 +11,8 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from datasets import Dataset
 from scipy.cluster.hierarchy import DisjointSet
@@ -25,7 +27,7 @@ from tasks.data.rows.conversations import EARLIER_TURNS, beginnings
 from tasks.data.sources import SourceRows
 from tasks.data.splitting.partitions import grouped
 
-SplitKey = tuple[str, ...]
+SplitKey = tuple[Any, ...]  # of text, or with a table row's id
 Numbers = dict[str, list[int]]  # of rows, by split
 
 
@@ -94,7 +96,14 @@ def unit_keys(rows: Dataset, columns: Columns, unit: str | None) -> list[SplitKe
 
 def position_of(key: SplitKey, seed: int) -> float:
     """Validation takes the low end of [0, 1), and test the high end."""
+    if isinstance(row_id := key[-1], int):  # a table's, which is a hash already
+        return row_id * _multiplier(seed) % 2**64 / 2**64
     return unit_interval(seed, "split", *key)
+
+
+@cache
+def _multiplier(seed: int) -> int:
+    return 2 * derive_seed(seed, "split") + 1
 
 
 def at_most(

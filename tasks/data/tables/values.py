@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 Marks = NDArray[np.bool_]
 
 LARGEST = 1e30
+_SAMPLE = 20_000  # cells, evenly spread, that tell a column's kind
 # From R, Python, SAS, databases and spreadsheets. "None" and "-" are values of some categories.
 _NO_VALUE = ("", "na", "n/a", "n.a", "<na>", "nan", "nat", "null", "\\n", "#n/a", "?", ".")
 _NO_NUMBER = (*_NO_VALUE, "n.a.", "none", "missing", "unknown", "-", "--", "–", "—")
@@ -55,6 +56,8 @@ class Readings:
 
     @property
     def is_doubtful(self) -> Marks:
+        if self.first is self.second:
+            return np.zeros(len(self.first), bool)
         found: Marks = abs(self.first - self.second) > 0
         return found
 
@@ -66,7 +69,7 @@ class Readings:
 
     def values(self, way: int) -> Floats:
         one, other = (self.second, self.first) if way else (self.first, self.second)
-        return np.where(np.isnan(one), other, one) + 0.0  # which turns -0 into 0
+        return (one if one is other else np.where(np.isnan(one), other, one)) + 0.0  # not -0
 
 
 def renamed(cells: pa.Array, names: Mapping[str, str]) -> pa.Array:
@@ -104,10 +107,12 @@ def has_comma(cells: pa.Array) -> bool:
 
 def likely_kind(cells: pa.Array) -> Kind:
     """That of most cells, so that a stray word among numbers is named as an error."""
+    cells = cells.drop_null()
+    cells = cells.take(np.arange(0, len(cells), len(cells) // _SAMPLE + 1))
     numbers = _numbers(cells, has_comma(cells))
     if 2 * numbers.is_bad.sum() < (filled := numbers.is_filled.sum()):
         return "number"
-    counts = pc.value_counts(cells.cast("string").drop_null()).to_pylist()
+    counts = pc.value_counts(cells.cast("string")).to_pylist()
     dated = sum(one["counts"] for one in counts if _DATE.fullmatch(one["values"].strip()))
     return "date" if 2 * dated > filled else "category"
 
