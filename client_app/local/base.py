@@ -118,7 +118,7 @@ class LocalData(ABC):
             repr(files),
         )
         # Another job's first charge may have settled the unit since.
-        return (self.folder, asked.job, type(task), self.terms(asked).unit, *rules)
+        return (self.folder, asked.job, task and type(task), self.terms(asked).unit, *rules)
 
 
 def _as_used(asked: Instructions, splits: Numbers) -> Numbers:

@@ -44,7 +44,7 @@ def with_survey(plan: Plan, recipe: "SiteRecipe") -> Plan:
     """A table's model needs each column's mean and deviation first."""
     if recipe.task.kind != TABLE or not recipe.method.traits.uses_model:
         return plan
-    statistics = {**_survey(recipe, 0.08, 0.06, 0.06), **plan.statistics}
+    statistics = {**_survey(recipe, 0.16, 0.05, 0.05), **plan.statistics}
     return plan.model_copy(update={"statistics": statistics})
 
 

@@ -42,6 +42,7 @@ _BY_THEMSELVES = {
     "method.tiers",
     "train.standardise",
     "train.head_rounds",
+    "train.weight_decay",
     "synthesis.word_share",
 }
 
@@ -109,7 +110,7 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     if "prompts" in task.traits.offers:
         return _prompts(recipe)
     if task.kind == TABLE:
-        return _table(recipe) if recipe.plan().trains else {}
+        return _table(recipe, free) if recipe.plan().trains else {}
     if task.kind == "token-classification":
         return _tagger(recipe, model)
     if "head" not in task.traits.offers:
@@ -170,9 +171,13 @@ def _untrained_classifier(recipe: Recipe) -> Choices:
     return _choices(_MOST_ROUNDS, {**fit, **_passes(recipe)})
 
 
-def _table(recipe: Recipe) -> Choices:
-    rate = 1e-2 if recipe.privacy else 3e-3
-    return _choices(_MOST_ROUNDS, {"learning_rate": rate, **_passes(recipe)})
+def _table(recipe: Recipe, free: set[str]) -> Choices:
+    """A table has few rows for a network's weights, so the decay matters more than the rounds."""
+    if recipe.privacy:
+        return _choices(_cap(recipe, 10), {"learning_rate": 1e-2, **_passes(recipe)})
+    fit = _FROM_SCRATCH | {"learning_rate": 0.03}
+    decay = {"weight_decay": 0.01} if "train.optimiser" in free else {}
+    return _choices(_MOST_ROUNDS, {**fit, **decay, **_passes(recipe)})
 
 
 def _prompts(recipe: Recipe) -> Choices:

@@ -106,7 +106,7 @@ def check_scores(recipe: "SiteRecipe") -> None:
             raise ValueError(
                 f"eval.{key}: the job has no score {name!r}. {suggestion(name, known)}"
             )
-    if recipe.privacy and task.kind == TABLE and asked.keep_best in map(str, NEVER_NOISED):
+    if recipe.privacy and task.kind == TABLE and asked.keep_best in [*map(str, NEVER_NOISED)]:
         raise ValueError(f"eval.keep_best: {asked.keep_best} cannot be noised. Choose loss.")
     if recipe.privacy and recipe.method.noise_margin and asked.keep_best:
         listed = chain([LOSS], *asked_scores(recipe))

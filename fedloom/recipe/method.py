@@ -183,7 +183,7 @@ class TrainSettings(Section):
     momentum: float = Field(default=0.0, ge=0, lt=1)
     """For `sgd` only."""
     weight_decay: NonNegativeFloat = 0.0
-    """As the optimiser defines it in PyTorch."""
+    """As the optimiser defines it in PyTorch. Default: 0, or 0.01 for a table."""
     clip_norm: PositiveFloat = 1.0
     """The gradient's largest norm."""
     standardise: bool = False

@@ -134,9 +134,9 @@ def survival(axes: Axes, by_name: Mapping[str, Sequence[Mapping[str, float]]], a
     for index, (name, curve) in enumerate(by_name.items()):
         times, colour = [0, *(point["time"] for point in curve)], _series(index)["color"]
         keys = ("survival", "ci_low", "ci_high")
-        shares, *ends = ([1, *(p.get(key, p["survival"]) for p in curve)] for key in keys)
+        shares, low, high = ([1, *(p.get(key, p["survival"]) for p in curve)] for key in keys)
         [lines[name]] = axes.step(times, shares, where="post", color=colour)
-        axes.fill_between(times, *ends, step="post", color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(times, low, high, step="post", color=colour, alpha=0.15, linewidth=0)
     axes.set(xlabel=along, ylabel="without the event", ylim=(0, 1.02), xlim=(0, None))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid()

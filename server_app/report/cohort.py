@@ -53,7 +53,7 @@ def _cells(column: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[tuple[
     def shown(key: str) -> str:
         if kind == "date" and key != "std":
             return (date(1970, 1, 1) + timedelta(round(own[key]))).isoformat()
-        return significant(own[key], own["std"]) + " days" * (kind == "date")
+        return significant(own[key], own["std"]) + (" days" if kind == "date" else "")
 
     absent = "none" if own["count"] == 0 else HIDDEN
     if kind in ("category", "binary"):

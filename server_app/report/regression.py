@@ -57,5 +57,7 @@ def p_value(value: float) -> str:
 
 
 def _with_interval(values: list[float], spread: float | None) -> str:
+    if not values:
+        return "not known"
     first, *ends = (significant(one, spread or abs(values[0]) / 10) for one in values)
     return f"{first} ({' to '.join(ends)})" if ends else first

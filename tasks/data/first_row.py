@@ -37,7 +37,7 @@ def as_the_rows_are(
 
 def _with_columns(recipe: AnyRecipe, files: Files, warn: Callable[[str], None]) -> AnyRecipe:
     site = recipe.partition.column if isinstance(recipe, Recipe) else None
-    others = list(filter(None, [site, recipe.privacy and recipe.privacy.unit]))
+    others = [name for name in (site, recipe.privacy.unit if recipe.privacy else None) if name]
     is_fitted = recipe.method.traits.uses_model
     if is_fitted and not recipe.task.outcome:
         require_listed(recipe.task, is_fitted)

@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from fedloom.scores import REWARD_ACCURACY
 from fedloom.tensors import Tensors
+from fedloom.tensors.lora import is_b
 from tasks.base import Columns, Row
 from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
@@ -54,6 +55,7 @@ class PreferenceTask(InstructionTask):
     )
 
     _margins: dict[Pair, float]  # under the loaded weights
+    _is_reference: bool  # whether those change nothing, as at the start
 
     def encode(self, rows: Sequence[Row]) -> list[Any]:
         return [self._pair(row) for row in rows]
@@ -67,6 +69,8 @@ class PreferenceTask(InstructionTask):
 
     def load(self, weights: Tensors, training: bool) -> Tensors:
         self.is_training, self._margins = training, {}
+        factors = (one for name, one in weights.items() if is_b(name))
+        self._is_reference = not (training or any(one.any() for one in factors))
         return super().load(weights, training=False)  # the reference has no dropout either
 
     def packs(self) -> bool:
@@ -74,6 +78,9 @@ class PreferenceTask(InstructionTask):
         return is_plain and not self.recipe.privacy and packing.is_allowed(self._model.peft)
 
     def losses(self, examples: Sequence[Any]) -> torch.Tensor:
+        if self._is_reference and not torch.is_grad_enabled():  # or rounding would break the ties
+            self._margins |= dict.fromkeys(examples, 0.0)
+            return -logsigmoid(torch.zeros(len(examples)))
         self._find_references([pair for pair in examples if pair.reference is None])
         leads = self._leads(examples, self.packs())
         margins = leads - leads.new_tensor([pair.reference for pair in examples])

@@ -16,7 +16,7 @@ from tasks.tables.likelihoods import response, row_parts
 
 _POWERS = 2.0 ** np.arange(-20, 41)
 # A cell for each power of two and sign, and between them one for what is next to zero.
-MAGNITUDE_EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
+MAGNITUDE_EDGES: Floats = np.concatenate([-_POWERS[::-1], _POWERS])
 BINS = 16
 
 _OF_GRADIENT, _OF_INFORMATION = 0.92, 0.39  # of the norm
@@ -28,6 +28,14 @@ def one_of_each(cells: Sequence[Floats], sizes: Sequence[int]) -> Any:
     rows, lists = np.nonzero(~np.isnan(places))
     marks = np.full(len(rows), len(sizes) ** -0.5), (rows, places[rows, lists].astype(int))
     return sparse.csr_array(marks, shape=(len(places), sum(sizes)))
+
+
+def magnitude_marks(frame: Frame, names: Sequence[str], outcome: Sequence[str]) -> Any:
+    """A model can do without a feature's range, but not the outcome's, which gets more weight."""
+    size, cells = len(MAGNITUDE_EDGES) + 1, [cell_of(frame[n], MAGNITUDE_EDGES) for n in names]
+    shares = np.array([max(len(names) / 3, 1) if name in outcome else 1 for name in names])
+    weights = np.repeat(np.sqrt(shares / shares.mean()), size)
+    return one_of_each(cells, [size] * len(names)) @ sparse.diags_array(weights)
 
 
 def cell_of(values: Floats, edges: Floats, missing: float = np.nan) -> Floats:
@@ -60,7 +68,7 @@ def moment_values(frame: Frame, names: Sequence[str], ranges: Floats) -> Floats:
     """Each value's place in its range, from -1 to 1, and then the squares of those."""
     (low, high), values = ranges.T, np.column_stack([frame[name] for name in names])
     places = np.nan_to_num((2 * values - low - high) / (high - low)).clip(-1, 1)
-    return np.hstack([places, places**2]) / math.sqrt(2 * len(names))
+    return np.asarray(np.hstack([places, places**2]) / math.sqrt(2 * len(names)))
 
 
 @dataclass(frozen=True)

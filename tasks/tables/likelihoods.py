@@ -16,7 +16,7 @@ def response(frame: Frame, task: TaskSettings) -> Floats:
     """Of a model with one outcome."""
     name = task.outcome[0]
     if task.model == "logistic":
-        return (frame[name] == task.positive_number).astype(float)
+        return np.asarray(frame[name] == task.positive_number, float)
     return standardised(frame, task, name) if task.model == "linear" else frame[name]
 
 

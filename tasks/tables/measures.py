@@ -79,4 +79,4 @@ def _languages(rows: pa.Table, columns: Columns) -> Iterator[_Measure]:
 @cache
 def _language_tags() -> tuple[str, ...]:
     """A public list, since a site does not say which ones it holds."""
-    return (*sorted(tag for tag in babel.Locale("en").languages if len(tag) == 2), "other")
+    return (*sorted(t for t in map(str, babel.Locale("en").languages) if len(t) == 2), "other")

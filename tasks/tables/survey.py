@@ -100,7 +100,7 @@ def survey_sums(frame: Frame, used: Frame, least: int = 1) -> Sums:
     return {
         "rows": np.array([len(frame), len(used), used.unit_count]),
         "missing": np.array([np.isnan(frame[one.name]).sum() for one in frame.variables], int),
-        "moments": np.array([list(map(Fraction, own)) for own in moments], object).reshape(-1, 6),
+        "moments": np.array([Fraction(x) for own in moments for x in own], "O").reshape(-1, 6),
         "levels": np.concatenate([np.zeros((2, 0)), *levels], axis=1),
     }
 
@@ -151,7 +151,7 @@ def _moments(frame: Frame, values: Floats, least: int) -> list[Fraction | float]
         return [0] * 6
     centre = Fraction(np.median(present[:99]))
     rest = present - float(centre)
-    first, second = Fraction(rest.sum()), Fraction(rest @ rest)
+    first, second = Fraction(rest.sum()), Fraction(float(rest @ rest))
     varying = count if (deviation := rest.std()) else 0
     squares = second + 2 * centre * first + count * centre**2
     return [count, first + count * centre, squares, varying * math.log(deviation or 1), varying, 0]

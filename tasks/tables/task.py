@@ -66,7 +66,8 @@ class TableTask(Task):
         return row[_EXAMPLE][0]
 
     def encode(self, rows: Sequence[Row]) -> list[Prepared]:
-        return in_blocks([Prepared(*row[_EXAMPLE], 1, False, None) for row in rows])
+        pairs = (row[_EXAMPLE] for row in rows)
+        return in_blocks([Prepared(inputs, target, 1, False, None) for inputs, target in pairs])
 
     def dummy_examples(self) -> list[Prepared]:
         variables = variables_of(self.recipe.task)

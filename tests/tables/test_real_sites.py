@@ -136,7 +136,7 @@ def test_a_site_without_masks_refuses_such_a_hessian_itself(plain):
 
 
 def test_an_intercept_for_each_site_needs_its_consent(masked):
-    with pytest.raises(FedloomError, match="needs allow.share_scores"):
+    with pytest.raises(FedloomError, match=r"needs allow.share_scores"):
         submit(masked, "linear", "task.site_intercepts=true")
     for site in SITES:
         allow(masked, site, share_scores=True)

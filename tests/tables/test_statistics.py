@@ -78,7 +78,7 @@ def test_a_cell_of_one_patients_many_rows_is_small(tmp_path):
     )
 )
 def test_no_total_gives_a_hidden_count_away(counts):
-    counts = np.array(counts, float) + [[40, 0, 0, 0]]
+    counts = np.add(counts, [40.0, 0, 0, 0])
     sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
     at_home = np.where([hidden_in_line(line, 10, 3) for line in counts], np.nan, counts)
     hidden_totals = hidden_in_line(totals, 10, 3)

@@ -57,11 +57,9 @@ def _compare(site: Site, request: Request) -> Answer:
 
 def _magnitudes(site: Site, request: Request) -> Answer:
     names = [name for name in _numbers(site) if name not in site.recipe.task.ranges]
-    edges = bounded.MAGNITUDE_EDGES
 
     def marks(rows: Frame) -> object:
-        cells = [bounded.cell_of(rows[name], edges) for name in names]
-        return bounded.one_of_each(cells, [len(edges) + 1] * len(names))
+        return bounded.magnitude_marks(rows, names, site.recipe.task.outcome)
 
     return upload({MAGNITUDES: site.table.noisy_sum(MAGNITUDES, marks, _needs_complete(site))})
 

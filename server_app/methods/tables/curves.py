@@ -74,7 +74,7 @@ def _groups(
     way: Variable | None, counts: Floats, grid: Floats, least: float, is_noised: bool = False
 ) -> dict[str, list[dict[str, Any]]]:
     names = [f"{way.name}={level}" for level in levels_of(way)] if way else [""]
-    curves = (list(_curve(*own, grid, least, is_noised)) for own in counts)
+    curves = (list(_curve(own[0], own[1], grid, least, is_noised)) for own in counts)
     return {name: curve for name, curve in zip(names, curves, strict=True) if curve}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedloom.errors import InputError, JobError
 from fedloom.methods.tables import PRIVATE_STEPS
 from fedloom.report.wording import listed
-from tasks.tables.frame import Floats
+from tasks.tables.frame import Floats, Marks
 from tasks.tables.likelihoods import symmetric
 
 _MOST_STEPS = 100
@@ -130,6 +130,6 @@ def _separation(step: Floats, columns: Sequence[str | None]) -> InputError:
     )
 
 
-def _named(marks: Sequence[object] | Floats, columns: Sequence[str | None]) -> str:
+def _named(marks: Marks, columns: Sequence[str | None]) -> str:
     names = dict.fromkeys(name for name, mark in zip(columns, marks, strict=True) if mark and name)
     return listed(list(map(repr, names)), most=40)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedloom.errors import InputError
 from fedloom.methods.tables import HISTOGRAMS, MAGNITUDES, MOMENTS, surveyed
 from fedloom.recipe.table import Variable
 from fedloom.report.wording import listed
@@ -19,6 +20,8 @@ from tasks.tables.frame import Floats
 
 # In deviations of the noise: a count that is surely of rows, and one that is so beside another.
 _SURE, _LIKELY = 4.5, 2.0
+
+UNKNOWN_SCALE = [0.0, 1e30]  # under which a column is all but zero
 
 Range = tuple[float, float]
 
@@ -30,7 +33,7 @@ class NoisySurvey:
     counts: dict[str, Floats]  # in each level or bin, and then without a value
     edges: dict[str, Floats]  # of a number's bins
     lost: list[str]  # the numbers whose range could not be found
-    moments: dict[str, list[float]] = field(default_factory=dict)  # mean, deviation, and its range
+    moments: dict[str, list[float]] = field(default_factory=dict)  # mean, deviation, least one
 
 
 def noisy_survey(summing: Summing, variables: Sequence[Variable]) -> NoisySurvey:
@@ -58,17 +61,23 @@ def noisy_survey(summing: Summing, variables: Sequence[Variable]) -> NoisySurvey
         place, square = (own / max(units - gaps, 1)).clip((-1, 0), 1).tolist()
         half = (high - low) / 2
         spread = math.sqrt(max(square - place**2, 0))
-        found.moments[name] = [low + half * (1 + place), half * spread, high - low]
+        least = _least_deviation(edges[name], counts[name], found.noise, high - low)
+        found.moments[name] = [low + half * (1 + place), half * spread, least]
     return found
 
 
 def noisy_scales(
     summing: Summing, variables: Sequence[Variable]
 ) -> tuple[dict[str, list[float]], float]:
-    """And about how many units there are. Noise must not make a deviation vanish."""
+    """And about how many units there are."""
     found = noisy_survey(summing, variables)
-    moments = found.moments.items()
-    return {name: [mean, max(own, span / 10)] for name, (mean, own, span) in moments}, found.units
+    for name in set(found.lost).intersection(summing.job.recipe.task.outcome):
+        raise InputError(
+            f"Too few rows for privacy: the range of {name!r} is lost in the noise. Give its "
+            "public bounds in task.ranges, bring more rows, or raise privacy.epsilon."
+        )
+    scales = {name: [mean, max(own, least)] for name, (mean, own, least) in found.moments.items()}
+    return scales | dict.fromkeys(found.lost, UNKNOWN_SCALE), found.units
 
 
 def _ranges(summing: Summing, numbers: Sequence[str]) -> tuple[dict[str, Range], list[str]]:
@@ -78,6 +87,8 @@ def _ranges(summing: Summing, numbers: Sequence[str]) -> tuple[dict[str, Range],
     size, lost = (len(MAGNITUDE_EDGES) + 1) * len(sought), []
     sums, noise = summing.noisy_total(MAGNITUDES, "Finding the columns' ranges", size)
     for name, counts in zip(sought, sums.reshape(len(sought), -1) / noise, strict=True):
+        # A column's values often spread over three cells, which together stand out better.
+        counts = np.maximum(counts, np.convolve(counts, [3**-0.5] * 3, "same") * (counts > 1))
         lost += [name] * bool(counts.max() < _SURE)
         first, last = _run_of_rows(counts[1:-1])
         ends = MAGNITUDE_EDGES[[first, last + 1]]
@@ -108,3 +119,10 @@ def _held(edges: Floats, counts: Floats, noise: float) -> Range:
     reach = np.array([edges[0] - span / 2, *edges, edges[-1] + span / 2])
     likely = np.flatnonzero(counts[:-1] >= min(1.25 * _LIKELY * noise, counts[:-1].max()))
     return float(reach[likely[0]] - step), float(reach[likely[-1] + 1] + step)
+
+
+def _least_deviation(edges: Floats, counts: Floats, noise: float, held: float) -> float:
+    """To standardise by. Noise hides rare values, which too small a one would send far out."""
+    if counts[[0, -2]].max() > _LIKELY * noise:  # many lie beyond the bins
+        return float(abs(edges).max() / 2)
+    return float(max(held / 10, (edges[-1] - edges[0]) / 4 * (edges[0] <= 0 <= edges[-1])))

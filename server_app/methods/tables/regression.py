@@ -21,7 +21,7 @@ from server_app.job import Job
 from server_app.methods import Result, stages
 from server_app.methods.tables.curves import exact_curves, noisy_curves
 from server_app.methods.tables.newton import Likelihood, Maximum, approach, maximise
-from server_app.methods.tables.private_survey import noisy_scales
+from server_app.methods.tables.private_survey import UNKNOWN_SCALE, noisy_scales
 from server_app.methods.tables.sums import Summing, as_options
 from server_app.methods.tables.survey import Surveyed, exact_survey
 from server_app.outputs.coefficients import coefficients, write_coefficients
@@ -51,6 +51,8 @@ def fit(job: Job, start: Tensors) -> Result:
     count = len(terms_of(task))
     slopes, offsets = np.split(done.found.weights[-count - len(sites[1:]) :], [count])
     lines = coefficients(task, sites, done.found.weights, done.found.covariance, done.facts)
+    for line in (line for line in lines if line["step"] == UNKNOWN_SCALE[1]):
+        line["estimate"] = None
     write_coefficients(job.output.coefficients, lines)
 
     layer, options = as_layer(task, done.intercepts, slopes), as_options({"sites": sites})
@@ -163,7 +165,7 @@ def _require_enough(task: TaskSettings, survey: Surveyed) -> None:
         )
     name = task.outcome[-1]
     if name in found.levels:
-        varies = np.count_nonzero(found.levels[name][0]) > 1
+        varies = bool(np.count_nonzero(found.levels[name][0]) > 1)
     else:
         varies = bool(
             found.moments[name].deviation if task.model == "linear" else found.moments[name].mean

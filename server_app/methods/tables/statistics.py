@@ -34,7 +34,7 @@ def describe(job: Job, start: Tensors) -> Result:
     if job.recipe.privacy:
         found = noisy_survey(summing, variables)
         columns = [_noised(one, found) for one in variables if one.name not in found.lost]
-        facts = {"rows": max(round(found.units), 0), "noise": found.noise}
+        facts: dict[str, object] = {"rows": max(round(found.units), 0), "noise": found.noise}
     else:
         columns, facts = _exact(summing, variables)
     is_table = job.task.columns.is_table
@@ -56,8 +56,8 @@ def _exact(
     edges = np.full((len(variables), description.MOST_EDGES), np.inf)
     for place, one in enumerate(variables):
         if not one.is_category:
-            own = _edges(moments[one.name], quartiles[one.name], least)
-            edges[place, : len(own)] = own
+            ends = _edges(moments[one.name], quartiles[one.name], least)
+            edges[place, : len(ends)] = ends
     like = description.cell_sums(empty, edges)
     sums = summing.total(HISTOGRAMS, "Counting the rows", like, {"edges": edges})
 

@@ -61,5 +61,10 @@ def standardise(job: Job) -> None:
     if job.recipe.privacy:
         found = noisy_scales(summing, variables)[0]
     else:
-        found = exact_survey(summing, variables).found.scales()
+        survey = exact_survey(summing, variables).found
+        # As for a category: divided by its small deviation, a rare mark would drown the rest.
+        marks = [
+            name for name in task.features if getattr(survey.moments.get(name), "is_binary", 0)
+        ]
+        found = survey.scales() | {name: [survey.moments[name].mean, 1.0] for name in marks}
     job.settle(scales=found | task.scales)

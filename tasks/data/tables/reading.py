@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedloom.errors import InputError
@@ -95,7 +96,7 @@ def _read(
         if name not in read:
             names = values.as_names(text)
             is_needed = name in schema.columns.required and name not in kinds
-            blank = np.flatnonzero(names.to_numpy(zero_copy_only=False) == "") if is_needed else []
+            blank = np.flatnonzero(np.asarray(pc.equal(names, "")) & is_needed)
             fault = f"{name!r} is empty. Fill it in, or remove the row."
             yield name, (names.cast(pa.large_string()), dict.fromkeys(map(int, blank), fault))
             continue
@@ -108,7 +109,7 @@ def _read(
         is_bad = own.is_bad | ((numbers < 0) & (kind == "amount"))
         numbers[is_bad] = np.nan
         # At a private site an error would tell of the row, so its cell counts as missing.
-        rows = [] if notation.is_private or stated[name] == "any" else np.flatnonzero(is_bad)
+        rows = np.flatnonzero(is_bad & (not notation.is_private and stated[name] != "any"))
         needed = _NEEDED[kind].format(_MAP_IT)
         faults = {int(n): f"{name!r} is {str(text[n])[:40]!r}, and must be {needed}." for n in rows}
         yield name, (pa.array(numbers), faults)
@@ -147,7 +148,7 @@ def _bits(column: pa.Array) -> NDArray[np.uint64]:
         return found
     coded = column.dictionary_encode()
     keys = [derive_seed(name_key(name)) for name in coded.dictionary.to_pylist()]
-    return np.array(keys, np.uint64).take(coded.indices.to_numpy())
+    return np.asarray(np.array(keys, np.uint64).take(coded.indices.to_numpy()))
 
 
 def _mixed(ids: NDArray[np.uint64], bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
