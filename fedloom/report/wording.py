@@ -21,6 +21,13 @@ def significant(value: float, spread: float) -> str:
     return f"{value:,.{max(digits, 0)}f}" if digits < 7 and abs(value) < 1e12 else f"{value:.3g}"
 
 
+def round_step(rough: float) -> float:
+    """The nearest of 1, 2, 5, 10 and so on."""
+    power = math.floor(math.log10(rough))
+    steps = (float(f"{digit}e{power}") for digit in (1, 2, 5, 10))
+    return min(steps, key=lambda step: abs(math.log(step / rough)))
+
+
 def listed(names: Sequence[str], most: int = _NAMES_SHOWN) -> str:
     more = len(names) - most
     return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

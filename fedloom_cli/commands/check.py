@@ -78,6 +78,8 @@ def _lines(found: "DataSummary", has_text: bool) -> Iterator[tuple[str, str]]:
         if counts := getattr(found, heading):
             by_size = [f"{name} ({count:,})" for name, count in Counter(counts).most_common()]
             yield heading, f"{len(counts):,}: {_listed(by_size)}"
+    for name, kind in found.kinds.items():
+        yield "kind", f"{name}: {kind if isinstance(kind, str) else _listed(kind)}"
     for name, spread in found.lengths.items():
         unit = "" if name == "tokens" else " characters" if has_text else " pixels"
         yield name, f"{spread['min']:,} to {spread['max']:,}{unit}, median {spread['median']:,}"
@@ -85,7 +87,8 @@ def _lines(found: "DataSummary", has_text: bool) -> Iterator[tuple[str, str]]:
         if has_text:
             share = found.truncated
             yield "truncated", "add --model to count" if share is None else f"{share:.1%}"
-        yield "duplicates", f"{found.duplicates:,}"
+        if not found.kinds:  # two patients may well have the same values
+            yield "duplicates", f"{found.duplicates:,}"
     for row in found.sample:
         yield "sample", ", ".join(f"{k}={_shortened(v)!r}" for k, v in row.items() if v)
     yield from (("note", note) for note in found.notes)

@@ -6,6 +6,7 @@ from typing import Any
 from fedloom.report import plots
 from fedloom.report.page import Section
 from fedloom.report.table import Table
+from fedloom.report.wording import round_step
 from server_app.outputs.stored import StoredJob
 from server_app.report import cohort, regression
 from server_app.report.text import interval_below, regression_notes
@@ -62,10 +63,13 @@ def _curves(way: Mapping[str, Any], outcome: list[str]) -> Iterator[Section]:
     if test := way.get("log_rank"):
         shown = regression.p_value(test["p_value"])
         text += f" Log-rank test, stratified by site: p {'= ' * (shown[0] != '<')}{shown}."
-    times = [point["time"] for point in max(groups.values(), key=len)]
-    times = times[:: -(-len(times) // _TIMES_SHOWN)]
-    at_risk = {name: {p["time"]: f"{p['at_risk']:,}" for p in own} for name, own in groups.items()}
-    rows = [[name, *(own.get(time, "") for time in times)] for name, own in at_risk.items()]
-    table = Table([outcome[0], *(f"{time:g}" for time in times)], rows)
+    # A point's rows at risk are those that have outlasted the time before it.
+    times = [0, *(point["time"] for point in max(groups.values(), key=len))][:-1]
+    steps = range(0, len(times), max(round(round_step(len(times) / _TIMES_SHOWN)), 1))
+    rows = [
+        [name, *(f"{own[n]['at_risk']:,}" if n < len(own) else "" for n in steps)]
+        for name, own in groups.items()
+    ]
+    table = Table([outcome[0], *(f"{times[n]:g}" for n in steps)], rows)
     title = f"Survival by {way['by']}" if way["by"] else "Survival"
     yield Section(title, text, plots.survival(groups, outcome[0]), table)

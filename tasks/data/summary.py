@@ -10,7 +10,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from fedloom.errors import InputError
-from tasks.columns import Columns
+from tasks.columns import ROW_ID, Columns
 from tasks.data.images import image_size, window_for
 from tasks.data.languages import is_registered_language
 from tasks.data.reading import label_counts, row_labels, row_languages
@@ -37,6 +37,7 @@ class DataSummary:
     languages: dict[str, int] = field(default_factory=dict)
     sample: list[dict[str, str]] = field(default_factory=list)
     columns: dict[str, str | None] = field(default_factory=dict)  # what each header is read as
+    kinds: dict[str, str | list[str]] = field(default_factory=dict)  # a table's, or its levels
     lengths: dict[str, dict[str, int]] = field(default_factory=dict)
     truncated: float | None = None  # a share of the rows; known only with a model
     duplicates: int = 0  # rows that repeat an earlier one
@@ -96,14 +97,14 @@ def _describe(found: DataSummary, rows: Dataset, columns: Columns) -> None:
     found.labels = {", ".join(one): n for one, n in sorted(label_counts(rows, columns).items())}
     found.languages = dict(sorted(Counter(filter(None, row_languages(rows, columns))).items()))
     found.sample = [
-        {name: _shown(value) for name, value in row.items() if value is not None}
+        {name: _shown(value) for name, value in row.items() if value is not None and name != ROW_ID}
         for row in rows.select(range(min(len(rows), _SAMPLE_ROWS))).to_list()
     ]
     for name in columns.content:
         if name in columns.images:
             widths, heights = zip(*map(image_size, rows[name][:]), strict=True)
             found.lengths |= {"width": _spread(widths), "height": _spread(heights)}
-        elif name not in columns.numbers:
+        elif name not in (*columns.numbers, ROW_ID):
             found.lengths[name] = _spread([len(text) for text in rows[name][:]])
 
     if single := [repr(name[:40]) for name, count in found.labels.items() if count == 1]:

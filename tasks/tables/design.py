@@ -1,12 +1,12 @@
 """From a table's features to the numbers that a model reads."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fedloom.recipe import TaskSettings
 from fedloom.recipe.table import MLP, features_of
+from fedloom.report.wording import round_step
 from tasks.tables.frame import Floats, Frame
 
 INTERVALS = 8  # of time, in each of which a survival model's hazard is constant
@@ -51,13 +51,6 @@ def exposures(times: Floats, events: Floats) -> tuple[Floats, Floats]:
     at_risk = (times[:, None] - starts).clip(0, [*[1] * (INTERVALS - 1), np.inf])
     last = (np.ceil(times) - 1).clip(0, INTERVALS - 1)
     return at_risk, events[:, None] * (last[:, None] == starts)
-
-
-def round_step(rough: float) -> float:
-    """The nearest of 1, 2, 5, 10 and so on."""
-    power = math.floor(math.log10(rough))
-    steps = (float(f"{digit}e{power}") for digit in (1, 2, 5, 10))
-    return min(steps, key=lambda step: abs(math.log(step / rough)))
 
 
 def _of_terms(frame: Frame, task: TaskSettings) -> Iterator[Floats]:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from client_app.local.table import LocalTable
 from fedloom.recipe.table import variables_of
+from server_app.methods.tables.private_survey import _range_in
 from tasks.tables import bounded
 from tasks.tables.design import design
 from tasks.tables.frame import Frame
@@ -92,3 +93,23 @@ def test_a_private_regression_finds_the_truth_and_claims_no_interval(tmp_path, m
         assert found["estimate"][term] == pytest.approx(
             truth, abs=0.008 if "=" not in term else 0.15
         )
+
+
+@pytest.mark.parametrize("beside_zero", [0.0, 3.5])
+@pytest.mark.parametrize(("ones", "expected"), [(0.0, (0, 1)), (9.0, (0, 2))])
+def test_noise_beside_zero_does_not_shrink_a_range(beside_zero, ones, expected):
+    counts = np.zeros(len(bounded.MAGNITUDE_EDGES) + 1)
+    zero, one = bounded.cell_of(np.array([0.0, 1.0]), bounded.MAGNITUDE_EDGES).astype(int)
+    counts[[zero, zero + 1, one]] = 30, beside_zero, ones
+    assert _range_in(counts[1:-1]) == expected
+
+
+def test_a_column_that_is_lost_in_the_noise_gets_no_figure(tmp_path):
+    rows, stated = patients(60), ("privacy.epsilon=0.1", "task.ranges.age=[0, 110]")
+    job = run(rows, tmp_path, "logistic", *stated, report=True)
+    assert list(coefficients(job).dropna(subset="estimate").index[:3]) == [
+        "intercept",
+        "age",
+        "smoker=yes",
+    ]
+    assert job.summary["warnings"][0].startswith("The range of weight is lost")

@@ -12,11 +12,12 @@ from fedloom.methods.tables import CURVES
 from fedloom.recipe import Recipe
 from fedloom.recipe.table import Variable, features_of, variables_of
 from fedloom.report.spreadsheets import as_csv
+from fedloom.report.wording import round_step
 from fedloom.storage.files import write_atomically
 from server_app.methods.tables.sums import Summing
 from server_app.methods.tables.survey import Surveyed
 from tasks.tables.curves import curve_sums, levels_of
-from tasks.tables.design import round_step, scale_of
+from tasks.tables.design import scale_of
 from tasks.tables.frame import Floats, Frame
 
 _MOST_GROUPS = 6

@@ -61,7 +61,8 @@ def noisy_survey(summing: Summing, variables: Sequence[Variable]) -> NoisySurvey
         place, square = (own / max(units - gaps, 1)).clip((-1, 0), 1).tolist()
         half = (high - low) / 2
         spread = math.sqrt(max(square - place**2, 0))
-        least = _least_deviation(edges[name], counts[name], found.noise, high - low)
+        is_stated = name in recipe.task.ranges
+        least = max((high - low) / 10, 0 if is_stated else _least_deviation(found, name))
         found.moments[name] = [low + half * (1 + place), half * spread, least]
     return found
 
@@ -87,13 +88,9 @@ def _ranges(summing: Summing, numbers: Sequence[str]) -> tuple[dict[str, Range],
     size, lost = (len(MAGNITUDE_EDGES) + 1) * len(sought), []
     sums, noise = summing.noisy_total(MAGNITUDES, "Finding the columns' ranges", size)
     for name, counts in zip(sought, sums.reshape(len(sought), -1) / noise, strict=True):
-        # A column's values often spread over three cells, which together stand out better.
-        counts = np.maximum(counts, np.convolve(counts, [3**-0.5] * 3, "same") * (counts > 1))
-        lost += [name] * bool(counts.max() < _SURE)
-        first, last = _run_of_rows(counts[1:-1])
-        ends = MAGNITUDE_EDGES[[first, last + 1]]
-        low, high = np.where(abs(ends) == abs(MAGNITUDE_EDGES).min(), 0, ends).tolist()
-        ranges[name] = (low, high) if low < high else (0.0, 1.0)
+        found = _range_in(counts[1:-1])
+        lost += [name] * (found is None)
+        ranges[name] = found or (0.0, 1.0)
     if lost:
         summing.job.warn(
             f"The range of {listed(lost)} is lost in the privacy noise, so nothing is learnt of "
@@ -102,15 +99,21 @@ def _ranges(summing: Summing, numbers: Sequence[str]) -> tuple[dict[str, Range],
     return ranges, lost
 
 
-def _run_of_rows(counts: Floats) -> tuple[int, int]:
-    """The first and last cell that stand out from the noise, in whose deviations they are."""
-    sure = np.flatnonzero(counts >= min(_SURE, counts.max()))
+def _range_in(counts: Floats) -> Range | None:
+    """Of the cells that stand out from the noise, in whose deviations they are counted."""
+    zero = len(counts) // 2
+    others = np.where(np.arange(len(counts)) == zero, 0, counts)  # zero has no neighbours
+    # A column's values often spread over three cells, which together stand out better.
+    joint = np.convolve(others, [3**-0.5] * 3, "same") * (others > 1)
+    if not len(sure := np.flatnonzero(np.maximum(others, joint) >= _SURE)):
+        return (0.0, 1.0) if counts[zero] >= _SURE else None
     first, last = int(sure[0]), int(sure[-1])
-    while first > 0 and counts[first - 1] > _LIKELY:
+    while first > 0 and others[first - 1] > _LIKELY:
         first -= 1
-    while last < len(counts) - 1 and counts[last + 1] > _LIKELY:
+    while last < len(others) - 1 and others[last + 1] > _LIKELY:
         last += 1
-    return first, last
+    ends = [*MAGNITUDE_EDGES[[first, last + 1]].tolist(), *[0.0] * int(counts[zero] > _LIKELY)]
+    return min(ends), max(ends)
 
 
 def _held(edges: Floats, counts: Floats, noise: float) -> Range:
@@ -121,8 +124,12 @@ def _held(edges: Floats, counts: Floats, noise: float) -> Range:
     return float(reach[likely[0]] - step), float(reach[likely[-1] + 1] + step)
 
 
-def _least_deviation(edges: Floats, counts: Floats, noise: float, held: float) -> float:
+def _least_deviation(found: NoisySurvey, name: str) -> float:
     """To standardise by. Noise hides rare values, which too small a one would send far out."""
-    if counts[[0, -2]].max() > _LIKELY * noise:  # many lie beyond the bins
-        return float(abs(edges).max() / 2)
-    return float(max(held / 10, (edges[-1] - edges[0]) / 4 * (edges[0] <= 0 <= edges[-1])))
+    low, high = found.edges[name][[0, -1]].tolist()
+    farthest, unseen = max(abs(low), abs(high)), min(found.noise / max(found.units, 1), 1)
+    if found.counts[name][[0, -2]].max() > 2 * _LIKELY * found.noise:  # many lie beyond the bins
+        return farthest / 2
+    if (low, high) in ((0, 1), (0, 2), (1, 2)):  # most likely a mark of 0 or 1
+        return 0.5
+    return farthest * math.sqrt(unseen) / 4

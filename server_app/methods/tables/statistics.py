@@ -11,7 +11,7 @@ import numpy as np
 
 from fedloom.methods.tables import HISTOGRAMS, QUARTILES
 from fedloom.recipe.table import Variable
-from fedloom.report.wording import listed
+from fedloom.report.wording import listed, round_step
 from fedloom.tensors import Tensors
 from server_app.job import Job
 from server_app.methods import Result
@@ -20,7 +20,6 @@ from server_app.methods.tables.sums import Summing
 from server_app.methods.tables.survey import exact_survey
 from server_app.outputs.cohort import Column, Figures, cell_names, suppressed, write_statistics
 from tasks.tables import description
-from tasks.tables.design import round_step
 from tasks.tables.frame import Floats, Frame
 from tasks.tables.measures import LANGUAGE, measured_variables
 from tasks.tables.survey import Moments

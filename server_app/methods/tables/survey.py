@@ -63,8 +63,6 @@ def standardise(job: Job) -> None:
     else:
         survey = exact_survey(summing, variables).found
         # As for a category: divided by its small deviation, a rare mark would drown the rest.
-        marks = [
-            name for name in task.features if getattr(survey.moments.get(name), "is_binary", 0)
-        ]
+        marks = [n for n, own in survey.moments.items() if own.is_binary and n in task.features]
         found = survey.scales() | {name: [survey.moments[name].mean, 1.0] for name in marks}
     job.settle(scales=found | task.scales)
