@@ -15,8 +15,8 @@ import runs
 import fedloom_api
 
 SETS = {
-    "heart": ("regression", "task.outcome=label", "accuracy", "auroc"),
-    "tcga_brca": ("survival", "task.outcome=time,event", "c_index", "c_index"),
+    "heart": ("regression", "task.outcome=label", "accuracy"),
+    "tcga_brca": ("survival", "task.outcome=time,event", "c_index"),
 }
 RIDGES = (0.01, 0.1, 0.3, 1.0, 3.0)
 FIVE, TUNING = range(5), range(100, 108)
@@ -29,7 +29,7 @@ def over_sites(job: fedloom_api.Result, score: str) -> float:
 
 
 def best_ridge(data: Path, out: Path, name: str) -> float:
-    recipe, outcome, _, score = SETS[name]
+    recipe, outcome, score = SETS[name]
     usual = [*runs.rows(data, name, tuning=True), "partition.column=site", outcome, *HELD_OUT]
     jobs = {f"ridge {ridge}": [*usual, f"task.ridge={ridge}"] for ridge in RIDGES}
     found = runs.run_all(recipe, out / "ridge", jobs, TUNING).values()
@@ -39,11 +39,11 @@ def best_ridge(data: Path, out: Path, name: str) -> float:
 
 
 def lines(data: Path, out: Path, name: str, tune: bool) -> list[list[str]]:
-    recipe, outcome, score, _ = SETS[name]
+    recipe, outcome, score = SETS[name]
     usual = [*runs.rows(data, name, tune), "partition.column=site", outcome, *HELD_OUT * tune]
-    ridge, seeds = best_ridge(data, out, name), TUNING if tune else FIVE
+    ridge = best_ridge(data, out, name) if name == "tcga_brca" else 0  # its columns are collinear
+    seeds = TUNING if tune else FIVE
     exact = {f"newton, ridge {ridge}": [*usual, f"task.ridge={ridge}"]}
-    exact |= {"newton": usual} if name == "heart" else {}  # the other's columns are collinear
     found = runs.run_all(recipe, out / str(tune), exact, seeds if tune else seeds[:1])
     trained = {f"mlp, {m}": [*usual, *NETWORK, f"method.name={m}"] for m in ("fedavg", "central")}
     found |= runs.run_all(recipe, out / str(tune), trained, seeds)

@@ -77,6 +77,16 @@ def test_a_cell_that_is_not_clear_is_named(tmp_path, kind, written, message):
         read(tmp_path, kind, written)
 
 
+def test_a_row_of_totals_is_no_patient(tmp_path):
+    rows = patients(20)[["age", "weight"]]
+    pd.concat([rows, rows.sum().to_frame().T]).to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(InputError, match="line 22: this row holds the totals"):
+        read_splits(
+            DataSettings(path=f"{tmp_path}/rows.csv"),
+            Columns.of_table(dict.fromkeys(rows, "number")),
+        )
+
+
 def test_the_owner_can_say_what_cells_mean(tmp_path):
     stated = {"decimal": ",", "values": {"X": {"999": "", "<5": "2,5"}}}
     np.testing.assert_equal(

@@ -1,6 +1,6 @@
 """From a table's cells to its typed columns: NaN for a missing number, "" for a missing name."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ def typed_table(cells: Cells, source: str, schema: Schema, log: ReadLog) -> pa.T
     for name, found in _read(texts, schema, lambda row: f"{source}, {cells.place(row)}"):
         typed[name], problems = found
         faults = problems | faults
+    if not schema.notation.is_private and _ends_in_totals(typed.values()):
+        faults[len(cells.table) - 1] = "this row holds the totals of the others. Remove it."
     for row in sorted(faults):
         log.refuse(source, cells.place(row), faults[row])
     table = pa.table({name: typed[name] for name in columns.names})
@@ -113,6 +115,13 @@ def _read(
         needed = _NEEDED[kind].format(_MAP_IT)
         faults = {int(n): f"{name!r} is {str(text[n])[:40]!r}, and must be {needed}." for n in rows}
         yield name, (pa.array(numbers), faults)
+
+
+def _ends_in_totals(columns: Iterable[pa.Array]) -> bool:
+    """Told by two columns of numbers, each with several that are not zero."""
+    numbers = (one.to_numpy() for one in columns if pa.types.is_floating(one.type))
+    filled = (one for one in numbers if len(one) and one[-1] and (one[:-1] > 0).sum() > 3)
+    return sum(np.isclose(np.nansum(one[:-1]), one[-1], 1e-6, 0) for one in filled) > 1
 
 
 def _way(
