@@ -101,7 +101,7 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
     # A head that was fitted first has learnt the labels' shares, which would then count twice.
     offers = recipe.task.traits.offers
-    has_prior = "head" in offers and not (recipe.train.head_rounds or recipe.task.multi_label)
+    has_prior = _has_one_label(recipe) and not recipe.train.head_rounds
     # A classifier's sites differ mostly in their labels' shares. A site's own text takes longer.
     own_text = {"method.personal_share": 0.5} if "responses" in offers else {}
     return own_text | {
@@ -110,6 +110,11 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
         "method.label_prior": has_prior,
         "method.noise_margin": 2.0,
     }
+
+
+def _has_one_label(recipe: "SiteRecipe") -> bool:
+    task = recipe.task.traits
+    return "head" in task.offers and task.labelled and not recipe.task.multi_label
 
 
 def _clusters(recipe: "SiteRecipe") -> str:
@@ -124,8 +129,7 @@ def _femam_on_sums(recipe: "SiteRecipe") -> str | None:
 
 def _check_femam(recipe: "SiteRecipe") -> None:
     _require_rounds(recipe, stages=min(recipe.method.levels, 3))
-    has_one_label = "head" in recipe.task.traits.offers and not recipe.task.multi_label
-    if recipe.method.label_prior and (recipe.privacy or not has_one_label):
+    if recipe.method.label_prior and (recipe.privacy or not _has_one_label(recipe)):
         raise ValueError(
             "method.label_prior is for a classifier without [privacy] and with one label a row, "
             "since it rests on the exact number of rows with each label."

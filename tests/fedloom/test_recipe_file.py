@@ -10,8 +10,9 @@ from fedloom.recipe.loading import load_recipe
 def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(name):
     recipe = load_recipe(name)
     for method, traits in METHODS.items():
-        suits = traits.needs in recipe.task.traits.offers
-        suits &= not (traits.only_scores and recipe.task.traits.labelled)  # it needs a model too
+        suits = traits.needs in (None, *recipe.task.traits.offers)
+        is_new = recipe.task.traits.labelled or recipe.task.kind == "table"
+        suits &= not (traits.only_scores and is_new)  # it needs a model too
         if suits and not (recipe.privacy and traits.why_not_private):
             assert load_recipe(name, [f"method.name={method}"]).method.name == method
         else:

@@ -26,6 +26,7 @@ IN_CI = {
     ("ldes", "instruction", True),
     ("femam", "image-classification", False),
     ("sdfed", "vision-language", False),
+    ("newton", "table", False),
     ("central", "text-classification", False),
 }
 JOBS = [
@@ -33,7 +34,8 @@ JOBS = [
     for name, method in METHODS.items()
     for kind, task in TASKS.items()
     for job in [(name, kind, False), (name, kind, True)]
-    if method.needs in task.offers
+    if method.needs in (None, *task.offers)
+    and not (method.only_scores and (task.labelled or kind == "table"))  # it would need a model
     and not (job[2] and (method.why_not_private or (kind == "vision-language" and name != "sdfed")))
 ]
 
@@ -74,11 +76,12 @@ def test_no_file_holds_a_row_during_or_after_a_job(marked, tmp_path, method, kin
 
     # No prompt can be private.
     head = ["train.head_rounds=2", "prompt.local_length=16"] * (private and method == "sdfed")
+    head += ["task.model=logistic"] * (method == "newton")
     recipe = marked(kind, f"method.name={method}", *[PRIVATE] * private, *head)
     report = method in ("fedavg", "fesem", "coop", "dp-vote")  # plots take longer than a job
     job = run_job(recipe, out, MemoryGrid(intercept=look_as_if_killed), report=report)
     assert job.summary["status"] == "completed"
-    assert len(looked) > 1
+    assert len(looked) > (method != "evaluate")
     assert files_with_rows(out) == []
 
 

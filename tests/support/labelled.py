@@ -257,6 +257,8 @@ class Recipes:
                 name: [
                     "task={kind='table', model='mlp', features=['age', 'weight', 'stage']}",
                     f"task.outcome={outcome}",
+                    # So few rows would be lost in a private job's noise.
+                    *(f"task.ranges.{n}=[0, 200]" for n in outcome[:1] if name != "table"),
                     f"data.path={folder / 'patients.csv'}",
                 ]
                 for name, outcome in TABLES.items()

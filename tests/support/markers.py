@@ -1,5 +1,6 @@
 """Rows that each hold a marker, and a search for it in every file of a folder."""
 
+import csv
 import gzip
 import io
 import sqlite3
@@ -33,6 +34,14 @@ def save_marked_rows(folder, kind):
         rows = [row | {"input": f"{MARKER} {row['input']}"} for row in tiny.rows(30)]
     elif kind.startswith("text"):
         rows = [row | {"text": f"{MARKER} {row['text']}"} for row in labelled.texts()]
+    elif kind == "token-classification":
+        rows = [
+            {"tokens": [MARKER, *r["tokens"]], "tags": ["O", *r["tags"]]} for r in labelled.tagged()
+        ]
+    elif kind == "preference":
+        rows = [row | {"prompt": f"{MARKER} {row['prompt']}"} for row in labelled.pairs()]
+    elif kind == "table":
+        rows = list(csv.DictReader(labelled.patients_as_csv().splitlines()))
     else:
         labels = list(labelled.TOPICS) * 30
         rows = [{"image": marked_png(label, n), "label": label} for n, label in enumerate(labels)]
