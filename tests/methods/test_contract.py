@@ -12,7 +12,7 @@ from fedloom.recipe.task_kinds import TASKS
 from fedloom.tensors import to_bytes
 from server_app.rounds.checkpoint import Checkpoint
 from tests.support.in_process import Crash, MemoryGrid, run_job, serve
-from tests.support.labelled import HOSPITAL_TASKS
+from tests.support.labelled import HOSPITAL_TASKS, TABLES
 from tests.support.privacy import ledger_of, prv_epsilon, releases_in
 
 TRAINING_METHODS = [
@@ -50,11 +50,7 @@ class Witness:
 
 def _quick(method, kind):
     """Methods reach a task only through what it offers, so CI tries a few on the later tasks."""
-    is_left = (
-        kind in HOSPITAL_TASKS
-        and kind != "table"
-        and method not in ("fedavg", "ldes", "local", "femam")
-    )
+    is_left = kind in HOSPITAL_TASKS and method not in ("fedavg", "ldes", "local", "femam")
     return pytest.param(method, kind, marks=[pytest.mark.thorough] * is_left)
 
 
@@ -63,7 +59,7 @@ def _quick(method, kind):
     [
         *itertools.starmap(_quick, PAIRS),
         *itertools.product(("fedavg", "local"), ("multi-label", "segmentation")),
-        *itertools.product(("fedavg", "femam"), ("table-number", "table-survival")),
+        *(_quick(m, kind) for m, k in PAIRS if k == "table" for kind in list(TABLES)[1:]),
         ("femam", "multi-label"),
     ],
 )

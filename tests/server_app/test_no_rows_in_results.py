@@ -76,7 +76,7 @@ def test_no_file_holds_a_row_during_or_after_a_job(marked, tmp_path, method, kin
 
     # No prompt can be private.
     head = ["train.head_rounds=2", "prompt.local_length=16"] * (private and method == "sdfed")
-    head += ["task.model=logistic"] * (method == "newton")
+    head += ["task={model='logistic', ridge=0.1}"] * (method == "newton")
     recipe = marked(kind, f"method.name={method}", *[PRIVATE] * private, *head)
     report = method in ("fedavg", "fesem", "coop", "dp-vote")  # plots take longer than a job
     job = run_job(recipe, out, MemoryGrid(intercept=look_as_if_killed), report=report)

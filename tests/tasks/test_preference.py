@@ -1,6 +1,7 @@
 """DPO, against TRL."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -125,6 +126,15 @@ def test_a_job_starts_at_a_tie_and_its_adapter_answers_alike_in_stock_peft(
     written = stock.generate(**asked, max_new_tokens=6)[0, asked["input_ids"].shape[1] :]
     [line] = fedloom_api.load_predictor(tmp_path).predict(["en?3"], max_new_tokens=6)
     assert line["prediction"] == tokenizer.decode(written, skip_special_tokens=True).strip()
+
+
+def test_rounding_breaks_no_tie_at_the_start(recipes, tmp_path):
+    job = run_job(
+        recipes("preference", "simulation.precision=bfloat16", "method.rounds=1"), tmp_path
+    )
+    assert job.summary["pooled"]["before"] == pytest.approx(
+        {"reward_accuracy": 0.5, "loss": math.log(2)}
+    )
 
 
 def test_a_prompt_keeps_its_input_and_its_history(recipes, tmp_path):
