@@ -36,7 +36,7 @@ class Fitting(Section):
     """The features by whose values [Kaplan-Meier curves](tables.md#survival) are drawn. Default:
     the first three that have two to six values."""
     times: list[PositiveFloat] = Field(default=[], max_length=2000)
-    """The times at which those curves are worked out. Default: about 100 round ones, or 10 with
+    """The times at which those curves are given. Default: about 100 round ones, or 10 with
     privacy."""
 
 

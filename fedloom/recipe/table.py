@@ -56,7 +56,8 @@ def features_of(task: "TaskSettings") -> list[Variable]:
 
 def outcomes_of(task: "TaskSettings") -> list[Variable]:
     if task.model not in (*REGRESSIONS, MLP):  # nothing is fitted, so it is a column like any other
-        return [_as_listed(task, name) for name in task.outcome]
+        labelled = [Variable(n, "category", tuple(task.label_names)) for n in task.outcome]
+        return labelled if task.labels else [_as_listed(task, name) for name in task.outcome]
     kinds: tuple[Kind, ...] = ("amount" if task.model == "poisson" else "number",)
     if (family := family_of(task)) != "number":
         kinds = ("amount", "event") if family == "survival" else ("category",)
@@ -68,13 +69,20 @@ def variables_of(task: "TaskSettings") -> list[Variable]:
     return [*features_of(task), *outcomes_of(task)]
 
 
-def check_table(task: "TaskSettings") -> None:
+def needed_by(task: "TaskSettings") -> list[Variable]:
+    """A row that lacks one of these is neither fitted nor scored."""
+    return outcomes_of(task) if task.model == MLP else variables_of(task)
+
+
+def check_table(task: "TaskSettings", is_record: bool) -> None:
     """Raises ValueError. A simulation's columns may not have been read yet."""
     names = [*task.features, *task.outcome]
     for name, count in Counter(name.strip().lower() for name in names).items():
         if count > 1:
             raise ValueError(f"task.features and task.outcome name {name!r} twice.")
-    for key in ("categories", "dates", "ranges", "scales") if task.features else ():
+    for key in (
+        ("categories", "dates", "ranges", "scales") if task.features and not is_record else ()
+    ):
         for name in sorted(set(getattr(task, key)) - set(names)):
             raise ValueError(f"task.{key}: there is no column {name!r}. {suggestion(name, names)}")
     for name, levels in task.categories.items():

@@ -195,7 +195,7 @@ def _check_model(recipe: "SiteRecipe") -> None:
 
 def _check_table(recipe: "SiteRecipe") -> None:
     task, method = recipe.task, recipe.method.traits
-    check_table(task)
+    check_table(task, recipe.is_record)
     if (task.ridge or task.site_intercepts) and method.needs != "likelihood":
         raise ValueError('task.ridge and task.site_intercepts are for method.name = "newton".')
     if task.model == "cox" and not (method.only_sums or method.only_scores):

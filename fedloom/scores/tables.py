@@ -7,7 +7,7 @@ UNEXPLAINED = Ratio(
     better="lower",
     bound=4,
     title="Unexplained variance",
-    meaning="The squared error, as a share of that of always giving the training mean: 1 - R².",
+    meaning="The squared error, as a share of that of always giving the training mean.",
 )
 MAE = Mean(
     name="mae",

@@ -162,7 +162,7 @@ class SimulatedFederation(Federation):
             self._record.add_to(self.root)
             if self._first_rules:
                 remove_row_copies(self.root, job)
-            if not self._recipe.privacy:
+            if not self._recipe.privacy and self._recipe.method.traits.uses_model:
                 parquet.write_table(self._data.assignment(), out / "partition.parquet")
         # The first release logged whole errors, also in the audit log, which may not be rewritten.
         logs = sorted(out.glob("sites/*/site.log")) if self._first_rules else []

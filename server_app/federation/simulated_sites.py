@@ -5,11 +5,14 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
+import numpy as np
+
 from fedloom.errors import InputError
 from fedloom.privacy.terms import simulated_terms
 from fedloom.recipe import Recipe
 from fedloom.recipe.loading import load_recipe
 from fedloom.recipe.seeds import derive_seed
+from fedloom.recipe.table import needed_by
 from fedloom.report.wording import counted, listed
 from fedloom.storage.files import folder_name
 from fedloom.storage.site_folder import POOL, SPLITS
@@ -22,6 +25,7 @@ from tasks.data.splitting.federated import FederatedData, partition_data
 from tasks.data.splitting.site_rows import read_copies
 from tasks.data.splitting.splits import Numbers, SplitRows
 from tasks.registry import columns_of
+from tasks.tables.frame import Frame
 
 
 def partition_rows(recipe: Recipe, first_rules: bool = False) -> FederatedData:
@@ -98,7 +102,9 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
     if (column := recipe.eval.subgroup) and not any(data.rows[column][:]):
         raise InputError(f"eval.subgroup: no row has a value in a column {column!r}.")
     warnings = list(data.notes)
-    if unlisted := data.usable.count(False):
+    if data.columns.is_table:
+        warnings += _unscored_rows(recipe, data)
+    elif unlisted := data.usable.count(False):
         warnings.append(f"Left out, as task.labels lacks the label: {counted(unlisted, 'row')}.")
     if not (data.given_labels or "multi_label" in recipe.task.model_fields_set):
         names = [name for label in data.label_set() for name in label]
@@ -118,6 +124,24 @@ def check_sites(recipe: Recipe, data: FederatedData) -> list[str]:
                 f"No {split} rows for {listed(without(split))}, which {consequence}. {cause}."
             )
     return warnings
+
+
+def _unscored_rows(recipe: Recipe, data: FederatedData) -> list[str]:
+    """A regression counts its incomplete training rows itself."""
+    if not recipe.method.traits.uses_model:
+        return []
+    task, idle = recipe.task, recipe.federation.test_only
+    is_counted = recipe.method.traits.only_sums or recipe.method.traits.only_scores
+    rows = [
+        row
+        for site, own in data.sites.items()
+        for split in (("test",) if is_counted and site not in idle else SPLITS)
+        for row in own[split]
+    ]
+    frame = Frame.of(data.rows.data.table.take(np.array(rows, int)), needed_by(task))
+    names = [name for name, column in frame.columns.items() if np.isnan(column).any()]
+    count = counted(int((~frame.is_complete).sum()), "test row" if is_counted else "row")
+    return [f"Left out for a missing or unknown value in {listed(names)}: {count}."] * bool(names)
 
 
 def weak_sites(recipe: Recipe, sites: list[str]) -> set[str]:

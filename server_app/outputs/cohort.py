@@ -100,7 +100,7 @@ def suppressed(column: Column, units: Floats, least: int) -> Column:
     hidden = hidden_in_table(lines, np.array(sizes), whole.counts, hidden_totals, least)
 
     # With few values, a mean and a deviation are counts by another name.
-    has_few = np.count_nonzero(units[:-1]) <= 3
+    has_few = np.count_nonzero(units[:-1]) <= 3 or _are_small_whole_numbers(whole)
 
     def shown(own: Figures, gaps: Any) -> Figures:
         own = replace(own, counts=np.where(gaps, np.nan, own.counts))
@@ -146,6 +146,14 @@ def _lines(column: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[tuple[
     for cell, count in zip(column["cells"], own["cells"], strict=True):
         is_level = kind in ("category", "binary")
         yield (f"{name}={cell}", "count", count) if is_level else (name, f"count {cell}", count)
+
+
+def _are_small_whole_numbers(whole: Figures) -> bool:
+    """As grades are. Told by their sum and their sum of squares."""
+    count, (mean, deviation) = whole.rows - whole.counts[-1], whole.values[:2]
+    rest = mean % 1
+    sums = np.array([count * rest, (count - 1) * deviation**2 + count * rest**2])
+    return bool(deviation < 3 and np.allclose(sums, sums.round(), rtol=0, atol=1e-4))
 
 
 def _rounded(values: Floats) -> Floats:

@@ -56,16 +56,16 @@ def _forest(job: StoredJob, fit: Mapping[str, Any]) -> Section:
 
 
 def _curves(way: Mapping[str, Any], outcome: list[str]) -> Iterator[Section]:
-    groups = {name or "all rows": curve for name, curve in way["groups"].items()}
+    groups = {name or "all rows": curve for name, curve in way["groups"].items() if curve}
     if not groups:
         return
     text = f"The share without {outcome[1]!r}, by Kaplan and Meier. The table has the rows at risk."
     if test := way.get("log_rank"):
         shown = regression.p_value(test["p_value"])
         text += f" Log-rank test, stratified by site: p {'= ' * (shown[0] != '<')}{shown}."
-    # A point's rows at risk are those that have outlasted the time before it.
-    times = [0, *(point["time"] for point in max(groups.values(), key=len))][:-1]
-    steps = range(0, len(times), max(round(round_step(len(times) / _TIMES_SHOWN)), 1))
+    times = [point["time"] for point in max(groups.values(), key=len)]
+    every = max(round(round_step(len(times) / _TIMES_SHOWN)), 1)
+    steps = range(every - 1, len(times), every)
     rows = [
         [name, *(f"{own[n]['at_risk']:,}" if n < len(own) else "" for n in steps)]
         for name, own in groups.items()

@@ -34,13 +34,18 @@ def curve_cells(groups: Floats, times: Floats, events: Floats, grid: Floats) -> 
 def curve_sums(
     frame: Frame, task: TaskSettings, names: Sequence[str], grid: Floats, least: int = 1
 ) -> Sums:
-    """Times are blurred until `least` units share each. Too few of one kind are left out."""
+    """Times are blurred until `least` units share each.
+
+    If a group has too few events or censored rows for that, all of its grouping is withheld:
+    leaving out just those would bend its curve.
+    """
     (times, events), sums = (frame[name] for name in task.outcome), {}
     for number, (groups, size) in enumerate(groupings(frame, names)):
         own = blurred_times(frame, times, 2 * groups + events, least)
+        withheld = np.nan if np.isnan(own[~np.isnan(groups)]).any() else 0.0
         counts = frame.tally(curve_cells(groups, own, events, grid), 2 * size * (len(grid) + 1))
-        sums[f"counts/{number}"] = counts[0].astype(int).reshape(size, 2, -1)
-        sums[f"log-rank/{number}"] = _log_rank(groups, size, times, events)
+        sums[f"counts/{number}"] = counts[0].reshape(size, 2, -1) + withheld
+        sums[f"log-rank/{number}"] = _log_rank(groups, size, times, events) + withheld
     return sums
 
 

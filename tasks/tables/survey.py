@@ -44,6 +44,11 @@ class Moments:
     def deviation(self) -> float:
         return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else 0.0
 
+    def is_rare(self, least: float) -> bool:
+        """Whether it holds 0 and 1, and one of them in fewer than `least` rows."""
+        ones = round(self.mean * self.count)
+        return self.is_binary and 0 < min(ones, self.count - ones) < least
+
     def without(self, part: "Moments") -> "Moments":
         count = self.count - part.count
         shift = (self.mean - part.mean) * part.count / max(count, 1)
@@ -84,10 +89,13 @@ class Survey:
         return {name: [one.mean, one.deviation or 1.0] for name, one in self.moments.items()}
 
     def outline(self, least: int) -> Sums:
-        """For a site to compare itself with. Counts are rounded, so that none is small."""
+        """For a site to compare itself with. Counts are rounded, and rare marks left out."""
         levels = [np.nan_to_num(own[0]) for own in self.levels.values()]
         counts = np.concatenate([[self.rows], list(self.missing.values()), *levels])
-        moments = [list(vars(one).values())[:5] for one in self.moments.values()]
+        moments = [
+            [0.0] * 5 if one.is_rare(least) else list(vars(one).values())[:5]
+            for one in self.moments.values()
+        ]
         return {"counts": (counts / least).round() * least, "moments": np.array(moments).ravel()}
 
 

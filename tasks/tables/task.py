@@ -1,5 +1,6 @@
 """What the table tasks share, whatever their outcome: columns, inputs and the network."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from datasets import Dataset
 from torch import nn
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe.table import MLP, family_of, features_of, outcomes_of, variables_of
+from fedloom.recipe.table import MLP, family_of, features_of, needed_by, variables_of
 from tasks.base import Columns, Row, Task
 from tasks.models.examples import Prepared, in_blocks
 from tasks.models.network import Model
@@ -22,6 +23,8 @@ from tasks.tables.frame import Frame
 
 _HIDDEN = 64
 _EXAMPLE = "__example__"  # in a row that `rows_of` gives: its input and its target
+
+_log = logging.getLogger(__name__)
 
 
 class TableTask(Task):
@@ -54,8 +57,12 @@ class TableTask(Task):
         """All at once, and without the rows that the model cannot use."""
         table, task = source.data.table.take(np.array(numbers, int)), self.recipe.task
         frame = Frame.of(table, variables_of(task))
-        is_usable = (Frame.of(table, outcomes_of(task)) if task.model == MLP else frame).is_complete
-        frame = frame if is_usable.all() else frame.only(is_usable)
+        is_usable = Frame.of(table, needed_by(task)).is_complete
+        if not is_usable.all():
+            _log.warning(
+                "%d rows have a missing or unknown value, and are left out.", (~is_usable).sum()
+            )
+            frame = frame.only(is_usable)
         # Units and subgroups are looked up by the row.
         named = self._naming(table.column_names)
         cells = {name: table[name].filter(is_usable).cast("string").to_pylist() for name in named}

@@ -13,11 +13,12 @@ def test_any_method_that_suits_a_built_in_recipe_runs_on_it_by_its_name_alone(na
         suits = traits.needs in (None, *recipe.task.traits.offers)
         is_new = recipe.task.traits.labelled or recipe.task.kind == "table"
         suits &= not (traits.only_scores and is_new)  # it needs a model too
+        suits &= recipe.task.model != "cox" or traits.only_sums
         if suits and not (recipe.privacy and traits.why_not_private):
             assert load_recipe(name, [f"method.name={method}"]).method.name == method
         else:
             with pytest.raises(
-                InputError, match=r"not offer|cannot be private|a round for|start_from"
+                InputError, match=r"not offer|cannot be private|a round for|start_from|a Cox"
             ):
                 load_recipe(name, [f"method.name={method}"])
 

@@ -184,3 +184,24 @@ def test_a_recipe_that_does_not_suit_its_table_says_why(tmp_path, overrides, mes
     patients(60).to_csv(tmp_path / "rows.csv", index=False)
     with pytest.raises(InputError, match=message):
         settled(tmp_path / "rows.csv", *overrides)
+
+
+def test_a_stated_decimal_mark_that_the_cells_contradict_is_refused(tmp_path):
+    with pytest.raises(InputError, match="could have decimals or thousands"):
+        read(tmp_path, "number", ["1.234", "0.987"], decimal=",")
+
+
+def test_an_unknown_outcome_is_missing_and_no_third_class(tmp_path):
+    rows = patients(60)[["site", "age", "died"]].astype({"died": str})
+    rows.loc[0, "died"] = "unknown"
+    rows.assign(PatID=rows["age"], running=range(5, 65), patient_name="a").to_csv(
+        tmp_path / "rows.csv"
+    )
+    task = settled(tmp_path / "rows.csv", "task.outcome=died").task
+    assert (task.model, task.labels, task.features) == ("logistic", ["0", "1"], ["age"])
+
+
+def test_a_column_that_one_site_lacks_is_not_dropped_in_silence(tmp_path):
+    for site, own in patients(60).groupby("site"):
+        own.drop(columns=["weight"] * (site == "east")).to_csv(tmp_path / f"{site}.csv")
+    assert "weight" in settled(tmp_path, "task.outcome=died").task.features

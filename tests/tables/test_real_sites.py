@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from lifelines import KaplanMeierFitter
 
 from client_app.gate.site_file import load_site_file
 from fedloom.errors import FedloomError, InputError, JobError
@@ -153,3 +154,17 @@ def test_a_private_job_is_charged_and_takes_no_exact_sum(masked):
     recipe = real_recipe("statistics", "privacy.epsilon=4")
     asking = Round(masked, real_recipe("linear"), action="survey", model=None)
     assert asking.prepare("east", recipe=recipe.as_told_to_real_sites()).failure == "BAD_REQUEST"
+
+
+def test_a_curve_without_masks_is_withheld_and_never_bent(plain):
+    rows = patients(600)
+    rows.loc[
+        rows.index[(rows["site"] == "west") & (rows["stage"] == "I") & (rows["died"] == 1)][2:],
+        "died",
+    ] = 0
+    furnish(plain, rows)
+    job = submit(plain, "cox", "method.groups=stage", "method.times=[10]")
+    [whole] = job.summary["regression"]["curves"]
+    assert any(one.startswith("There are no curves by stage") for one in job.summary["warnings"])
+    expected = KaplanMeierFitter().fit(rows["months"], rows["died"]).predict(10)
+    assert whole["groups"][""][0]["survival"] == pytest.approx(expected, abs=0.03)

@@ -215,3 +215,36 @@ def test_a_built_in_recipe_ends_with_a_report(tmp_path, name):
     assert f"{tmp_path}/{'statistics' if name == 'statistics' else 'coefficients'}.csv" in str(
         fedloom_api.load_result(tmp_path)
     )
+
+
+def test_a_few_times_give_the_same_survival_as_many(tmp_path):
+    job = run(rows := patients(), tmp_path, "cox", *ALL_ROWS, "method.times=[12, 36, 60]")
+    curve = job.summary["regression"]["curves"][0]["groups"][""]
+    expected = KaplanMeierFitter().fit(rows["months"], rows["died"]).predict([12, 36, 60])
+    assert [point["survival"] for point in curve] == pytest.approx(list(expected), abs=0.01)
+    assert curve[0]["at_risk"] == (rows["months"] > 12).sum()
+
+
+def test_a_site_without_events_is_named_and_one_without_rows_has_no_intercept(tmp_path):
+    rows, stated = patients(), (*ALL_ROWS, "task.site_intercepts=true")
+    rows.loc[rows["site"] == "west", "died"] = 0
+    rows.loc[rows["site"] == "south", "age"] = None
+    with pytest.raises(InputError, match="Separation: 'site=west'"):
+        run(rows, tmp_path / "plain", "logistic", *stated)
+    job = run(rows, tmp_path / "ridge", "logistic", *stated, "task.ridge=0.01")
+    assert list(coefficients(job).index[-2:]) == ["site=north", "site=west"]
+    assert sorted(path.name for path in (job.path / "model").iterdir()) == ["east", "north", "west"]
+
+
+def test_a_model_is_scored_elsewhere_and_says_which_rows_it_could_not_use(tmp_path):
+    fitted, rows = run(patients(), tmp_path / "fit", "cox"), patients(300, seed=1)
+    rows.loc[:99, "stage"] = "IV"
+    given = ("method.name=evaluate", f"task.start_from={fitted.path}", "data.test_share=1")
+    job = run(rows, tmp_path / "elsewhere", "cox", *given, "data.validation_share=0")
+    assert (
+        "Left out for a missing or unknown value in stage: 100 test rows."
+        in job.summary["warnings"]
+    )
+    assert job.summary["pooled"]["after"]["c_index"] > 0.6
+    row = {"age": np.int64(50), "weight": np.float32(70), "smoker": "no", "stage": "I"}
+    assert fedloom_api.load_predictor(fitted.path).predict([row])[0]["prediction"] > 0

@@ -145,3 +145,14 @@ def test_texts_and_images_are_described_without_a_model(tmp_path, recipes):
     found = of("instruction", tiny.save_rows(tmp_path / "rows.jsonl", rows := tiny.rows()))
     assert found["lang=de", "count", ""] == sum(row["lang"] == "de" for row in rows)
     assert ("lang=fr", "count", "") not in found
+
+
+def test_the_mean_of_a_grade_does_not_solve_for_its_hidden_counts(tmp_path):
+    rows = patients().assign(grade=np.repeat(range(5), [120, 110, 100, 66, 4]))
+    job = run(
+        rows, tmp_path, "statistics", "task.features=grade", "task.outcome=died", "task.labels=0,1"
+    )
+    found = statistics(job)
+    assert found["grade", "mean", ""] is found["grade", "std", ""] is None
+    assert found["died=1", "count", ""] == rows["died"].sum()
+    assert not (job.path / "partition.parquet").exists()

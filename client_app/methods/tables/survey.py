@@ -30,7 +30,8 @@ def sent(request: Request, name: str, *shape: int) -> Floats:
 def used_rows(site: Site) -> Frame | None:
     """None if the site adds nothing to the job's sums."""
     rows = site.table.rows.complete() if _needs_complete(site) else site.table.rows
-    return rows if site.table.has_enough(rows) else None
+    lacks_intercept = site.recipe.task.site_intercepts and not len(rows)
+    return rows if site.table.has_enough(rows) and not lacks_intercept else None
 
 
 def _survey(site: Site, request: Request) -> Answer:

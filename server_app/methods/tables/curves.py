@@ -28,14 +28,27 @@ def exact_curves(summing: Summing, survey: Surveyed) -> list[dict[str, Any]]:
     recipe = summing.job.recipe
     binary = [name for name, own in survey.found.moments.items() if own.is_binary]
     ways, grid = _ways(recipe, binary, most=3), _grid(recipe, steps=100, deviations=4)
+    shown = recipe.method.times or grid.tolist()
+    grid = np.union1d(grid[grid < shown[-1]], shown)  # long steps would overstate survival
     names = [one.name for one in ways]
     like = curve_sums(Frame.empty(variables_of(recipe.task)), recipe.task, names, grid)
     sums = summing.total(CURVES, "Counting the events", like, {"times": grid}, groups=names)
-    found = [
-        {"by": way and way.name, "groups": _groups(way, sums[f"counts/{n}"], grid, survey.floor)}
-        | (_log_rank(sums[f"log-rank/{n}"]) if way else {})
-        for n, way in enumerate([None, *ways])
-    ]
+    found = []
+    for number, way in enumerate([None, *ways]):
+        if np.isnan(counts := sums[f"counts/{number}"]).any():
+            summing.job.warn(
+                f"There are no curves by {way and way.name}: at a site whose sums are not masked, "
+                "some group has fewer events or censored rows than its allow.min_rows."
+            )
+            continue
+        groups = _groups(way, counts.astype(int), grid, survey.floor)
+        groups = {name: [p for p in own if p["time"] in shown] for name, own in groups.items()}
+        test = _log_rank(sums[f"log-rank/{number}"]) if way else {}
+        found.append({"by": way and way.name, "groups": groups, **test})
+    if survey.floor > 1 and not summing.job.is_masked:
+        summing.job.warn(
+            "The job is not masked, so times were blurred, and curves are approximate."
+        )
     return _written(summing, found)
 
 
@@ -43,6 +56,7 @@ def noisy_curves(summing: Summing) -> list[dict[str, Any]]:
     """Without intervals or a test, which would have to allow for the noise."""
     recipe = summing.job.recipe
     ways, grid = _ways(recipe, recipe.method.groups, most=1), _grid(recipe, steps=10, deviations=2)
+    grid = np.array(recipe.method.times or grid, float)
     sizes = [2 * (len(grid) + 1) * n for n in (1, *(len(levels_of(one)) for one in ways))]
     sums, noise = summing.noisy_total(
         CURVES, "Counting the events", sum(sizes), {"times": grid}, groups=[w.name for w in ways]
@@ -67,8 +81,7 @@ def _ways(recipe: Recipe, binary: Sequence[str], most: int) -> list[Variable]:
 def _grid(recipe: Recipe, steps: int, deviations: int) -> Floats:
     mean, deviation = scale_of(recipe.task, recipe.task.outcome[0])
     step = round_step((end := max(mean, 0) + deviations * deviation) / steps)
-    usual = [float(f"{n * step:.12g}") for n in range(1, math.ceil(end / step) + 1)]
-    return np.array(recipe.method.times or usual, float)
+    return np.array([float(f"{n * step:.12g}") for n in range(1, math.ceil(end / step) + 1)])
 
 
 def _groups(
@@ -87,17 +100,21 @@ def _curve(
     for time, alive, died, gone in zip(
         grid.tolist(), at_risk, events.tolist(), censored, strict=False
     ):
-        if alive < least or not survival:
+        if alive < least or 0 < alive - died - gone < least or not survival:
             return
         if is_noised:  # its steps are long, so whoever leaves in one was at risk for half of it
             survival *= 1 - min(max(died, 0) / max(alive - max(gone, 0) / 2, 1), 1)
-            yield {"time": time, "at_risk": round(alive), "survival": float(survival)}
+            yield {
+                "time": time,
+                "at_risk": max(round(alive - died - gone), 0),
+                "survival": float(survival),
+            }
             continue
         survival *= 1 - died / alive
         variance += died / alive / max(alive - died, 1)
         power = math.exp(_Z * variance**0.5 / -math.log(survival)) if 0 < survival < 1 else 1
         ends = {"ci_low": survival**power, "ci_high": survival ** (1 / power)}
-        yield {"time": time, "at_risk": alive, "survival": survival, **ends}
+        yield {"time": time, "at_risk": int(alive - died - gone), "survival": survival, **ends}
 
 
 def _log_rank(sums: Floats) -> dict[str, Any]:

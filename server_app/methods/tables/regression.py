@@ -61,10 +61,15 @@ def fit(job: Job, start: Tensors) -> Result:
     if sites:
         biases = [as_layer(task, np.array([one]), slopes)["bias"] for one in (0, *offsets)]
         layer["site_intercepts"], options["keep"] = torch.stack(biases), True
-    scored = stages.score_after(job, 0, dict.fromkeys(job.sites, Order("score", layer, options)))
+    scored = stages.score_after(
+        job, 0, dict.fromkeys(sites or job.sites, Order("score", layer, options))
+    )
     facts = {"regression": {"model": task.model, **done.facts, "coefficients": lines}}
     return Result(
-        0, shared=None if sites else shared, kept_at_sites=[*scored] * bool(sites), facts=facts
+        0,
+        shared=None if sites else shared,
+        kept_at_sites=[site for site in scored if site in sites],
+        facts=facts,
     )
 
 
@@ -74,8 +79,12 @@ def _fit_exactly(summing: Summing) -> _Fit:
     found, task = survey.found, job.recipe.task
     _require_enough(task, survey)
     # A level that no complete row has can be neither a term nor the reference.
-    levels = {name: np.flatnonzero(found.levels[name][0]) for name in task.categories}
-    held = {n: [own[at] for at in levels[n]] for n, own in task.categories.items()}
+    levels = {
+        name: np.flatnonzero(found.levels[name][0])
+        for name in task.features
+        if name in found.levels
+    }
+    held = {name: [task.categories[name][at] for at in own] for name, own in levels.items()}
     job.settle(scales=found.scales(), categories=held)
     task, sites = job.recipe.task, _with_intercepts(summing)
     for name in (name for name, own in held.items() if len(own) == 1):
@@ -98,9 +107,13 @@ def _fit_exactly(summing: Summing) -> _Fit:
 
     first, start, penalties = np.array([_intercept(task, found)]), np.zeros(size), np.zeros(size)
     start[:free] = first[:free]
-    variances = _variances(task, found, levels)
-    penalties[free : free + len(variances)] = task.ridge * found.used_rows * variances
-    columns = [*[None] * free, *(name for name, _ in terms_of(task)), *["site"] * len(sites[1:])]
+    variances = np.append(_variances(task, found, levels), [1 / (len(sites) or 1)] * len(sites[1:]))
+    penalties[free:] = task.ridge * found.used_rows * variances
+    columns = [
+        *[None] * free,
+        *(name for name, _ in terms_of(task)),
+        *(f"site={s}" for s in sites[1:]),
+    ]
     best = maximise(at, start, penalties, columns, is_quadratic=task.model == "linear")
     facts = _facts(job, survey, best)
     if not is_cox:
@@ -151,12 +164,8 @@ def _require_enough(task: TaskSettings, survey: Surveyed) -> None:
             f"Every row lacks some value, most often {emptiest[0]!r}. Change task.features."
         )
     rare = [name for name, own in found.levels.items() if is_small(own[1], survey.floor).any()]
-    for name, own in found.moments.items():
-        ones = round(own.mean * own.count)
-        sides = np.array([ones, own.count - ones]) * found.used_units / found.used_rows
-        rare += [name] * bool(
-            own.is_withheld or (own.is_binary and is_small(sides, survey.floor).any())
-        )
+    least = survey.floor * found.used_rows / found.used_units  # in rows
+    rare += [name for name, own in found.moments.items() if own.is_withheld or own.is_rare(least)]
     if rare and survey.floor > 1:
         raise InputError(
             f"Some value of {listed(list(map(repr, rare)), most=40)} is held by fewer patients "

@@ -48,7 +48,8 @@ class Unusable:
 def is_filled(value: Any) -> bool:
     if isinstance(value, float):
         return not math.isnan(value)
-    return value not in (None, "", []) and not isinstance(value, Absent)
+    is_empty = value is None or (isinstance(value, str | list) and not value)
+    return not is_empty and not isinstance(value, Absent)
 
 
 def as_text(value: Any, name: str) -> str:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,12 +22,12 @@ from tasks.data.sources import Files, parts_in, schema_for
 from tasks.data.tables import values
 
 _MOST_LEVELS = 100
-_FEW_GROUPS = 5
+_FEW_GROUPS = 10
+_SUFFIX = r" ?(id|no\.?|nr\.?|number|name)"
 _AN_ID = re.compile(
-    r"(.* )?(id|mrn|index)|(patient|subject|record|case) ?(id|no\.?|nr\.?|number)|unnamed: \d+"
-    r"|\(column \d+\)|index level \d+"
+    rf"(patient|pat|u?subj|subject|person|participant)({_SUFFIX})?|(record|case|study){_SUFFIX}"
+    r"|(.* )?(id|mrn)|index|(first|last|full|sur)? ?name|unnamed: \d+|\(column \d+\)|index level \d+"
 )
-_A_MEASURE = re.compile(r".+ index")  # as of body mass
 
 
 def found_settings(
@@ -77,11 +78,11 @@ def found_settings(
 
 
 def _all_columns(files: Files, schema: Schema) -> dict[str, pa.Array]:
-    """Those that the first file has, over all files, under the job's names."""
+    """Those that some training file has, over all files, under the job's names."""
     found: dict[str, list[pa.Array]] = {}
     renaming = {column_key(own): name for name, own in files.columns.items()}
     spelt = {column_key(name): name for name in schema.columns.names}
-    for number, part in enumerate(parts_in(files, schema)):
+    for part in sorted(parts_in(files, schema), key=lambda part: part.split != "train"):
         table = table_cells(part, schema, log := ReadLog(goes_on=True)).table
         if not len(table):
             raise InputError(str(next(iter(log.problems.values()), f"{part.name} has no rows.")))
@@ -94,7 +95,7 @@ def _all_columns(files: Files, schema: Schema) -> dict[str, pa.Array]:
                 continue  # its name has been given to another column, or to none
             name = renaming.get(column_key(header), header.strip())
             name = spelt.setdefault(column_key(name), name)
-            if name in found or not number:
+            if name in found or part.split == "train":
                 found.setdefault(name, []).append(column.combine_chunks())
     stated = {column_key(name): own for name, own in files.values.items()}
     for name in sorted(set(files.values) - {n for n in files.values if column_key(n) in spelt}):
@@ -132,19 +133,26 @@ def _why_unusable(
         len(levels) > 10 and 2 * len(levels) > len(cells.drop_null())
     ):
         return "has too many values for a category"
-    key = column_key(name)
-    is_id = _AN_ID.fullmatch(key) and not _A_MEASURE.fullmatch(key)
-    return "looks like an id" if is_id and not task.features and name not in task.outcome else None
+    if task.features or name in task.outcome:
+        return None
+    is_id = _AN_ID.fullmatch(column_key(name)) or (kind == "number" and _counts_rows(cells))
+    return "looks like an id" if is_id else None
+
+
+def _counts_rows(cells: pa.Array) -> bool:
+    if len(cells) < 20 or len(cells.slice(0, 100).unique()) < min(len(cells), 100):
+        return False
+    return bool((np.diff(np.sort(values.readings(cells, "number").first)) == 1).all())
 
 
 def _require_no_arm(texts: dict[str, pa.Array], named: Collection[str]) -> None:
     for name in (name for name in texts if column_key(name) == "group" and name not in named):
         count = len(_levels(texts[name]))
-        if 0 < count <= _FEW_GROUPS < len(texts[name]) / 10:
+        if 0 < count <= min(_FEW_GROUPS, len(texts[name]) / 5):
             raise InputError(
                 f"The column {name!r} would name each row's patient, but has only {count} values. "
-                "If it is a trial's arm or the like, list it in task.features, or give it another "
-                f'name with data.columns = {{ arm = "{name}", group = "" }}.'
+                "If it is a trial's arm or the like, list it in task.features. To leave it unread, "
+                'set data.columns.group = "".'
             )
 
 
@@ -158,9 +166,9 @@ def _outcome(task: TaskSettings, cells: pa.Array) -> dict[str, Any]:
     [name] = task.outcome
     labels = task.label_names or task.categories.get(name)
     is_class = task.model == "logistic" or name in task.categories
-    is_class |= values.likely_kind(cells) == "category"
+    is_class |= (is_text := values.likely_kind(cells) == "category")
     if not labels and (is_class or len(cells.unique()) < 10):
-        labels = _levels(cells)
+        labels = [one for one in _levels(cells) if is_text or one.lower() not in values.NO_NUMBER]
         labels = labels if is_class or len(labels) == 2 else []
     if labels and len(labels) > _MOST_LEVELS:
         raise InputError(

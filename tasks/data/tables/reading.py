@@ -131,9 +131,10 @@ def _way(
     notation = schema.notation
     if not own.is_doubtful.any():
         return 0
-    if kind != "date" and notation.decimal:
-        return ".,".index(notation.decimal)
     evidence = own.evidence or (set() if kind == "date" else in_file)
+    if kind != "date" and notation.decimal:
+        stated = ".,".index(notation.decimal)
+        return None if evidence == {1 - stated} and not notation.is_private else stated
     if len(evidence) == 1 and not notation.is_private:  # where no row has a say in another
         return min(evidence)
     return None if kind == "date" or values.has_comma(text.filter(own.is_doubtful)) else 0
@@ -147,7 +148,7 @@ def _doubt(name: str, kind: Kind, cell: str) -> str:
         )
     return (
         f"in {name!r}, {cell[:40]!r} could have decimals or thousands. Set data.decimal to the "
-        'decimal mark, "," or "." (at a site: in site.toml).'
+        'decimal mark that the other cells have, "," or "." (at a site: in site.toml).'
     )
 
 

@@ -23,7 +23,7 @@ LARGEST = 1e30
 _SAMPLE = 20_000  # cells, evenly spread, that tell a column's kind
 # From R, Python, SAS, databases and spreadsheets. "None" and "-" are values of some categories.
 _NO_VALUE = ("", "na", "n/a", "n.a", "<na>", "nan", "nat", "null", "\\n", "#n/a", "?", ".")
-_NO_NUMBER = (*_NO_VALUE, "n.a.", "none", "missing", "unknown", "-", "--", "–", "—")
+NO_NUMBER = (*_NO_VALUE, "n.a.", "none", "missing", "unknown", "-", "--", "–", "—")
 _EVENTS = {
     **dict.fromkeys(("1", "yes", "y", "true", "event", "dead", "died", "death", "deceased"), 1.0),
     **dict.fromkeys(("0", "no", "n", "false", "censored", "alive", "living"), 0.0),
@@ -93,7 +93,7 @@ def readings(cells: pa.Array, kind: Kind, has_commas: bool = True) -> Readings:
     coded = cells.cast("string").fill_null("").dictionary_encode()
     texts = [as_name(text, "") for text in coded.dictionary.to_pylist()]
     read = _days if kind == "date" else lambda text: (_EVENTS.get(name_key(text), np.nan),) * 2
-    found = np.array([(*read(t), t.lower() not in _NO_NUMBER) for t in texts]).reshape(-1, 3)
+    found = np.array([(*read(t), t.lower() not in NO_NUMBER) for t in texts]).reshape(-1, 3)
     first, second, is_filled = found[coded.indices.to_numpy()].T
     return Readings(first, second, is_filled > 0)
 
@@ -134,7 +134,7 @@ def _numbers(cells: pa.Array, has_commas: bool) -> Readings:
             return Readings(usable, usable, ~np.isnan(values))
     coded = cells.fill_null("").dictionary_encode()
     text = pc.utf8_trim(pc.utf8_lower(coded.dictionary), f"{_GAP}\t\r\n\ufeff\u200b")
-    is_filled = ~pc.is_in(text, pa.array(_NO_NUMBER)).to_numpy(zero_copy_only=False)
+    is_filled = ~pc.is_in(text, pa.array(NO_NUMBER)).to_numpy(zero_copy_only=False)
     text = pc.replace_substring(pc.utf8_rtrim(text, f"%{_GAP}"), "−", "-")
     first = _with_mark(text, ".", ",")
     second, rows = _with_mark(text, ",", ".") if has_commas else first, coded.indices.to_numpy()
