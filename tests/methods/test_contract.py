@@ -94,6 +94,7 @@ def test_resuming_and_repeating_change_nothing_and_private_weights_stay(
     assert not any(upload for asked, upload in witness.uploads if asked.action.startswith("own-"))
     if method in STAYS_HOME:
         home = [t for name, t in broken.predictor("site-0").items() if STAYS_HOME[method](name)]
+        home = [tensor for tensor in home if tensor.numel() > 1]  # one number may well be the same
         assert home
         assert sent.isdisjoint(to_bytes({"": tensor}) for tensor in home)
 

@@ -126,7 +126,7 @@ def _held(edges: Floats, counts: Floats, noise: float) -> Range:
 
 def _least_deviation(found: NoisySurvey, name: str) -> float:
     """To standardise by. Noise hides rare values, which too small a one would send far out."""
-    low, high = found.edges[name][[0, -1]].tolist()
+    low, high = map(float, found.edges[name][[0, -1]])
     farthest, unseen = max(abs(low), abs(high)), min(found.noise / max(found.units, 1), 1)
     if found.counts[name][[0, -2]].max() > 2 * _LIKELY * found.noise:  # many lie beyond the bins
         return farthest / 2

@@ -26,7 +26,8 @@ _FEW_GROUPS = 10
 _SUFFIX = r" ?(id|no\.?|nr\.?|number|name)"
 _AN_ID = re.compile(
     rf"(patient|pat|u?subj|subject|person|participant)({_SUFFIX})?|(record|case|study){_SUFFIX}"
-    r"|(.* )?(id|mrn)|index|(first|last|full|sur)? ?name|unnamed: \d+|\(column \d+\)|index level \d+"
+    r"|(.* )?(id|mrn)|index|(first|last|full|sur)? ?name"
+    r"|unnamed: \d+|\(column \d+\)|index level \d+"
 )
 
 
