@@ -52,16 +52,18 @@ def main() -> None:
             *("--node-config", f'site-file="{kit}/site.toml"'),
         ]
         with daemon([*FEDLOOM, "coordinator", f"{folder}/kits/coordinator"]):
-            health = [*FEDLOOM, "health", "--ready", f"{folder}/kits/coordinator/state"]
-            if not any(
-                subprocess.run(health, capture_output=True).returncode == 0 for _ in range(200)
-            ):
-                sys.exit("The coordinator did not come up. Are ports 8443 and 8444 free?")
+            wait_until_ready(folder / "kits" / "coordinator")
             for name, command in (("resident", [*FEDLOOM, "site", str(kit)]), ("stock", stock)):
                 if arguments.only in (None, name):
                     job = [f"task.model={arguments.model}", f"method.rounds={arguments.rounds}"]
                     with daemon(command) as site:
                         measure(name, site, folder, [*JOB, *job, *arguments.set])
+
+
+def wait_until_ready(kit: Path) -> None:
+    health = [*FEDLOOM, "health", "--ready", str(kit / "state")]
+    if not any(subprocess.run(health, capture_output=True).returncode == 0 for _ in range(200)):
+        sys.exit(f"The {kit.name} did not come up. Are ports 8443 and 8444 free?")
 
 
 def provision(folder: Path, model: str) -> Path:

@@ -55,7 +55,7 @@ def measure(recipe: str, path: Path, out: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=lambda path: Path(path).resolve(), required=True)
-    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 1_000_000])
     given, table = parser.parse_args(), []
     given.out.mkdir(parents=True)
     for count in given.rows:

@@ -6,7 +6,6 @@ This one stays, so the model stays loaded, and the site's policy binds.
 
 import logging
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from flwr.app import RecordDict
 from client_app.gate.gate import Gate
 from client_app.gate.site_file import load_site_file
 from fedloom.errors import InputError, first_line
-from fedloom.flower.internals import NodeTasks
+from fedloom.flower.internals import NodeTasks, retry_pulls_sooner
+from fedloom.runtime.polling import Poller
 from tasks.models.devices import describe, place
 from tasks.models.out_of_memory import is_out_of_memory
 
@@ -28,16 +28,18 @@ _log = logging.getLogger("client_app.worker")
 
 def serve(tasks: NodeTasks, answer: Callable[[RecordDict], RecordDict]) -> None:
     """Outlives the node. What a lost task achieved is in the store for when it is sent again."""
+    poller = Poller()
     while True:
         try:
             if tasks.serve_one(answer):
+                poller.note_work()
                 _exit_if_the_gpu_is_lost()
                 continue
         except httpx.ConnectError:
             pass  # the node is starting
         except Exception as error:  # Flower's transfer helpers share no error type
             _log.warning("A message was lost between the SuperNode and the worker: %r", error)
-        time.sleep(_IDLE_SECONDS)
+        poller.sleep(_IDLE_SECONDS)
 
 
 def _exit_if_the_gpu_is_lost() -> None:
@@ -62,6 +64,7 @@ def main(kit: str, state: str, socket: str) -> None:
         _log.info("The worker is ready, on %s.", ", ".join(map(describe, place(site).devices)))
     except InputError as error:  # it serves all the same, so that the coordinator is told
         _log.warning("Every request that needs a model will fail. %s", error)
+    retry_pulls_sooner()
     serve(NodeTasks(Path(socket)), gate.answer)
 
 

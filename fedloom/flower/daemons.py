@@ -1,21 +1,30 @@
 """Flower's daemons, as the supervisors run them: `python -m fedloom.flower.daemons NAME SOCKET …`.
 
-They differ from the stock programs in two ways. They serve and dial a Unix socket, whose folder
-keeps other users out, and they outlast a SuperLink that fails for a while. This holds for
-Flower 1.42 alone. Each imports its own part of Flower, since the others' would cost seconds.
+They differ from the stock programs in three ways. They serve and dial a Unix socket, whose folder
+keeps other users out, they outlast a SuperLink that fails for a while, and they look for messages
+sooner. This holds for Flower 1.42 alone.
+Each imports its own part of Flower, since the others' would cost seconds.
 """
 
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from queue import Queue
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import httpx
 import uvicorn
+from flwr.proto.fleet_pb2 import (
+    PullMessagesRequest,
+    PullMessagesResponse,
+    PushMessagesRequest,
+    PushMessagesResponse,
+)
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest, SendNodeHeartbeatResponse
 from flwr.proto.message_pb2 import PushObjectRequest, PushObjectResponse
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
@@ -26,9 +35,11 @@ from fedloom.flower.internals import (
     ROUTINE_FLEET_CALLS,
     TOKEN_VARIABLE,
     over_socket,
+    retry_pulls_sooner,
     socket_address,
 )
 from fedloom.kits.keys import read_private_key
+from fedloom.runtime.polling import Poller
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -69,6 +80,7 @@ def server_app(socket: Path) -> None:
     from flwr.superlink.runtime import run_serverapp
 
     _Runtime.socket = socket
+    retry_pulls_sooner()
     _replace("flwr.superlink.grid.http_grid", RuntimeHttpClient, _Runtime)
     run_serverapp(
         "localhost",
@@ -103,6 +115,11 @@ def supernode(socket: Path, coordinator: str, ca: str, key: str, heard: str) -> 
     from flwr.supernode.start_client_internal import start_client_internal
 
     _Fleet.heard = Path(heard)
+    # Its loop sleeps 3 s whenever no message waits, and 0.5 s while the worker answers.
+    _replace(
+        "flwr.supernode.start_client_internal", time, SimpleNamespace(sleep=_Fleet.poller.sleep)
+    )
+    retry_pulls_sooner()
     _replace("flwr.supernode.fleet_http_connection", FleetHttpClient, _Fleet)
     threading.excepthook = _end_process
     state, private_key = NodeStateFactory(ObjectStoreFactory()), read_private_key(Path(key))
@@ -120,11 +137,22 @@ def supernode(socket: Path, coordinator: str, ca: str, key: str, heard: str) -> 
 
 class _Fleet(FleetHttpClient):
     heard: Path
+    poller = Poller()
 
     def __init__(self, url: str, *, interceptors: list[Any], **settings: Any) -> None:
         # nginx does the same, but not at a coordinator that runs 0.1.0.
         patience = _TryLater(ROUTINE_FLEET_CALLS)
         super().__init__(url, interceptors=[*interceptors, patience], **settings)
+
+    def PullMessages(self, request: PullMessagesRequest) -> PullMessagesResponse:
+        response = super().PullMessages(request)
+        if response.messages_list:
+            self.poller.note_work()
+        return response
+
+    def PushMessages(self, request: PushMessagesRequest) -> PushMessagesResponse:
+        self.poller.note_work()
+        return super().PushMessages(request)
 
     def SendNodeHeartbeat(self, request: SendNodeHeartbeatRequest) -> SendNodeHeartbeatResponse:
         response = super().SendNodeHeartbeat(request)
@@ -134,8 +162,8 @@ class _Fleet(FleetHttpClient):
         return response
 
 
-def _replace(module: str, stock: type, ours: type) -> None:
-    """Flower makes these clients itself, and takes none as an argument."""
+def _replace(module: str, stock: Any, ours: object) -> None:
+    """Flower takes none of these as an argument."""
     setattr(sys.modules[module], stock.__name__, ours)
 
 

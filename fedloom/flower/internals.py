@@ -25,6 +25,10 @@ from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.error import FlowerError
+from flwr.supercore.inflatable.inflatable_utils import (
+    pull_and_inflate_object_from_tree,
+    pull_objects,
+)
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.protobuf.client import ProtobufClient
@@ -36,6 +40,7 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 
 from fedloom.kits.keys import PrivateKey, PublicKey, public_text
 from fedloom.runtime.background import in_background
+from fedloom.runtime.polling import SHORTEST_PAUSE
 
 RunNotRunning = RunNotRunningException
 RunConfig = dict[str, Any]
@@ -64,6 +69,13 @@ def over_socket(client: _Client, socket: Path) -> _Client:
     transport = httpx.HTTPTransport(uds=socket_address(socket))
     client._client = httpx.Client(transport=transport, timeout=client._client.timeout)
     return client
+
+
+def retry_pulls_sooner() -> None:
+    """A message shows before its parts are all stored, and Flower would then wait a second."""
+    for pull in (pull_objects, pull_and_inflate_object_from_tree):
+        assert pull.__kwdefaults__ is not None
+        pull.__kwdefaults__["initial_backoff"] = SHORTEST_PAUSE
 
 
 class Tasks:

@@ -24,6 +24,7 @@ from fedloom.flower.internals import RunNotRunning, online_nodes
 from fedloom.kits.keys import PublicKey, public_text
 from fedloom.messages import Reply, Request, wire
 from fedloom.runtime.background import in_background
+from fedloom.runtime.polling import SHORTEST_PAUSE, pause_after
 from fedloom.storage.files import write_atomically
 from fedloom.tensors import byte_size
 from server_app.transport.grid import Absence, Delivery, read_reply
@@ -89,6 +90,7 @@ class SuperLinkTransport:
         self._offline_since: dict[str, float] = {}  # an absence can span several exchanges
         self._sending = Lock()
         self._listing = Lock()
+        self._looking = 0
         self._online: tuple[float, dict[str, int]] | None = None  # when, and the nodes by key
 
     def capacity(self) -> int:
@@ -108,7 +110,7 @@ class SuperLinkTransport:
             site: _Pending(site, request, packer.pack(request), started + deadline, room)
             for site, request in requests.items()
         }
-        self._online = None
+        self._online, self._looking = None, len(requests)
 
         def run(pending: _Pending) -> None:
             try:
@@ -215,7 +217,11 @@ class SuperLinkTransport:
         fetch: Future[Message | None] | None = None
         while asked:
             waited = time.monotonic() - sent_at
-            if pending.cancelled.wait(min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)):
+            longest = min(_MAX_POLL_SECONDS, _POLL_SECONDS + waited / 50)
+            # Each site's thread looks by itself, so with many sites they start more slowly.
+            if pending.cancelled.wait(
+                pause_after(waited + self._looking * SHORTEST_PAUSE, longest)
+            ):
                 break
             if not is_passed and waited > _FIRST_PROBE_SECONDS * 2 ** len(probes):
                 probes.append(self._send(pending, wire.probe(), node))

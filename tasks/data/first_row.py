@@ -8,6 +8,7 @@ from fedloom.errors import InputError
 from fedloom.recipe import Recipe, SiteRecipe
 from fedloom.recipe.table import TABLE, require_listed
 from fedloom.recipe.toml_file import validated
+from tasks.built_in_columns import built_in_columns
 from tasks.columns import Columns
 from tasks.data.folders.parts import parts_of
 from tasks.data.reading import records_of
@@ -28,8 +29,7 @@ def as_the_rows_are(
     is_open = "multi_label" not in task.model_fields_set and not recipe.is_record
     if not (is_open and files.path and "task.multi_label" in task.traits.keys):
         return recipe
-    is_image = task.kind == "image-classification"
-    columns = Columns.labelled("image" if is_image else "text", task.label_columns, is_image)
+    columns = built_in_columns(task)
     return (
         recipe.with_task(multi_label=True).load_own_code() if has_lists(files, columns) else recipe
     )

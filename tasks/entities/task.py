@@ -19,6 +19,7 @@ from fedloom.errors import InputError
 from fedloom.scores.clinical import ENTITY_F1
 from fedloom.tensors import Tensors
 from tasks.base import Columns, Row
+from tasks.built_in_columns import ENTITIES
 from tasks.data.labels import Labels
 from tasks.data.rows.entities import WORDS, Span, entities_in, spans_in
 from tasks.entities.windows import Windowed
@@ -50,7 +51,7 @@ class Tagged:
 class TokenClassification(WithNewHead):
     auto_class = AutoModelForTokenClassification
     peft_task_type = "TOKEN_CLS"
-    columns = Columns.of(["text"], labels=["spans"]).in_shape("entities")
+    columns = ENTITIES
     input_columns = Columns(("text",), (), (), shape="entities")
     batch_size = 256
 

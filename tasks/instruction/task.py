@@ -10,6 +10,7 @@ from typing import Any
 from fedloom.recipe.own_code import is_import_path
 from fedloom.tensors import Tensors
 from tasks.base import Columns, Row
+from tasks.built_in_columns import INSTRUCTIONS
 from tasks.causal.loss import Prompted
 from tasks.causal.task import CausalTask
 from tasks.data.languages import normalise_language
@@ -21,11 +22,7 @@ from tasks.instruction.prompts import Prompter
 
 
 class InstructionTask(CausalTask):
-    columns = Columns(
-        required=("instruction", "output"),
-        optional=("input", "lang", "group"),
-        content=("instruction", "input", "output"),
-    )
+    columns = INSTRUCTIONS
     input_columns = Columns(required=("instruction",), optional=("input", "lang"), content=())
 
     _last_scored: tuple[Sequence[Prompted], list[str]] | None = None

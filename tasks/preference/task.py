@@ -15,7 +15,8 @@ from torch.nn.functional import logsigmoid
 from fedloom.scores import REWARD_ACCURACY
 from fedloom.tensors import Tensors
 from fedloom.tensors.lora import is_b
-from tasks.base import Columns, Row
+from tasks.base import Row
+from tasks.built_in_columns import PAIRS
 from tasks.causal import packing
 from tasks.causal.loss import Prompted, response_losses
 from tasks.instruction.task import InstructionTask
@@ -47,12 +48,7 @@ class Pair:
 class PreferenceTask(InstructionTask):
     """It answers a prompt as an instruction task does."""
 
-    columns = Columns(
-        required=("prompt", "chosen", "rejected"),
-        optional=("input", "lang", "group"),
-        content=("prompt", "input", "chosen", "rejected"),
-        shape="pairs",
-    )
+    columns = PAIRS
 
     _margins: dict[Pair, float]  # under the loaded weights
     _is_reference: bool  # whether those change nothing, as at the start

@@ -14,8 +14,9 @@ from datasets import Dataset
 from torch import nn
 
 from fedloom.errors import InputError, suggestion
-from fedloom.recipe.table import MLP, family_of, features_of, needed_by, variables_of
+from fedloom.recipe.table import MLP, features_of, needed_by, variables_of
 from tasks.base import Columns, Row, Task
+from tasks.built_in_columns import built_in_columns
 from tasks.models.examples import Prepared, in_blocks
 from tasks.models.network import Model
 from tasks.tables.design import design
@@ -38,9 +39,7 @@ class TableTask(Task):
 
     @cached_property
     def columns(self) -> Columns:
-        task = self.recipe.task
-        labels = task.outcome if family_of(task) == "classes" else ()
-        return Columns.of_table({one.name: one.kind for one in variables_of(task)}, labels)
+        return built_in_columns(self.recipe.task)
 
     def build_model(self) -> nn.Module:
         inputs = design(Frame.empty(features_of(self.recipe.task)), self.recipe.task).shape[1]

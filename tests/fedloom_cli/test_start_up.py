@@ -1,7 +1,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from fedloom import __version__
+from fedloom.recipe.task_kinds import TASKS
+from tasks.registry import build_task, columns_of
 
 EVERY_HELP = """
 import sys
@@ -31,3 +35,17 @@ def test_the_api_imports_torch_only_when_it_is_used():
         "import sys; from fedloom_api import simulate, load_result; print(*sys.modules)"
     )
     assert not {"torch", "flwr", "transformers"} & set(modules.split())
+
+
+def test_checking_a_file_imports_no_model_code(recipes):
+    checks = [("text-classification", recipes.texts), ("image-classification", recipes.images)]
+    calls = "".join(f"assert main(['check', '{p}', '--task={k}']) == 0; " for k, p in checks)
+    modules = printed_by(
+        f"import sys; from fedloom_cli.main import main; {calls}print(*sys.modules)"
+    )
+    assert not {"torch", "flwr", "transformers"} & set(modules[-1].split())
+
+
+@pytest.mark.parametrize("kind", [*TASKS, "multi-label"])
+def test_the_columns_that_are_checked_are_those_that_the_task_reads(recipes, kind):
+    assert columns_of(recipes(kind)) == build_task(recipes(kind)).columns
