@@ -115,7 +115,7 @@ def test_groups_as_wide_as_wards_leave_the_split_to_the_unit(site, recipe):
 def test_a_limit_of_ten_rows_keeps_those_of_ten_patients(site, recipe, column):
     terms = {"unit": "id"} if column == "id" else {}
     local = site(notes(range(30), **{column: own_id}), privacy=terms)
-    reader = SimpleNamespace(encode=list)
+    reader = SimpleNamespace(encode=list, rows_of=lambda rows, kept: rows.select(kept).to_list())
     for seed in range(5):
         told = recipe("data.max_train_rows=10", f"seed={seed}").for_sites()
         asked = Instructions(job="job-1", site="north", stage="s", round=1, action="a", recipe=told)
