@@ -68,7 +68,7 @@ def test_a_dry_run_of_a_submission_needs_no_coordinator(recipe, recipe_file, cap
     assert "the job is masked" in printed
     assert main(["submit", str(recipe_file), "--dry-run", "--set=method.name=krum"]) == 0
     assert "without allow.plain_updates will refuse it" in capsys.readouterr().out
-    of_other_jobs = {"privacy", "role", "kept", "statement"}
+    of_other_jobs = {"privacy", "role", "kept", "statement", "table"}
     assert (
         disclosed(recipe("eval={subgroup='sex', keep_best='loss'}"), Terms()).keys()
         == {*Report.model_fields, WEIGHTS} - of_other_jobs

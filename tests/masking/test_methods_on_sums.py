@@ -13,6 +13,7 @@ from tests.support.labelled import HOSPITAL_TASKS
 MASKED = ("federation.secure_aggregation=true", "simulation.share_scores=false")
 SHORT = ("method={rounds=3, levels=2, patience=9}", "train.steps=1", "eval.test_rows=8")
 NOT_ON_SUMS = {"central", "fedmedian", "fedtrimmedavg", "krum", "fesem", "fedcam", "dp-vote"}
+NOT_TRAINING = {"zero-shot", "evaluate", "statistics", "newton"}
 KINDS = {"prompts": "vision-language", "codes": "text-generation"}
 
 
@@ -33,7 +34,7 @@ def assert_alike(plain, masked):
     assert masked.summary["cost"]["steps"] == plain.summary["cost"]["steps"]
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - NOT_ON_SUMS - {"zero-shot", "evaluate"}))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - NOT_ON_SUMS - NOT_TRAINING))
 def test_a_method_gives_its_plain_result(recipes, tmp_path, method):
     kind = KINDS.get(METHODS[method].needs, "image-classification")
     settings = (kind, *SHORT, f"method.name={method}", "partition.sites=3")

@@ -43,7 +43,7 @@ def test_labels_and_subgroups_stay_text(out):
 def test_in_a_browser_without_a_network(out, tmp_path):
     page = browser.shown(out / "report.html", tmp_path)
     assert (page.complaints, page.fetched, page.overflow) == ([], [], 0)
-    assert len(page.image_widths) == 7  # with the folded ones of loss and macro F1
+    assert len(page.image_widths) == 13  # with the folded ones of the loss and seven other scores
     assert min(page.image_widths) > 0
     assert not {"script", "b"} & set(page.tags)
     assert all(name in page.text for name in (*SITES, *SUBGROUPS))
