@@ -95,7 +95,7 @@ def test_the_examples_import_only_public_names():
 
 def test_shared_code_names_no_method():
     """Only a method's declaration and halves do. The recipe's default has to name one."""
-    names, found = set(METHODS) - {"local", "central"}, set()  # those two are common words
+    names, found = set(METHODS) - {"local", "central", "statistics"}, set()  # common words
     for package in ("client_app", "fedloom", "fedloom_api", "server_app", "strategies", "tasks"):
         for path in (ROOT / package).rglob("*.py"):
             nodes = () if path.parent.name == "methods" else ast.walk(ast.parse(path.read_text()))
