@@ -1,6 +1,7 @@
 """What the keys of [task] say of a table: its columns, their kinds, and the model's family."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -67,6 +68,10 @@ def outcomes_of(task: "TaskSettings") -> list[Variable]:
 
 def variables_of(task: "TaskSettings") -> list[Variable]:
     return [*features_of(task), *outcomes_of(task)]
+
+
+def numbers_in(variables: Sequence[Variable]) -> list[str]:
+    return [one.name for one in variables if not one.is_category]
 
 
 def needed_by(task: "TaskSettings") -> list[Variable]:

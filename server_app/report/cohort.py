@@ -55,13 +55,9 @@ def _cells(column: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[tuple[
             return (date(1970, 1, 1) + timedelta(round(own[key]))).isoformat()
         return significant(own[key], own["std"]) + (" days" if kind == "date" else "")
 
-    absent = (
-        "none"
-        if own["count"] == 0
-        else HIDDEN
-        if column["sites"] or None in own["cells"]
-        else "n/a"
-    )
+    absent = HIDDEN if column["sites"] or None in own["cells"] else "n/a"
+    if own["count"] == 0:
+        absent = "none"
     if kind in ("category", "binary"):
         for cell, count in zip(column["cells"], own["cells"], strict=True):
             share = f" ({min(count / own['count'], 1):.1%})" if count and own["count"] else ""

@@ -1,10 +1,8 @@
 """What a site adds to a description of the cohort: ranks for the quartiles, and counts by cell."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from fedloom.recipe.table import Variable
+from fedloom.recipe.table import Variable, numbers_in
 from fedloom.tensors.exact_sums import Sums
 from tasks.tables.bounded import cell_of
 from tasks.tables.frame import Floats, Frame
@@ -15,10 +13,6 @@ FIGURES = ("mean", "std", *QUARTILES)
 RANKS = 2 * len(QUARTILES)  # a quartile lies between two rows
 PARTS = 128  # that one exchange cuts the span around a rank into
 MOST_EDGES = 24  # of a histogram
-
-
-def numbers_in(variables: Sequence[Variable]) -> list[str]:
-    return [one.name for one in variables if not one.is_category]
 
 
 def marks_in(spans: Floats) -> Floats:

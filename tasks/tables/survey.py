@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from fedloom.recipe.table import Variable
+from fedloom.recipe.table import Variable, numbers_in
 from fedloom.tensors.exact_sums import Sums
 from tasks.tables.frame import Floats, Frame
 from tasks.tables.small_cells import rests_on_few, shown_tally
@@ -70,7 +70,7 @@ class Survey:
     @classmethod
     def of_sums(cls, sums: Sums, variables: Sequence[Variable]) -> Self:
         rows, used_rows, used_units = sums["rows"].tolist()
-        numbers = [one.name for one in variables if not one.is_category]
+        numbers = numbers_in(variables)
         categories = [one for one in variables if one.is_category]
         ends = np.cumsum([len(one.levels) for one in categories], dtype=int)
         return cls(

@@ -42,13 +42,13 @@ class TableTask(Task):
         return built_in_columns(self.recipe.task)
 
     def build_model(self) -> nn.Module:
-        inputs = design(Frame.empty(features_of(self.recipe.task)), self.recipe.task).shape[1]
+        inputs = self._input_count
         if self.recipe.task.model != MLP:
             return nn.Linear(inputs, self.width)
         return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, self.width))
 
     def check(self, languages: Collection[str]) -> None:
-        if not design(Frame.empty(features_of(self.recipe.task)), self.recipe.task).shape[1]:
+        if not self._input_count:
             raise InputError("task.features: every one of these has a single value.")
         super().check(languages)
 
@@ -103,6 +103,10 @@ class TableTask(Task):
     def outputs_for(self, rows: Sequence[Row]) -> torch.Tensor:
         inputs = self._inputs(self._frame_of(rows))
         return self.fixed_outputs(self.encode([{_EXAMPLE: (one, 0)} for one in inputs]))
+
+    @cached_property
+    def _input_count(self) -> int:
+        return int(design(Frame.empty(features_of(self.recipe.task)), self.recipe.task).shape[1])
 
     def _naming(self, names: Sequence[str]) -> list[str]:
         """The columns besides those that only the model reads."""

@@ -9,11 +9,11 @@ from client_app.methods.tables.survey import sent, upload, used_rows
 from client_app.site import Answer, Site
 from fedloom.messages import Request, TableFacts
 from fedloom.methods.tables import HISTOGRAMS, QUARTILES
+from fedloom.recipe.table import numbers_in
 from tasks.tables.description import (
     MOST_EDGES,
     RANKS,
     cell_sums,
-    numbers_in,
     own_figures,
     rank_sums,
 )

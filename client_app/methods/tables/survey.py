@@ -9,6 +9,7 @@ from client_app.gate.errors import SiteError
 from client_app.site import Answer, Site
 from fedloom.messages import Failure, Request, TableFacts
 from fedloom.methods.tables import COMPARE, HISTOGRAMS, MAGNITUDES, MOMENTS, SURVEY, surveyed
+from fedloom.recipe.table import numbers_in
 from fedloom.tensors.exact_sums import Sums, as_digits
 from tasks.tables import bounded
 from tasks.tables.frame import Floats, Frame
@@ -85,7 +86,7 @@ def _moments(site: Site, request: Request) -> Answer:
 
 
 def _numbers(site: Site) -> Sequence[str]:
-    return [one.name for one in surveyed(site.recipe, site.table.variables) if not one.is_category]
+    return numbers_in(surveyed(site.recipe, site.table.variables))
 
 
 def _needs_complete(site: Site) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedloom.errors import InputError
 from fedloom.methods.tables import HISTOGRAMS, MAGNITUDES, MOMENTS, surveyed
-from fedloom.recipe.table import Variable
+from fedloom.recipe.table import Variable, numbers_in
 from fedloom.report.wording import listed
 from server_app.methods.tables.sums import Summing
 from tasks.tables.bounded import BINS, MAGNITUDE_EDGES, histogram_sizes
@@ -39,7 +39,7 @@ class NoisySurvey:
 def noisy_survey(summing: Summing, variables: Sequence[Variable]) -> NoisySurvey:
     recipe = summing.job.recipe
     variables = surveyed(recipe, variables)
-    numbers = [one.name for one in variables if not one.is_category]
+    numbers = numbers_in(variables)
     ranges, lost = _ranges(summing, numbers)
     sizes, sent = histogram_sizes(variables), [ranges.get(one.name, (0, 1)) for one in variables]
     sums, noise = summing.noisy_total(
