@@ -2,16 +2,18 @@
 
     python benchmarks/levels.py DATA --out DIR
 
-DATA holds fashion_mnist, cifar100, eurosat, office_caltech10, banking77, medquad,
-clothing_reviews and tatoeba_8lang, each as NAME_train and NAME_test.
+DATA holds fashion_mnist, cifar100, office_caltech10, banking77, medquad, clothing_reviews
+and tatoeba_8lang, each as NAME_train and NAME_test.
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import languages
+import numpy as np
 import runs
 from sklearn.metrics import adjusted_rand_score
 from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -29,20 +31,18 @@ PARTITIONS = {
     "quantity": ("fashion_mnist", "partition={kind='quantity', sites=20}"),
 }
 TEXT = ["task.tune=head", "method={name='femam', rounds=20}"]  # as many rounds for every method
-IMAGES = ["method.global_share=0.6"]  # what is chosen for our form, so the paper's gets it too
-LONGER = [*IMAGES, "method.rounds=60"]
-BUILT_IN = {  # by data set, before any hyphen: the recipe, and what differs from it
-    "eurosat": ("femam", IMAGES),
-    "eurosat-60": ("femam", LONGER),
-    "office_caltech10": ("femam", IMAGES),
-    "office_caltech10-60": ("femam", LONGER),
-    "banking77": ("text-classification", [*TEXT, TREE + "}"]),
-    "medquad": ("text-classification", [*TEXT, "partition.column=source"]),
-    "clothing_reviews": (
-        "text-classification",
-        [*TEXT, TREE + "}", "data.columns.label=subcategory"],
-    ),
+ON_TEXTS = {  # by data set: what differs from the recipe text-classification
+    "banking77": [TREE + "}"],
+    "medquad": ["partition.column=source"],
+    "clothing_reviews": [TREE + "}", "data.columns.label=subcategory"],
 }
+ON_IMAGES = {  # what differs from the recipe femam
+    "clusters": [],
+    "multi-level": ["partition={kind='multi-level', sites=12}"],
+    "dirichlet": ["partition={kind='dirichlet', sites=12, alpha=0.3}"],
+    "domains": ["partition={kind='column', column='domain', sites=4}"],
+}
+IMAGE_SEEDS = range(5)
 ON_FEATURES = [
     "task.tune=head",
     "train={standardise=true, steps=16, momentum=0.9}",
@@ -128,23 +128,55 @@ def print_lora(data: Path, out: Path) -> None:
     runs.print_table(languages.HEADER, languages.lines("192 rows each", jobs))
 
 
+def on_texts(data: Path, out: Path, name: str) -> runs.Jobs:
+    common = [*runs.rows(data, name), *TEXT, *ON_TEXTS[name]]
+    each = {method: [*common, *own] for method, own in METHODS.items()}
+    return runs.run_all("text-classification", out / name, each)
+
+
+def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
+    """Every method gets the falling rate, and the paper's form the share, that FeMAM's has."""
+    common = [
+        *runs.rows(data, "office_caltech10"),
+        *ON_IMAGES[partition],
+        "method.global_share=0.5",
+    ]
+    each = {}
+    for method, own in METHODS.items():
+        rate = 0.015 if method == "local" else 0.03
+        fit = f"optimiser='sgd', learning_rate={rate}, momentum=0.8, clip_norm=5, schedule='linear'"
+        each[method] = [*common, *own, *([] if method == "femam" else [f"train={{{fit}}}"])]
+    return runs.run_all("femam", out / "office-caltech" / partition, each, IMAGE_SEEDS)
+
+
+def print_leads(by_partition: Sequence[runs.Jobs]) -> None:
+    """FeMAM's over each method, on the same seed, as the mean over the partitions."""
+
+    def by_seed(method: str) -> np.ndarray:
+        return np.mean([list(map(accuracies, jobs[method])) for jobs in by_partition], axis=0)
+
+    leads = {method: by_seed("femam") - by_seed(method) for method in METHODS if method != "femam"}
+    table = [[method, *map(runs.interval, own.T.tolist())] for method, own in leads.items()]
+    runs.print_table(["FeMAM's lead over", "Mean", "Worst tenth"], table)
+
+
 def main() -> None:
-    given, table = runs.arguments(__doc__, [*PARTITIONS, *BUILT_IN, "lora"]), []
+    given, table = runs.arguments(__doc__, [*PARTITIONS, *ON_TEXTS, "office_caltech10", "lora"]), []
     for setting in given.only:
         if setting in PARTITIONS:
             table += lines(setting, on_features(given.data, given.out, setting, given.tune))
         elif given.tune:
             continue
-        elif setting in BUILT_IN:
-            recipe, changes = BUILT_IN[setting]
-            common = [
-                *runs.rows(given.data, setting.partition("-")[0]),
-                f"simulation.feature_cache={given.out}/features",
-            ]
-            each = {method: [*common, *changes, *own] for method, own in METHODS.items()}
-            table += lines(setting, runs.run_all(recipe, given.out / setting, each))
-        else:
+        elif setting in ON_TEXTS:
+            table += lines(setting, on_texts(given.data, given.out, setting))
+        elif setting == "lora":
             print_lora(given.data, given.out)
+        else:
+            found = {name: on_images(given.data, given.out, name) for name in ON_IMAGES}
+            table += [
+                one for name, jobs in found.items() for one in lines(f"{setting}, {name}", jobs)
+            ]
+            print_leads(list(found.values()))
     runs.print_table(["Partition", "Method", "Mean", "Worst tenth", "Steps", "Tiers found"], table)
 
 

@@ -24,7 +24,7 @@ from client_app.privacy.units import or_none, rows_and_units
 from client_app.training.data_parallel import ParallelWorkers
 from client_app.training.loop import PLAIN, Fit, StepRule, draw_batches, for_rows, train
 from client_app.training.memory import measure_capacity
-from client_app.training.schedule import rates_in
+from client_app.training.schedule import place_in_stage, rates_in
 from fedloom.messages import Failure, Instructions, TableFacts
 from fedloom.privacy.budget import TRAINING
 from fedloom.recipe import Role, TrainSettings
@@ -176,7 +176,7 @@ class Site:
             rule=rule,
             moments=moments,
             workers=workers,
-            rates=rates_in(settings, number, self.recipe.method.rounds, steps),
+            rates=rates_in(settings, *place_in_stage(number, self._asked), steps),
         )
         if self.trained_on_too_few:
             self._whole.trained_on_too_few = True

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from fedloom.errors import JobError
 from fedloom.masking.choice import why_not_masked
-from fedloom.messages import Reply, Report
+from fedloom.messages import FIRST_ROUND, LAST_ROUND, Options, Reply, Report
 from fedloom.recipe import Recipe
 from fedloom.tensors import Snapshot
 from server_app.federation.base import Federation
@@ -160,14 +160,19 @@ class Job:
         *,
         at_most: int | None = None,
         name: str | None = None,
+        is_new_model: bool = False,
     ) -> int:
         """Drives `strategy` until it finishes, has had `at_most` rounds or reaches the job's cap.
 
-        Returns the number of the last round that trained.
+        A falling rate reaches zero as the stage ends. It starts as far down as the job has got,
+        or at the top for a new model. Returns the number of the last round that trained.
         """
         sites, cap, first = sites or self._in_rounds, self.recipe.method.rounds, self.rounds_used
         last = cap if at_most is None else min(first + at_most, cap)
         asked = trained = first
+        span: Options = {}
+        if self.recipe.train.is_scheduled and (last < cap or is_new_model):
+            span = {FIRST_ROUND: first + 1 if is_new_model else 1, LAST_ROUND: last}
         count = len(sites) if strategy.shares_nothing else per_round(self.recipe, len(sites))
         strategy.drawn_from = sites if count < len(sites) else ()
         if saved := self._checkpoint.stage(stage):
@@ -181,7 +186,7 @@ class Job:
             asked += 1
             chosen = chosen_for(self.recipe, asked, sites) if strategy.drawn_from else sites
             title = f"Round {asked} of {cap}" + (f", {name}" if name else "")
-            result, records = self._round(stage, title, asked, strategy, chosen)
+            result, records = self._round(stage, title, asked, strategy, chosen, span)
             trained += result.trained
             state = strategy.save()
             values = {"asked": asked, "trained": trained, "basis": self._basis}
@@ -206,10 +211,17 @@ class Job:
             self._save(stage, Snapshot(values, state.tensors), records)
 
     def _round(
-        self, stage: str, title: str, number: int, strategy: RoundStrategy, chosen: Sequence[str]
+        self,
+        stage: str,
+        title: str,
+        number: int,
+        strategy: RoundStrategy,
+        chosen: Sequence[str],
+        span: Options,
     ) -> tuple[RoundResult, list[Record]]:
         """Its uploads leave the disk when this returns."""
-        orders = strategy.plan(number, chosen)
+        planned = strategy.plan(number, chosen)
+        orders = {site: replace(one, options=one.options | span) for site, one in planned.items()}
         done = self._exchange(stage, title, number, orders, chosen, "training")
         result = self._apply(strategy, done)
         self._basis = self._basis | done.answered()

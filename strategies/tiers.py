@@ -10,15 +10,22 @@ from strategies.base import NO_UPDATE, Order, RoundResult, RoundStrategy
 from strategies.clustering import as_directions, inner_products, nested_clusters
 from strategies.fedavg import LoraFedAvg
 from strategies.merger import Merger
+from strategies.momentum import WithMomentum
 
 
-class FirstLevel(LoraFedAvg):
+class FirstLevel(WithMomentum):
     """FedAvg, which notes in what directions the sites pull the tensors `names`."""
 
     def __init__(
-        self, merger: Merger, start: Tensors, check_every: int, *, names: Collection[str]
+        self,
+        merger: Merger,
+        start: Tensors,
+        check_every: int,
+        *,
+        names: Collection[str],
+        momentum: float,
     ) -> None:
-        super().__init__(merger, start, check_every)
+        super().__init__(merger, start, check_every, momentum=momentum)
         self._names = names
         self._sites: list[str] = []
         self._likeness = torch.zeros(0, 0).double()

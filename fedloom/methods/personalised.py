@@ -28,8 +28,8 @@ class Clusters(Section):
 
 class GlobalFirst(Section):
     global_share: float = Field(default=0.4, gt=0, lt=1)
-    """The share of the rounds for the first global model. Default: 0.6 for `femam` with `tiers`,
-    without privacy and without a pretrained `task.model`, else 0.4."""
+    """The share of the rounds for the first global model. Default: 0.4, or
+    [chosen](reference/defaults.md#untrained-image-networks)."""
 
 
 class FedCam(GlobalFirst, Clusters):
@@ -49,6 +49,9 @@ class FeMam(GlobalFirst, Clusters):
     """A classifier's site adds how often it meets each label to the global level's bias, if it
     has one. Default: true with `tiers` and one label a row, unless the job is private or has
     `task.start_from`."""
+    server_momentum: float = Field(default=0.0, ge=0, lt=1)
+    """With `tiers`, the share of a level's last move that the coordinator adds to its next.
+    Default: 0, or [chosen](reference/defaults.md#untrained-image-networks)."""
     min_gain: float = Field(default=0.0, ge=0, lt=1)
     """The share of a site's validation loss that a level must save to be kept."""
 
@@ -106,17 +109,23 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
     has_prior = _has_one_label(recipe) and not recipe.task.start_from
     # A classifier's sites differ mostly in their labels' shares. A site's own text takes longer.
     own_text = {"method.personal_share": 0.5} if "responses" in offers else {}
-    # Later levels start from the first one's features, which are best learnt from all sites' rows.
-    features = {} if recipe.task.is_pretrained else {"method.global_share": 0.6}
     return {
         **own_text,
-        **features,
+        **_for_untrained_images(recipe),
         "method.tiers": True,
         "method.patience": max(recipe.method.patience, 3),
         "method.plateau": 0.005,
         "method.label_prior": has_prior,
         "method.noise_margin": 2.0,
     }
+
+
+def _for_untrained_images(recipe: "SiteRecipe") -> dict[str, float]:
+    """Later levels start from the first one's features, which are best learnt from all rows."""
+    if recipe.task.is_pretrained or recipe.task.kind != "image-classification":
+        return {}
+    settles = recipe.train.optimiser == "sgd" and recipe.train.schedule != "constant"
+    return {"method.global_share": 0.5} | ({"method.server_momentum": 0.7} if settles else {})
 
 
 def _has_one_label(recipe: "SiteRecipe") -> bool:

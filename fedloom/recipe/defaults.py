@@ -41,7 +41,9 @@ _BY_THEMSELVES = {
     "method.patience",
     "method.personal_share",
     "method.plateau",
+    "method.server_momentum",
     "method.tiers",
+    "train.schedule",
     "train.standardise",
     "train.head_rounds",
     "train.weight_decay",
@@ -118,7 +120,7 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     if "head" not in task.traits.offers:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
-        return _untrained_classifier(recipe)
+        return _untrained_classifier(recipe, free)
     chooses_rate, fits_head = "train.learning_rate" in free, recipe.method.traits.fits_head
     # Noise drowns an adapter long before a head, which has far fewer weights.
     is_drowned = recipe.privacy and chooses_rate and fits_head
@@ -171,7 +173,7 @@ def _head_stage(recipe: Recipe) -> Choices:
     return head_stage(recipe)
 
 
-def _untrained_classifier(recipe: Recipe) -> Choices:
+def _untrained_classifier(recipe: Recipe, free: set[str]) -> Choices:
     if recipe.privacy:
         return _choices(_MOST_ROUNDS, {"learning_rate": 3e-3, **_passes(recipe)})
     # At this rate, a small site's batches must be full, or its steps are too noisy.
@@ -179,7 +181,13 @@ def _untrained_classifier(recipe: Recipe) -> Choices:
     # Such a network learns in spurts, between which its validation loss stalls or rises.
     rounds = recipe.method.rounds if "rounds" in recipe.method.model_fields_set else _MOST_ROUNDS
     patience = {"method.patience": max(3, rounds // recipe.method.check_every // 3)}
-    return patience | _choices(_MOST_ROUNDS, _FROM_SCRATCH | _passes(recipe) | full)
+    train, method = _FROM_SCRATCH | _passes(recipe) | full, recipe.method.traits
+    if method.role in ("personalised", "alone"):  # less of the steps' noise is averaged out
+        train["learning_rate"] = 0.03
+    # A falling rate would forbid more rounds, which only a job in stages cannot be given anyway.
+    if method.staged and "train.learning_rate" in free:
+        train["schedule"] = "linear"
+    return patience | _choices(_MOST_ROUNDS, train)
 
 
 def _table(recipe: Recipe, free: set[str]) -> Choices:

@@ -23,6 +23,7 @@ from strategies.alone import Alone
 from strategies.base import Order, RoundStrategy
 from strategies.clustered import Clustered, Grouping
 from strategies.early_stop import EarlyStop
+from strategies.momentum import WithMomentum
 from strategies.tiers import FirstLevel, InClusters
 from tasks.models.shared_levels import save_shared_levels
 
@@ -89,7 +90,9 @@ def _first_level(
         one = stages.variant(Clustered, job, start, grouping=as_one)
         rounds = _grow(job, 1, _watched(job, one), job.sites, at_most)
         return one.models[0], [], rounds
-    first = stages.variant(FirstLevel, job, start, names=job.task.last_layer(start))
+    first = stages.variant(
+        FirstLevel, job, start, names=job.task.last_layer(start), momentum=method.server_momentum
+    )
     watched = _watched(job, first)
     rounds = _grow(job, 1, watched, job.sites, at_most)
     tiers = first.tiers(method.levels - 2, method.clusters)
@@ -100,7 +103,11 @@ def _first_level(
 
 def _tier_level(job: Job, first: Tensors, members: dict[str, int]) -> InClusters:
     blank = blank_level(first, job.task.last_layer(first))
-    return InClusters(members, [stages.fedavg(job, blank) for _ in set(members.values())])
+    momentum = job.recipe.method.server_momentum
+    each = [
+        stages.variant(WithMomentum, job, blank, momentum=momentum) for _ in set(members.values())
+    ]
+    return InClusters(members, each)
 
 
 def _watched(job: Job, strategy: RoundStrategy) -> RoundStrategy:
@@ -113,7 +120,9 @@ def _grow(
     job: Job, level: int, strategy: RoundStrategy, sites: list[str], at_most: int, part: str = ""
 ) -> int:
     stage, name = f"level-{level}{part}", f"level {level}"
-    rounds = job.run_rounds(stage, strategy, sites, at_most=at_most, name=name)
+    rounds = job.run_rounds(
+        stage, strategy, sites, at_most=at_most, name=name, is_new_model=level > 1
+    )
     if isinstance(strategy, EarlyStop) and strategy.finished:
         strategy.rewind()
     return rounds

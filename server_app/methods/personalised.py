@@ -54,5 +54,5 @@ def fedcam(job: Job, start: Tensors) -> Result:
     job.run_rounds("warm-up", shared, at_most=global_rounds(job.recipe.method), name="warm-up")
     clustered = stages.cluster_level(job, shared.model)
     strategy = Additive(shared, clustered)
-    rounds = job.run_rounds("train", strategy)
+    rounds = job.run_rounds("train", strategy, is_new_model=True)
     return stages.end_apart(job, rounds, strategy.model_for, clustered.cluster_of)

@@ -48,6 +48,8 @@ def yardstick_recipe(stated: Recipe, job: Recipe, way: str) -> Recipe:
         train = {key: value for key, value in train.items() if key == "micro_batch_tokens"}
     elif job.train.standardise:
         train |= job.train.model_dump(include={"standardise", "head_rounds"})
+    if job.train.is_scheduled and not is_noised:  # or the job could lead by its schedule alone
+        train |= {"schedule": job.train.schedule}
     tables = job.stated() | {"train": train}
     method = {"rounds": job.method.rounds, "check_every": job.method.check_every}
     if is_noised or not stated.is_record:
