@@ -45,7 +45,7 @@ ON_IMAGES = {  # what differs from the recipe femam
 IMAGE_SEEDS = range(5)
 ON_FEATURES = [
     "task.tune=head",
-    "train={standardise=true, steps=16, momentum=0.9}",
+    "train={standardise=true, steps=16, momentum=0.9, schedule='constant'}",
     "method={rounds=30, global_share=0.25, patience=3}",
     "data.validation_share=0.1",
     "eval.test_rows=1000",
@@ -135,17 +135,10 @@ def on_texts(data: Path, out: Path, name: str) -> runs.Jobs:
 
 
 def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
-    """Every method gets the falling rate, and the paper's form the share, that FeMAM's has."""
-    common = [
-        *runs.rows(data, "office_caltech10"),
-        *ON_IMAGES[partition],
-        "method.global_share=0.5",
-    ]
-    each = {}
-    for method, own in METHODS.items():
-        rate = 0.015 if method == "local" else 0.03
-        fit = f"optimiser='sgd', learning_rate={rate}, momentum=0.8, clip_norm=5, schedule='linear'"
-        each[method] = [*common, *own, *([] if method == "femam" else [f"train={{{fit}}}"])]
+    share = "method.global_share=0.5"  # it is chosen for our form, so the paper's gets it too
+    common = [*runs.rows(data, "office_caltech10"), *ON_IMAGES[partition], share]
+    each = {method: [*common, *own] for method, own in METHODS.items()}
+    each["local"].append("train.learning_rate=0.015")  # the only one that tuned better so
     return runs.run_all("femam", out / "office-caltech" / partition, each, IMAGE_SEEDS)
 
 

@@ -99,8 +99,12 @@ def _require_body(recipe: "SiteRecipe") -> None:
         )
 
 
+def _is_papers_form(recipe: "SiteRecipe") -> bool:
+    return "tiers" in recipe.method.model_fields_set and not recipe.method.tiers
+
+
 def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
-    if "tiers" in recipe.method.model_fields_set and not recipe.method.tiers:
+    if _is_papers_form(recipe):
         return {}
     if recipe.privacy:
         return {"method.tiers": True, "method.noise_margin": NOISE_MARGIN}
@@ -145,6 +149,11 @@ def _femam_on_sums(recipe: "SiteRecipe") -> str | None:
 
 def _check_femam(recipe: "SiteRecipe") -> None:
     _require_rounds(recipe, stages=min(recipe.method.levels, 3))
+    if recipe.method.server_momentum and _is_papers_form(recipe):
+        raise ValueError(
+            "method.server_momentum needs method.tiers: a cluster that is found anew in every "
+            "round has no last move."
+        )
     if recipe.method.label_prior and (recipe.privacy or not _has_one_label(recipe)):
         raise ValueError(
             "method.label_prior is for a classifier without [privacy] and with one label a row, "

@@ -98,11 +98,37 @@ def test_femams_prior_is_not_added_to_a_model_that_has_learnt_the_labels_shares(
     assert (has_prior(), has_prior("task.start_from=earlier-job")) == (True, False)
 
 
-def test_femams_first_level_gets_most_rounds_where_it_must_learn_the_features():
+def test_femams_first_level_gets_more_rounds_where_it_must_learn_the_features():
     cnn = (IMAGES[0], "task.model=cnn", "method.name=femam")
-    assert global_rounds(chosen(*cnn).method, stages=3) == 18  # of 30
+    assert global_rounds(chosen(*cnn).method, stages=3) == 15  # of 30
     assert global_rounds(chosen(*cnn, "method.global_share=0.1").method, stages=3) == 3
     assert global_rounds(chosen(*TEXT, "method.name=femam").method, stages=3) == 12
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["method.name=femam"], (0.03, "linear", 0.7)),
+        (["method={name='femam', tiers=false}"], (0.03, "linear", 0)),
+        (["method.name=femam", "train.schedule=constant"], (0.03, "constant", 0)),
+        (["method.name=femam", "train={optimiser='sgd', learning_rate=0.5}"], (0.5, "constant", 0)),
+        (
+            ["method.name=femam", "train={learning_rate=0.01, schedule='cosine'}"],
+            (0.01, "cosine", 0),
+        ),
+        (["method.name=femam", PRIVATE], (0.003, "constant", 0)),
+        (["method.name=fedcam"], (0.03, "linear", 0)),
+        (["method.name=fesem"], (0.03, "constant", 0)),
+        (["method.name=fedavg"], (0.05, "constant", 0)),
+    ],
+)
+def test_an_untrained_networks_rate_schedule_and_momentum(settings, expected):
+    found = chosen(IMAGES[0], "task.model=cnn", *settings)
+    assert (
+        found.train.learning_rate,
+        found.train.schedule,
+        found.method.server_momentum,
+    ) == expected
 
 
 def test_one_unlucky_check_does_not_end_a_level():
@@ -124,9 +150,10 @@ def test_an_untrained_network_may_stall_for_a_third_of_its_checks(method):
 
 
 def test_a_job_of_the_femam_recipe_resumes_with_the_values_that_it_began_with():
-    earlier = load_recipe("femam", ["method={global_share=0.25, patience=3}"])
-    method = as_chosen_for(earlier, load_recipe("femam")).method
-    assert (method.global_share, method.patience) == (0.25, 3)
+    upgrade_step = "train={learning_rate=0.05, schedule='constant'}"
+    earlier = load_recipe("femam", ["method={global_share=0.25, patience=3}", upgrade_step])
+    resumed = as_chosen_for(earlier, load_recipe("femam", [upgrade_step]))
+    assert resumed.model_dump() == earlier.model_dump()
 
 
 def test_a_study_of_the_first_release_keeps_that_share_in_the_cells_that_are_left(tmp_path):

@@ -87,6 +87,13 @@ def test_a_yardstick_takes_the_jobs_fitted_head_and_no_settings_made_for_noise()
     assert pooled("privacy.epsilon=8", from_record=True) == pooled("task.tune=head")
 
 
+def test_a_yardstick_has_the_schedule_that_was_chosen_for_the_job():
+    given = recipe_from(["task={kind='image-classification', model='cnn'}", "method.name=femam"])
+    job = Recipe.model_validate(with_choices(given, ModelFacts()).model_dump() | {"versions": {}})
+    alone = with_choices(yardstick_recipe(given, job, "alone"), ModelFacts()).train
+    assert (alone.schedule, alone.learning_rate) == ("linear", job.train.learning_rate)
+
+
 def test_scores_by_patient_are_not_compared_with_scores_by_row(simulate, tmp_path):
     with pytest.raises(InputError, match="public_splits=test"):
         simulate("instruction", tmp_path, "privacy={epsilon=8, unit='group'}", compare=True)

@@ -3,6 +3,7 @@
 import json
 import math
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
-from client_app.training.schedule import rates_in
+from client_app.training.loop import train
+from client_app.training.schedule import place_in_stage, rates_in
 from fedloom.errors import InputError
 from fedloom.recipe import TrainSettings
 from fedloom.recipe.loading import load_recipe
@@ -62,6 +64,37 @@ def test_a_job_follows_its_schedule_and_takes_no_more_rounds(recipes, tmp_path):
     torch.testing.assert_close(falling.predictor(), second.predictor())
     with pytest.raises(InputError, match="schedule spans 2 rounds"):
         job("falling", "method.rounds=3", "train.schedule=linear", resume=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "shares"),
+    [
+        ("name='fedavg-tune', global_share=0.4", [1, 1 / 2, 3 / 5, 2 / 5, 1 / 5]),
+        # Two models are trained in each round after the warm-up.
+        ("name='fedcam', global_share=0.6", [1, 2 / 3, 1 / 3, 1, 1, 1 / 2, 1 / 2]),
+        ("name='femam', global_share=0.4, levels=3, clusters=2", [1, 1 / 2, 1, 1 / 2, 1 / 5]),
+    ],
+)
+def test_a_rate_falls_within_each_stage(recipes, tmp_path, monkeypatch, method, shares):
+    rates = []
+
+    def noting(*given, **options):
+        rates.extend(options["rates"])
+        return train(*given, **options)
+
+    monkeypatch.setattr("client_app.site.train", noting)
+    falling = (f"method={{{method}, rounds=5}}", "train={steps=1, schedule='linear'}")
+    run_job(recipes.on_points(POINTS, *falling), tmp_path)
+    assert sorted(rates) == pytest.approx(sorted(0.1 * share for share in shares * 4))
+
+
+@given(st.integers(0, 10**9), st.integers(), st.integers())
+def test_no_stage_that_a_coordinator_names_leaves_the_recipes_rates(number, first, last):
+    settings = TrainSettings(learning_rate=1, schedule="linear")
+    recipe = SimpleNamespace(method=SimpleNamespace(rounds=5))
+    asked = SimpleNamespace(recipe=recipe, options={"first_round": first, "last_round": last})
+    [rate] = rates_in(settings, *place_in_stage(number, asked), steps=1)
+    assert 0.199 < rate <= 1
 
 
 def test_epochs_take_the_place_of_steps(recipes, tmp_path):
