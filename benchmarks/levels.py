@@ -138,6 +138,7 @@ def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
     share = "method.global_share=0.5"  # it is chosen for our form, so the paper's gets it too
     common = [*runs.rows(data, "office_caltech10"), *ON_IMAGES[partition], share]
     each = {method: [*common, *own] for method, own in METHODS.items()}
+    each["femam, no momentum"] = [*common, "method.server_momentum=0"]
     each["local"].append("train.learning_rate=0.015")  # the only one that tuned better so
     return runs.run_all("femam", out / "office-caltech" / partition, each, IMAGE_SEEDS)
 
@@ -148,7 +149,8 @@ def print_leads(by_partition: Sequence[runs.Jobs]) -> None:
     def by_seed(method: str) -> np.ndarray:
         return np.mean([list(map(accuracies, jobs[method])) for jobs in by_partition], axis=0)
 
-    leads = {method: by_seed("femam") - by_seed(method) for method in METHODS if method != "femam"}
+    others = [method for method in by_partition[0] if method != "femam"]
+    leads = {method: by_seed("femam") - by_seed(method) for method in others}
     table = [[method, *map(runs.interval, own.T.tolist())] for method, own in leads.items()]
     runs.print_table(["FeMAM's lead over", "Mean", "Worst tenth"], table)
 

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from client_app.training.loop import draw_batches, for_rows, measure_losses, train
+from client_app.training.schedule import rates_in
 from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
@@ -66,6 +67,7 @@ class LateSite:
                 trainable=trained_part(level, self._recipe.lora.rule),
                 seed=derive_seed(seed, number),
                 moments=moments,
+                rates=rates_in(settings, number + 1, method.rounds, steps),
             )
             level, moments = fit.weights, fit.moments
             patience = patience.after(self._loss_with(level), number)

@@ -20,7 +20,7 @@ DISK_FULL = "it is full"  # the detail of `Failure.STORAGE`, if waiting can help
 
 Options = dict[str, bool | int | float | str]
 # Of a stage that has a schedule of its own. As options, they are the same for a masked cohort.
-FIRST_ROUND, LAST_ROUND = "first_round", "last_round"
+FIRST_ROUND, LAST_ROUND = "schedule/first", "schedule/last"
 
 
 class ModelDigests(Header):

@@ -100,7 +100,8 @@ def _require_body(recipe: "SiteRecipe") -> None:
 
 
 def _is_papers_form(recipe: "SiteRecipe") -> bool:
-    return "tiers" in recipe.method.model_fields_set and not recipe.method.tiers
+    is_settled = recipe.is_record or "tiers" in recipe.method.model_fields_set
+    return is_settled and not recipe.method.tiers
 
 
 def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:

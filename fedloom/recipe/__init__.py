@@ -302,5 +302,7 @@ class Recipe(SiteRecipe):
         del tables["task"]["start_from"]  # an older coordinator refuses the key, even as null
         if self.task.start_from:
             tables["task"]["start_from"] = self.task.start_from
+        if "learning_rate" in tables["train"] and self.train.schedule == "constant":
+            tables["train"].pop("schedule", None)  # likewise, and beside a rate none is chosen
         own = self.model_dump(include={"federation", "versions"}, exclude_unset=True)
         return Recipe.model_validate(tables | own)

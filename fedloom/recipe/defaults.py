@@ -16,6 +16,8 @@ from fedloom.recipe.toml_file import validated
 Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
+# By the built-in recipe femam: in the first release, which had no schedules, and now.
+_RESTATED = {"train.learning_rate": (0.05, 0.03), "train.schedule": ("constant", "linear")}
 _MOST_ROUNDS = 30
 _NARROWEST = 384  # of the models on which the rates were tuned
 
@@ -43,7 +45,6 @@ _BY_THEMSELVES = {
     "method.plateau",
     "method.server_momentum",
     "method.tiers",
-    "train.schedule",
     "train.standardise",
     "train.head_rounds",
     "train.weight_decay",
@@ -75,15 +76,23 @@ def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
     return _with_values(recipe, {key: value for key, value in suited.items() if key in free})
 
 
-def as_chosen_for(earlier: Recipe, recipe: Recipe) -> Recipe:
+def as_chosen_for(earlier: Recipe, recipe: Recipe, is_first_release: bool = False) -> Recipe:
     """For resuming: what was chosen for a job holds, whatever a later release would choose."""
-    return _with_values(recipe, {key: _value(earlier, key) for key in left_out(recipe)})
+    kept = left_out(recipe)
+    if is_first_release and recipe.train.schedule == "linear":
+        kept |= {
+            k for k, pair in _RESTATED.items() if pair == (_value(earlier, k), _value(recipe, k))
+        }
+    return _with_values(recipe, {key: _value(earlier, key) for key in kept})
 
 
 def left_out(recipe: Recipe) -> set[str]:
     stated = set(_stated(recipe))
     groups = [group for group in _TOGETHER if not group & stated]
-    return set() if recipe.is_record else (_BY_THEMSELVES - stated).union(*groups)
+    free = (_BY_THEMSELVES - stated).union(*groups)
+    if "train.learning_rate" in free:  # a stated rate is meant as it is
+        free |= {"train.schedule"} - stated
+    return set() if recipe.is_record else free
 
 
 def choices_in(chosen: Recipe, given: Recipe) -> Choices:
@@ -120,7 +129,7 @@ def _suited(recipe: Recipe, model: ModelFacts, free: set[str]) -> Choices:
     if "head" not in task.traits.offers:
         return _language_model(recipe, model) if task.uses_lora else {}
     if not task.is_pretrained:
-        return _untrained_classifier(recipe, free)
+        return _untrained_classifier(recipe)
     chooses_rate, fits_head = "train.learning_rate" in free, recipe.method.traits.fits_head
     # Noise drowns an adapter long before a head, which has far fewer weights.
     is_drowned = recipe.privacy and chooses_rate and fits_head
@@ -173,7 +182,7 @@ def _head_stage(recipe: Recipe) -> Choices:
     return head_stage(recipe)
 
 
-def _untrained_classifier(recipe: Recipe, free: set[str]) -> Choices:
+def _untrained_classifier(recipe: Recipe) -> Choices:
     if recipe.privacy:
         return _choices(_MOST_ROUNDS, {"learning_rate": 3e-3, **_passes(recipe)})
     # At this rate, a small site's batches must be full, or its steps are too noisy.
@@ -185,7 +194,7 @@ def _untrained_classifier(recipe: Recipe, free: set[str]) -> Choices:
     if method.role in ("personalised", "alone"):  # less of the steps' noise is averaged out
         train["learning_rate"] = 0.03
     # A falling rate would forbid more rounds, which only a job in stages cannot be given anyway.
-    if method.staged and "train.learning_rate" in free:
+    if method.staged:
         train["schedule"] = "linear"
     return patience | _choices(_MOST_ROUNDS, train)
 

@@ -187,7 +187,7 @@ class TrainSettings(Section):
     as `femam`. A job whose rate falls cannot be given more rounds afterwards. Default: `constant`,
     or [chosen](reference/defaults.md#untrained-image-networks)."""
     warmup: float = Field(default=0.0, ge=0, lt=1)
-    """The share of the job, or of a new level, over which the rate first rises from zero."""
+    """The share of the schedule's rounds over which the rate first rises from zero."""
     augment: Annotated[list[Augmentation], BeforeValidator(_harmless), CommaSeparated] = []
     """For `image-classification`: random changes to each image that is trained on. `shift` moves it
     by up to 8% and zooms by up to 10%, `light` scales its brightness by up to 15%, `flip` mirrors

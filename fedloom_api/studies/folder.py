@@ -92,7 +92,8 @@ class StudyFolder(OutputFolder):
         path = next(self._cells.glob(f"*/{folder_name(cell.method)}/*/{_RECORD}"), None)
         if path is None or not (record := _read_record(path)).first_rules:
             return cell
-        return cell.model_copy(update={"recipe": as_chosen_for(record.recipe, cell.recipe)})
+        recipe = as_chosen_for(record.recipe, cell.recipe, is_first_release=True)
+        return cell.model_copy(update={"recipe": recipe})
 
     def require_unchanged(self, cells: Sequence[Cell]) -> None:
         for cell in cells:

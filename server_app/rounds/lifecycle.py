@@ -176,7 +176,7 @@ def open_job(
         saved = Identity.model_validate(values) if values else None
         stated = given
         if saved:
-            given = as_chosen_for(saved.recipe, given)
+            given = as_chosen_for(saved.recipe, given, saved.first_rules)
             if given.is_record and given.task.labels and not saved.recipe.task.labels:
                 given = without_found_labels(given, find_federation(saved).label_set())
             require_same_recipe(saved, given)

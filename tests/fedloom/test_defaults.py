@@ -12,7 +12,7 @@ from fedloom.privacy.budget import plan_budget
 from fedloom.privacy.terms import Terms
 from fedloom.recipe import Recipe
 from fedloom.recipe.defaults import ModelFacts, as_chosen_for, with_choices
-from fedloom.recipe.loading import load_recipe, recipe_from
+from fedloom.recipe.loading import differences, load_recipe, recipe_from
 from fedloom_api.remote.bundle import job_config
 from fedloom_api.studies.folder import CellRecord, StudyFolder
 from fedloom_api.studies.plan import load_study
@@ -149,17 +149,39 @@ def test_an_untrained_network_may_stall_for_a_third_of_its_checks(method):
     assert patience("method.patience=1") == 1
 
 
-def test_a_job_of_the_femam_recipe_resumes_with_the_values_that_it_began_with():
-    upgrade_step = "train={learning_rate=0.05, schedule='constant'}"
-    earlier = load_recipe("femam", ["method={global_share=0.25, patience=3}", upgrade_step])
-    resumed = as_chosen_for(earlier, load_recipe("femam", [upgrade_step]))
-    assert resumed.model_dump() == earlier.model_dump()
+FIRST_FEMAM = [
+    "method={global_share=0.25, patience=3}",
+    "train={learning_rate=0.05, schedule='constant'}",
+]
+
+
+@pytest.mark.parametrize("own", [[], ["train.learning_rate=0.2"]])
+def test_a_job_of_the_femam_recipe_resumes_with_the_values_that_it_began_with(own):
+    earlier, given = load_recipe("femam", [*FIRST_FEMAM, *own]), load_recipe("femam", own)
+    assert not differences(earlier, as_chosen_for(earlier, given, is_first_release=True))
+    assert "train.schedule" in differences(earlier, as_chosen_for(earlier, given))
+
+
+def test_another_rate_is_not_taken_for_the_femam_recipes_own():
+    earlier = load_recipe("femam", FIRST_FEMAM)
+    given = as_chosen_for(earlier, load_recipe("femam", ["train.learning_rate=0.2"]), True)
+    assert differences(earlier, given) == {"train.learning_rate": (0.05, 0.2)}
+
+
+def test_a_constant_rate_is_submitted_without_a_key_that_an_older_coordinator_refuses():
+    def sent(recipe):
+        return json.loads(job_config("job", recipe, False)["recipe"])["train"]
+
+    assert "schedule" not in sent(load_recipe("femam", FIRST_FEMAM))
+    assert sent(load_recipe("femam"))["schedule"] == "linear"
+    without_rate = recipe_from([*TEXT, "train.schedule=constant"])
+    assert sent(without_rate)["schedule"] == "constant"
 
 
 def test_a_study_of_the_first_release_keeps_that_share_in_the_cells_that_are_left(tmp_path):
     study, folder = tmp_path / "study.toml", StudyFolder(tmp_path / "out")
     study.write_text('recipe = "femam"\nmethods = ["fedcam"]')
-    [begun] = load_study(study, ["method.global_share=0.25"], 1).cells
+    [begun] = load_study(study, FIRST_FEMAM, 1).cells
     hashes = {"partition_hash": "", "start_hash": ""}
     (folder.job_of(begun).path / "checkpoints").mkdir(parents=True)
     folder.save_record(begun, CellRecord(method="fedcam", recipe=begun.recipe, **hashes))

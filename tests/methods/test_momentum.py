@@ -55,6 +55,18 @@ def test_the_first_levels_second_round_goes_on_by_that_share_of_its_first(recipe
     assert_close(after(2, 0.5), {n: plain[n] + 0.5 * (first[n] - start[n]) for n in plain})
 
 
+def test_a_clusters_level_has_momentum_too(recipes, tmp_path):
+    def sent(momentum):
+        """To one site in each round. The first level has one, and so is the same in both jobs."""
+        grid, own = MemoryGrid(), f"method={{global_share=0.1, server_momentum={momentum}}}"
+        run_job(recipes.on_points(ROWS, FEMAM, own), tmp_path / str(momentum), grid)
+        asked = ((one.instructions, one.tensors) for one in grid.requests)
+        return [tensors for to, tensors in asked if (to.site, to.stage) == ("site-0", "level-2")]
+
+    start, first, plain, *_ = sent(0)
+    assert_close(sent(0.5)[2], {n: plain[n] + 0.5 * (first[n] - start[n]) for n in plain})
+
+
 @pytest.mark.parametrize("crashed", [("level-1", 3), ("level-2", 6)])
 def test_a_resumed_job_keeps_its_momentum_and_its_rates(recipes, tmp_path, crashed):
     def crash(asked, message):

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 from client_app.training.loop import train
 from client_app.training.schedule import place_in_stage, rates_in
 from fedloom.errors import InputError
+from fedloom.messages import FIRST_ROUND, LAST_ROUND
 from fedloom.recipe import TrainSettings
 from fedloom.recipe.loading import load_recipe
 from tests.support import labelled, reference, tiny
@@ -92,7 +93,7 @@ def test_a_rate_falls_within_each_stage(recipes, tmp_path, monkeypatch, method, 
 def test_no_stage_that_a_coordinator_names_leaves_the_recipes_rates(number, first, last):
     settings = TrainSettings(learning_rate=1, schedule="linear")
     recipe = SimpleNamespace(method=SimpleNamespace(rounds=5))
-    asked = SimpleNamespace(recipe=recipe, options={"first_round": first, "last_round": last})
+    asked = SimpleNamespace(recipe=recipe, options={FIRST_ROUND: first, LAST_ROUND: last})
     [rate] = rates_in(settings, *place_in_stage(number, asked), steps=1)
     assert 0.199 < rate <= 1
 
