@@ -29,6 +29,7 @@ HELD_OUT = {  # the data, its languages, and the sites' sizes if they are not th
     "truthfulqa": ("truthfulqa_4lang", 4, ()),
     "truthfulqa-unequal": ("truthfulqa_4lang", 4, (8, 16, 24, 96)),
 }
+NEWS_SEEDS = range(7)  # three could not tell the saving from chance
 VALIDATION_ROWS, TEST_ROWS = 24, 96
 RATES, RATE = (1e-3, 3e-3, 1e-2), 3e-3
 LANGUAGES = ("ca", "da", "de", "en", "es", "eu", "hr", "sr")
@@ -93,7 +94,9 @@ def held_out(data: Path, out: Path, name: str, sites: int, sizes: Sequence[int])
     """The built-in recipe's model and settings, on rows that play no part in tuning."""
     common = [*COMMON, *runs.rows(data, name), f"partition.sites={sites}", "eval.test_rows=32"]
     found: runs.Jobs = defaultdict(list)
-    for seed in runs.SEEDS:
+    is_news = name.startswith("ntrex")
+    common += ["simulation.precision=auto"] * is_news
+    for seed in NEWS_SEEDS if is_news else runs.SEEDS:
         own = common
         if sizes:
             folder = dealt(data, name, sizes, seed, out / f"rows, {seed}")

@@ -140,6 +140,11 @@ def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
     each = {method: [*common, *own] for method, own in METHODS.items()}
     each["femam, no momentum"] = [*common, "method.server_momentum=0"]
     each["local"].append("train.learning_rate=0.015")  # the only one that tuned better so
+    for method in ("fedavg-tune", "ditto", "fesem", "fedcam"):  # a second try for the rivals
+        each[f"{method}, constant"] = [
+            *each[method],
+            "train={learning_rate=0.05, schedule='constant'}",
+        ]
     return runs.run_all("femam", out / "office-caltech" / partition, each, IMAGE_SEEDS)
 
 
