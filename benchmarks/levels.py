@@ -139,7 +139,7 @@ def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
     common = [*runs.rows(data, "office_caltech10"), *ON_IMAGES[partition], share]
     each = {method: [*common, *own] for method, own in METHODS.items()}
     each["femam, no momentum"] = [*common, "method.server_momentum=0"]
-    each["local"].append("train.learning_rate=0.015")  # the only one that tuned better so
+    each["local"].append("train.learning_rate=0.015")  # it alone did better at this rate
     for method in ("fedavg-tune", "ditto", "fesem", "fedcam"):  # a second try for the rivals
         each[f"{method}, constant"] = [
             *each[method],

@@ -12,8 +12,8 @@ from strategies.merger import Merger
 class WithMomentum(LoraFedAvg):
     """Adds a share of the last round's move to the sites' mean.
 
-    Unlike sites pull against each other, so their mean moves little. Longer steps would make each
-    drift further, while momentum adds up only what they agree on. LoRA factors need a fixed basis.
+    Sites that differ pull against each other, so their mean moves little. Longer steps would make
+    each drift further, while momentum adds up what they agree on. LoRA factors need a fixed basis.
     """
 
     def __init__(

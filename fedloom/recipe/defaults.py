@@ -191,7 +191,7 @@ def _untrained_classifier(recipe: Recipe) -> Choices:
     rounds = recipe.method.rounds if "rounds" in recipe.method.model_fields_set else _MOST_ROUNDS
     patience = {"method.patience": max(3, rounds // recipe.method.check_every // 3)}
     train, method = _FROM_SCRATCH | _passes(recipe) | full, recipe.method.traits
-    if method.role in ("personalised", "alone"):  # less of the steps' noise is averaged out
+    if method.staged or method.role == "alone":  # less of the steps' noise is averaged out
         train["learning_rate"] = 0.03
     # A falling rate would forbid more rounds, which only a job in stages cannot be given anyway.
     if method.staged:

@@ -118,7 +118,7 @@ def test_femams_first_level_gets_more_rounds_where_it_must_learn_the_features():
         ),
         (["method.name=femam", PRIVATE], (0.003, "constant", 0)),
         (["method.name=fedcam"], (0.03, "linear", 0)),
-        (["method.name=fesem"], (0.03, "constant", 0)),
+        (["method.name=local"], (0.03, "constant", 0)),
         (["method.name=fedavg"], (0.05, "constant", 0)),
     ],
 )
