@@ -152,7 +152,8 @@ def print_leads(by_partition: Sequence[runs.Jobs]) -> None:
     """FeMAM's over each method, on the same seed, as the mean over the partitions."""
 
     def by_seed(method: str) -> np.ndarray:
-        return np.mean([list(map(accuracies, jobs[method])) for jobs in by_partition], axis=0)
+        each = [list(map(accuracies, jobs[method])) for jobs in by_partition]
+        return np.asarray(np.mean(each, axis=0))
 
     others = [method for method in by_partition[0] if method != "femam"]
     leads = {method: by_seed("femam") - by_seed(method) for method in others}
