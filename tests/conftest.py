@@ -1,5 +1,8 @@
 import gc
 import os
+import random
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ os.environ.update(NO_OUTSIDE_CONNECTIONS)  # before Flower is imported, which re
 
 from flwr.supercore.task_identity import TaskIdentity
 
+from client_app.privacy import randomness
 from fedloom.recipe.loading import load_recipe
 from tasks.models.devices import SHARE_VARIABLE
 from tests.support import tiny
@@ -22,6 +26,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Flower refuses to build a Message outside a run.
 TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+NOISE = random.Random()
 
 
 def pytest_addoption(parser):
@@ -31,6 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    NOISE.seed(item.nodeid)
     if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("needs --thorough")
     needs_gpu = item.get_closest_marker("gpu") is not None
@@ -41,6 +47,14 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_finish():
     gc.freeze()  # a worker collects garbage between jobs; this spares it the imported libraries
+
+
+@pytest.fixture(scope="session", autouse=True)
+def seeded_noise():
+    """No test of a private job fails by chance. test_randomness.py has the real generator."""
+    system = SimpleNamespace(urandom=NOISE.randbytes)
+    with mock.patch.multiple(randomness, os=system, secrets=NOISE):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 
 import torch
+from scipy.stats import poisson
 from torch import Tensor
 
 from tasks.synthesis.sampling import Adjust
 from tasks.synthesis.vocabulary import Vocabulary, places_of, row_weights
 
 _FALSE_WORDS = 0.2  # that noise alone brings a code, in each of the two searches
+_FALSE_ALARM = 1e-5  # the chance that noise alone is taken for enough words to steer by
 _LEAST_COUNT = 2.0  # without noise too, so that no one row's word is asked for
 _BORROWED_TEXTS = 2  # a code with few texts so far goes by those of all codes
 _MOST_SHIFT = 14.0
@@ -36,6 +38,11 @@ def clear_counts(counts: Tensor, deviation: float) -> tuple[Tensor, Tensor]:
     return found, counts[:, found] > bar(len(found), deviation)
 
 
+def most_by_chance(codes: int) -> int:
+    """The most words that noise alone makes stand out, but for a false alarm."""
+    return int(poisson.isf(_FALSE_ALARM, _FALSE_WORDS * (codes + 1)))
+
+
 class Steering:
     def __init__(
         self, vocabulary: Vocabulary, counts: Tensor, deviation: float, units: Tensor
@@ -55,8 +62,7 @@ class Steering:
         self._written = torch.zeros(len(counts))
         self._factors: list[float] = []
         self.words = len(found)
-        by_chance = _FALSE_WORDS * (len(counts) + 1) if deviation else 0
-        self.is_all_noise = self.words <= by_chance + 4 * by_chance**0.5
+        self.is_all_noise = self.words <= (most_by_chance(len(counts)) if deviation else 0)
 
     def for_batch(self, codes: Sequence[int]) -> tuple[Adjust, Tensor]:
         """What adjusts the logits, and the tensor that it fills for `learn`."""

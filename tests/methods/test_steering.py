@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from client_app.privacy.noisy_sums import clipped_cells
 from server_app.methods import candidates
 from server_app.rounds.checkpoint import Checkpoint
-from tasks.synthesis.steering import clear_counts
+from tasks.synthesis.steering import clear_counts, most_by_chance
 from tasks.synthesis.vocabulary import Vocabulary, number_of, row_weights
 from tests.support import tiny
 from tests.support.fleet import FleetGrid, run_federated
@@ -98,6 +98,12 @@ def test_noise_alone_steers_by_next_to_no_word():
     found, is_clear = clear_counts(counts, deviation=3)
     assert len(found) < 8
     assert is_clear[:, found.tolist().index(77)][4]
+
+
+def test_noise_alone_is_not_taken_for_words_in_thousands_of_jobs():
+    noise = 100 * torch.randn(4000, 2, 62, generator=torch.Generator().manual_seed(0))
+    most = max(len(clear_counts(counts, deviation=100)[0]) for counts in noise)
+    assert 4 <= most <= most_by_chance(codes=2) <= 7
 
 
 def test_a_job_whose_words_are_lost_in_the_noise_is_not_steered(steered, tmp_path):

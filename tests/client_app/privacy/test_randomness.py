@@ -1,15 +1,24 @@
 """Nothing here can be seeded, so each bound is one that chance passes less than once in 1e8."""
 
+import os
 import random
+import secrets
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
+from client_app.privacy import randomness
 from client_app.privacy.noisy_sums import BoundedScores, clipped_sum
 from client_app.privacy.randomness import poisson_sample, with_noise
 from fedloom.scores import ACCURACY, Mean
+
+
+@pytest.fixture(autouse=True)
+def system_generator(monkeypatch):
+    monkeypatch.setattr(randomness, "os", os)
+    monkeypatch.setattr(randomness, "secrets", secrets)
 
 
 def test_noise_is_gaussian_independent_and_of_the_stated_deviation():
