@@ -42,7 +42,6 @@ ON_IMAGES = {  # what differs from the recipe femam
     "dirichlet": ["partition={kind='dirichlet', sites=12, alpha=0.3}"],
     "domains": ["partition={kind='column', column='domain', sites=4}"],
 }
-IMAGE_SEEDS = range(5)
 ON_FEATURES = [
     "task.tune=head",
     "train={standardise=true, steps=16, momentum=0.9, schedule='constant'}",
@@ -139,13 +138,14 @@ def on_images(data: Path, out: Path, partition: str) -> runs.Jobs:
     common = [*runs.rows(data, "office_caltech10"), *ON_IMAGES[partition], share]
     each = {method: [*common, *own] for method, own in METHODS.items()}
     each["femam, no momentum"] = [*common, "method.server_momentum=0"]
+    each["femam, no discount"] = [*common, "method.discount=0"]
     each["local"].append("train.learning_rate=0.015")  # it alone did better at this rate
     for method in ("fedavg-tune", "ditto", "fesem", "fedcam"):  # a second try for the rivals
         each[f"{method}, constant"] = [
             *each[method],
             "train={learning_rate=0.05, schedule='constant'}",
         ]
-    return runs.run_all("femam", out / "office-caltech" / partition, each, IMAGE_SEEDS)
+    return runs.run_all("femam", out / "office-caltech" / partition, each)
 
 
 def print_leads(by_partition: Sequence[runs.Jobs]) -> None:

@@ -3,7 +3,9 @@
 A level is kept if it brings the validation loss below that of the levels kept so far, and is
 deleted otherwise. The first is always kept, and so is any at a site without validation rows.
 With `method.noise_margin`, a cluster's level is deleted only if it is clearly worse, since many
-sites' rows stand behind it, and the site's own is kept only if it is clearly better.
+sites' rows stand behind it, and the site's own is kept only if it is clearly better. With
+`method.discount`, the site's own is trained on kept levels that are scaled down, and is judged
+with both sides calibrated.
 
 Leaves the site: the open level if it is global or a cluster's, and whether each level is kept.
 The personal level never does, and no kept level is sent again.
@@ -18,7 +20,7 @@ from client_app.site import Answer, Site
 from fedloom.messages import Request
 from fedloom.methods.personalised import OWN
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, is_gain
+from fedloom.tensors.levels import blank_level, calibrated, is_gain, scaled
 
 
 def train(site: Site, request: Request) -> Answer:
@@ -36,6 +38,8 @@ def judge(site: Site, request: Request) -> Answer:
 
 
 def judge_own(site: Site, request: Request) -> Answer:
+    if site.recipe.method.discount:
+        return _judge_calibrated(site, request)
     patience, last_round = steps.stored_patience(site), request.instructions.round
     if not patience.exhausted:
         patience = local.check_latest(site, request, last_round)
@@ -56,6 +60,20 @@ def keep(site: Site, request: Request) -> Answer:
     return Answer(models=site.models)
 
 
+def _judge_calibrated(site: Site, request: Request) -> Answer:
+    """Uncalibrated, the discount alone would pass for a gain, and an early check for the best."""
+    level = local.best_weights(site, request, is_latest=True)
+    local.forget(site)
+    site.build_on([])
+    last_layer = site.task.last_layer(level)
+    _, site.state.values["loss"] = calibrated(_kept(site), last_layer, site.check)
+    (*below, top), loss = calibrated([*_discounted(site), level], last_layer, site.check)
+    answer = _keep_if_it_helps(site, top, loss)
+    if answer.kept:
+        site.state.tensors |= {f"level-{number}": one for number, one in enumerate(below)}
+    return answer
+
+
 def _keep_if_it_helps(site: Site, level: Tensors, loss: float | None, doubt: float = 0.0) -> Answer:
     kept, hoped = _kept(site), None if loss is None else loss - doubt
     # An untrained level could win by rounding or by noise alone.
@@ -74,6 +92,11 @@ def _kept(site: Site) -> list[Tensors]:
     return [held[name] for number in range(len(held)) if (name := f"level-{number}") in held]
 
 
+def _discounted(site: Site) -> list[Tensors]:
+    kept = _kept(site)
+    return scaled(kept, site.task.last_layer(kept[0]), 1 - site.recipe.method.discount)
+
+
 def _on_kept_levels(action: Action) -> Action:
     def run(site: Site, request: Request) -> Answer:
         site.build_on(_kept(site))
@@ -87,11 +110,12 @@ def _on_own_level(action: Action) -> Action:
 
     def run(site: Site, request: Request) -> Answer:
         first = _kept(site)[0]
+        site.build_on(_discounted(site))
         return action(
             site, replace(request, tensors=blank_level(first, site.task.last_layer(first)))
         )
 
-    return _on_kept_levels(run)
+    return run
 
 
 ACTIONS = {

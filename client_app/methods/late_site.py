@@ -14,7 +14,7 @@ from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, is_gain, stacked, with_prior
+from fedloom.tensors.levels import blank_level, calibrated, is_gain, scaled, stacked, with_prior
 from fedloom.tensors.lora import trained_part
 from tasks.base import Example, Task
 from tasks.models.examples import label_counts
@@ -41,7 +41,9 @@ class LateSite:
 
     def offer(self, models: Sequence[Tensors]) -> Choice:
         """Keeps the best of a level's models, if that helps."""
-        loss, number = min((self._loss_with(model), n) for n, model in enumerate(models))
+        loss, number = min(
+            (self._loss_of(stacked(self._levels, model)), n) for n, model in enumerate(models)
+        )
         if kept := is_gain(self._loss, loss, self._recipe.method.min_gain):
             self._levels.append(models[number])
             self._loss = loss
@@ -51,17 +53,33 @@ class LateSite:
         counts = label_counts(examples, len(self._recipe.task.labels))
         return with_prior(model, self._task.last_layer(model), counts)
 
-    def train_own_level(self, examples: Sequence[Example]) -> Tensors:
-        """The weights of its best check, which follows every round."""
+    def try_own_level(self, examples: Sequence[Example]) -> Choice:
+        """Trains it and judges it as the job's sites did theirs."""
+        method, last_layer = self._recipe.method, self._task.last_layer(self._levels[0])
+        if not method.discount:
+            best, _ = self._train_on(self._levels, examples)
+            return self.offer([best])
+        below = scaled(self._levels, last_layer, 1 - method.discount)
+        _, latest = self._train_on(below, examples)
+        _, before = calibrated(self._levels, last_layer, self._loss_of)
+        levels, loss = calibrated([*below, latest], last_layer, self._loss_of)
+        if kept := is_gain(before, loss, method.min_gain):
+            self._levels, self._loss = levels, loss
+        return Choice(0, loss, kept)
+
+    def _train_on(
+        self, below: Sequence[Tensors], examples: Sequence[Example]
+    ) -> tuple[Tensors, Tensors]:
+        """The weights of its best check, which follows every round, and those of its last."""
         method, settings = self._recipe.method, for_rows(self._recipe.train, len(examples))
-        best = level = blank_level(self._levels[0], self._task.last_layer(self._levels[0]))
+        best = level = blank_level(below[0], self._task.last_layer(below[0]))
         patience, moments = Patience.of(self._recipe), None
         seed, steps = derive_seed(self._recipe.seed, "late site"), settings.steps
         for number in range(method.rounds):
             drawn = draw_batches(len(examples), settings.batch_size, number * steps, steps, seed)
             fit = train(
                 self._task,
-                stacked(self._levels, level),
+                stacked(below, level),
                 [[examples[row] for row in batch] for batch in drawn],
                 settings,
                 trainable=trained_part(level, self._recipe.lora.rule),
@@ -70,12 +88,12 @@ class LateSite:
                 rates=rates_in(settings, number + 1, method.rounds, steps),
             )
             level, moments = fit.weights, fit.moments
-            patience = patience.after(self._loss_with(level), number)
+            patience = patience.after(self._loss_of(stacked(below, level)), number)
             best = level if patience.best_round == number else best
             if patience.exhausted:
                 break
-        return best
+        return best, level
 
-    def _loss_with(self, level: Tensors) -> float:
-        weights, tokens = stacked(self._levels, level), self._recipe.train.micro_batch_tokens
+    def _loss_of(self, weights: Tensors) -> float:
+        tokens = self._recipe.train.micro_batch_tokens
         return fmean(measure_losses(self._task, weights, self._validation, tokens))

@@ -41,7 +41,7 @@ class FeMam(GlobalFirst, Clusters):
     """The global, the cluster and the personal levels together."""
     personal_share: float = Field(default=0.15, gt=0, lt=1)
     """The share of the rounds that is kept for the personal level. Default: 0.5 for a language
-    model without privacy, else 0.15."""
+    model without privacy, else 0.15 or [chosen](reference/defaults.md#untrained-image-networks)."""
     tiers: bool = False
     """Find nested clusters once, and give each tier a level. Else, as in the paper, every level
     finds its own in every round. Default: true."""
@@ -52,6 +52,10 @@ class FeMam(GlobalFirst, Clusters):
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
     """With `tiers`, the share of a level's last move that the coordinator adds to its next.
     Default: 0, or [chosen](reference/defaults.md#untrained-image-networks)."""
+    discount: float = Field(default=0.0, ge=0, lt=1)
+    """The share by which a classifier's site [scales its kept levels
+    down](explanation/methods.md#femam) before it trains its own. Default: 0, or
+    [chosen](reference/defaults.md#untrained-image-networks)."""
     min_gain: float = Field(default=0.0, ge=0, lt=1)
     """The share of a site's validation loss that a level must save to be kept."""
 
@@ -116,12 +120,12 @@ def _for_femam(recipe: "SiteRecipe") -> dict[str, float]:
     own_text = {"method.personal_share": 0.5} if "responses" in offers else {}
     return {
         **own_text,
-        **_for_untrained_images(recipe),
         "method.tiers": True,
         "method.patience": max(recipe.method.patience, 3),
         "method.plateau": 0.005,
         "method.label_prior": has_prior,
         "method.noise_margin": 2.0,
+        **_for_untrained_images(recipe),
     }
 
 
@@ -130,7 +134,13 @@ def _for_untrained_images(recipe: "SiteRecipe") -> dict[str, float]:
     if recipe.task.is_pretrained or recipe.task.kind != "image-classification":
         return {}
     settles = recipe.train.optimiser == "sgd" and recipe.train.schedule != "constant"
-    return {"method.global_share": 0.5} | ({"method.server_momentum": 0.7} if settles else {})
+    found = {"method.global_share": 0.5} | ({"method.server_momentum": 0.7} if settles else {})
+    is_declined = "discount" in recipe.method.model_fields_set and not recipe.method.discount
+    if is_declined or not (settles and _has_one_label(recipe)):
+        return found
+    # The validation loss rises with overconfidence while the answers still improve.
+    unstopped = {"method.patience": recipe.method.rounds}
+    return found | unstopped | {"method.discount": 0.75, "method.personal_share": 0.3}
 
 
 def _has_one_label(recipe: "SiteRecipe") -> bool:
@@ -159,6 +169,11 @@ def _check_femam(recipe: "SiteRecipe") -> None:
         raise ValueError(
             "method.label_prior is for a classifier without [privacy] and with one label a row, "
             "since it rests on the exact number of rows with each label."
+        )
+    if recipe.method.discount and (recipe.privacy or not _has_one_label(recipe)):
+        raise ValueError(
+            "method.discount is for a classifier without [privacy] and with one label a row, "
+            "since it calibrates the labels' chances on exact validation losses."
         )
 
 

@@ -17,7 +17,11 @@ Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
 # By the built-in recipe femam: in the first release, which had no schedules, and now.
-_RESTATED = {"train.learning_rate": (0.05, 0.03), "train.schedule": ("constant", "linear")}
+_RESTATED = {
+    "method.rounds": (20, 60),
+    "train.learning_rate": (0.05, 0.03),
+    "train.schedule": ("constant", "linear"),
+}
 _MOST_ROUNDS = 30
 _NARROWEST = 384  # of the models on which the rates were tuned
 
@@ -37,6 +41,7 @@ _BY_THEMSELVES = {
     "task.pooling",
     "method.rounds",
     "method.best",
+    "method.discount",
     "method.global_share",
     "method.label_prior",
     "method.noise_margin",

@@ -46,9 +46,9 @@ class _SharedKeys(OpenSection):
     check_every: PositiveInt = 1
     """Rounds between validation checks."""
     patience: PositiveInt = 1
-    """Checks without a new best before pausing or stopping. Default: without privacy, a third of
-    all checks and at least 3 for `cnn` and the ResNets, and 3 for any other `femam` with `tiers`.
-    Else 1."""
+    """Checks without a new best before pausing or stopping. Default: without privacy,
+    [chosen](reference/defaults.md#untrained-image-networks) for `cnn` and the ResNets, and 3 for
+    any other `femam` with `tiers`. Else 1."""
     min_delta: NonNegativeFloat = 0.0
     """A new best must be lower by more than this."""
     plateau: float = Field(default=0.0, ge=0, lt=1)
@@ -56,9 +56,9 @@ class _SharedKeys(OpenSection):
     [`ldes`](explanation/methods.md#ldes), 0.005 for `femam`, else 0."""
     noise_margin: NonNegativeFloat = 0.0
     """A site's noisy check counts against patience only if it is worse than the best by this many
-    deviations of the noise. Without noise, `femam` keeps a personal level only if it gains this
-    many standard errors, and a cluster's unless it loses as many. Default: 5 for a private `ldes`
-    or `femam`, 2 for any other `femam`, else 0."""
+    deviations of the noise. Without noise, `femam` keeps a cluster's level unless it loses this
+    many standard errors, and a personal one without a `discount` only if it gains as many. Default:
+    5 for a private `ldes` or `femam`, 2 for any other `femam`, else 0."""
     mu: NonNegativeFloat = 0.01
     """The weight of the proximal term, in the methods that have one."""
     options: dict[str, bool | int | float | str] = {}

@@ -66,7 +66,7 @@ def adopt(
         cluster = f", cluster {choice.number}" if level > 1 else ""
         say(f"Level {level}{cluster}: {_outcome(choice)}")
     if rows["train"] and recipe.method.levels > 1 and train:
-        say(f"Personal level: {_outcome(site.offer([site.train_own_level(rows['train'])]))}")
+        say(f"Personal level: {_outcome(site.try_own_level(rows['train']))}")
     with replacing_folder(out) as draft:
         save_predictor(task, recipe, site.predictor, draft)
     if test := rows["test"][: recipe.eval.most_test_rows]:

@@ -131,6 +131,22 @@ def test_an_untrained_networks_rate_schedule_and_momentum(settings, expected):
     ) == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ([], (0.75, 0.3, 30)),
+        (["method.patience=4"], (0.75, 0.3, 4)),
+        (["method.discount=0"], (0, 0.15, 10)),
+        (["method.tiers=false"], (0, 0.15, 10)),
+        (["task.multi_label=true"], (0, 0.15, 10)),
+        ([PRIVATE], (0, 0.15, 1)),
+    ],
+)
+def test_a_discount_comes_with_a_longer_personal_level_and_no_early_stop(settings, expected):
+    found = chosen(IMAGES[0], "task.model=cnn", "method.name=femam", *settings).method
+    assert (found.discount, found.personal_share, found.patience) == expected
+
+
 def test_one_unlucky_check_does_not_end_a_level():
     patience = Patience.of(chosen(*TEXT, "method.name=femam"))
     for number, loss in enumerate([1.27, 1.09, 1.11]):
@@ -138,7 +154,7 @@ def test_one_unlucky_check_does_not_end_a_level():
     assert not patience.exhausted
 
 
-@pytest.mark.parametrize("method", ["femam", "early-stop", "local"])
+@pytest.mark.parametrize("method", ["fedavg-tune", "early-stop", "local"])
 def test_an_untrained_network_may_stall_for_a_third_of_its_checks(method):
     def patience(*more):
         return chosen(IMAGES[0], "task.model=cnn", f"method.name={method}", *more).method.patience
@@ -150,7 +166,7 @@ def test_an_untrained_network_may_stall_for_a_third_of_its_checks(method):
 
 
 FIRST_FEMAM = [
-    "method={global_share=0.25, patience=3}",
+    "method={rounds=20, global_share=0.25, patience=3}",
     "train={learning_rate=0.05, schedule='constant'}",
 ]
 
