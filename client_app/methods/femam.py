@@ -20,7 +20,8 @@ from client_app.site import Answer, Site
 from fedloom.messages import Request
 from fedloom.methods.personalised import OWN
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, calibrated, is_gain, scaled
+from fedloom.tensors.discount import scaled, try_calibrated
+from fedloom.tensors.levels import blank_level, is_gain
 
 
 def train(site: Site, request: Request) -> Answer:
@@ -39,7 +40,7 @@ def judge(site: Site, request: Request) -> Answer:
 
 def judge_own(site: Site, request: Request) -> Answer:
     if site.recipe.method.discount:
-        return _judge_calibrated(site, request)
+        return _judge_discounted(site, request)
     patience, last_round = steps.stored_patience(site), request.instructions.round
     if not patience.exhausted:
         patience = local.check_latest(site, request, last_round)
@@ -60,17 +61,16 @@ def keep(site: Site, request: Request) -> Answer:
     return Answer(models=site.models)
 
 
-def _judge_calibrated(site: Site, request: Request) -> Answer:
-    """Uncalibrated, the discount alone would pass for a gain, and an early check for the best."""
-    level = local.best_weights(site, request, is_latest=True)
+def _judge_discounted(site: Site, request: Request) -> Answer:
+    """Its last weights, since the check with the lowest loss may just be the least sure one."""
+    level, discount = local.best_weights(site, request, is_latest=True), site.recipe.method.discount
     local.forget(site)
     site.build_on([])
-    last_layer = site.task.last_layer(level)
-    _, site.state.values["loss"] = calibrated(_kept(site), last_layer, site.check)
-    (*below, top), loss = calibrated([*_discounted(site), level], last_layer, site.check)
-    answer = _keep_if_it_helps(site, top, loss)
+    trial = try_calibrated(_kept(site), level, discount, site.task.last_layer(level), site.check)
+    site.state.values["loss"] = trial.loss_without
+    answer = _keep_if_it_helps(site, trial.levels[-1], trial.loss)
     if answer.kept:
-        site.state.tensors |= {f"level-{number}": one for number, one in enumerate(below)}
+        site.state.tensors |= {f"level-{number}": one for number, one in enumerate(trial.levels)}
     return answer
 
 
@@ -92,11 +92,6 @@ def _kept(site: Site) -> list[Tensors]:
     return [held[name] for number in range(len(held)) if (name := f"level-{number}") in held]
 
 
-def _discounted(site: Site) -> list[Tensors]:
-    kept = _kept(site)
-    return scaled(kept, site.task.last_layer(kept[0]), 1 - site.recipe.method.discount)
-
-
 def _on_kept_levels(action: Action) -> Action:
     def run(site: Site, request: Request) -> Answer:
         site.build_on(_kept(site))
@@ -109,11 +104,10 @@ def _on_own_level(action: Action) -> Action:
     """It starts as a blank copy of the first level, so the coordinator sends nothing."""
 
     def run(site: Site, request: Request) -> Answer:
-        first = _kept(site)[0]
-        site.build_on(_discounted(site))
-        return action(
-            site, replace(request, tensors=blank_level(first, site.task.last_layer(first)))
-        )
+        kept = _kept(site)
+        last_layer = site.task.last_layer(kept[0])
+        site.build_on(scaled(kept, last_layer, 1 - site.recipe.method.discount))
+        return action(site, replace(request, tensors=blank_level(kept[0], last_layer)))
 
     return run
 

@@ -14,7 +14,8 @@ from fedloom.methods.patience import Patience
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors
-from fedloom.tensors.levels import blank_level, calibrated, is_gain, scaled, stacked, with_prior
+from fedloom.tensors.discount import scaled, try_calibrated
+from fedloom.tensors.levels import blank_level, is_gain, stacked, with_prior
 from fedloom.tensors.lora import trained_part
 from tasks.base import Example, Task
 from tasks.models.examples import label_counts
@@ -56,16 +57,15 @@ class LateSite:
     def try_own_level(self, examples: Sequence[Example]) -> Choice:
         """Trains it and judges it as the job's sites did theirs."""
         method, last_layer = self._recipe.method, self._task.last_layer(self._levels[0])
-        if not method.discount:
-            best, _ = self._train_on(self._levels, examples)
-            return self.offer([best])
         below = scaled(self._levels, last_layer, 1 - method.discount)
-        _, latest = self._train_on(below, examples)
-        _, before = calibrated(self._levels, last_layer, self._loss_of)
-        levels, loss = calibrated([*below, latest], last_layer, self._loss_of)
-        if kept := is_gain(before, loss, method.min_gain):
-            self._levels, self._loss = levels, loss
-        return Choice(0, loss, kept)
+        best, latest = self._train_on(below, examples)
+        if not method.discount:
+            return self.offer([best])
+        trial = try_calibrated(self._levels, latest, method.discount, last_layer, self._loss_of)
+        assert trial.loss is not None
+        if kept := is_gain(trial.loss_without, trial.loss, method.min_gain):
+            self._levels, self._loss = trial.levels, trial.loss
+        return Choice(0, trial.loss, kept)
 
     def _train_on(
         self, below: Sequence[Tensors], examples: Sequence[Example]

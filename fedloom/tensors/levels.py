@@ -5,17 +5,13 @@ their names begin with their place, as in "level-0/head.weight".
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
 
 import torch
 
 from fedloom.tensors import Tensors
 
-Loss = TypeVar("Loss", bound=float | None)
-
 _LASTING, _PASSING = "level-", "passing-"
-_SCALES = [0.75**step for step in range(6)]
 
 
 def stacked(frozen: Sequence[Tensors], current: Tensors, lasting: bool = True) -> Tensors:
@@ -45,27 +41,6 @@ def is_lasting(weights: Tensors) -> bool:
 def blank_level(model: Tensors, last_layer: Collection[str]) -> Tensors:
     """A copy that adds nothing to a prediction, but starts from the features of `model`."""
     return {name: torch.zeros_like(t) if name in last_layer else t for name, t in model.items()}
-
-
-def scaled(levels: Sequence[Tensors], last_layer: Collection[str], factor: float) -> list[Tensors]:
-    """Copies whose outputs are `factor` times as large."""
-    return [level | {name: factor * level[name] for name in last_layer} for level in levels]
-
-
-def calibrated(
-    levels: Sequence[Tensors], last_layer: Collection[str], loss_of: Callable[[Tensors], Loss]
-) -> tuple[list[Tensors], Loss]:
-    """Temperature scaling: the same answers at the confidence with the lowest loss, and that loss.
-
-    `loss_of` is last called for the result.
-    """
-
-    def loss(scaled_levels: list[Tensors]) -> Loss:
-        return loss_of(stacked(scaled_levels[:-1], scaled_levels[-1], lasting=False))
-
-    tries = (scaled(levels, last_layer, factor) for factor in _SCALES)
-    best = min(tries, key=lambda one: loss(one) or 0.0)
-    return best, loss(best)
 
 
 def with_prior(

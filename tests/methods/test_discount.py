@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
@@ -14,7 +15,8 @@ from client_app.methods import femam
 from fedloom.errors import InputError
 from fedloom.recipe import MethodSettings
 from fedloom.tensors import Snapshot
-from fedloom.tensors.levels import calibrated, unstacked
+from fedloom.tensors.discount import try_calibrated
+from fedloom.tensors.levels import unstacked
 from fedloom_cli.main import main
 from tasks.models.shared_levels import load_shared_levels
 from tests.support import labelled, tiny
@@ -48,16 +50,21 @@ def test_calibration_finds_the_log_odds_of_being_right(right, overstated):
         return math.log1p(math.exp(logit)) - right * logit
 
     odds = math.log(right / (1 - right))
-    half = {"head": torch.tensor(overstated * odds / 2), "body": torch.tensor(1.0)}
-    (below, top), found = calibrated([half, half], ["head"], loss)
+    shared, own = (
+        {"head": torch.tensor(share * overstated * odds), "body": torch.tensor(1.0)}
+        for share in (2, 0.5)
+    )
+    (below, top), found, without = try_calibrated([shared], own, 0.75, ["head"], loss)
     assert 0.75 < (below["head"] + top["head"]) / odds < 1 / 0.75
     assert below["body"] == top["body"] == 1
     assert found == pytest.approx(loss({"head": 2 * top["head"]}))
+    assert without == pytest.approx(stats.entropy([right, 1 - right]), abs=0.01)
 
 
-def test_without_validation_rows_nothing_is_rescaled():
+def test_without_validation_rows_only_the_discount_applies():
     level = {"head": torch.tensor(4.0)}
-    assert calibrated([level], ["head"], lambda weights: None) == ([level], None)
+    trial = try_calibrated([level], level, 0.75, ["head"], lambda weights: None)
+    assert trial == ([{"head": 1}, {"head": 4}], None, None)
 
 
 def test_sites_that_differ_keep_their_own_level_on_a_quarter_or_less_of_the_shared_one(job):
