@@ -39,7 +39,7 @@ def judge(site: Site, request: Request) -> Answer:
 
 
 def judge_own(site: Site, request: Request) -> Answer:
-    if site.recipe.method.discount:
+    if _discount(site):
         return _judge_discounted(site, request)
     patience, last_round = steps.stored_patience(site), request.instructions.round
     if not patience.exhausted:
@@ -63,7 +63,7 @@ def keep(site: Site, request: Request) -> Answer:
 
 def _judge_discounted(site: Site, request: Request) -> Answer:
     """Its last weights, since the check with the lowest loss may just be the least sure one."""
-    level, discount = local.best_weights(site, request, is_latest=True), site.recipe.method.discount
+    level, discount = local.best_weights(site, request, is_latest=True), _discount(site)
     local.forget(site)
     site.build_on([])
     trial = try_calibrated(_kept(site), level, discount, site.task.last_layer(level), site.check)
@@ -92,6 +92,11 @@ def _kept(site: Site) -> list[Tensors]:
     return [held[name] for number in range(len(held)) if (name := f"level-{number}") in held]
 
 
+def _discount(site: Site) -> float:
+    """Zero without validation rows, since such a site could not tell when to undo it."""
+    return 0.0 if site.state.values["loss"] is None else float(site.recipe.method.discount)
+
+
 def _on_kept_levels(action: Action) -> Action:
     def run(site: Site, request: Request) -> Answer:
         site.build_on(_kept(site))
@@ -106,7 +111,7 @@ def _on_own_level(action: Action) -> Action:
     def run(site: Site, request: Request) -> Answer:
         kept = _kept(site)
         last_layer = site.task.last_layer(kept[0])
-        site.build_on(scaled(kept, last_layer, 1 - site.recipe.method.discount))
+        site.build_on(scaled(kept, last_layer, 1 - _discount(site)))
         return action(site, replace(request, tensors=blank_level(kept[0], last_layer)))
 
     return run

@@ -11,6 +11,7 @@ from typing import Any
 from client_app.training.loop import draw_batches, for_rows, measure_losses, train
 from client_app.training.schedule import rates_in
 from fedloom.methods.patience import Patience
+from fedloom.methods.personalised import personal_rounds
 from fedloom.recipe import SiteRecipe
 from fedloom.recipe.seeds import derive_seed
 from fedloom.tensors import Tensors
@@ -55,12 +56,12 @@ class LateSite:
         return with_prior(model, self._task.last_layer(model), counts)
 
     def try_own_level(self, examples: Sequence[Example]) -> Choice:
-        """Trains it and judges it as the job's sites did theirs."""
         method, last_layer = self._recipe.method, self._task.last_layer(self._levels[0])
-        below = scaled(self._levels, last_layer, 1 - method.discount)
-        best, latest = self._train_on(below, examples)
         if not method.discount:
+            best, _ = self._train_on(self._levels, examples, method.rounds)
             return self.offer([best])
+        below = scaled(self._levels, last_layer, 1 - method.discount)
+        _, latest = self._train_on(below, examples, personal_rounds(method))
         trial = try_calibrated(self._levels, latest, method.discount, last_layer, self._loss_of)
         assert trial.loss is not None
         if kept := is_gain(trial.loss_without, trial.loss, method.min_gain):
@@ -68,14 +69,14 @@ class LateSite:
         return Choice(0, trial.loss, kept)
 
     def _train_on(
-        self, below: Sequence[Tensors], examples: Sequence[Example]
+        self, below: Sequence[Tensors], examples: Sequence[Example], rounds: int
     ) -> tuple[Tensors, Tensors]:
         """The weights of its best check, which follows every round, and those of its last."""
-        method, settings = self._recipe.method, for_rows(self._recipe.train, len(examples))
+        settings = for_rows(self._recipe.train, len(examples))
         best = level = blank_level(below[0], self._task.last_layer(below[0]))
         patience, moments = Patience.of(self._recipe), None
         seed, steps = derive_seed(self._recipe.seed, "late site"), settings.steps
-        for number in range(method.rounds):
+        for number in range(rounds):
             drawn = draw_batches(len(examples), settings.batch_size, number * steps, steps, seed)
             fit = train(
                 self._task,
@@ -85,7 +86,7 @@ class LateSite:
                 trainable=trained_part(level, self._recipe.lora.rule),
                 seed=derive_seed(seed, number),
                 moments=moments,
-                rates=rates_in(settings, number + 1, method.rounds, steps),
+                rates=rates_in(settings, number + 1, rounds, steps),
             )
             level, moments = fit.weights, fit.moments
             patience = patience.after(self._loss_of(stacked(below, level)), number)

@@ -78,6 +78,13 @@ def global_rounds(method: "MethodSettings", stages: int = 2) -> int:
     return max(1, min(wanted, method.rounds - stages + 1))
 
 
+def personal_rounds(method: "MethodSettings") -> int:
+    """Those that FeMAM's shared levels must leave to the personal one."""
+    wanted: int = round(method.personal_share * method.rounds)
+    spare = method.rounds - global_rounds(method, stages=min(method.levels, 3)) - 1
+    return max(1, min(wanted, spare)) if method.levels > 1 else 0
+
+
 def _require_rounds(recipe: "SiteRecipe", stages: int = 2) -> None:
     if (method := recipe.method).rounds < stages:
         raise ValueError(
@@ -136,7 +143,7 @@ def _for_untrained_images(recipe: "SiteRecipe") -> dict[str, float]:
     settles = recipe.train.optimiser == "sgd" and recipe.train.schedule != "constant"
     found = {"method.global_share": 0.5} | ({"method.server_momentum": 0.7} if settles else {})
     is_declined = "discount" in recipe.method.model_fields_set and not recipe.method.discount
-    if is_declined or not (settles and _has_one_label(recipe)):
+    if is_declined or not (settles and _has_one_label(recipe) and recipe.method.levels > 1):
         return found
     # The validation loss rises with overconfidence while the answers still improve.
     unstopped = {"method.patience": recipe.method.rounds}

@@ -16,12 +16,8 @@ from fedloom.recipe.toml_file import validated
 Choices = dict[str, Any]  # by dotted key
 
 _FROM_SCRATCH = {"optimiser": "sgd", "learning_rate": 0.05, "momentum": 0.8, "clip_norm": 5.0}
-# By the built-in recipe femam: in the first release, which had no schedules, and now.
-_RESTATED = {
-    "method.rounds": (20, 60),
-    "train.learning_rate": (0.05, 0.03),
-    "train.schedule": ("constant", "linear"),
-}
+# By the built-in recipe femam, which had other values in the first release.
+_RESTATED = {"method.rounds": 60, "train.learning_rate": 0.03, "train.schedule": "linear"}
 _MOST_ROUNDS = 30
 _NARROWEST = 384  # of the models on which the rates were tuned
 
@@ -83,12 +79,16 @@ def with_choices(recipe: Recipe, model: ModelFacts) -> Recipe:
 
 def as_chosen_for(earlier: Recipe, recipe: Recipe, is_first_release: bool = False) -> Recipe:
     """For resuming: what was chosen for a job holds, whatever a later release would choose."""
-    kept = left_out(recipe)
-    if is_first_release and recipe.train.schedule == "linear":
-        kept |= {
-            k for k, pair in _RESTATED.items() if pair == (_value(earlier, k), _value(recipe, k))
-        }
-    return _with_values(recipe, {key: _value(earlier, key) for key in kept})
+    given = as_first_stated(earlier, recipe) if is_first_release else recipe
+    return _with_values(given, {key: _value(earlier, key) for key in left_out(recipe)})
+
+
+def as_first_stated(earlier: Recipe, recipe: Recipe) -> Recipe:
+    """The first release had no schedules, so beside its job one can only be the built-in's."""
+    if recipe.train.schedule != "linear":
+        return recipe
+    restated = [key for key, now in _RESTATED.items() if _value(recipe, key) == now]
+    return _with_values(recipe, {key: _value(earlier, key) for key in restated})
 
 
 def left_out(recipe: Recipe) -> set[str]:

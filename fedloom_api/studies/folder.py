@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from fedloom.errors import InputError, file_errors
 from fedloom.recipe import Recipe
-from fedloom.recipe.defaults import as_chosen_for
+from fedloom.recipe.defaults import as_chosen_for, as_first_stated
 from fedloom.storage.files import folder_name, write_atomically
 from fedloom.storage.site_folder import remove_row_copies
 from fedloom_api.studies.plan import Cell
@@ -89,10 +89,14 @@ class StudyFolder(OutputFolder):
 
     def as_begun(self, cell: Cell) -> Cell:
         """A study of the first release keeps the values that a built-in recipe stated then."""
-        path = next(self._cells.glob(f"*/{folder_name(cell.method)}/*/{_RECORD}"), None)
+        own = next(self._cells.glob(f"*/{folder_name(cell.method)}/*/{_RECORD}"), None)
+        path = own or min(self._cells.glob(f"*/*/*/{_RECORD}"), default=None)
         if path is None or not (record := _read_record(path)).first_rules:
             return cell
-        recipe = as_chosen_for(record.recipe, cell.recipe, is_first_release=True)
+        if own:
+            recipe = as_chosen_for(record.recipe, cell.recipe, is_first_release=True)
+        else:  # a method that has not begun gets the others' budget
+            recipe = as_first_stated(record.recipe, cell.recipe)
         return cell.model_copy(update={"recipe": recipe})
 
     def require_unchanged(self, cells: Sequence[Cell]) -> None:

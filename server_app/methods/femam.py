@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from fedloom.messages import Reply
 from fedloom.methods.patience import Patience
-from fedloom.methods.personalised import OWN, global_rounds
+from fedloom.methods.personalised import OWN, global_rounds, personal_rounds
 from fedloom.tensors import Tensors
 from fedloom.tensors.levels import blank_level
 from server_app.job import Job
@@ -31,13 +31,10 @@ from tasks.models.shared_levels import save_shared_levels
 def run(job: Job, start: Tensors) -> Result:
     method = job.recipe.method
     first_rounds = global_rounds(method, stages=min(method.levels, 3))
-    # Shared levels must leave these to the personal one.
-    wanted = round(method.personal_share * method.rounds)
-    own_rounds: int = max(1, min(wanted, method.rounds - first_rounds - 1)) * (method.levels > 1)
     stages.score_before(job, start)
 
     def left() -> int:
-        return method.rounds - own_rounds - job.rounds_used
+        return method.rounds - personal_rounds(method) - job.rounds_used
 
     first, tiers, rounds = _first_level(job, start, first_rounds, left)
     sites = _offer_first_level(job, 1, first, holders=[])

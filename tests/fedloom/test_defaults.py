@@ -138,6 +138,7 @@ def test_an_untrained_networks_rate_schedule_and_momentum(settings, expected):
         (["method.patience=4"], (0.75, 0.3, 4)),
         (["method.discount=0"], (0, 0.15, 10)),
         (["method.tiers=false"], (0, 0.15, 10)),
+        (["method.levels=1"], (0, 0.15, 10)),
         (["task.multi_label=true"], (0, 0.15, 10)),
         ([PRIVATE], (0, 0.15, 1)),
     ],
@@ -178,6 +179,11 @@ def test_a_job_of_the_femam_recipe_resumes_with_the_values_that_it_began_with(ow
     assert "train.schedule" in differences(earlier, as_chosen_for(earlier, given))
 
 
+def test_a_first_job_of_the_femam_recipe_is_not_extended_unasked():
+    earlier = load_recipe("femam", [*FIRST_FEMAM, "method.rounds=40"])
+    assert as_chosen_for(earlier, load_recipe("femam"), True).method.rounds == 40
+
+
 def test_another_rate_is_not_taken_for_the_femam_recipes_own():
     earlier = load_recipe("femam", FIRST_FEMAM)
     given = as_chosen_for(earlier, load_recipe("femam", ["train.learning_rate=0.2"]), True)
@@ -204,6 +210,9 @@ def test_a_study_of_the_first_release_keeps_that_share_in_the_cells_that_are_lef
     cells = list(map(folder.as_begun, load_study(study, [], 2).cells))
     folder.require_unchanged(cells)
     assert [cell.recipe.method.global_share for cell in cells] == [0.25, 0.25]
+    study.write_text('recipe = "femam"\nmethods = ["fedcam", "femam"]')
+    for cell in map(folder.as_begun, load_study(study, [], 1).cells):
+        assert (cell.recipe.method.rounds, cell.recipe.train.schedule) == (20, "constant")
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(120, 8), (16, 2)])

@@ -11,6 +11,7 @@ from scipy import stats
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
+from client_app.local import simulated as simulated_sites
 from client_app.methods import femam
 from fedloom.errors import InputError
 from fedloom.recipe import MethodSettings
@@ -61,10 +62,14 @@ def test_calibration_finds_the_log_odds_of_being_right(right, overstated):
     assert without == pytest.approx(stats.entropy([right, 1 - right]), abs=0.01)
 
 
-def test_without_validation_rows_only_the_discount_applies():
-    level = {"head": torch.tensor(4.0)}
-    trial = try_calibrated([level], level, 0.75, ["head"], lambda weights: None)
-    assert trial == ([{"head": 1}, {"head": 4}], None, None)
+def test_a_site_that_cannot_check_takes_no_discount(recipes, tmp_path, monkeypatch):
+    monkeypatch.setitem(simulated_sites._NO_BOUNDS, "min_rows", 10)
+    rows = [row for row in EARLY if row["site"] == "site-0"][:30]
+    rows += [row for row in EARLY if row["site"] != "site-0"]
+    job = run_job(recipes.on_points(rows, *DISCOUNTED), tmp_path)
+    assert job.summary["sites"]["site-0"]["levels"][0]["validation_loss"] is None
+    [below], _ = unstacked(job.predictor("site-0"))
+    assert scale_of(below, load_shared_levels(tmp_path / "levels")[1][0]) == 1
 
 
 def test_sites_that_differ_keep_their_own_level_on_a_quarter_or_less_of_the_shared_one(job):

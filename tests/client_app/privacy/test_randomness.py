@@ -1,4 +1,4 @@
-"""Nothing here can be seeded, so each bound is one that chance passes less than once in 1e8."""
+"""These use the system's generator, so each bound is one that chance passes under once in 1e8."""
 
 import os
 import random
