@@ -190,7 +190,8 @@ def _warnings(
     yield from _incidents(records)
     # Where the result goes back to the best round, a rise is only the sign to stop.
     returns = recipe.method.traits.returns_to_best_global or any("best_round" in r for r in records)
-    is_watched = returns or recipe.eval.keep_best
+    # FeMAM's last checks are of a level that the site may then delete.
+    is_watched = returns or recipe.eval.keep_best or recipe.method.traits.needs_validation
     curves = checks(recipe, records) if is_complete and not is_watched else {}
     if risen := [site for site, curve in curves.items() if has_risen(curve)]:
         some = f"at {len(risen)} of {len(curves)} sites ({listed(risen)})"

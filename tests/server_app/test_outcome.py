@@ -224,6 +224,7 @@ def test_an_untrained_head_is_never_the_reference(planted, recipes, commonest, w
         (["method.name=fedavg"], 100, 2.3, True),
         (["method.name=fedavg"], 100, 2.01, False),
         (["method.name=ldes"], 100, 2.3, False),  # which goes back to its best round
+        (["method.name=femam"], 100, 2.3, False),  # which deletes a level that does harm
         (PRIVATE, 100_000, 2.3, True),
         (PRIVATE, 1000, 2.3, False),
         (PRIVATE, 50, 9.0, False),
