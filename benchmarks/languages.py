@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import pandas as pd
 import runs
@@ -24,12 +25,22 @@ METHODS = {
     "ldes": [],
 }
 SIZES = {"unequal": (8, 12, 16, 24, 48, 96, 192, 384), "equal": (16,) * 8}  # training rows
-HELD_OUT = {  # the data, its languages, and the sites' sizes if they are not the recipe's
-    "ntrex": ("ntrex_8lang", 8, ()),
-    "truthfulqa": ("truthfulqa_4lang", 4, ()),
-    "truthfulqa-unequal": ("truthfulqa_4lang", 4, (8, 16, 24, 96)),
+
+
+class HeldOut(NamedTuple):
+    name: str
+    sites: int
+    sizes: Sequence[int] = ()  # if they are not the recipe's
+    seeds: Sequence[int] = runs.SEEDS
+    overrides: Sequence[str] = ()
+
+
+HELD_OUT = {
+    # Three seeds could not tell the saving from chance.
+    "ntrex": HeldOut("ntrex_8lang", 8, seeds=range(7), overrides=["simulation.precision=auto"]),
+    "truthfulqa": HeldOut("truthfulqa_4lang", 4),
+    "truthfulqa-unequal": HeldOut("truthfulqa_4lang", 4, (8, 16, 24, 96)),
 }
-NEWS_SEEDS = range(7)  # three could not tell the saving from chance
 VALIDATION_ROWS, TEST_ROWS = 24, 96
 RATES, RATE = (1e-3, 3e-3, 1e-2), 3e-3
 LANGUAGES = ("ca", "da", "de", "en", "es", "eu", "hr", "sr")
@@ -90,17 +101,16 @@ def on_tatoeba(
     return found
 
 
-def held_out(data: Path, out: Path, name: str, sites: int, sizes: Sequence[int]) -> runs.Jobs:
+def held_out(data: Path, out: Path, setting: HeldOut) -> runs.Jobs:
     """The built-in recipe's model and settings, on rows that play no part in tuning."""
-    common = [*COMMON, *runs.rows(data, name), f"partition.sites={sites}", "eval.test_rows=32"]
+    common = [f"partition.sites={setting.sites}", "eval.test_rows=32", *setting.overrides]
     found: runs.Jobs = defaultdict(list)
-    is_news = name.startswith("ntrex")
-    common += ["simulation.precision=auto"] * is_news
-    for seed in NEWS_SEEDS if is_news else runs.SEEDS:
-        own = common
-        if sizes:
-            folder = dealt(data, name, sizes, seed, out / f"rows, {seed}")
-            own = [*COMMON, f"data.path={folder}", "data.max_train_rows=1000", *common[-2:]]
+    for seed in setting.seeds:
+        rows = runs.rows(data, setting.name)
+        if setting.sizes:
+            folder = dealt(data, setting.name, setting.sizes, seed, out / f"rows, {seed}")
+            rows = [f"data.path={folder}", "data.max_train_rows=1000"]
+        own = [*COMMON, *rows, *common]
         each = {method: [*own, *METHODS[method]] for method in ("early-stop", "ldes")}
         for method, [job] in runs.run_all("pause-resume", out, each, [seed]).items():
             found[method].append(job)
@@ -141,7 +151,7 @@ def main() -> None:
         if setting in SIZES:
             table += lines(setting, on_tatoeba(given.data, out, SIZES[setting], jobs, seeds))
         elif not given.tune:
-            table += lines(setting, held_out(given.data, out, *HELD_OUT[setting]))
+            table += lines(setting, held_out(given.data, out, HELD_OUT[setting]))
     runs.print_table(HEADER, table)
 
 

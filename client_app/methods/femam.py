@@ -66,7 +66,13 @@ def _judge_discounted(site: Site, request: Request) -> Answer:
     level, discount = local.best_weights(site, request, is_latest=True), _discount(site)
     local.forget(site)
     site.build_on([])
-    trial = try_calibrated(_kept(site), level, discount, site.task.last_layer(level), site.check)
+
+    def loss_of(weights: Tensors) -> float:
+        loss = site.check(weights)
+        assert loss is not None  # or there would be no discount
+        return loss
+
+    trial = try_calibrated(_kept(site), level, discount, site.task.last_layer(level), loss_of)
     site.state.values["loss"] = trial.loss_without
     answer = _keep_if_it_helps(site, trial.levels[-1], trial.loss)
     if answer.kept:

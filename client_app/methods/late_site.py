@@ -63,7 +63,6 @@ class LateSite:
         below = scaled(self._levels, last_layer, 1 - method.discount)
         _, latest = self._train_on(below, examples, personal_rounds(method))
         trial = try_calibrated(self._levels, latest, method.discount, last_layer, self._loss_of)
-        assert trial.loss is not None
         if kept := is_gain(trial.loss_without, trial.loss, method.min_gain):
             self._levels, self._loss = trial.levels, trial.loss
         return Choice(0, trial.loss, kept)

@@ -15,8 +15,8 @@ _SCALES = [0.75**step for step in range(6)]
 
 class Trial(NamedTuple):
     levels: list[Tensors]  # with the personal one, calibrated
-    loss: float | None
-    loss_without: float | None
+    loss: float
+    loss_without: float
 
 
 def scaled(levels: Sequence[Tensors], last_layer: Collection[str], factor: float) -> list[Tensors]:
@@ -29,21 +29,20 @@ def try_calibrated(
     own: Tensors,
     discount: float,
     last_layer: Collection[str],
-    loss_of: Callable[[Tensors], float | None],
+    loss_of: Callable[[Tensors], float],
 ) -> Trial:
     """Each side at its best temperature, or less confidence alone would pass for a gain.
 
     `loss_of` is last called for the levels that are returned.
     """
 
-    def loss(levels: list[Tensors]) -> float | None:
+    def loss(levels: list[Tensors]) -> float:
         return loss_of(stacked(levels[:-1], levels[-1], lasting=False))
 
-    def best(*starts: Sequence[Tensors]) -> list[Tensors]:
-        tries = (scaled(levels, last_layer, factor) for levels in starts for factor in _SCALES)
-        return min(tries, key=lambda levels: loss(levels) or 0.0)
+    def at_each_scale(levels: Sequence[Tensors]) -> list[list[Tensors]]:
+        return [scaled(levels, last_layer, factor) for factor in _SCALES]
 
     discounted = scaled(shared, last_layer, 1 - discount)
-    without = loss(best(shared, discounted))
-    levels = best([*discounted, own])
+    without = min(map(loss, at_each_scale(shared) + at_each_scale(discounted)))
+    levels = min(at_each_scale([*discounted, own]), key=loss)
     return Trial(levels, loss(levels), without)
